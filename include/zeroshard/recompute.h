@@ -1,0 +1,25 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include <zeroshard/export.h>
+
+namespace zeroshard {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// Activation checkpointing. Returns `function(inputs)`, keeps only the inputs, and calls the
+/// function again in backward, with the same random state and autocast settings. Calls may nest.
+///
+/// The function is kept until backward, so it must capture by value. It may capture parameters, but
+/// any other tensor that requires grad must be among the inputs. Its side effects happen twice.
+ZEROSHARD_API Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
+
+/// The same, for one input and one output.
+ZEROSHARD_API at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function,
+                                   const at::Tensor& input);
+
+}  // namespace zeroshard

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <zeroshard/checkpoint.h>
+#include <zeroshard/config.h>
+#include <zeroshard/engine.h>
+#include <zeroshard/error.h>
+#include <zeroshard/mesh.h>
+#include <zeroshard/parameters.h>
+#include <zeroshard/recompute.h>
+#include <zeroshard/weights.h>
+#include <zeroshard/zero_init.h>

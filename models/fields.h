@@ -1,0 +1,36 @@
+#pragma once
+
+#include <zeroshard/models/model.h>
+
+#include "base/json.h"
+
+namespace zeroshard::models {
+
+/// Typed access to a model's config. Absent and null keys take Hugging Face's default.
+class Fields {
+ public:
+  static constexpr int64_t kMostLayers = 4096;
+
+  explicit Fields(const ModelConfig& config);
+
+  bool has(std::string_view key) const { return find(key) != nullptr; }
+  int64_t size(std::string_view key, int64_t fallback, int64_t most = int64_t{1} << 24) const;
+  double number(std::string_view key, double fallback, double most = 1e30) const;
+  bool flag(std::string_view key, bool fallback) const;
+  /// In lower case.
+  std::string word(std::string_view key, std::string_view fallback) const;
+  ModelConfig section(std::string_view key) const;
+  /// `total / parts`, or an error that names both keys.
+  int64_t divide(int64_t total, std::string_view total_key, int64_t parts, std::string_view parts_key) const;
+
+  [[noreturn]] void refuse(std::string_view key, const std::string& remedy) const;
+
+  json::object root;
+
+ private:
+  const json::value* find(std::string_view key) const;
+
+  std::string origin_;
+};
+
+}  // namespace zeroshard::models

@@ -1,0 +1,157 @@
+#include <zeroshard/recompute.h>
+
+#include "base/fail.h"
+#include "layers.h"
+
+namespace zeroshard::models {
+namespace {
+
+struct Sizes {
+  explicit Sizes(const Fields& in)
+      : layers(in.size("n_layer", 12, Fields::kMostLayers)),
+        width(in.size("n_embd", 768)),
+        head(in.divide(width, "n_embd", in.size("n_head", 12), "n_head")),
+        inner(in.size("n_inner", 4 * width)),
+        deviation(in.number("initializer_range", 0.02)),
+        epsilon(in.number("layer_norm_epsilon", 1e-5)),
+        attention_dropout(in.number("attn_pdrop", 0.1, 1)),
+        residual_dropout(in.number("resid_pdrop", 0.1, 1)),
+        scale(in.flag("scale_attn_weights", true) ? 1 / std::sqrt(head) : 1),
+        scale_by_layer(in.flag("scale_attn_by_inverse_layer_idx", false)),
+        cross_attention(in.flag("add_cross_attention", false)),
+        activate(activation(in, "activation_function", "gelu_new")) {}
+
+  /// Projections into the residual stream start smaller, as there are two for each layer.
+  double residual_deviation() const { return deviation / std::sqrt(2 * layers); }
+
+  int64_t layers, width, head, inner;
+  double deviation, epsilon, attention_dropout, residual_dropout, scale;
+  bool scale_by_layer, cross_attention;
+  Activation activate;
+};
+
+/// A linear layer whose weight is [in, out].
+struct Conv1D : torch::nn::Module {
+  Conv1D(int64_t in, int64_t out, double deviation)
+      : weight(register_parameter("weight", torch::empty({in, out}))),
+        bias(register_parameter("bias", torch::empty({out}))) {
+    torch::nn::init::normal_(weight, 0, deviation);
+    torch::nn::init::zeros_(bias);
+  }
+  Tensor forward(const Tensor& x) const { return torch::linear(x, weight.t(), bias); }
+
+  Tensor weight, bias;
+};
+
+std::shared_ptr<Conv1D> add_conv(torch::nn::Module& parent, const char* name, int64_t in, int64_t out, double deviation) {
+  return parent.register_module(name, std::make_shared<Conv1D>(in, out, deviation));
+}
+
+struct Gpt2Attention : torch::nn::Module {
+  Gpt2Attention(const Sizes& sizes, int64_t layer, bool cross)
+      : head(sizes.head),
+        dropout(sizes.attention_dropout),
+        scale(sizes.scale / static_cast<double>(sizes.scale_by_layer ? layer + 1 : 1)),
+        fused(add_conv(*this, "c_attn", sizes.width, (cross ? 2 : 3) * sizes.width, sizes.deviation)),
+        query(cross ? add_conv(*this, "q_attn", sizes.width, sizes.width, sizes.deviation) : nullptr),
+        output(add_conv(*this, "c_proj", sizes.width, sizes.width, sizes.residual_deviation())) {}
+
+  /// For self-attention `source` is `x`.
+  Tensor forward(const Tensor& x, const Tensor& source, KvCache::Layer* cache) {
+    std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
+    if (query) parts.insert(parts.begin(), query->forward(x));
+    const Attention attend{!query, is_training() ? dropout : 0, scale, cache};
+    return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head), split_heads(parts[2], head)));
+  }
+
+  int64_t head;
+  double dropout, scale;
+  std::shared_ptr<Conv1D> fused, query, output;
+};
+
+struct Block : torch::nn::Module {
+  Block(const Sizes& sizes, int64_t layer) : dropout(sizes.residual_dropout), activate(sizes.activate) {
+    attention_norm = register_module("ln_1", layer_norm(sizes.width, sizes.epsilon));
+    attention = register_module("attn", std::make_shared<Gpt2Attention>(sizes, layer, false));
+    mlp_norm = register_module("ln_2", layer_norm(sizes.width, sizes.epsilon));
+    if (sizes.cross_attention) {
+      cross = register_module("crossattention", std::make_shared<Gpt2Attention>(sizes, layer, true));
+      cross_norm = register_module("ln_cross_attn", layer_norm(sizes.width, sizes.epsilon));
+    }
+    torch::nn::Module& mlp = add_level(*this, "mlp");
+    up = add_conv(mlp, "c_fc", sizes.width, sizes.inner, sizes.deviation);
+    down = add_conv(mlp, "c_proj", sizes.inner, sizes.width, sizes.residual_deviation());
+  }
+
+  /// `inputs` are the hidden states, and the encoder's if there are any.
+  Tensor forward(const Tensors& inputs, KvCache::Layer* cache) {
+    Tensor x = inputs.front();
+    const auto add = [&](const Tensor& change) { x = x + torch::dropout(change, dropout, is_training()); };
+    const Tensor normed = attention_norm(x);
+    add(attention->forward(normed, normed, cache));
+    if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), nullptr));
+    add(down->forward(activate(up->forward(mlp_norm(x)))));
+    return x;
+  }
+
+  double dropout;
+  Activation activate;
+  torch::nn::LayerNorm attention_norm{nullptr}, cross_norm{nullptr}, mlp_norm{nullptr};
+  std::shared_ptr<Gpt2Attention> attention, cross;
+  std::shared_ptr<Conv1D> up, down;
+};
+
+}  // namespace
+
+struct Gpt2::Body : torch::nn::Module {
+  double dropout = 0;
+  torch::nn::Embedding tokens{nullptr}, positions{nullptr};
+  std::vector<std::shared_ptr<Block>> blocks;
+  torch::nn::LayerNorm norm{nullptr};
+};
+
+Gpt2::Gpt2(const ModelConfig& config)
+    : LanguageModel(config.with(R"({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]})")),
+      body_(register_module("transformer", std::make_shared<Body>())) {
+  const Fields in(config);
+  const Sizes sizes(in);
+  const int64_t positions = in.size("n_positions", 1024);
+  Body& body = *body_;
+  body.dropout = in.number("embd_pdrop", 0.1, 1);
+  body.tokens = body.register_module("wte", embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation));
+  body.positions = body.register_module("wpe", embedding(positions, sizes.width, sizes.deviation));
+  torch::nn::Module& list = add_level(body, "h");
+  for (int64_t layer = 0; layer < sizes.layers; ++layer) {
+    body.blocks.push_back(list.register_module(text(layer), std::make_shared<Block>(sizes, layer)));
+  }
+  body.norm = body.register_module("ln_f", layer_norm(sizes.width, sizes.epsilon));
+  finish_building(body.tokens->weight, in.flag("tie_word_embeddings", true), sizes.deviation, positions);
+}
+
+Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) {
+  Body& body = *body_;
+  const Tensor words = body.tokens(tokens);
+  const Tensor places = body.positions(torch::arange(first_position, first_position + tokens.size(1), tokens.options()));
+  Tensors state{torch::dropout(words + places, body.dropout, is_training())};
+  if (inputs.encoder_states.defined()) {
+    if (!body.blocks.front()->cross) {
+      fail(config().origin(), " has no cross-attention for the encoder's states. Set \"add_cross_attention\".");
+    }
+    state.push_back(inputs.encoder_states.to(words.scalar_type()));
+  }
+  for (size_t layer = 0; layer < body.blocks.size(); ++layer) {
+    const auto run = [block = body.blocks[layer], cache = cache_layer(inputs, layer)](const Tensors& given) {
+      return Tensors{block->forward(given, cache)};
+    };
+    state.front() = (recomputes() && inputs.cache == nullptr ? recompute(run, state) : run(state)).front();
+  }
+  return body.norm(state.front());
+}
+
+std::string Gpt2::name_of_saved(const std::string& saved) const {
+  // Older files keep the causal mask as a buffer, and those of the bare model have no prefix.
+  if (saved.ends_with(".attn.bias") || saved.ends_with(".crossattention.bias") || saved.ends_with(".masked_bias")) return "";
+  return saved.starts_with("transformer.") || saved.starts_with("lm_head.") ? saved : "transformer." + saved;
+}
+
+}  // namespace zeroshard::models

@@ -1,0 +1,65 @@
+#include "layers.h"
+
+namespace zeroshard::models {
+
+Activation activation(const Fields& fields, std::string_view key, std::string_view fallback) {
+  const std::string name = fields.word(key, fallback);
+  if (name == "gelu") return [](const Tensor& x) { return torch::gelu(x); };
+  if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") {
+    return [](const Tensor& x) { return torch::gelu(x, "tanh"); };
+  }
+  if (name == "relu") return [](const Tensor& x) { return torch::relu(x); };
+  if (name == "silu" || name == "swish") return [](const Tensor& x) { return torch::silu(x); };
+  fields.refuse(key, "Use gelu, gelu_new, relu or silu.");
+}
+
+torch::nn::Linear linear(int64_t in, int64_t out, double deviation, bool bias) {
+  torch::nn::Linear layer(torch::nn::LinearOptions(in, out).bias(bias));
+  torch::nn::init::normal_(layer->weight, 0, deviation);
+  if (bias) torch::nn::init::zeros_(layer->bias);
+  return layer;
+}
+
+torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation, std::optional<int64_t> padding) {
+  torch::nn::Embedding table(torch::nn::EmbeddingOptions(count, width).padding_idx(padding));
+  torch::nn::init::normal_(table->weight, 0, deviation);
+  const torch::NoGradGuard no_grad;
+  if (padding) table->weight[*padding].zero_();
+  return table;
+}
+
+torch::nn::LayerNorm layer_norm(int64_t width, double epsilon) {
+  return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(epsilon));
+}
+
+torch::nn::Module& add_level(torch::nn::Module& parent, const std::string& name) {
+  return *parent.register_module(name, std::make_shared<torch::nn::Module>());
+}
+
+Tensor split_heads(const Tensor& x, int64_t head_size) { return x.unflatten(2, {-1, head_size}).transpose(1, 2); }
+
+Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) const {
+  if (cache != nullptr && cache->keys.defined()) {
+    keys = torch::cat({cache->keys, keys}, 2);
+    values = torch::cat({cache->values, values}, 2);
+  }
+  if (cache != nullptr) *cache = {keys, values};
+  // `is_causal` aligns the mask with the first key, and cached keys need it at the last.
+  const int64_t earlier = keys.size(2) - query.size(2);
+  std::optional<Tensor> mask;
+  if (causal && earlier > 0 && query.size(2) > 1) {
+    mask = torch::ones({query.size(2), keys.size(2)}, query.options().dtype(torch::kBool)).tril(earlier);
+  }
+  return torch::scaled_dot_product_attention(query, keys, values, mask, dropout, causal && earlier == 0, scale,
+                                             /*enable_gqa=*/keys.size(1) != query.size(1))
+      .transpose(1, 2)
+      .flatten(2);
+}
+
+KvCache::Layer* cache_layer(const DecoderInputs& inputs, size_t layer) {
+  if (inputs.cache == nullptr) return nullptr;
+  if (inputs.cache->layers.size() <= layer) inputs.cache->layers.resize(layer + 1);
+  return &inputs.cache->layers[layer];
+}
+
+}  // namespace zeroshard::models

@@ -1,0 +1,53 @@
+# Plumbing with no global state, which the models and tools link as well.
+add_library(zeroshard_base STATIC base/file.cpp base/json.cpp base/ranges.cpp)
+zeroshard_target(zeroshard_base)
+target_include_directories(zeroshard_base PUBLIC . "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(zeroshard_base SYSTEM PUBLIC "${ZEROSHARD_XXHASH_INCLUDE_DIR}")
+target_compile_definitions(zeroshard_base PUBLIC XXH_INLINE_ALL)
+target_link_libraries(zeroshard_base PUBLIC Boost::json)
+
+# The job's store, which `zeroshard launch` serves as well.
+add_library(zeroshard_store STATIC comm/environment.cpp comm/store.cpp)
+zeroshard_target(zeroshard_store)
+target_link_libraries(zeroshard_store PUBLIC zeroshard_base torch)
+
+# An object library, so that the tests can reach what the shared library hides.
+file(GLOB sources CONFIGURE_DEPENDS
+     comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp engine/*.cpp checkpoint/*.cpp)
+list(FILTER sources EXCLUDE REGEX "comm/(nccl|no_nccl|environment|store)\\.cpp$")
+add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/update.cpp)
+zeroshard_target(zeroshard_objects)
+zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
+target_link_libraries(zeroshard_objects
+                      PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX)
+
+# Random fills give the same bits everywhere only if no compiler fuses a multiply with an add.
+function(add_kernel source)
+  target_sources(zeroshard_objects PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                              COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;${ARGN}")
+endfunction()
+add_kernel(kernels/update.cpp)
+add_kernel(kernels/fill_portable.cpp)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_kernel(kernels/fill_avx2.cpp -mavx2)
+  add_kernel(kernels/fill_avx512.cpp -mavx512f)
+endif()
+
+if(ZEROSHARD_CUDA)
+  target_sources(zeroshard_objects PRIVATE kernels/cuda.cu comm/nccl.cpp)
+  target_compile_features(zeroshard_objects PRIVATE cuda_std_20)
+  set_source_files_properties(kernels/cuda.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+else()
+  target_sources(zeroshard_objects PRIVATE kernels/no_cuda.cpp comm/no_nccl.cpp)
+endif()
+
+# One shared library: a second copy could not register its fallback with the dispatcher.
+add_library(zeroshard SHARED)
+add_library(zeroshard::zeroshard ALIAS zeroshard)
+zeroshard_target(zeroshard)
+set_target_properties(zeroshard PROPERTIES VERSION ${PROJECT_VERSION}
+                                           SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(zeroshard PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                                            "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(zeroshard PUBLIC torch PRIVATE zeroshard_objects)

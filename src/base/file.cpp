@@ -1,0 +1,119 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace zeroshard {
+
+File::File(fs::path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) report((flags & O_CREAT) != 0 ? "create" : "open");
+}
+
+File::File(File&& other) noexcept
+    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+// O_NONBLOCK keeps a named pipe from hanging the open. It has no effect on regular files.
+File File::open(const fs::path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
+File File::create(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
+
+void File::report(std::string_view action) const {
+  const std::string reason = std::generic_category().message(errno);
+  fail("cannot ", action, " ", path_, ": ", reason);
+}
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) report("examine");
+  if (!S_ISREG(status.st_mode)) fail(path_, " is not a regular file. Give the path of a file.");
+  return status.st_size;
+}
+
+void File::read(int64_t offset, std::span<char> into) const {
+  while (!into.empty()) {
+    const ssize_t count = ::pread(descriptor_, into.data(), into.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) report("read");
+    if (count == 0) fail(path_, " is truncated: it ends before byte ", offset, ". Copy it again.");
+    into = into.subspan(count);
+    offset += count;
+  }
+}
+
+std::string File::read(int64_t offset, int64_t count) const {
+  std::string bytes(count, '\0');
+  read(offset, bytes);
+  return bytes;
+}
+
+std::shared_ptr<const char> File::map(int64_t offset, int64_t count) const {
+  const int64_t skipped = offset % ::sysconf(_SC_PAGESIZE);
+  const size_t length = skipped + count + 1;
+  void* base = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_, offset - skipped);
+  if (base == MAP_FAILED) report("map");
+  return {static_cast<const char*>(base) + skipped, [=](const char*) { ::munmap(base, length); }};
+}
+
+void File::write(int64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::pwrite(descriptor_, bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) report("write");
+    bytes.remove_prefix(count);
+    offset += count;
+  }
+}
+
+void File::start_sync(int64_t offset, int64_t count) {
+  // Only a hint: `sync` reports any failure.
+  ::sync_file_range(descriptor_, offset, count, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() {
+  if (::fsync(descriptor_) != 0) report("write");
+}
+
+std::string read_file(const fs::path& path, int64_t limit) {
+  const File file = File::open(path);
+  const int64_t size = file.size();
+  if (size > limit) {
+    fail(path, " has ", size, " bytes, and the limit for this kind of file is ", limit,
+         ". Check that it is the file you meant.");
+  }
+  return file.read(0, size);
+}
+
+void replace_file(const fs::path& path, std::string_view bytes) {
+  const fs::path partial = fs::path(path) += ".partial";
+  File file = File::create(partial);
+  file.write(0, bytes);
+  file.sync();
+  fs::rename(partial, path);
+  sync_parent(path);
+}
+
+void sync_parent(const fs::path& path) { File::open(fs::absolute(path).parent_path()).sync(); }
+
+void check_file_name(std::string_view name, std::string_view what) {
+  constexpr size_t kLongest = 200;
+  const bool plain = !name.empty() && name.size() <= kLongest && name.front() != '.' &&
+                     name.find_first_of(std::string_view("/\\\n\r\0", 5)) == std::string_view::npos;
+  if (!plain) {
+    fail(what, " is '", name.substr(0, kLongest), "', which is not a plain file name. Use 1 to ",
+         kLongest, " bytes, with no slash, line break or leading dot.");
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include <ATen/core/Tensor.h>
+
+#include "base/ranges.h"
+
+namespace zeroshard {
+
+/// An uninitialized vector. Large host vectors ask for huge pages, whose first touch is cheaper.
+at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
+
+/// An uninitialized host vector that `device` can copy to and from without blocking.
+at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);
+
+/// The bytes of a contiguous host tensor.
+inline std::span<char> bytes_of(const at::Tensor& tensor) {
+  return {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+inline at::Tensor slice(const at::Tensor& vector, Range range) {
+  return vector.narrow(0, range.begin, range.size());
+}
+
+/// Recycles the buffers that gathers and reductions need on every step. A buffer returns to the
+/// pool when its last tensor dies. CUDA's own allocator already does this, and is used as it is.
+class BufferPool : public std::enable_shared_from_this<BufferPool> {
+ public:
+  explicit BufferPool(at::Device device) : device_(device) {}
+
+  at::Tensor take(int64_t numel, at::ScalarType dtype);
+  /// Frees the idle buffers.
+  void trim();
+
+ private:
+  at::Device device_;
+  std::mutex mutex_;
+  std::list<at::Tensor> idle_;  // Longest idle first.
+  int64_t idle_bytes_ = 0;
+  int64_t lent_bytes_ = 0;
+  int64_t most_lent_bytes_ = 0;
+};
+
+}  // namespace zeroshard

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace zeroshard {
+
+using Shape = std::vector<int64_t>;
+
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+int64_t element_count(std::span<const int64_t> shape);
+
+Shape row_major_strides(std::span<const int64_t> shape);
+
+/// The elements [begin, end) of a tensor in row-major order.
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - begin; }
+  bool empty() const { return end <= begin; }
+  Range intersect(Range other) const {
+    const int64_t first = std::max(begin, other.begin);
+    return {first, std::max(first, std::min(end, other.end))};
+  }
+  bool operator==(const Range&) const = default;
+};
+
+/// How a tensor is cut among ranks. Rank r owns the r-th chunk and only the last chunks are short,
+/// so an all-gather of chunks lands every element in its final place.
+struct Partition {
+  int64_t numel = 0;
+  int64_t chunk = 0;
+  int ranks = 1;
+
+  /// Cuts at whole rows, unless that would make a chunk 1/16 larger than an even cut does.
+  static Partition of(std::span<const int64_t> shape, int ranks);
+
+  Range range(int rank) const {
+    return {std::min(numel, chunk * rank), std::min(numel, chunk * (rank + 1))};
+  }
+  int64_t padded() const { return chunk * ranks; }
+};
+
+/// The elements that a strided view covers in its storage.
+class Region {
+ public:
+  explicit Region(Range range) : offset_(range.begin), run_(range.size()) {}
+  Region(int64_t offset, std::span<const int64_t> sizes, std::span<const int64_t> strides);
+
+  /// False if the view interleaves its dimensions or covers an element twice, as `expand` does.
+  bool regular() const { return regular_; }
+  bool covers(int64_t numel) const { return outer_.empty() && offset_ == 0 && run_ == numel; }
+  /// Visits, in rising order, each contiguous run of a regular region that lies within `window`.
+  void for_each_run(Range window, const std::function<void(Range)>& visit) const;
+  std::string describe() const;
+
+ private:
+  struct Dimension {
+    int64_t size;
+    int64_t stride;
+  };
+  void walk(size_t depth, int64_t start, Range window,
+            const std::function<void(Range)>& visit) const;
+
+  int64_t offset_;
+  int64_t run_ = 1;
+  std::vector<Dimension> outer_;  // Largest stride first.
+  bool regular_ = true;
+};
+
+/// A rectangular block of a tensor.
+struct Box {
+  Shape offsets;
+  Shape sizes;
+
+  Region region(std::span<const int64_t> shape) const;
+  /// The position, in the box's own row-major order, of the tensor's element `flat`.
+  int64_t index_of(std::span<const int64_t> shape, int64_t flat) const;
+  bool operator==(const Box&) const = default;
+};
+
+/// Splits a range into boxes, in order. There are at most 2 x dimensions - 1 of them.
+std::vector<Box> boxes_of(std::span<const int64_t> shape, Range range);
+
+}  // namespace zeroshard

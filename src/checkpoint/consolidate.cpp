@@ -1,0 +1,128 @@
+#include <boost/algorithm/string/case_conv.hpp>
+#include <c10/util/ScopeExit.h>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/source.h"
+#include "formats/hugging_face.h"
+#include "init/hand_off.h"
+
+namespace zeroshard {
+namespace {
+
+json::object outer_object(const WeightSource& source) {
+  if (!source.checkpoint) return {};
+  const Manifest& manifest = source.checkpoint->manifest();
+  json::object outer = manifest.user_state.is_object() ? manifest.user_state.get_object()
+                                                       : json::object{{"user_state", manifest.user_state}};
+  if (outer.contains("state_dict")) {
+    fail(source.path, ": its user state has the key \"state_dict\", where the weights would go. "
+         "Consolidate it without nesting.");
+  }
+  if (const json::value* steps = manifest.training.if_contains("steps")) outer.emplace("global_step", *steps);
+  return outer;
+}
+
+std::string suffix_of(const fs::path& path) { return boost::to_lower_copy(path.extension().string()); }
+
+bool names_torch_file(const fs::path& path) {
+  const std::string suffix = suffix_of(path);
+  return suffix == ".pt" || suffix == ".pth" || suffix == ".bin" || suffix == ".ckpt";
+}
+
+void write_output(const WeightSource& source, const fs::path& output, const std::string& config,
+                  const ConsolidateOptions& options) {
+  const PlainTensors plain;
+  if (!at::isFloatingType(options.dtype)) fail("cannot write weights as ", options.dtype, ". Choose a floating-point dtype.");
+  if (options.nested && !names_torch_file(output)) {
+    fail("only a .pt file can nest the weights beside other state, and ", output, " is not one.");
+  }
+  const bool is_file = names_torch_file(output) || suffix_of(output) == ".safetensors";
+  const fs::path folder = is_file ? fs::absolute(output).parent_path() : output;
+  if (source.checkpoint && fs::exists(folder) && fs::equivalent(folder, source.path)) {
+    fail(output, " is inside the checkpoint itself. Write it somewhere else.");
+  }
+  if (is_file && fs::is_directory(output)) fail(output, " is a folder. Give the file another name.");
+  if (std::error_code error; !fs::create_directories(folder, error) && error) {
+    fail("cannot create the folder ", folder, ": ", error.message());
+  }
+
+  TensorWriter writer{.float_dtype = options.dtype};
+  int64_t total = 0;
+  int64_t done = 0;
+  for (const StoredTensor& tensor : source.tensors) total += writer.bytes_of(tensor);
+  if (options.progress) writer.wrote = [&](int64_t bytes) { options.progress(done += bytes, total); };
+  if (names_torch_file(output)) {
+    writer.write_torch_file(output, source.tensors,
+                            options.nested ? std::optional(outer_object(source)) : std::nullopt);
+  } else if (is_file) {
+    writer.write_safetensors(output, source.tensors);
+  } else {
+    write_model_folder(output, source.tensors, config, writer, options.max_file_bytes);
+  }
+}
+
+StoredTensor in_memory(const std::vector<std::string>& names, const at::Tensor& tensor) {
+  const PlainTensors plain;
+  const auto read = [values = tensor.detach().reshape(-1)](std::span<char> out, int64_t first) {
+    const int64_t count = std::ssize(out) / values.element_size();
+    at::from_blob(out.data(), {count}, values.scalar_type()).copy_(values.narrow(0, first, count));
+  };
+  return {names.front(), tensor.scalar_type(), tensor.sizes().vec(), read, {names.begin() + 1, names.end()}};
+}
+
+}  // namespace
+
+void consolidate(const fs::path& checkpoint, const fs::path& output, const ConsolidateOptions& options) {
+  const WeightSource source = WeightSource::open(checkpoint, options.tag);
+  write_output(source, output,
+               source.checkpoint ? source.checkpoint->manifest().model_config : read_model_config(source.path), options);
+}
+
+void save_weights(ModuleRef module, const fs::path& output, const std::string& model_config,
+                  const ConsolidateOptions& options) {
+  const std::vector<Parameter> parameters = list_parameters(module.get());
+  if (is_plain(parameters)) {
+    WeightSource source;
+    for (const Parameter& parameter : parameters) source.tensors.push_back(in_memory(parameter.names, parameter.leaves.front()));
+    for (const auto& [name, buffer] : list_buffers(module.get())) source.tensors.push_back(in_memory({name}, buffer));
+    return write_output(source, output, model_config, options);
+  }
+  // Through a checkpoint, so that no rank holds even one whole parameter.
+  const fs::path target = (fs::absolute(output) / "").lexically_normal().parent_path();
+  const fs::path scratch = target.parent_path() / text(".", target.filename().string(), ".shards");
+  const fs::path saved = save_checkpoint(module, scratch, {.model_config = model_config});
+  Group& group = present_topology(parameters).all;
+  group.together("save_weights", [&] {
+    if (group.rank() != 0) return;
+    const auto clean_up = c10::make_scope_exit([&] {
+      std::error_code ignored;
+      fs::remove_all(scratch, ignored);
+    });
+    consolidate(saved, output, options);
+  });
+}
+
+std::string inspect_checkpoint(const fs::path& checkpoint, const InspectOptions& options) {
+  const fs::path path = require_checkpoint(checkpoint, options.tag);
+  if (!fs::exists(path / Manifest::kFileName)) {
+    fail(path, " is a DeepSpeed checkpoint, which has no checksums. It can be consolidated or loaded.");
+  }
+  CheckpointReader reader(path);
+  const Manifest& manifest = reader.manifest();
+  json::object report = parse_json(manifest.encode(), path.string()).as_object();
+  report.erase("checksum");
+  report["path"] = path.string();
+  report["verified"] = options.verify;
+  int64_t total = 0;
+  int64_t done = 0;
+  for (const Manifest::Part& part : manifest.files) total += part.bytes;
+  for (const Manifest::Part& part : manifest.files) {
+    if (options.verify) reader.verify(part);
+    if (options.verify && options.progress) options.progress(done += part.bytes, total);
+  }
+  return pretty_json(report);
+}
+
+}  // namespace zeroshard

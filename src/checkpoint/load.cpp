@@ -1,0 +1,278 @@
+#include <set>
+
+#include "base/dispatch.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/source.h"
+#include "checkpoint/training_state.h"
+#include "engine/random_state.h"
+#include "paging/steps.h"
+
+namespace zeroshard {
+namespace {
+
+Range file_range(const Page& page) { return file_partition(page).range(page.home.topology->all.rank()); }
+
+/// Collective among replicas. Fills a vector over the page's range, reading only this rank's part.
+void read_shard(const StoredTensor& tensor, const Page& page, const at::Tensor& local) {
+  Group& replicas = page.home.topology->replica;
+  if (replicas.size() == 1) return tensor.read_into(local, page.range().begin);
+  const Partition partition = file_partition(page);
+  const at::Tensor all = allocate(partition.padded(), local.scalar_type(), page.device());
+  tensor.read_into(slice(all, file_range(page)), file_range(page).begin);
+  replicas.all_gather(all, all.narrow(0, replicas.rank() * partition.chunk, partition.chunk),
+                      "share " + tensor.name).wait();
+  local.copy_(all.narrow(0, 0, local.numel()));
+}
+
+at::Tensor read_whole(const StoredTensor& tensor) {
+  at::Tensor values = at::empty(tensor.shape, tensor.dtype);
+  tensor.read_into(values);
+  return values;
+}
+
+/// The weights and buffers of one load. Nothing changes before `commit`.
+class WeightLoad {
+ public:
+  WeightLoad(std::vector<Parameter> parameters, NamedTensors buffers, Group* group)
+      : parameters_(std::move(parameters)), buffers_(std::move(buffers)), group_(group) {}
+
+  /// Local. Matches the names, and checks every byte that `commit` will read.
+  void prepare(const fs::path& path, const LoadWeightsOptions& options) {
+    source = WeightSource::open(path, options.tag);
+    std::vector<Wanted> wanted;
+    for (const Parameter& parameter : parameters_) wanted.push_back({parameter.names, parameter.leaves.front().sizes().vec()});
+    for (const auto& [name, buffer] : buffers_) wanted.push_back({{name}, buffer.sizes().vec()});
+    matches_ = match_tensors(source, wanted, options, report);
+
+    std::vector<std::pair<std::string, Range>> needed;
+    for (size_t i = 0; i < matches_.size(); ++i) {
+      if (matches_[i] == nullptr) continue;
+      const bool cut = i < parameters_.size() && group_ != nullptr;
+      if (cut) needed.emplace_back(matches_[i]->name, file_range(*parameters_[i].page));
+      if (!cut && reads_whole()) needed.emplace_back(matches_[i]->name, Range{0, matches_[i]->numel()});
+    }
+    source.verify(needed);
+  }
+
+  /// Collective. Ranks with their own folders might have found different checkpoints there.
+  void compare_sources() const {
+    std::vector<std::string> lines{text("missing [", listing(report.missing), "]"),
+                                   text("mismatched [", listing(report.mismatched), "]")};
+    if (source.checkpoint) {
+      uint64_t identity = 0;
+      for (const auto& part : source.checkpoint->manifest().files) identity = identity * 31 + part.header_checksum;
+      lines.push_back(text("the checkpoint ", to_hex(identity)));
+    }
+    group_->agree(lines, "compare what was found to load", "Give every rank the same checkpoint, or name a tag that all have.");
+  }
+
+  void commit(const Progress& progress) const {
+    std::set<Engine::State*> engines;
+    std::vector<PagePtr> unowned;
+    for (size_t i = 0; group_ != nullptr && i < parameters_.size(); ++i) {
+      const PagePtr& page = parameters_[i].page;
+      if (page->owner == nullptr) unowned.push_back(page);
+      if (page->owner == nullptr && matches_[i] != nullptr) record_read(*page, *matches_[i]);
+    }
+    agree_on(unowned);
+
+    int64_t total = 0;
+    for (const StoredTensor* match : matches_) total += match != nullptr ? match->bytes() : 0;
+    int64_t done = 0;
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      const Parameter& parameter = parameters_[i];
+      if (group_ != nullptr && parameter.page->owner == nullptr) {
+        settle(std::array{parameter.page});
+      } else if (matches_[i] != nullptr && group_ == nullptr) {
+        read_plain(*matches_[i], parameter.leaves.front());
+      } else if (matches_[i] != nullptr) {
+        auto& engine = dynamic_cast<Engine::State&>(*parameter.page->owner);
+        Slot& slot = *engine.slot_index.at(parameter.page.get());
+        read_shard(*matches_[i], *slot.page, slot.weight());
+        Engine::State::assign(slot, slot.weight());
+        engines.insert(&engine);
+      }
+      if (matches_[i] == nullptr) continue;
+      for (const at::Tensor& leaf : parameter.leaves) leaf.unsafeGetTensorImpl()->bump_version();
+      if (progress) progress(done += matches_[i]->bytes(), total);
+    }
+    // In the model's order, which unlike that of pointers is the same on every rank.
+    for (const Parameter& parameter : parameters_) {
+      auto* engine = parameter.page ? dynamic_cast<Engine::State*>(parameter.page->owner) : nullptr;
+      if (engines.erase(engine) > 0) engine->publish();
+    }
+    commit_buffers();
+    if (progress) progress(total, total);
+  }
+
+  WeightSource source;
+  LoadReport report;
+
+ private:
+  bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
+
+  static void record_read(Page& page, const StoredTensor& tensor) {
+    page.recipe.append(Region({0, page.numel()}),
+                       read_step("read " + tensor.name,
+                                 [tensor](const at::Tensor& out, int64_t first) { tensor.read_into(out, first); }));
+    page.agreed = false;
+  }
+
+  static void read_plain(const StoredTensor& tensor, const at::Tensor& target) {
+    if (target.is_contiguous()) return tensor.read_into(target);
+    target.copy_(read_whole(tensor));
+  }
+
+  void commit_buffers() const {
+    std::vector<at::Tensor> loaded;
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const StoredTensor* match = matches_[parameters_.size() + i];
+      if (match == nullptr) continue;
+      if (reads_whole()) read_plain(*match, buffers_[i].second);
+      loaded.push_back(buffers_[i].second);
+    }
+    if (group_ != nullptr) group_->take_from_first(loaded, "take rank 0's buffers");
+  }
+
+  std::vector<Parameter> parameters_;
+  NamedTensors buffers_;
+  Group* group_;  // Null for a plain module.
+  std::vector<const StoredTensor*> matches_;
+};
+
+/// The rest of an engine's state. Nothing changes before `commit`.
+class TrainingLoad {
+ public:
+  TrainingLoad(Engine::State& state, const WeightSource& source) : state_(state) {
+    if (!source.checkpoint) {
+      fail(source.path, " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
+    }
+    CheckpointReader& reader = *source.checkpoint;
+    restore_counters_ = prepare_training(state, reader.manifest().training, source.path.string());
+    for (StoredTensor& tensor : reader.tensors(/*optimizer=*/true)) saved_.emplace(tensor.name, std::move(tensor));
+    for (const Manifest::Tensor& tensor : reader.manifest().tensors) {
+      if (tensor.value) scalars_[tensor.name] = *tensor.value;
+    }
+    std::vector<std::pair<std::string, Range>> needed;
+    for (const Slot& slot : state.slots) {
+      for (const auto& [key, tensor] : entries(slot)) {
+        const bool scalar = scalars_.contains(tensor->name);
+        if (!scalar && tensor->shape != slot.page->shape) fail(source.path, ": ", tensor->name, " has the wrong shape.");
+        const bool first = state.topology.all.rank() == 0;
+        needed.emplace_back(tensor->name, scalar ? Range{0, first ? 1 : 0} : file_range(*slot.page));
+      }
+    }
+    source.verify(needed);
+    if (reader.manifest().world_size != state.topology.all.size()) return;
+    for (const StoredTensor& tensor : reader.private_tensors(state.topology.all.rank())) {
+      own_[tensor.name] = read_whole(tensor);
+    }
+  }
+
+  void commit() {
+    restore_counters_();
+    state_.reducer.clear();
+    state_.divergences.clear();
+    for (Slot& slot : state_.slots) {
+      if (slot.trainable) restore_optimizer(slot);
+    }
+    for (const auto& [name, buffer] : list_buffers(*state_.model)) {
+      if (const auto found = own_.find(kOwnBufferPrefix + name); found != own_.end()) buffer.copy_(found->second);
+    }
+    RandomState random(state_.topology.device());
+    if (own_.contains(kHostRandomKey)) random.host = own_[kHostRandomKey];
+    if (random.accelerator.defined() && own_.contains(kDeviceRandomKey)) random.accelerator = own_[kDeviceRandomKey];
+    random.restore();
+  }
+
+ private:
+  std::vector<std::pair<std::string, const StoredTensor*>> entries(const Slot& slot) const {
+    std::vector<std::pair<std::string, const StoredTensor*>> found;
+    const std::string prefix = optimizer_prefix(slot.names.front());
+    for (auto it = saved_.lower_bound(prefix); slot.trainable && it != saved_.end() && it->first.starts_with(prefix); ++it) {
+      found.emplace_back(it->first.substr(prefix.size()), &it->second);
+    }
+    return found;
+  }
+
+  void restore_optimizer(Slot& slot) const {
+    NamedTensors state;
+    for (const auto& [key, tensor] : entries(slot)) {
+      if (const auto scalar = scalars_.find(tensor->name); scalar != scalars_.end()) {
+        state.emplace_back(key, at::scalar_tensor(scalar->second, tensor->dtype));
+        continue;
+      }
+      const auto moment = std::ranges::find(slot.moments, key, &NamedTensors::value_type::first);
+      state.emplace_back(key, moment != slot.moments.end() ? moment->second : at::empty_like(slot.weight()));
+      read_shard(*tensor, *slot.page, state.back().second);
+    }
+    state_.optimizer.restore(slot, state);
+  }
+
+  Engine::State& state_;
+  std::function<void()> restore_counters_;
+  std::map<std::string, StoredTensor> saved_;
+  std::map<std::string, double> scalars_;
+  std::map<std::string, at::Tensor> own_;
+};
+
+void check_writable(const std::vector<Parameter>& parameters, std::string_view use) {
+  std::set<PageOwner*> seen;
+  for (const Parameter& parameter : parameters) {
+    Page& page = *parameter.page;
+    if (page.guards > 0) fail(use, " would change ", page.label(), " inside a zs::GatheredParameters guard. End the guard first.");
+    if (page.owner != nullptr && seen.insert(page.owner).second) dynamic_cast<Engine::State&>(*page.owner).prepare_to_write(use);
+  }
+}
+
+}  // namespace
+
+LoadReport load_weights(ModuleRef module, const fs::path& source, const LoadWeightsOptions& options) {
+  std::vector<Parameter> parameters = list_parameters(module.get());
+  const NamedTensors buffers = list_buffers(module.get());
+  if (is_plain(parameters)) {
+    const PlainTensors plain;
+    WeightLoad load(parameters, buffers, nullptr);
+    load.prepare(source, options);
+    load.commit(options.progress);
+    return load.report;
+  }
+  Topology& topology = present_topology(parameters);
+  adopt_parameters(parameters, buffers, topology.all,
+                   [&](const Parameter& parameter) { return present_home(parameter, topology); });
+  place_buffers(buffers, topology.device(), std::nullopt);
+  const PlainTensors plain;
+  WeightLoad load(parameters, buffers, &topology.all);
+  check_writable(parameters, "zs::load_weights");
+  topology.all.together("load_weights", [&] { load.prepare(source, options); });
+  load.compare_sources();
+  load.commit(options.progress);
+  return load.report;
+}
+
+LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptions& options) {
+  const PlainTensors plain;
+  State& state = *state_;
+  state.finish_background();
+  state.prepare_to_write("engine.load_checkpoint");
+  WeightLoad weights({state.slots.begin(), state.slots.end()}, list_buffers(*state.model), &state.topology.all);
+  std::optional<TrainingLoad> training;
+  state.topology.all.together("load_checkpoint", [&] {
+    const fs::path path = options.weights_only && options.tag.empty() ? folder : require_checkpoint(folder, options.tag);
+    weights.prepare(path, {.allow_unexpected = false});
+    if (!options.weights_only) training.emplace(state, weights.source);
+  });
+  weights.compare_sources();
+  weights.commit({});
+  if (training) training->commit();
+
+  LoadedCheckpoint loaded{.path = weights.source.path, .user_state = "{}"};
+  if (const auto& reader = weights.source.checkpoint) {
+    const json::value* steps = reader->manifest().training.if_contains("steps");
+    loaded.steps = steps != nullptr && steps->is_int64() ? steps->get_int64() : 0;
+    loaded.user_state = json::serialize(reader->manifest().user_state);
+  }
+  return loaded;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,107 @@
+#include "checkpoint/snapshot.h"
+
+#include <boost/format.hpp>
+
+#include "base/fail.h"
+#include "base/hash.h"
+#include "base/memory.h"
+#include "formats/safetensors.h"
+
+namespace zeroshard {
+
+using Content = Manifest::Content;
+
+void Snapshot::add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes,
+                          const at::Tensor& values) {
+  const Content content = tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
+  int64_t offset = 0;
+  for (size_t i = 0; i < boxes.size(); ++i) {
+    const int64_t count = element_count(boxes[i].sizes);
+    auto& file = files_[{content, i}];
+    file.push_back({tensor.name, boxes[i], values_.size()});
+    // PyTorch's loader wants every name, and safetensors cannot share data between names.
+    for (const std::string& alias : tensor.aliases) file.push_back({alias, boxes[i], values_.size()});
+    values_.push_back(values.reshape(-1).narrow(0, offset, count));
+    offset += count;
+  }
+}
+
+void Snapshot::add_cut(Manifest::Tensor tensor, const Partition& partition, const at::Tensor& local) {
+  if (partition.numel == 0) return add_whole(std::move(tensor), local);
+  tensor.chunk = partition.chunk;
+  add_pieces(tensor, boxes_of(tensor.shape, partition.range(rank_)), local);
+  manifest.tensors.push_back(std::move(tensor));
+}
+
+void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
+  tensor.chunk = values.numel();
+  if (rank_ == 0) add_pieces(tensor, {Box{Shape(tensor.shape.size()), tensor.shape}}, values);
+  manifest.tensors.push_back(std::move(tensor));
+}
+
+void Snapshot::add_private(const std::string& name, const at::Tensor& values) {
+  files_[{Content::kRank, 0}].push_back({name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
+  values_.push_back(values.reshape(-1));
+}
+
+void Snapshot::detach() {
+  for (at::Tensor& values : values_) {
+    values = allocate(values.numel(), values.scalar_type(), at::kCPU).copy_(values);
+  }
+}
+
+Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const {
+  // The last has another suffix so that PyTorch, which reads every .safetensors file, skips it.
+  constexpr std::array kNames{"weights-%05d-%d.safetensors", "optimizer-%05d-%d.safetensors", "rank-%05d-%d.state"};
+  Manifest::Part part{.name = text(boost::format(kNames.at(static_cast<size_t>(key.first))) % rank_ % key.second),
+                      .rank = rank_,
+                      .content = key.first};
+  std::ranges::stable_sort(pieces, std::greater<>(),
+                           [&](const Piece& piece) { return values_[piece.values].element_size(); });
+  SafetensorsHeader header{.metadata = {{"format", "pt"}, {"DCP_VERSION", "1.0"}}};
+  json::object offsets;
+  int64_t blocks = 0;
+  for (const auto& [name, box, index] : pieces) {
+    blocks += ceil_div(header.add(name, values_[index].scalar_type(), box.sizes).bytes.size(), Manifest::kBlockBytes);
+    offsets[name] = {{"saved_offsets", json::value_from(box.offsets)}};
+  }
+  header.metadata[kOffsetsKey] = json::serialize(offsets);
+  // The checksums come last, into the room that is kept for them here.
+  std::string& checksums = header.metadata[kChecksumsKey];
+  checksums.assign(blocks * to_hex(0).size(), '0');
+  part.bytes = std::ssize(header.encode());
+  checksums.clear();
+
+  constexpr int64_t kSyncBytes = int64_t{8} << 20;
+  File file = File::create(folder / part.name);
+  int64_t synced = 0;
+  for (const Piece& piece : pieces) {
+    const at::Tensor& values = values_[piece.values];
+    if (values.numel() == 0) continue;
+    for (const at::Tensor& block : values.split(Manifest::kBlockBytes / values.element_size())) {
+      const at::Tensor host = block.cpu().contiguous();
+      const std::string_view bytes(bytes_of(host).data(), host.nbytes());
+      checksums += to_hex(hash_bytes(bytes));
+      file.write(part.bytes, bytes);
+      part.bytes += std::ssize(bytes);
+      if (part.bytes - synced < kSyncBytes) continue;
+      file.start_sync(synced, kSyncBytes);
+      synced += kSyncBytes;
+    }
+  }
+  const std::string encoded = header.encode();
+  part.header_checksum = hash_bytes(encoded);
+  file.write(0, encoded);
+  file.sync();
+  return part;
+}
+
+std::vector<Manifest::Part> Snapshot::write(const fs::path& folder) const {
+  std::vector<Manifest::Part> parts;
+  parts.reserve(files_.size());
+  for (const auto& [key, pieces] : files_) parts.push_back(write_file(folder, key, pieces));
+  sync_parent(folder / Manifest::kFileName);
+  return parts;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,238 @@
+#include "comm/group.h"
+
+#include <cstring>
+
+#include <ATen/ATen.h>
+#include <boost/algorithm/string.hpp>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "base/memory.h"
+#include "comm/host_backend.h"
+#include "comm/watchdog.h"
+
+namespace zeroshard {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Lets group.h hold c10d's objects without including c10d's headers.
+template <typename T>
+std::shared_ptr<T> as_shared(const c10::intrusive_ptr<T>& pointer) {
+  return std::shared_ptr<T>(pointer.get(), [held = pointer](T*) mutable { held.reset(); });
+}
+
+}  // namespace
+
+void Pending::wait() {
+  if (!work_) return;
+  const PlainTensors plain;
+  group_->guarded(label_, [work = std::exchange(work_, nullptr)] { work->wait(); });
+}
+
+Group::Group(at::Device device) : device_(device) {}
+
+Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Ledger> ledger,
+             Watchdog* watchdog)
+    : device_(device),
+      rank_(backend->getRank()),
+      size_(backend->getSize()),
+      backend_(as_shared(backend)),
+      ledger_(std::move(ledger)),
+      watchdog_(watchdog) {
+  if (watchdog_ != nullptr) watchdog_->watch(ledger_, [backend] { backend->abort(); });
+}
+
+std::string Group::backend_name() const { return backend_ ? backend_->getBackendName() : "none"; }
+
+int64_t Group::collectives() const { return ledger_ ? ledger_->count() : 0; }
+
+void Group::guarded(const std::string& label, const std::function<void()>& blocking) {
+  if (watchdog_ == nullptr) return blocking();
+  ledger_->set_waiting(true);
+  try {
+    blocking();
+  } catch (const std::exception& error) {
+    ledger_->set_waiting(false);
+    watchdog_->fail_job(
+        text("rank ", ledger_->members()[rank_], " could not finish \"", label, "\": ",
+             error.what(), ". Look in the other ranks' output for a crash, and check the network."),
+        400ms);
+  }
+  ledger_->set_waiting(false);
+  // An aborted NCCL collective returns as if it had succeeded.
+  watchdog_->throw_if_failed();
+}
+
+Pending Group::begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start) {
+  if (watchdog_ != nullptr) watchdog_->throw_if_failed();
+  const PlainTensors plain;
+  signature_ = ledger_->record(
+      label, static_cast<int64_t>(whole.nbytes()) * 64 + static_cast<int>(whole.scalar_type()));
+  if (auto* host = dynamic_cast<HostBackend*>(backend_.get())) host->sign(signature_);
+  bytes_sent_ += sent;
+  Pending pending;
+  pending.group_ = this;
+  // NCCL connects, and so may block, in its first call.
+  guarded(label, [&] { pending.work_ = as_shared(start()); });
+  pending.label_ = std::move(label);
+  return pending;
+}
+
+Pending Group::all_gather(at::Tensor whole, at::Tensor own, std::string label) {
+  if (!backend_ && whole.data_ptr() != own.data_ptr()) whole.copy_(own);
+  if (!backend_ || own.numel() == 0) return {};
+  return begin(std::move(label), whole, static_cast<int64_t>(own.nbytes()) * (size_ - 1),
+               [&] { return backend_->_allgather_base(whole, own, {}); });
+}
+
+Pending Group::reduce_scatter(at::Tensor own, at::Tensor whole, std::string label) {
+  const int64_t missing = own.numel() * size_ - whole.numel();
+  if (missing > 0 && dynamic_cast<HostBackend*>(backend_.get()) == nullptr) {
+    whole = at::constant_pad_nd(whole, {0, missing});
+  }
+  if (!backend_) own.copy_(whole);
+  if (!backend_ || own.numel() == 0) return {};
+  return begin(std::move(label), whole, static_cast<int64_t>(own.nbytes()) * (size_ - 1),
+               [&] { return backend_->_reduce_scatter_base(own, whole, {}); });
+}
+
+Pending Group::all_reduce(const at::Tensor& tensor, std::string label) {
+  if (!backend_ || tensor.numel() == 0) return {};
+  std::vector<at::Tensor> tensors{tensor};
+  return begin(std::move(label), tensor,
+               2 * static_cast<int64_t>(tensor.nbytes()) * (size_ - 1) / size_,
+               [&] { return backend_->allreduce(tensors, {}); });
+}
+
+Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) {
+  if (!backend_ || tensor.numel() == 0) return {};
+  std::vector<at::Tensor> tensors{tensor};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  return begin(std::move(label), tensor, static_cast<int64_t>(tensor.nbytes()),
+               [&] { return backend_->broadcast(tensors, options); });
+}
+
+void Group::take_from_first(const std::vector<at::Tensor>& tensors, const std::string& label) {
+  if (size_ == 1) return;
+  constexpr int64_t kPieceBytes = int64_t{4} << 20;
+  const PlainTensors plain;
+  std::vector<at::Tensor> pieces;
+  int64_t bytes = 0;
+  const auto flush = [&] {
+    const at::Tensor packed = allocate(std::exchange(bytes, 0), at::kByte, device_);
+    const auto each = [&](const auto& copy) {
+      int64_t offset = 0;
+      for (const at::Tensor& piece : pieces) {
+        copy(packed.narrow(0, offset, piece.numel()), piece);
+        offset += piece.numel();
+      }
+    };
+    if (rank_ == 0) each([](const auto& slot, const auto& piece) { slot.copy_(piece); });
+    broadcast(packed, 0, label).wait();
+    if (rank_ != 0) each([](const auto& slot, const auto& piece) { piece.copy_(slot); });
+    pieces.clear();
+  };
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    for (const at::Tensor& piece : tensor.view(-1).view(at::kByte).split(kPieceBytes)) {
+      pieces.push_back(piece);
+      bytes += piece.numel();
+      if (bytes >= kPieceBytes) flush();
+    }
+  }
+  flush();
+}
+
+at::Tensor Group::to_host(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  at::Tensor copy;
+  guarded("wait for the GPU", [&] { copy = tensor.cpu(); });
+  return copy;
+}
+
+at::Tensor Group::gather_bytes(std::string record, const std::string& label) {
+  const int64_t width = std::ssize(record);
+  const at::Tensor own = at::from_blob(record.data(), {width}, at::kByte)
+                             .to(device_, at::kByte, /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor all = at::empty({size_ * width}, own.options());
+  all_gather(all, own, label).wait();
+  return to_host(all);
+}
+
+std::vector<std::string> Group::exchange(std::string_view message, const std::string& label,
+                                         int64_t usual_bytes) {
+  if (!backend_) return {std::string(message)};
+  const PlainTensors plain;
+  struct Header {
+    uint64_t signature;
+    size_t length;
+  };
+  const Header own{hash_bytes(label, signature_), message.size()};
+  size_t width = sizeof own + round_up(usual_bytes, 8);
+  while (true) {
+    std::string record(reinterpret_cast<const char*>(&own), sizeof own);
+    record.append(message).resize(width);
+    const at::Tensor all = gather_bytes(std::move(record), label);
+    std::vector<std::string> messages;
+    size_t needed = 0;
+    for (int rank = 0; rank < size_; ++rank) {
+      const char* start = bytes_of(all).data() + rank * width;
+      Header header{};
+      std::memcpy(&header, start, sizeof header);
+      if (header.signature != own.signature) {
+        watchdog_->fail_job(text("rank ", ledger_->members()[rank], " and rank ",
+                                 ledger_->members()[rank_], " made different collective calls up to \"",
+                                 label, "\". Make the same calls in the same order on all ranks."),
+                            3s);
+      }
+      needed = std::max(needed, sizeof header + header.length);
+      messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));
+    }
+    if (needed <= width) return messages;
+    width = needed;
+  }
+}
+
+void Group::agree(const std::vector<std::string>& lines, const std::string& label,
+                  std::string_view remedy) {
+  if (size_ == 1) return;
+  const std::string joined = boost::join(lines, std::string(1, '\0'));
+  const auto hashes = exchange(text(hash_bytes(joined)), label);
+  const auto other = std::ranges::find_if(hashes, [&](const auto& h) { return h != hashes[0]; });
+  if (other == hashes.end()) return;
+
+  const auto peer = static_cast<int>(other - hashes.begin());
+  const auto texts = exchange(rank_ == 0 || rank_ == peer ? joined : "", label);
+  const auto lines_of = [&](int rank) {
+    std::vector<std::string> split;
+    if (!texts[rank].empty()) boost::split(split, texts[rank], [](char c) { return c == '\0'; });
+    split.emplace_back("nothing more");
+    return split;
+  };
+  const auto first = lines_of(0);
+  const auto second = lines_of(peer);
+  const auto [in_first, in_second] = std::ranges::mismatch(first, second);
+  fail("the ranks differ in \"", label, "\": rank ", ledger_->members()[0], " has ", *in_first,
+       ", but rank ", ledger_->members()[peer], " has ", *in_second, ". ", remedy);
+}
+
+void Group::together(const std::string& label, const std::function<void()>& work) {
+  if (size_ == 1) return work();
+  std::string complaint;
+  try {
+    work();
+  } catch (const c10::Error& error) {
+    complaint = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    complaint = error.what();
+  }
+  const auto complaints = exchange(complaint, label);
+  for (int rank = 0; rank < size_; ++rank) {
+    if (complaints[rank].empty()) continue;
+    fail("on rank ", ledger_->members()[rank], ": ", complaints[rank]);
+  }
+}
+
+}  // namespace zeroshard

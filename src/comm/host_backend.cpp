@@ -1,0 +1,164 @@
+#include "comm/host_backend.h"
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "base/memory.h"
+
+namespace zeroshard {
+namespace {
+
+at::Tensor host_input(const at::Tensor& tensor) { return tensor.view(-1).cpu(); }
+
+at::Tensor host_output(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor.view(-1);
+  return allocate_pinned(tensor.numel(), tensor.scalar_type(), tensor.device());
+}
+
+void require_sum(const c10d::ReduceOp& operation) {
+  if (operation.op_ != c10d::ReduceOp::SUM) fail("zeroshard's host backend reduces by sum only.");
+}
+
+}  // namespace
+
+// Shared with the thread, which is detached because a dead peer can leave it blocked for good.
+struct HostBackend::Queue {
+  std::shared_ptr<HostTransport> transport;
+  std::mutex mutex;
+  std::condition_variable submitted;
+  std::condition_variable finished;
+  std::deque<std::function<void()>> tasks;
+  int64_t submitted_count = 0;
+  int64_t finished_count = 0;
+  std::exception_ptr failure;
+
+  void stop(const std::exception_ptr& reason) {
+    const std::scoped_lock lock(mutex);
+    if (!failure) failure = reason;
+    submitted.notify_all();
+    finished.notify_all();
+  }
+
+  void serve() {
+    const PlainTensors plain;
+    std::unique_lock lock(mutex);
+    while (true) {
+      submitted.wait(lock, [&] { return failure || !tasks.empty(); });
+      if (failure) return;
+      std::function<void()> task = std::move(tasks.front());
+      tasks.pop_front();
+      lock.unlock();
+      try {
+        // Its buffers are released before anyone hears that it is done.
+        std::exchange(task, nullptr)();
+      } catch (...) {
+        return stop(std::current_exception());
+      }
+      lock.lock();
+      ++finished_count;
+      finished.notify_all();
+    }
+  }
+};
+
+class HostBackend::Work final : public c10d::Work {
+ public:
+  Work(std::shared_ptr<Queue> queue, int64_t ticket, at::Tensor output, at::Tensor staged)
+      : queue_(std::move(queue)),
+        ticket_(ticket),
+        output_(std::move(output)),
+        staged_(std::move(staged)) {}
+
+  bool isCompleted() override {
+    const std::scoped_lock lock(queue_->mutex);
+    return queue_->failure || queue_->finished_count >= ticket_;
+  }
+
+  bool wait(std::chrono::milliseconds /*timeout: the watchdog keeps it*/) override {
+    {
+      std::unique_lock lock(queue_->mutex);
+      queue_->finished.wait(lock,
+                            [&] { return queue_->failure || queue_->finished_count >= ticket_; });
+      if (queue_->finished_count < ticket_) std::rethrow_exception(queue_->failure);
+    }
+    if (!output_.is_cpu()) output_.view(-1).copy_(staged_);
+    return true;
+  }
+
+ private:
+  std::shared_ptr<Queue> queue_;
+  int64_t ticket_;
+  at::Tensor output_;
+  at::Tensor staged_;
+};
+
+HostBackend::HostBackend(std::shared_ptr<HostTransport> transport, std::string name, int rank,
+                         int size)
+    : Backend(rank, size), name_(std::move(name)), queue_(std::make_shared<Queue>()) {
+  queue_->transport = std::move(transport);
+  std::thread([queue = queue_] { queue->serve(); }).detach();
+}
+
+HostBackend::~HostBackend() { HostBackend::abort(); }
+
+void HostBackend::abort() {
+  queue_->stop(std::make_exception_ptr(Error("the collective was aborted")));
+}
+
+WorkPtr HostBackend::enqueue(Task task, const at::Tensor& output, const at::Tensor& staged) {
+  const std::scoped_lock lock(queue_->mutex);
+  queue_->tasks.emplace_back([task = std::move(task), transport = queue_->transport.get(),
+                              signature = signature_++] { task(*transport, signature); });
+  queue_->submitted.notify_one();
+  return c10::make_intrusive<Work>(queue_, ++queue_->submitted_count, output, staged);
+}
+
+WorkPtr HostBackend::_allgather_base(at::Tensor& whole, at::Tensor& own,
+                                     const c10d::AllgatherOptions& /*options*/) {
+  const at::Tensor output = host_output(whole);
+  auto task = [output, input = host_input(own)](HostTransport& transport, uint64_t signature) {
+    transport.all_gather(signature, output, input, input.numel());
+  };
+  return enqueue(std::move(task), whole, output);
+}
+
+WorkPtr HostBackend::_reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
+                                          const c10d::ReduceScatterOptions& options) {
+  require_sum(options.reduceOp);
+  const at::Tensor output = host_output(own);
+  const Range filled = Partition{whole.numel(), own.numel(), size_}.range(rank_);
+  auto task = [output, filled, input = host_input(whole)](HostTransport& transport,
+                                                          uint64_t signature) {
+    transport.reduce_scatter(signature, slice(output, {0, filled.size()}), input, output.numel());
+    if (filled.size() < output.numel()) slice(output, {filled.size(), output.numel()}).zero_();
+  };
+  return enqueue(std::move(task), own, output);
+}
+
+WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
+                               const c10d::AllreduceOptions& options) {
+  require_sum(options.reduceOp);
+  const at::Tensor data = host_input(tensors.front());
+  const Partition parts{data.numel(), ceil_div(data.numel(), size_), size_};
+  auto task = [data, chunk = parts.chunk, own = slice(data, parts.range(rank_))](
+                  HostTransport& transport, uint64_t signature) {
+    transport.reduce_scatter(signature, own, data, chunk);
+    transport.all_gather(~signature, data, own, chunk);
+  };
+  return enqueue(std::move(task), tensors.front(), data);
+}
+
+WorkPtr HostBackend::broadcast(std::vector<at::Tensor>& tensors,
+                               const c10d::BroadcastOptions& options) {
+  const at::Tensor data = host_input(tensors.front());
+  auto task = [data, root = static_cast<int>(options.rootRank)](HostTransport& transport,
+                                                                uint64_t signature) {
+    transport.broadcast(signature, data, root);
+  };
+  return enqueue(std::move(task), tensors.front(), data);
+}
+
+}  // namespace zeroshard

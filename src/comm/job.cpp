@@ -1,0 +1,145 @@
+#include "comm/job.h"
+
+#include <unistd.h>
+
+#include <ATen/Context.h>
+#include <boost/algorithm/string/case_conv.hpp>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/cuda.h>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "kernels/cuda.h"
+
+namespace zeroshard {
+namespace {
+
+std::optional<std::string> choice(const char* name, const std::vector<std::string>& allowed) {
+  const auto value = variable(name);
+  if (!value) return std::nullopt;
+  const std::string lower = boost::to_lower_copy(*value);
+  if (std::ranges::find(allowed, lower) != allowed.end()) return lower;
+  fail(name, " is '", *value, "'. Unset it, or set it to one of: ", listing(allowed), ".");
+}
+
+int gpu_count() { return cuda::built() ? static_cast<int>(torch::cuda::device_count()) : 0; }
+
+at::Device choose_device(const Environment& environment) {
+  const auto wanted = choice("ZEROSHARD_DEVICE", {"cpu", "cuda"});
+  if (wanted == "cpu" || (!wanted && gpu_count() == 0)) return at::kCPU;
+  if (gpu_count() == 0) {
+    fail("ZEROSHARD_DEVICE is cuda, but ",
+         cuda::built() ? "no GPU is visible" : "this build has no CUDA", ". Unset it to use the CPU.");
+  }
+  const at::Device device(at::kCUDA,
+                          static_cast<at::DeviceIndex>(environment.local_rank % gpu_count()));
+  // So that the user's own `torch::kCUDA` means the rank's GPU.
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
+  return device;
+}
+
+// NCCL refuses two ranks on one GPU, and every member must make the same choice.
+bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  const std::string gpu = text("gpu/", host.data(), "/", variable("CUDA_VISIBLE_DEVICES").value_or(""),
+                               "/", static_cast<int>(device.index()));
+  c10d::Store& store = *rendezvous.store;
+  if (store.add(gpu, 1) > 1) store.set("shared", "");
+  if (store.add("placed", 1) == rendezvous.size()) store.set("all placed", "");
+  store.wait({"all placed"});
+  return !store.check({"shared"});
+}
+
+}  // namespace
+
+Job& Job::get() {
+  static Job* const kJob = new Job;
+  return *kJob;
+}
+
+Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {}
+
+void Job::join() {
+  if (store_) return;
+  if (environment_.rank == 0 && !environment_.launcher_hosts_store && !server_.store) {
+    server_ = serve_store(environment_.master_address, environment_.master_port);
+    environment_.master_port = server_.port;
+  }
+  const StorePtr store = connect_store(environment_, environment_.timeout);
+  await_ranks(*store, environment_);
+  if (environment_.size > 1) {
+    const auto patience = std::min<std::chrono::milliseconds>(environment_.timeout,
+                                                              std::chrono::seconds(30));
+    watchdog_ = std::make_unique<Watchdog>(connect_store(environment_, patience), environment_);
+  }
+  store_ = store;
+}
+
+void Job::leave() {
+  if (watchdog_) watchdog_->leave();
+  for (const BackendPtr& backend : std::exchange(backends_, {})) backend->shutdown();
+}
+
+std::vector<std::string> Job::exchange_aside(const std::vector<int>& members,
+                                             const std::string& key, const std::string& message) {
+  if (members.size() == 1) return {message};
+  std::vector<std::string> keys;
+  keys.reserve(members.size());
+  for (const int member : members) keys.push_back(text("aside/", key, "/", member));
+  store_->set(text("aside/", key, "/", environment_.rank), message);
+  const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
+  std::vector<std::string> messages;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    while (!store_->check({keys[i]})) {
+      watchdog_->throw_if_failed();
+      if (std::chrono::steady_clock::now() > deadline) {
+        fail("rank ", members[i], " did not finish ", key, " in time. If it is only slow, raise "
+             "ZEROSHARD_TIMEOUT.");
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    messages.push_back(store_->get_to_str(keys[i]));
+  }
+  return messages;
+}
+
+Group& Job::group(const std::vector<int>& members, at::Device device) {
+  const std::scoped_lock lock(mutex_);
+  const std::string name = text(device.type(), "/", hash_bytes(listing(members, members.size())));
+  if (const auto found = groups_.find(name); found != groups_.end()) {
+    if (found->second.device() == device) return found->second;
+    fail("rank ", environment_.rank, " already works on ", found->second.device(),
+         " and cannot also use ", device, ". Start one rank for each GPU.");
+  }
+  const auto backend = choice("ZEROSHARD_BACKEND", {"gloo", "nccl"});
+  const bool nccl_forced = backend == "nccl" && device.is_cuda();
+  if (members.size() == 1 && !(nccl_forced && environment_.size == 1)) {
+    return groups_.try_emplace(name, device).first->second;
+  }
+  return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
+    const bool nccl =
+        nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device));
+    return nccl ? connect_nccl(rendezvous, device) : connect_gloo(rendezvous);
+  });
+}
+
+Group& Job::new_group(const std::string& name, const std::vector<int>& members, at::Device device,
+                      const std::function<BackendPtr(const Rendezvous&)>& connect) {
+  const std::scoped_lock lock(mutex_);
+  const PlainTensors plain;
+  join();
+  const auto rank = static_cast<int>(std::ranges::find(members, environment_.rank) - members.begin());
+  const BackendPtr backend =
+      connect({c10::make_intrusive<c10d::PrefixStore>(name, store_), members, rank, environment_});
+  backends_.push_back(backend);
+  // Registered after the backend's libraries have started, so that it runs before they stop.
+  std::atexit([] { get().leave(); });
+  return groups_
+      .try_emplace(name, device, backend, std::make_shared<Ledger>(name, members), watchdog_.get())
+      .first->second;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/hash.h"
+
+namespace zeroshard {
+
+/// What one rank has asked of one group. Ranks that agree have the same rolling hash.
+class Ledger {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  struct Entry {
+    uint64_t hash;  // Of this collective and of all before it.
+    std::string label;
+  };
+  struct History {
+    int64_t count = 0;
+    std::deque<Entry> recent;
+
+    int64_t first() const { return count - std::ssize(recent); }
+    const Entry& at(int64_t index) const { return recent[index - first()]; }
+  };
+
+  Ledger(std::string name, std::vector<int> members)
+      : name_(std::move(name)), members_(std::move(members)) {}
+
+  const std::string& name() const { return name_; }
+  /// The job ranks in the group.
+  const std::vector<int>& members() const { return members_; }
+
+  uint64_t record(std::string label, int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const uint64_t before = history_.recent.empty() ? 0 : history_.recent.back().hash;
+    const uint64_t hash = hash_bytes(label, before + bytes);
+    history_.recent.push_back({hash, std::move(label)});
+    if (history_.recent.size() > kRemembered) history_.recent.pop_front();
+    ++history_.count;
+    return hash;
+  }
+  History history() const {
+    const std::scoped_lock lock(mutex_);
+    return history_;
+  }
+  int64_t count() const {
+    const std::scoped_lock lock(mutex_);
+    return history_.count;
+  }
+
+  void set_waiting(bool waiting) {
+    const std::scoped_lock lock(mutex_);
+    waiting_since_ = waiting ? std::optional(Clock::now()) : std::nullopt;
+  }
+  /// How long the wait in progress has lasted; zero if there is none.
+  Clock::duration waited() const {
+    const std::scoped_lock lock(mutex_);
+    return waiting_since_ ? Clock::now() - *waiting_since_ : Clock::duration::zero();
+  }
+
+ private:
+  static constexpr size_t kRemembered = 512;
+
+  std::string name_;
+  std::vector<int> members_;
+  mutable std::mutex mutex_;
+  History history_;
+  std::optional<Clock::time_point> waiting_since_;
+};
+
+}  // namespace zeroshard

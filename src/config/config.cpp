@@ -1,0 +1,154 @@
+#include <zeroshard/config.h>
+
+#include "base/fail.h"
+#include "config/reader.h"
+
+namespace zeroshard {
+namespace {
+
+template <typename T, typename U>
+void assign(T& field, const std::optional<U>& value) {
+  if (value) field = static_cast<T>(*value);
+}
+
+std::optional<c10::ScalarType> read_dtype(ConfigReader& in, const std::string& key) {
+  const auto name = in.choice(key, {"fp32", "bf16", "fp16", "bfp16", "float32", "bfloat16", "float16"});
+  if (!name) return std::nullopt;
+  if (name->ends_with("32")) return c10::kFloat;
+  return name->starts_with('b') ? c10::kBFloat16 : c10::kHalf;
+}
+
+std::optional<bool> read_offload(ConfigReader& in, const std::string& section, const std::string& older) {
+  const auto device = in.choice(section + ".device", {"none", "cpu"});
+  const auto flag = in.flag(older);
+  if (device && flag == true && device == "none") {
+    in.refuse(older, text("contradicts \"", section, ".device\". Remove one."));
+  }
+  return device ? std::optional(device == "cpu") : flag;
+}
+
+void read_zero(ConfigReader& in, Settings& out) {
+  const std::string zero = "zero_optimization.";
+  assign(out.stage, in.integer(zero + "stage", 0, 3));
+  assign(out.offload_optimizer, read_offload(in, zero + "offload_optimizer", zero + "cpu_offload"));
+  out.offload_parameters = read_offload(in, zero + "offload_param", zero + "cpu_offload_param");
+  // As in DeepSpeed, whole parameters stay on the device.
+  if (out.stage < 3 && out.offload_parameters == true) {
+    out.offload_parameters = false;
+    out.ignored.push_back(zero + "offload_param");
+  }
+  out.offload_optimizer = out.offload_optimizer || out.offload_parameters == true;
+  assign(out.overlap, in.flag(zero + "overlap_comm"));
+  out.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
+  out.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
+  assign(out.persistence_threshold, in.integer(zero + "stage3_param_persistence_threshold", 0));
+  assign(out.persistence_limit, in.integer(zero + "stage3_model_persistence_threshold", 0));
+}
+
+void read_precision(ConfigReader& in, Settings& out) {
+  out.fp16 = in.flag("fp16.enabled");
+  out.bf16 = in.flag("bf16.enabled");
+  if (out.fp16 == true && out.bf16 == true) {
+    in.refuse("bf16.enabled", "and \"fp16.enabled\" are both true. Choose one.");
+  }
+  LossScaleSettings& scale = out.loss_scale;
+  assign(scale.fixed, in.number("fp16.loss_scale", 0));
+  assign(scale.initial_power, in.integer("fp16.initial_scale_power", 0, 126));
+  assign(scale.window, in.integer("fp16.loss_scale_window", 1));
+  assign(scale.hysteresis, in.integer("fp16.hysteresis", 0));
+  assign(scale.consecutive_hysteresis, in.flag("fp16.consecutive_hysteresis"));
+  assign(scale.minimum, in.number("fp16.min_loss_scale", 0));
+  out.reduce_dtype = read_dtype(in, "communication_data_type");
+  if (read_dtype(in, "data_types.grad_accum_dtype").value_or(c10::kFloat) != c10::kFloat) {
+    in.refuse("data_types.grad_accum_dtype",
+              "must be fp32. For 16-bit gradients and state, set \"zeroshard.master_weights\" to false.");
+  }
+  assign(out.master_weights, in.flag("zeroshard.master_weights"));
+  out.buffer_dtype = read_dtype(in, "zeroshard.buffer_dtype");
+  assign(out.most_skips, in.integer("zeroshard.max_skipped_steps", 1));
+}
+
+void read_optimizer(ConfigReader& in, OptimizerSettings& out) {
+  const std::string params = "optimizer.params.";
+  const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "SGD"});
+  out.rate = in.number(params + "lr", 0);
+  const auto decay = in.number(params + "weight_decay", 0);
+  assign(out.weight_decay, decay);
+  if (type == "SGD") {
+    out.kind = OptimizerSettings::Kind::kSgd;
+    out.decoupled_decay = false;
+    assign(out.momentum, in.number(params + "momentum", 0));
+    assign(out.dampening, in.number(params + "dampening", 0, 1));
+    assign(out.nesterov, in.flag(params + "nesterov"));
+    if (out.nesterov && (out.momentum == 0 || out.dampening != 0)) {
+      in.refuse(params + "nesterov", "needs a momentum above 0 and no dampening.");
+    }
+    return;
+  }
+  out.decoupled_decay = in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW";
+  // That key selects PyTorch's class, whose AdamW decays by default.
+  if (in.flag(params + "torch_adam") == true && out.decoupled_decay && !decay) out.weight_decay = 0.01;
+  assign(out.epsilon, in.number(params + "eps", 0));
+  assign(out.bias_correction, in.flag(params + "bias_correction"));
+  const auto betas = in.numbers(params + "betas", 0, 1);
+  if (betas.empty()) return;
+  if (betas.size() != 2 || betas[0] == 1 || betas[1] == 1) {
+    in.refuse(params + "betas", "must be two numbers below 1, such as [0.9, 0.999].");
+  }
+  out.betas = {betas[0], betas[1]};
+}
+
+void read_schedule(ConfigReader& in, ScheduleSettings& out) {
+  using Kind = ScheduleSettings::Kind;
+  const std::string params = "scheduler.params.";
+  const bool has_params = in.has_section("scheduler.params");
+  const auto type = in.choice("scheduler.type", {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"});
+  if (!type && has_params) in.refuse("scheduler.type", "is missing. Name one, such as WarmupLR.");
+  out.linear_warmup = in.choice(params + "warmup_type", {"log", "linear"}) == "linear";
+  out.warmup_steps = in.integer(params + "warmup_num_steps", 0);
+  if (!type) return;
+  if (type != "WarmupLR") out.total_steps = in.integer(params + "total_num_steps", 1);
+  if (type == "WarmupCosineLR") {
+    out.kind = Kind::kWarmupCosine;
+    assign(out.warmup_min_ratio, in.number(params + "warmup_min_ratio", 0, 1));
+    assign(out.cosine_min_ratio, in.number(params + "cos_min_ratio", 0, 1));
+  } else {
+    out.kind = type == "WarmupLR" ? Kind::kWarmup : Kind::kWarmupDecay;
+    out.min_rates = in.numbers(params + "warmup_min_lr", 0);
+    out.max_rates = in.numbers(params + "warmup_max_lr", 0);
+  }
+}
+
+std::shared_ptr<const Settings> read_settings(const json::object& root, std::string origin) {
+  constexpr int64_t kLargestBatch = int64_t{1} << 30;
+  const auto settings = std::make_shared<Settings>();
+  settings->origin = std::move(origin);
+  ConfigReader in(root, *settings);
+  settings->batch = in.integer("train_batch_size", 1, kLargestBatch);
+  settings->micro_batch = in.integer("train_micro_batch_size_per_gpu", 1, kLargestBatch);
+  settings->accumulation = in.integer("gradient_accumulation_steps", 1, kLargestBatch);
+  assign(settings->clipping, in.number("gradient_clipping", 0));
+  read_zero(in, *settings);
+  read_precision(in, *settings);
+  read_optimizer(in, settings->optimizer);
+  read_schedule(in, settings->schedule);
+  in.finish();
+  return settings;
+}
+
+}  // namespace
+
+Config::Config() : Config(from_json(R"({"zero_optimization": {"stage": 3}})")) {}
+
+Config Config::from_file(const std::filesystem::path& path) {
+  return Config(read_settings(read_relaxed_json(path), path.string()));
+}
+
+Config Config::from_json(std::string_view text) {
+  constexpr const char* kOrigin = "the config";
+  return Config(read_settings(parse_relaxed_json(text, kOrigin), kOrigin));
+}
+
+const std::vector<std::string>& Config::ignored_keys() const { return settings_->ignored; }
+
+}  // namespace zeroshard

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <c10/core/ScalarType.h>
+
+namespace zeroshard {
+
+struct OptimizerSettings {
+  enum class Kind : uint8_t { kAdam, kSgd };
+
+  Kind kind = Kind::kAdam;
+  std::optional<double> rate;
+  double weight_decay = 0;
+  bool decoupled_decay = true;
+  std::array<double, 2> betas{0.9, 0.999};
+  double epsilon = 1e-8;
+  bool bias_correction = true;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+};
+
+struct ScheduleSettings {
+  enum class Kind : uint8_t { kConstant, kWarmup, kWarmupDecay, kWarmupCosine };
+
+  Kind kind = Kind::kConstant;
+  bool linear_warmup = false;
+  std::optional<int64_t> warmup_steps;
+  std::optional<int64_t> total_steps;
+  // One value for all groups, or one for each. With no maximum, each group's own rate.
+  std::vector<double> min_rates;
+  std::vector<double> max_rates;
+  double warmup_min_ratio = 0;
+  double cosine_min_ratio = 1e-4;
+};
+
+struct LossScaleSettings {
+  double fixed = 0;  // Zero means dynamic.
+  int64_t initial_power = 16;
+  int64_t window = 1000;
+  int64_t hysteresis = 2;
+  bool consecutive_hysteresis = false;
+  double minimum = 1;
+};
+
+/// What a config says. Values that it leaves out or gives as "auto" are empty or the default.
+struct Settings {
+  std::string origin;
+  std::vector<std::string> lines;  // Each key that takes effect, with its value.
+  std::set<std::string> automatic;
+  std::vector<std::string> ignored;
+
+  int stage = 0;
+  std::optional<bool> offload_parameters;
+  bool offload_optimizer = false;
+  bool overlap = true;
+  std::optional<int64_t> bucket_elements;
+  std::optional<int64_t> prefetch_elements;
+  int64_t persistence_threshold = 0;
+  int64_t persistence_limit = INT64_MAX;
+
+  std::optional<bool> fp16;
+  std::optional<bool> bf16;
+  bool master_weights = true;
+  std::optional<c10::ScalarType> reduce_dtype;
+  std::optional<c10::ScalarType> buffer_dtype;
+  LossScaleSettings loss_scale;
+  int64_t most_skips = 10;
+
+  std::optional<int64_t> batch;
+  std::optional<int64_t> micro_batch;
+  std::optional<int64_t> accumulation;
+  double clipping = 1;
+  OptimizerSettings optimizer;
+  ScheduleSettings schedule;
+
+  /// The compute dtype, if the config settles it.
+  std::optional<c10::ScalarType> precision() const {
+    if (fp16 == true) return c10::kHalf;
+    if (bf16 == true) return c10::kBFloat16;
+    const bool open = automatic.contains("fp16.enabled") || automatic.contains("bf16.enabled");
+    return (fp16 || bf16) && !open ? std::optional(c10::kFloat) : std::nullopt;
+  }
+};
+
+}  // namespace zeroshard

@@ -1,0 +1,90 @@
+#include "base/dispatch.h"
+#include "engine/state.h"
+
+namespace zeroshard {
+
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+Engine::~Engine() = default;
+
+void Engine::backward(const torch::Tensor& loss) { state_->backward(loss); }
+StepResult Engine::step() { return state_->step(); }
+void Engine::wait_for_checkpoint() { state_->finish_background(); }
+
+const Mesh& Engine::mesh() const { return state_->mesh; }
+torch::Device Engine::device() const { return state_->topology.device(); }
+int64_t Engine::steps() const { return state_->counters.steps; }
+int64_t Engine::accumulation_steps() const { return state_->settings.accumulation.value_or(1); }
+std::optional<int64_t> Engine::micro_batch_size() const { return state_->settings.micro_batch; }
+
+EngineStats Engine::stats() const {
+  const auto bytes = [](const at::Tensor& tensor) {
+    return tensor.defined() ? static_cast<int64_t>(tensor.nbytes()) : 0;
+  };
+  const PlainTensors plain;
+  EngineStats stats;
+  for (const Slot& slot : state_->slots) {
+    const Page& page = *slot.page;
+    int64_t optimizer = bytes(slot.master) + bytes(slot.rounded);
+    for (const auto& [name, state] : Optimizer::state(slot)) optimizer += state.dim() > 0 ? bytes(state) : 0;
+    stats.weight_bytes += bytes(page.resident ? page.whole : page.shard);
+    stats.gradient_bytes += bytes(slot.gradient) + bytes(slot.local_sum);
+    stats.optimizer_bytes += optimizer;
+    if (page.home.offloaded) stats.offloaded_bytes += bytes(page.shard);
+    if (state_->settings.offload_optimizer) stats.offloaded_bytes += optimizer + bytes(slot.gradient);
+    if (!page.resident && !page.whole.is_same(page.shard)) stats.gathered_bytes += bytes(page.whole);
+  }
+  const Topology& topology = state_->topology;
+  for (const Group* group : std::set<const Group*>{&topology.all, &topology.shard, &topology.replica}) {
+    stats.collectives += group->collectives();
+    stats.bytes_sent += group->bytes_sent();
+  }
+  return stats;
+}
+
+Slot& Engine::State::slot_of(const at::Tensor& parameter, std::string_view use) {
+  const auto found = slot_index.find(Page::of(parameter));
+  if (found == slot_index.end() || !found->second->trainable) {
+    fail(use, " needs a parameter that this engine trains, but this tensor is ",
+         found == slot_index.end() ? "not in its model." : "frozen.");
+  }
+  return *found->second;
+}
+
+void Engine::State::prepare_to_write(std::string_view use) {
+  for (const Slot& slot : slots) {
+    if (slot.page->guards == 0) continue;
+    fail(use, " would change ", slot.page->label(),
+         " while a zs::GatheredParameters guard holds it. End the guard first.");
+  }
+  prefetcher->drop();
+}
+
+void Engine::State::assign(Slot& slot, const at::Tensor& values) {
+  if (slot.master.defined() && !values.is_same(slot.master)) slot.master.copy_(values);
+  slot.page->local().copy_(slot.master.defined() ? slot.master : values);
+  slot.bump_version();
+}
+
+void Engine::State::rewritten(Page& page) {
+  const at::Tensor& master = slot_index.at(&page)->master;
+  if (!master.defined()) return;
+  // Elements that were left alone keep the precision that only the master has.
+  const at::Tensor shard = page.local().to(master.device());
+  master.copy_(at::where(shard == master.to(shard.scalar_type()), master, shard));
+}
+
+void Engine::State::publish(bool trained_only) {
+  std::vector<PagePtr> changed;
+  for (const PagePtr& page : resident) {
+    if (!trained_only || slot_index.at(page.get())->used) changed.push_back(page);
+  }
+  start_refresh(changed);
+  for (const PagePtr& page : changed) await_gather(*page);
+}
+
+void Engine::State::finish_background() {
+  if (const auto work = std::exchange(background, nullptr)) work->finish();
+}
+
+}  // namespace zeroshard

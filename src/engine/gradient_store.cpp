@@ -1,0 +1,55 @@
+#include "engine/gradient_store.h"
+
+namespace zeroshard {
+
+void GradientStore::provide(Slot& slot) const {
+  if (slot.gradient.defined()) return;
+  slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk,
+                                                            slot.exact_dtype, topology_.device());
+}
+
+at::Tensor GradientStore::claim(Slot& slot, at::ScalarType dtype) {
+  if (slot.has_gradient || offloaded_ || dtype != slot.exact_dtype) return {};
+  provide(slot);
+  slot.has_gradient = true;
+  return slot.gradient;
+}
+
+void GradientStore::add(Slot& slot, const at::Tensor& piece, bool disposable) {
+  if (piece.is_same(slot.gradient)) return;
+  if (offloaded_) {
+    download(slot, piece);
+  } else if (slot.has_gradient) {
+    slot.gradient = slot.gradient.to(slot.exact_dtype).add_(piece);
+  } else if (disposable) {
+    slot.gradient = piece;
+  } else {
+    provide(slot);
+    slot.gradient.copy_(piece);
+  }
+  slot.has_gradient = true;
+}
+
+void GradientStore::download(Slot& slot, const at::Tensor& piece) {
+  provide(slot);
+  Download next{.source = piece.to(slot.exact_dtype), .slot = &slot};
+  if (slot.has_gradient) {
+    next.staging = allocate_pinned(piece.numel(), slot.exact_dtype, topology_.device());
+  }
+  next.fence = topology_.copies.run([&] {
+    (slot.has_gradient ? next.staging : slot.gradient).copy_(next.source, /*non_blocking=*/true);
+  });
+  downloads_.push_back(std::move(next));
+  // Enough to keep the link busy, without holding many gradients on the device.
+  finish_downloads(8);
+}
+
+void GradientStore::finish_downloads(size_t left) {
+  for (; downloads_.size() > left; downloads_.pop_front()) {
+    const Download& oldest = downloads_.front();
+    oldest.fence.block_host();
+    if (oldest.staging.defined()) oldest.slot->gradient.add_(oldest.staging);
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <deque>
+
+#include "engine/slot.h"
+
+namespace zeroshard {
+
+/// Adds reduced gradients into the slots' shards, on the device or, under offload, on the host.
+class GradientStore {
+ public:
+  GradientStore(Topology& topology, bool offloaded) : topology_(topology), offloaded_(offloaded) {}
+
+  /// The slot's own buffer, if a reduction in `dtype` can write straight into it.
+  at::Tensor claim(Slot& slot, at::ScalarType dtype);
+  /// `piece` is one chunk. If it is `disposable`, the slot may keep it in place of a copy.
+  void add(Slot& slot, const at::Tensor& piece, bool disposable);
+  /// Waits for the copies to the host.
+  void finish() { finish_downloads(0); }
+
+ private:
+  struct Download {
+    Fence fence;
+    at::Tensor source;
+    at::Tensor staging;  // Undefined if the copy goes straight into the slot.
+    Slot* slot;
+  };
+
+  void provide(Slot& slot) const;
+  void download(Slot& slot, const at::Tensor& piece);
+  void finish_downloads(size_t left);
+
+  Topology& topology_;
+  bool offloaded_;
+  std::deque<Download> downloads_;
+};
+
+}  // namespace zeroshard

@@ -1,0 +1,214 @@
+#include "engine/reducer.h"
+
+#include <map>
+
+#include "base/dispatch.h"
+#include "paging/gather.h"
+
+namespace zeroshard {
+
+Reducer::Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& settings)
+    : slots_(slots),
+      topology_(topology),
+      settings_(settings),
+      store_(topology, settings.offload_optimizer) {}
+
+// The order in which rank 0's first backward pass completes the gradients.
+void Reducer::plan(const Graph& graph) {
+  std::vector<std::pair<int64_t, int64_t>> order;
+  int64_t total = 0;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (!slots_[i].trainable) continue;
+    const Graph::Leaf* leaf = graph.find(slots_[i].leaves.front());
+    order.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
+    total += slots_[i].page->numel();
+  }
+  topology_.all.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
+                                "plan the gradient buckets");
+  std::ranges::sort(order, std::greater<>());
+
+  const int64_t capacity = settings_.bucket_elements.value_or(
+      std::min<int64_t>(topology_.device().is_cpu() ? 2'000'000 : 25'000'000, total / 4));
+  const auto close = [&](Bucket bucket) {
+    std::vector<PagePtr> pages;
+    for (const Slot* slot : bucket.slots) {
+      progress_[slot].bucket = buckets_.size();
+      pages.push_back(slot->page);
+    }
+    bucket.label = "reduce the gradients of " + names_of(pages);
+    if (!pages.empty()) buckets_.push_back(std::move(bucket));
+  };
+  std::map<at::ScalarType, Bucket> open;
+  for (const auto& [last_use, index] : order) {
+    Slot& slot = slots_[index];
+    const Page& page = *slot.page;
+    const int64_t share = ceil_div(page.numel(), topology_.all.size());
+    if (topology_.all.size() == 1 ||
+        !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())), page.device())) {
+      close({.slots = {&slot}, .width = page.partition.chunk});
+      continue;
+    }
+    Bucket& pack = open[page.dtype()];
+    pack.slots.push_back(&slot);
+    pack.width += page.partition.chunk;
+    if (pack.width * page.partition.ranks >= capacity) close(std::exchange(pack, {}));
+  }
+  for (auto& [dtype, pack] : open) close(std::move(pack));
+}
+
+void Reducer::begin(const Graph& graph, bool sends) {
+  const PlainTensors plain;
+  if (buckets_.empty()) plan(graph);
+  sends_ = sends;
+  unsent_ = has_gradients_ = true;
+  next_bucket_ = 0;
+  for (Bucket& bucket : buckets_) {
+    bucket.waiting = 0;
+    for (const Slot* slot : bucket.slots) {
+      Progress& progress = progress_[slot];
+      progress.held = false;
+      progress.missing = static_cast<int>(std::ranges::count_if(
+          slot->leaves, [&](const at::Tensor& leaf) { return graph.find(leaf) != nullptr; }));
+      if (progress.missing > 0) ++bucket.waiting;
+    }
+  }
+}
+
+void Reducer::hold(Slot& slot) {
+  if (!slot.trainable) return;
+  Progress& progress = progress_[&slot];
+  if (progress.missing == 0) ++buckets_[progress.bucket].waiting;
+  progress.missing = std::exchange(progress.held, true) ? progress.missing + 1 : 1;
+}
+
+void Reducer::release(Slot& slot) {
+  if (slot.trainable) count_down(progress_[&slot]);
+}
+
+void Reducer::count_down(Progress& progress) {
+  if (progress.missing > 0 && --progress.missing == 0) --buckets_[progress.bucket].waiting;
+  send_ready();
+}
+
+void Reducer::arrive(Slot& slot, at::Tensor gradient) {
+  const PlainTensors plain;
+  gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
+  slot.local_sum = slot.local_sum.defined() ? slot.local_sum.to(slot.exact_dtype).add_(gradient)
+                                            : std::move(gradient);
+  gradient.reset();
+  slot.used = true;
+  Progress& progress = progress_[&slot];
+  if (!progress.held) count_down(progress);
+}
+
+void Reducer::send_ready() {
+  const PlainTensors plain;
+  while (sends_ && next_bucket_ < buckets_.size() && buckets_[next_bucket_].waiting == 0) {
+    send(buckets_[next_bucket_++]);
+  }
+}
+
+at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
+  const int ranks = topology_.shard.size();
+  if (Slot& only = *bucket.slots.front(); bucket.slots.size() == 1 && only.local_sum.defined()) {
+    return std::exchange(only.local_sum, {}).to(dtype);
+  }
+  const at::Tensor packed = topology_.pool->take(bucket.width * ranks, dtype);
+  const at::Tensor rows = packed.view({ranks, bucket.width});
+  int64_t offset = 0;
+  for (Slot* slot : bucket.slots) {
+    const Partition& partition = slot->page->partition;
+    const at::Tensor columns = rows.narrow(1, offset, partition.chunk);
+    offset += partition.chunk;
+    if (const at::Tensor sum = std::exchange(slot->local_sum, {}); sum.defined()) {
+      const int64_t missing = partition.padded() - partition.numel;
+      columns.copy_((missing > 0 ? at::constant_pad_nd(sum, {0, missing}) : sum).view_as(columns));
+    } else {
+      columns.zero_();
+    }
+  }
+  return packed;
+}
+
+void Reducer::send(const Bucket& bucket) {
+  Slot& first = *bucket.slots.front();
+  if (topology_.all.size() == 1) {
+    if (first.local_sum.defined()) store_.add(first, std::exchange(first.local_sum, {}), true);
+    return;
+  }
+  const bool wide = first.page->dtype() == at::kDouble;
+  const at::ScalarType dtype =
+      wide ? at::kDouble : settings_.reduce_dtype.value_or(first.page->dtype());
+  // One reduction runs while the next is prepared. More would only hold more whole gradients.
+  land(1);
+  Flight flight{.bucket = &bucket, .sum = pack(bucket, dtype)};
+  if (topology_.shard.size() > 1) {
+    const at::Tensor whole = std::exchange(flight.sum, {});
+    const bool direct = bucket.slots.size() == 1 && topology_.replica.size() == 1;
+    if (direct) flight.sum = store_.claim(first, dtype);
+    if (!flight.sum.defined()) flight.sum = topology_.pool->take(bucket.width, dtype);
+    flight.pending = topology_.shard.reduce_scatter(flight.sum, whole, bucket.label);
+  }
+  if (topology_.replica.size() > 1) {
+    flight.pending.wait();
+    flight.pending = topology_.replica.all_reduce(flight.sum, bucket.label);
+  }
+  flights_.push_back(std::move(flight));
+  if (!settings_.overlap) land(0);
+}
+
+void Reducer::land(size_t left) {
+  for (; flights_.size() > left; flights_.pop_front()) {
+    Flight& flight = flights_.front();
+    flight.pending.wait();
+    const std::vector<Slot*>& slots = flight.bucket->slots;
+    if (slots.size() == 1) {
+      store_.add(*slots.front(), flight.sum, /*disposable=*/topology_.shard.size() == 1);
+      continue;
+    }
+    int64_t offset = 0;
+    for (Slot* slot : slots) {
+      const int64_t chunk = slot->page->partition.chunk;
+      store_.add(*slot, flight.sum.narrow(0, offset, chunk), /*disposable=*/false);
+      offset += chunk;
+    }
+  }
+}
+
+void Reducer::end() {
+  if (!sends_) return;
+  const PlainTensors plain;
+  const size_t sent = next_bucket_;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    // A bucket goes again if a gradient came after it had left.
+    const auto late = [](const Slot* slot) { return slot->local_sum.defined(); };
+    if (i >= sent || std::ranges::any_of(buckets_[i].slots, late)) send(buckets_[i]);
+  }
+  land(0);
+  store_.finish();
+  sends_ = unsent_ = false;
+}
+
+void Reducer::flush() {
+  if (!unsent_) return;
+  sends_ = true;
+  next_bucket_ = 0;
+  end();
+}
+
+void Reducer::clear() {
+  const PlainTensors plain;
+  store_.finish();
+  // A shard buffer is reused. A whole gradient, or a shard beside one, would only add to the peak.
+  const bool keep = settings_.offload_optimizer ||
+                    (topology_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
+  for (Slot& slot : slots_) {
+    if (!keep || !flights_.empty()) slot.gradient.reset();
+    slot.local_sum.reset();
+    slot.has_gradient = slot.used = false;
+  }
+  flights_.clear();
+  sends_ = unsent_ = has_gradients_ = false;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "config/settings.h"
+#include "engine/gradient_store.h"
+#include "engine/graph.h"
+
+namespace zeroshard {
+
+/// Sums gradients over the ranks while backward runs: a reduce-scatter within the shard group, then
+/// an all-reduce across replicas. Buckets go in one fixed order, with zeros for what a rank did not
+/// use, so ranks may produce their gradients in any order.
+class Reducer {
+ public:
+  Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& settings);
+
+  /// Prepares for the backward pass of `graph`. Unless it `sends`, gradients only add up locally.
+  void begin(const Graph& graph, bool sends);
+  /// Makes the slot's readiness independent of this rank's graph: it is ready at `release`.
+  void hold(Slot& slot);
+  void release(Slot& slot);
+  void arrive(Slot& slot, at::Tensor gradient);
+  void end();
+  /// Sends what has only been added up locally.
+  void flush();
+  /// Whether a backward pass has run since `clear`.
+  bool has_gradients() const { return has_gradients_; }
+  /// Forgets all gradients.
+  void clear();
+
+ private:
+  struct Bucket {
+    std::vector<Slot*> slots;
+    int64_t width = 0;  // The sum of the slots' chunks.
+    std::string label;
+    int waiting = 0;    // Slots that are not ready.
+  };
+  struct Progress {
+    size_t bucket = 0;
+    int missing = 0;  // Leaves whose gradient is still to come, or holds.
+    bool held = false;
+  };
+  struct Flight {
+    const Bucket* bucket;
+    at::Tensor sum;
+    Pending pending;
+  };
+
+  void plan(const Graph& graph);
+  void count_down(Progress& progress);
+  void send_ready();
+  void send(const Bucket& bucket);
+  at::Tensor pack(const Bucket& bucket, at::ScalarType dtype);
+  void land(size_t left);
+
+  std::deque<Slot>& slots_;
+  Topology& topology_;
+  const Settings& settings_;
+  GradientStore store_;
+  std::vector<Bucket> buckets_;
+  std::unordered_map<const Slot*, Progress> progress_;
+  std::deque<Flight> flights_;
+  size_t next_bucket_ = 0;
+  bool sends_ = false;
+  bool unsent_ = false;
+  bool has_gradients_ = false;
+};
+
+}  // namespace zeroshard

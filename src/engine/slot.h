@@ -1,0 +1,37 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include "init/hand_off.h"
+
+namespace zeroshard {
+
+/// What an engine keeps for one parameter. Vectors cover this rank's range unless they say whole.
+struct Slot : Parameter {
+  explicit Slot(Parameter parameter) : Parameter(std::move(parameter)) {}
+
+  /// The most precise copy of this rank's range, which is the one that the optimizer updates.
+  at::Tensor weight() const { return master.defined() ? master : page->local(); }
+  /// Tells autograd that the values have changed.
+  void bump_version() const {
+    for (const at::Tensor& leaf : leaves) leaf.unsafeGetTensorImpl()->bump_version();
+  }
+
+  bool trainable = false;
+  size_t group = 0;
+  at::ScalarType exact_dtype = at::kFloat;  // Of the master, gradient sum, moments and state dicts.
+
+  at::Tensor master;   // In fp32 under mixed precision, and on the host under offload.
+  at::Tensor rounded;  // Pinned 16-bit copy of an offloaded master, on its way to the device.
+  NamedTensors moments;
+  int64_t updates = 0;
+  std::unique_ptr<torch::optim::Optimizer> plugin;
+
+  at::Tensor gradient;  // The sum over ranks and micro-batches, padded to a whole chunk.
+  bool has_gradient = false;
+  at::Tensor local_sum;  // Whole. Gradients that this rank has yet to send.
+  bool used = false;     // This rank has had a gradient for it since the last update.
+  at::Tensor withheld;   // What `grad()` shows between backward passes.
+};
+
+}  // namespace zeroshard

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <zeroshard/engine.h>
+
+#include "engine/divergence_replay.h"
+#include "engine/loss_scale.h"
+#include "engine/optimizer.h"
+#include "engine/prefetcher.h"
+
+namespace zeroshard {
+
+/// Work that an engine carries on beside training, such as writing a checkpoint.
+class Background {
+ public:
+  virtual ~Background() = default;
+  /// Collective. Waits for the work, and throws on every rank if it failed on any.
+  virtual void finish() = 0;
+  /// Whether this rank's part has failed.
+  virtual bool failed() const = 0;
+};
+
+/// An engine's insides, shared by the files that implement it.
+struct Engine::State final : PageOwner {
+  struct Counters {
+    int64_t steps = 0;
+    int64_t updates = 0;      // Steps that were not skipped.
+    int64_t micro_steps = 0;  // Since the last step of the optimizer.
+    int64_t skips_in_a_row = 0;
+  };
+
+  State(std::shared_ptr<torch::nn::Module> model, std::vector<Parameter> parameters, Mesh mesh,
+        Settings settings, Topology& topology, const EngineOptions& options);
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() override;
+
+  void fault(Page& page) override { prefetcher->fault(page); }
+  bool expects(const Page& page) const override { return prefetcher->expects(page); }
+  void rewritten(Page& page) override;
+  void diverged(const std::shared_ptr<Divergence>& divergence) override;
+
+  void backward(const at::Tensor& loss);
+  StepResult step();
+
+  Slot& slot_of(const at::Tensor& parameter, std::string_view use);
+  /// Before the shards change: refuses if a guard is open, and frees what was gathered ahead.
+  void prepare_to_write(std::string_view use);
+  /// Sets the master and the shard from `values`, which cover the slot's range.
+  static void assign(Slot& slot, const at::Tensor& values);
+  /// Collective. After the shards have changed: updates the whole copies.
+  void publish(bool trained_only = false);
+  /// What turns a slot's gradient sum into the mean gradient.
+  double gradient_scale() const { return 1 / (loss_scale.value * mesh.data_size()); }
+  void finish_background();
+
+  std::shared_ptr<torch::nn::Module> model;
+  Mesh mesh;
+  Settings settings;
+  Topology& topology;
+  decltype(EngineOptions::schedule) schedule;
+  std::deque<Slot> slots;
+  SlotIndex slot_index;
+  std::vector<PagePtr> resident;
+  Optimizer optimizer;
+  Reducer reducer;
+  std::optional<Prefetcher> prefetcher;
+  LossScale loss_scale;
+  Counters counters;
+  std::vector<std::shared_ptr<Divergence>> divergences;
+  bool in_backward = false;
+  std::unique_ptr<Background> background;
+
+ private:
+  void place_parameters(std::vector<Parameter>& parameters, const EngineOptions& options);
+  void assign_groups(const std::vector<Parameter>& parameters, const EngineOptions& options);
+  void take_ownership();
+  void show_gradients(bool withheld);
+  double survey_gradients();
+  void skip_step(double norm);
+};
+
+}  // namespace zeroshard

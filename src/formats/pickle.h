@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace zeroshard {
+
+/// A Python pickle, parsed into inert nodes. It imports and calls nothing: a call stays a node that
+/// says what would have been called. Reads protocols 2 to 5.
+class Pickle {
+ public:
+  static constexpr int64_t kMostBytes = int64_t{256} << 20;
+  static constexpr size_t kMostNodes = size_t{1} << 22;
+
+  struct Node {
+    enum class Kind : uint8_t {
+      kNone,
+      kInteger,  // Also a bool.
+      kReal,
+      kText,     // Also bytes.
+      kList,     // Also a tuple or a set.
+      kDict,     // `items` holds keys and values in turn.
+      kGlobal,   // `text` is "module.name".
+      kCall,     // `text` names the callable, and `items` are its arguments.
+      kPersistent,  // `items` are those of the ID.
+    };
+
+    /// The value under a text key of a dict, or null.
+    const Node* find(std::string_view key) const;
+
+    Kind kind = Kind::kNone;
+    int64_t integer = 0;
+    std::string_view text;
+    std::vector<const Node*> items;
+  };
+
+  /// Parses one pickle from the start of `bytes`, which must outlive this object.
+  Pickle(std::string_view bytes, const std::string& origin);
+
+  const Node& root() const { return *root_; }
+  const std::deque<Node>& nodes() const { return nodes_; }
+  size_t bytes_used() const { return bytes_used_; }
+
+ private:
+  class Machine;
+
+  std::deque<Node> nodes_;
+  std::deque<std::string> names_;
+  const Node* root_ = nullptr;
+  size_t bytes_used_ = 0;
+};
+
+}  // namespace zeroshard

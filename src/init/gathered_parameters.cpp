@@ -1,0 +1,125 @@
+#include <set>
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <zeroshard/parameters.h>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "paging/gather.h"
+#include "paging/owner.h"
+
+namespace zeroshard {
+namespace {
+
+std::vector<PagePtr> sharded_pages(const std::vector<at::Tensor>& tensors) {
+  std::vector<PagePtr> pages;
+  std::set<Page*> seen;
+  for (const at::Tensor& tensor : tensors) {
+    if (!info(tensor)) continue;
+    Page* page = Page::of(tensor);
+    if (seen.insert(page).second) pages.push_back(page->share());
+    if (&page->home.topology->all != &pages.front()->home.topology->all) {
+      fail(pages.front()->label(), " and ", page->label(), " belong to different meshes or devices. "
+           "Give each its own zs::GatheredParameters guard.");
+    }
+  }
+  return pages;
+}
+
+}  // namespace
+
+struct GatheredParameters::Impl {
+  std::vector<PagePtr> pages;
+  std::optional<int> source;
+  Lease lease;
+  uint64_t first_node = at::sequence_number::peek();
+  int64_t opened_at = Divergence::now();
+  int exceptions = std::uncaught_exceptions();
+
+  Group& group() const { return pages.front()->home.topology->all; }
+
+  void count(int change) const {
+    for (const PagePtr& page : pages) {
+      page->guards += change;
+      if (source) page->writable_guards += change;
+    }
+  }
+
+  void take_source_values(int root) const {
+    const PlainTensors plain;
+    for (const PagePtr& page : pages) {
+      const at::Tensor values = page->whole.narrow(0, 0, page->numel());
+      group().broadcast(values, root, text("take rank ", root, "'s ", page->label())).wait();
+      const at::Tensor own = slice(values, page->range());
+      if (own.data_ptr() != page->local().data_ptr()) page->local().copy_(own);
+      if (page->owner != nullptr) page->owner->rewritten(*page);
+    }
+  }
+
+  // Backward will need these pages at the same point on every rank, whichever of them it used.
+  void report_divergence() const {
+    const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+    if (!at::GradMode::is_enabled() || in_backward) return;
+    std::map<PageOwner*, std::shared_ptr<Divergence>> by_owner;
+    for (const PagePtr& page : pages) {
+      if (page->owner == nullptr) continue;
+      auto& divergence = by_owner[page->owner];
+      if (!divergence) {
+        divergence = std::make_shared<Divergence>();
+        divergence->begin = first_node;
+        divergence->opened_at = opened_at;
+        divergence->close();
+      }
+      divergence->pages.push_back(page);
+    }
+    for (const auto& [owner, divergence] : by_owner) {
+      owner->diverged(divergence);
+      DivergenceLog::add(divergence);
+    }
+  }
+
+  void close() const {
+    count(-1);
+    std::string written;
+    for (const PagePtr& page : pages) {
+      if (std::exchange(page->write_refused, false)) written = page->label();
+    }
+    const auto reports = group().exchange(written, "leave the guard of " + names_of(pages));
+    if (source) take_source_values(*source);
+    report_divergence();
+    // A rank that wrote has had its error already.
+    for (const std::string& report : reports) {
+      if (!report.empty() && written.empty()) refuse_guarded_write(report);
+    }
+  }
+};
+
+GatheredParameters::GatheredParameters(ModuleRef module, std::optional<int> source_rank)
+    : GatheredParameters(module.get().parameters(), source_rank) {}
+
+GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
+                                       std::optional<int> source_rank) {
+  std::vector<PagePtr> pages = sharded_pages(tensors);
+  if (pages.empty()) return;
+  const int ranks = pages.front()->home.topology->all.size();
+  if (source_rank && (*source_rank < 0 || *source_rank >= ranks)) {
+    fail("the source rank of a zs::GatheredParameters guard is ", *source_rank,
+         ". Give one from 0 to ", ranks - 1, ".");
+  }
+  Lease lease = Lease::for_guard(pages, Buffers::kOneOff);
+  impl_ = std::make_unique<Impl>(Impl{std::move(pages), source_rank, std::move(lease)});
+  impl_->count(+1);
+}
+
+GatheredParameters::~GatheredParameters() noexcept(false) {
+  if (!impl_) return;
+  try {
+    impl_->close();
+  } catch (...) {
+    if (std::uncaught_exceptions() == impl_->exceptions) throw;
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,48 @@
+#pragma once
+
+// Included by one source file for each instruction set. Everything here is a template of that
+// file's own Lanes type, so no function compiled for AVX can be linked into portable code.
+
+#include <cstring>
+
+#include "kernels/philox.h"
+
+namespace zeroshard {
+
+using FillTiles = void (*)(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
+
+void fill_tiles_portable(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
+void fill_tiles_avx2(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
+void fill_tiles_avx512(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
+
+template <typename Lanes>
+void fill_tiles(const RandomFill fill, int64_t first_tile, int64_t tiles, float* out) {
+  using Generator = Philox<Lanes>;
+  using Bits = typename Lanes::Bits;
+  constexpr int kWidth = sizeof(Bits) / sizeof(uint32_t);
+  // Two short loops over a batch overlap better in the processor than one long chain does.
+  constexpr int64_t kBatchTiles = 8;
+  constexpr uint32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Bits lane;
+  std::memcpy(&lane, kLaneNumbers, sizeof lane);
+
+  typename Generator::template Four<Bits> words[kBatchTiles * kTileCounters / kWidth];
+  for (int64_t tile = 0; tile < tiles; tile += kBatchTiles) {
+    const int64_t counters =
+        (tiles - tile < kBatchTiles ? tiles - tile : kBatchTiles) * kTileCounters;
+    for (int64_t c = 0; c < counters; c += kWidth) {
+      words[c / kWidth] =
+          Generator::words_at((first_tile + tile) * kTileCounters + c, lane, fill.key);
+    }
+    for (int64_t c = 0; c < counters; c += kWidth) {
+      const auto values = Generator::values(fill, words[c / kWidth]);
+      float* target = out + (tile + c / kTileCounters) * kTileElements + c % kTileCounters;
+      std::memcpy(target, &values.a, sizeof(Bits));
+      std::memcpy(target + kTileCounters, &values.b, sizeof(Bits));
+      std::memcpy(target + kTileElements / 2, &values.c, sizeof(Bits));
+      std::memcpy(target + kTileElements - kTileCounters, &values.d, sizeof(Bits));
+    }
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,19 @@
+#include "base/fail.h"
+#include "kernels/cuda.h"
+
+namespace zeroshard::cuda {
+namespace {
+
+[[noreturn]] void refuse(c10::Device device) {
+  fail("this build of zeroshard cannot use ", device, ". Build it against a CUDA LibTorch.");
+}
+
+}  // namespace
+
+bool built() { return false; }
+
+void fill(const RandomFill&, int64_t, int64_t, float*, c10::Device device) { refuse(device); }
+
+void update(const UpdateRule&, const UpdateBuffers&, c10::Device device) { refuse(device); }
+
+}  // namespace zeroshard::cuda

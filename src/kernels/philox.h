@@ -1,0 +1,104 @@
+#pragma once
+
+// The arithmetic of random fills, written once for scalars (CUDA) and for SIMD vectors (CPU).
+// It uses only operations that IEEE 754 rounds exactly, and is compiled without fused
+// multiply-add, so every target gives the same bits.
+
+#include <cstdint>
+
+#include "kernels/inline.h"
+
+namespace zeroshard {
+
+/// `shift + scale * x`, where x is standard normal or uniform in [0, 1).
+struct RandomFill {
+  uint64_t key = 0;
+  bool normal = false;
+  float shift = 0;
+  float scale = 1;
+};
+
+/// Elements come in tiles of 64 from 16 counters: element e of tile t is word e / 16 of counter
+/// 16 t + e % 16. Each word of a vector of counters is then one contiguous store.
+inline constexpr int kTileCounters = 16;
+inline constexpr int kTileElements = 4 * kTileCounters;
+
+/// `Lanes` supplies the types Bits and Real, and multiply, to_real, as_real, as_bits and sqrt.
+template <typename Lanes>
+struct Philox {
+  using Bits = typename Lanes::Bits;
+  using Real = typename Lanes::Real;
+
+  template <typename T>
+  struct Four {
+    T a, b, c, d;
+  };
+
+  /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
+  static ZEROSHARD_INLINE Four<Bits> words(Four<Bits> counter, uint64_t key) {
+    auto key_low = static_cast<uint32_t>(key);
+    auto key_high = static_cast<uint32_t>(key >> 32);
+    ZEROSHARD_UNROLL
+    for (int round = 0; round < 10; ++round) {
+      Bits high_a, low_a, high_c, low_c;
+      Lanes::multiply(counter.a, 0xD2511F53U, high_a, low_a);
+      Lanes::multiply(counter.c, 0xCD9E8D57U, high_c, low_c);
+      counter = {high_c ^ counter.b ^ key_low, low_c, high_a ^ counter.d ^ key_high, low_a};
+      key_low += 0x9E3779B9U;
+      key_high += 0xBB67AE85U;
+    }
+    return counter;
+  }
+
+  static ZEROSHARD_INLINE Real uniform(Bits word) { return Lanes::to_real(word >> 8) * 0x1p-24F; }
+
+  /// sqrt(-2 ln u) for u in [2^-32, 1], so the tails reach 6.66 deviations.
+  static ZEROSHARD_INLINE Real radius(Bits word) {
+    // u = 2^-halvings * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    constexpr uint32_t kSqrtHalf = 0x3F3504F3U;
+    const Bits u = Lanes::as_bits(Lanes::to_real(word >> 1) + 0.5F) - kSqrtHalf;
+    const Real halvings = Lanes::to_real(31U - ((u + (1U << 23)) >> 23) + 1U);
+    const Real f = Lanes::as_real((u & 0x7FFFFFU) + kSqrtHalf) - 1.0F;
+    // ln(1 + f) = 2 atanh(s), by its series.
+    const Real s = f / (f + 2.0F);
+    const Real s2 = s * s;
+    const Real series = ((s2 * (4.0F / 7) + 4.0F / 5) * s2 + 4.0F / 3) * s2 + 4.0F;
+    return Lanes::sqrt(halvings * 1.38629436F - s * series);
+  }
+
+  /// Box-Muller. The angle is drawn in a half turn, and one more bit mirrors the cosine.
+  static ZEROSHARD_INLINE void normal_pair(Bits length, Bits angle, Real& first, Real& second) {
+    const Real x = (Lanes::to_real(angle >> 8) - 8388607.5F) * (3.14159265F * 0x1p-24F);
+    const Real x2 = x * x;
+    Real sine = x2 * (-1.0F / 39916800) + 1.0F / 362880;
+    sine = (((sine * x2 - 1.0F / 5040) * x2 + 1.0F / 120) * x2 - 1.0F / 6) * x2 + 1.0F;
+    Real cosine = x2 * (-1.0F / 3628800) + 1.0F / 40320;
+    cosine = (((cosine * x2 - 1.0F / 720) * x2 + 1.0F / 24) * x2 - 0.5F) * x2 + 1.0F;
+    const Real r = radius(length);
+    first = r * (sine * x);
+    second = Lanes::as_real(Lanes::as_bits(r * cosine) ^ (angle << 31));
+  }
+
+  static ZEROSHARD_INLINE Four<Real> values(const RandomFill& fill, Four<Bits> word) {
+    Four<Real> x;
+    if (fill.normal) {
+      normal_pair(word.a, word.b, x.a, x.b);
+      normal_pair(word.c, word.d, x.c, x.d);
+    } else {
+      x = {uniform(word.a), uniform(word.b), uniform(word.c), uniform(word.d)};
+    }
+    return {x.a * fill.scale + fill.shift, x.b * fill.scale + fill.shift,
+            x.c * fill.scale + fill.shift, x.d * fill.scale + fill.shift};
+  }
+
+  /// The words of the counters `first + lane`. The lanes never carry into the high half, because
+  /// `first` is a multiple of their number.
+  static ZEROSHARD_INLINE Four<Bits> words_at(uint64_t first, Bits lane, uint64_t key) {
+    const Bits zero{};
+    return words({lane + static_cast<uint32_t>(first), zero + static_cast<uint32_t>(first >> 32),
+                  zero, zero},
+                 key);
+  }
+};
+
+}  // namespace zeroshard

@@ -1,0 +1,212 @@
+#include "paging/gather.h"
+
+#include <mutex>
+
+#include <ATen/ATen.h>
+
+#include "base/dispatch.h"
+#include "base/fail.h"
+#include "paging/owner.h"
+
+namespace zeroshard {
+
+/// One all-gather in flight, for one page or a pack of them.
+class Gather {
+ public:
+  Pending pending;
+  Fence uploaded;  // Of offloaded shards.
+  at::Tensor sent;
+  /// For a pack: each page's columns of the received buffer, and the same shape in its `whole`.
+  std::vector<at::Tensor> received;
+  std::vector<at::Tensor> places;
+
+  void finish() {
+    uploaded.block_stream();
+    pending.wait();
+    if (!places.empty()) at::_foreach_copy_(places, received);
+    *this = Gather();
+  }
+};
+
+namespace {
+
+constexpr int64_t kAlignment = 256;
+constexpr int64_t kLargestPack = int64_t{16} << 20;
+
+// Several threads may run a model whose parameters a guard holds.
+std::recursive_mutex& residency_mutex() {
+  static auto* const kMutex = new std::recursive_mutex;
+  return *kMutex;
+}
+
+int64_t chunk_bytes(const Page& page) { return static_cast<int64_t>(page.shard.nbytes()); }
+
+at::Tensor buffer(Topology& topology, int64_t numel, at::ScalarType dtype, Buffers buffers) {
+  return buffers == Buffers::kRecycled ? topology.pool->take(numel, dtype)
+                                       : allocate(numel, dtype, topology.device());
+}
+
+template <typename Launch>
+void launch(Gather& gather, const Page& page, const Launch& work) {
+  if (!page.home.offloaded) return work();
+  gather.uploaded = page.home.topology->copies.run(work);
+}
+
+void start_direct(Page& page) {
+  page.arriving = std::make_shared<Gather>();
+  launch(*page.arriving, page, [&] {
+    at::Tensor own = page.shard;
+    if (page.home.offloaded) {
+      own = page.whole.narrow(0, page.group().rank() * own.numel(), own.numel());
+      own.copy_(page.shard, /*non_blocking=*/true);
+    }
+    page.arriving->pending = page.group().all_gather(page.whole, own, "gather " + page.label());
+  });
+}
+
+void start_packed(Pages pack, Buffers buffers) {
+  Topology& topology = *pack.front()->home.topology;
+  const int ranks = topology.shard.size();
+  int64_t width = 0;
+  for (const PagePtr& page : pack) width += round_up(chunk_bytes(*page), kAlignment);
+
+  const auto gather = std::make_shared<Gather>();
+  const at::Tensor all = buffer(topology, width * ranks, at::kByte, buffers);
+  const at::Tensor rows = all.view({ranks, width});
+  gather->sent = rows[topology.shard.rank()];
+  std::vector<at::Tensor> slots;
+  std::vector<at::Tensor> shards;
+  int64_t offset = 0;
+  uint64_t ids = 0;
+  for (const PagePtr& page : pack) {
+    const int64_t bytes = chunk_bytes(*page);
+    slots.push_back(gather->sent.narrow(0, offset, bytes));
+    shards.push_back(page->shard.view(at::kByte));
+    gather->received.push_back(rows.narrow(1, offset, bytes));
+    gather->places.push_back(page->whole.view(at::kByte).view({ranks, bytes}));
+    page->arriving = gather;
+    offset += round_up(bytes, kAlignment);
+    ids = (ids * 31 + page->id) % 999983;
+  }
+  launch(*gather, *pack.front(), [&] {
+    at::_foreach_copy_(slots, shards, /*non_blocking=*/true);
+    gather->pending =
+        topology.shard.all_gather(all, gather->sent, text("gather ", names_of(pack), " #", ids));
+  });
+}
+
+void fill_wholes(Pages pages, Buffers buffers) {
+  std::vector<PagePtr> pack;
+  int64_t packed_bytes = 0;
+  const auto flush = [&] {
+    if (pack.size() == 1) start_direct(*pack.front());
+    if (pack.size() > 1) start_packed(pack, buffers);
+    pack.clear();
+    packed_bytes = 0;
+  };
+  for (const PagePtr& page : pages) {
+    if (page->numel() == 0 || page->whole.is_same(page->shard)) continue;
+    const int64_t bytes = chunk_bytes(*page) * page->partition.ranks;
+    if (!worth_packing(chunk_bytes(*page), page->device())) {
+      // The small pages met so far may be needed first, so they must not queue behind this one.
+      flush();
+      start_direct(*page);
+      continue;
+    }
+    const bool fits = pack.empty() || (pack.front()->home.topology == page->home.topology &&
+                                       pack.front()->home.offloaded == page->home.offloaded &&
+                                       packed_bytes < kLargestPack);
+    if (!fits) flush();
+    pack.push_back(page);
+    packed_bytes += bytes;
+  }
+  flush();
+}
+
+}  // namespace
+
+void start_gathers(Pages pages, Buffers buffers) {
+  const PlainTensors plain;
+  std::vector<PagePtr> missing;
+  for (const PagePtr& page : pages) {
+    if (page->whole.defined()) continue;
+    const bool alone = page->group().size() == 1 && !page->home.offloaded;
+    page->whole = alone ? page->shard
+                        : buffer(*page->home.topology, page->partition.padded(), page->dtype(), buffers);
+    missing.push_back(page);
+  }
+  fill_wholes(missing, buffers);
+}
+
+void start_refresh(Pages pages) {
+  const PlainTensors plain;
+  fill_wholes(pages, Buffers::kRecycled);
+}
+
+void await_gather(Page& page) {
+  if (!page.arriving) return;
+  const PlainTensors plain;
+  std::exchange(page.arriving, nullptr)->finish();
+}
+
+void evict(Page& page) {
+  if (page.is_open()) return;
+  await_gather(page);
+  page.whole.reset();
+}
+
+at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::string& what) {
+  const PlainTensors plain;
+  const int64_t chunk = page.partition.chunk;
+  const at::Tensor whole = allocate(page.partition.padded(), local.scalar_type(), page.device());
+  const at::Tensor own = whole.narrow(0, page.group().rank() * chunk, chunk);
+  own.narrow(0, 0, local.numel()).copy_(local);
+  page.group().all_gather(whole, own, "gather " + what).wait();
+  return whole.narrow(0, 0, page.numel());
+}
+
+void Lease::hold(const PagePtr& page) {
+  await_gather(*page);
+  if (!page->device().is_cpu() && page->whole.numel() > 0) {
+    // The buffer must outlive the work of whichever stream uses it.
+    c10::impl::VirtualGuardImpl(page->device().type())
+        .recordDataPtrOnStream(page->whole.storage().data_ptr(), current_stream(page->device()));
+  }
+  page->open();
+  pages_.push_back(page);
+}
+
+Lease Lease::for_operation(Pages pages) {
+  const std::scoped_lock lock(residency_mutex());
+  settle(pages);
+  Lease lease;
+  std::vector<PagePtr> unowned;
+  for (const PagePtr& page : pages) {
+    if (page->owner == nullptr && !page->is_open()) unowned.push_back(page);
+  }
+  if (!unowned.empty()) start_gathers(unowned, Buffers::kRecycled);
+  for (const PagePtr& page : pages) {
+    if (page->owner != nullptr && !page->is_open()) page->owner->fault(*page);
+    lease.hold(page);
+  }
+  return lease;
+}
+
+Lease Lease::for_guard(Pages pages, Buffers buffers) {
+  const std::scoped_lock lock(residency_mutex());
+  settle(pages);
+  start_gathers(pages, buffers);
+  Lease lease;
+  for (const PagePtr& page : pages) lease.hold(page);
+  return lease;
+}
+
+Lease::~Lease() {
+  const std::scoped_lock lock(residency_mutex());
+  for (const PagePtr& page : pages_) {
+    page->close();
+    if (page->owner == nullptr || !page->owner->expects(*page)) evict(*page);
+  }
+}
+
+}  // namespace zeroshard

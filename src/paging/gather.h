@@ -1,0 +1,58 @@
+#pragma once
+
+#include "base/fail.h"
+#include "paging/settle.h"
+
+namespace zeroshard {
+
+enum class Buffers : uint8_t {
+  kRecycled,  // For the gathers of every step.
+  kOneOff,    // Freed with the last page that uses them.
+};
+
+/// Whether a chunk is so small that the copy to pack it costs less than a collective of its own.
+inline bool worth_packing(int64_t chunk_bytes, at::Device device) {
+  return chunk_bytes <= (device.is_cpu() ? 256 << 10 : 1 << 20);
+}
+
+/// Collective. Starts filling `whole` for the settled pages that lack it. Large ones are gathered
+/// straight into place, and small neighbours are packed into one collective.
+void start_gathers(Pages pages, Buffers buffers);
+
+/// Collective. Starts copying the shards of resident pages to the other ranks.
+void start_refresh(Pages pages);
+
+/// Returns when the current stream, or on the CPU the thread, can read `whole`.
+void await_gather(Page& page);
+
+/// Frees `whole` unless the page is open.
+void evict(Page& page);
+
+/// Collective. The whole vector, on the page's device, of which `local` is this rank's range.
+at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::string& what);
+
+[[noreturn]] inline void refuse_guarded_write(const std::string& parameter) {
+  fail(parameter, " was written inside a read-only zs::GatheredParameters guard. Give the guard a "
+                  "source rank to make it writable.");
+}
+
+/// Keeps parameters whole and open while it lives.
+class Lease {
+ public:
+  /// Collective, unless all the pages are open already. Owners may prefetch.
+  static Lease for_operation(Pages pages);
+  /// Collective. Bypasses the owners, so that their plans are not disturbed.
+  static Lease for_guard(Pages pages, Buffers buffers);
+
+  Lease(Lease&& other) noexcept : pages_(std::exchange(other.pages_, {})) {}
+  Lease& operator=(Lease&&) = delete;
+  ~Lease();
+
+ private:
+  Lease() = default;
+  void hold(const PagePtr& page);
+
+  c10::SmallVector<PagePtr, 4> pages_;
+};
+
+}  // namespace zeroshard

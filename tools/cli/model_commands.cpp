@@ -1,0 +1,95 @@
+// The commands `init` and `generate`.
+
+#include <charconv>
+#include <iostream>
+
+#include <boost/algorithm/string.hpp>
+
+#include "base/fail.h"
+#include "base/json.h"
+#include "model_flags.h"
+
+namespace zeroshard::cli {
+namespace {
+
+std::vector<int64_t> parse_ids(const std::string& list) {
+  std::vector<std::string> words;
+  boost::split(words, list, boost::is_any_of(" ,[]\t\r\n"));
+  std::erase(words, "");
+  std::vector<int64_t> ids;
+  for (const std::string& word : words) {
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), ids.emplace_back());
+    Arguments::expect(error == std::errc() && *end == '\0', text("--ids has '", word, "', which is not a token ID"));
+  }
+  return ids;
+}
+
+std::vector<int64_t> stop_tokens(const models::Model& model) {
+  const json::object config = json::parse(model.config().json()).as_object();
+  const json::value* given = config.if_contains("eos_token_id");
+  if (given == nullptr) return {};
+  const auto listed = json::try_value_to<std::vector<int64_t>>(given->is_array() ? *given : json::array(1, *given));
+  return listed ? *listed : std::vector<int64_t>();
+}
+
+}  // namespace
+
+void run_init(Arguments& arguments) {
+  ModelFlags flags(arguments);
+  std::string out;
+  arguments.required("out", out, "The folder for the checkpoint");
+  arguments.parse();
+  for (const auto& checkpoint : list_checkpoints(out)) {
+    if (checkpoint.filename() != "step-0") fail(out, " already holds a run. Choose another --out.");
+  }
+  const auto model = flags.build(flags.start(arguments));
+  const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});
+  print_share(*model);
+  if (rank() == 0) std::cout << "Saved " << saved.string() << '\n';
+}
+
+void run_generate(Arguments& arguments) {
+  ModelFlags flags(arguments);
+  std::optional<std::string> prompt;
+  std::optional<std::string> ids;
+  models::GenerateOptions options{.max_new_tokens = 200, .temperature = 0.8};
+  arguments.option("prompt", prompt, "Text to continue, for a model whose tokens are bytes (default: a line break)");
+  arguments.option("ids", ids, "Token IDs to continue, such as \"464 3290\". The output is then IDs too");
+  arguments.option("max-new-tokens", options.max_new_tokens, "The most tokens to add");
+  arguments.option("temperature", options.temperature, "0 always picks the likeliest token");
+  arguments.option("top-k", options.top_k, "Sample among this many tokens; 0 means all");
+  arguments.parse();
+  Arguments::expect(!prompt || !ids, "give --prompt or --ids, and not both");
+  Arguments::expect(options.max_new_tokens >= 0 && options.temperature >= 0 && options.top_k >= 0,
+                    "--max-new-tokens, --temperature and --top-k must not be negative");
+  std::vector<int64_t> tokens;
+  if (ids) {
+    tokens = parse_ids(*ids);
+  } else {
+    for (const char byte : prompt.value_or("\n")) tokens.push_back(static_cast<uint8_t>(byte));
+  }
+  Arguments::expect(!tokens.empty(), "the prompt is empty");
+
+  const Config config = flags.start(arguments);
+  const auto model = models::as<models::LanguageModel>(flags.build(config));
+  if (!ids) require_byte_vocabulary(*model, "--prompt");
+  for (const int64_t token : tokens) {
+    if (token >= 0 && token < model->vocabulary_size()) continue;
+    fail("the prompt has the token ", token, ", outside the model's vocabulary of ", model->vocabulary_size(), ".");
+  }
+  // With nothing to train, the engine holds no optimizer state, and only prefetches.
+  for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  const Engine engine(model, Config());
+  options.seed = flags.seed;
+  options.stop_tokens = stop_tokens(*model);
+  const std::vector<int64_t> added = model->generate(at::tensor(tokens).unsqueeze(0), options).front();
+  if (rank() != 0) return;
+  tokens.insert(tokens.end(), added.begin(), added.end());
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    if (ids) std::cout << (i > 0 ? " " : "") << tokens[i];
+    if (!ids && tokens[i] <= UINT8_MAX) std::cout << static_cast<char>(tokens[i]);
+  }
+  std::cout << '\n';
+}
+
+}  // namespace zeroshard::cli

@@ -1,0 +1,106 @@
+#include "model_flags.h"
+
+#include <iostream>
+#include <set>
+
+#include <boost/algorithm/string.hpp>
+#include <torch/utils.h>
+
+#include "base/fail.h"
+#include "base/file.h"
+#include "config/settings.h"
+#include "display.h"
+
+namespace zeroshard::cli {
+namespace {
+
+using models::ModelConfig;
+
+// A path wins over a preset of the same name.
+bool is_preset(const std::string& model) {
+  return !fs::exists(model) && std::ranges::count(ModelConfig::preset_names(), boost::to_lower_copy(model)) > 0;
+}
+
+}  // namespace
+
+ModelConfig model_config_of(const std::string& model) {
+  if (is_preset(model)) return ModelConfig::preset(model);
+  if (fs::is_regular_file(model) && fs::path(model).extension() == ".safetensors") {
+    fail(model, " has weights but no config. Give a Hugging Face folder, which has both.");
+  }
+  try {
+    return ModelConfig::from_file(model);
+  } catch (const Error& error) {
+    if (fs::exists(model)) throw;
+    fail(error.what(), " The presets are: ", listing(ModelConfig::preset_names(), SIZE_MAX), ".");
+  }
+}
+
+at::ScalarType dtype_named(const std::string& name, const char* flag) {
+  const std::map<std::string, at::ScalarType> known{{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf},
+      {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
+  const auto found = known.find(boost::to_lower_copy(name));
+  Arguments::expect(found != known.end(), text(flag, " must be fp32, bf16 or fp16"));
+  return found->second;
+}
+
+ModelFlags::ModelFlags(Arguments& arguments) {
+  arguments.required("model", model, "A preset, a config.json (random weights), or a Hugging Face folder, cached model or checkpoint");
+  arguments.option("ranks,n", ranks, "Ranks to start on this host");
+  arguments.option("config", config_file, "A DeepSpeed config (default: stage 3, AdamW)");
+  arguments.option("precision", precision_name, "fp32, bf16 or fp16, where the config leaves it open");
+  arguments.option("seed", seed, "For weights, batches and sampling");
+}
+
+Config ModelFlags::start(const Arguments& arguments) const {
+  // Read before the ranks start, so that a mistake is reported once.
+  Config config = config_file ? Config::from_file(*config_file) : Config();
+  model_config_of(model);
+  const auto stated = config.settings().precision();
+  if (precision() && stated && precision() != stated) {
+    fail(config.settings().origin, " sets another precision than --precision. Drop the flag, or set "
+         "\"fp16.enabled\" and \"bf16.enabled\" to \"auto\".");
+  }
+  arguments.spread_over(ranks);
+  return config;
+}
+
+std::optional<at::ScalarType> ModelFlags::precision() const {
+  return precision_name ? std::optional(dtype_named(*precision_name, "--precision")) : std::nullopt;
+}
+
+std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with_weights) const {
+  torch::manual_seed(seed);
+  const models::BuildOptions options{.config = config, .init = {.dtype = precision()}};
+  if (!with_weights || is_preset(model) || fs::is_regular_file(model)) {
+    return models::from_config(model_config_of(model), options);
+  }
+  ProgressDisplay display("Loading", rank() == 0);
+  return models::from_pretrained(model, {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
+}
+
+void print_share(const models::Model& model) {
+  int64_t elements = 0;
+  int64_t whole = 0;
+  int64_t own = 0;
+  std::set<int64_t> seen;
+  for (const at::Tensor& parameter : model.parameters()) {
+    const auto found = info(parameter);
+    if (!found || !seen.insert(found->id).second) continue;
+    elements += parameter.numel();
+    whole += static_cast<int64_t>(parameter.nbytes());
+    own += found->numel * parameter.element_size();
+  }
+  std::cout << text("Rank ", rank(), " of ", world_size(), " on ", device(), ": its shards take ", in_units(own),
+                    " of the full model's ", in_units(whole), " (", elements, " parameters)\n") << std::flush;
+}
+
+void require_byte_vocabulary(const models::LanguageModel& model, const std::string& what) {
+  constexpr int64_t kLargestByteVocabulary = 512;
+  if (model.vocabulary_size() <= kLargestByteVocabulary) return;
+  fail(what, " is raw text, but the model has a vocabulary of ", model.vocabulary_size(),
+       " tokens, and not of bytes. Turn the text into tokens with tools/tokens.py (installed as "
+       "zeroshard-tokens).");
+}
+
+}  // namespace zeroshard::cli

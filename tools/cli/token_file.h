@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/file.h"
+
+namespace zeroshard::cli {
+
+/// A memory-mapped sequence of tokens: a `.npy` vector of integers, a `.bin` of uint16, or for any
+/// other name text, whose tokens are its bytes without a BOM and with line feeds for CRLF.
+class TokenFile {
+ public:
+  explicit TokenFile(const fs::path& path);
+
+  bool is_text() const { return is_text_; }
+  int64_t size() const { return std::ssize(bytes_) / width_; }
+  /// Throws if a token is outside the vocabulary.
+  void read(int64_t first, std::span<int64_t> out, int64_t vocabulary) const;
+
+ private:
+  void open_npy();
+  void open_text();
+
+  fs::path path_;
+  std::shared_ptr<const char> mapped_;
+  std::string rewritten_;
+  std::string_view bytes_;
+  int64_t width_ = 1;
+  bool is_signed_ = false;
+  bool is_text_ = false;
+};
+
+}  // namespace zeroshard::cli

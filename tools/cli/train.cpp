@@ -1,0 +1,267 @@
+#include <csignal>
+#include <fstream>
+#include <iostream>
+
+#include <boost/format.hpp>
+#include <torch/utils.h>
+
+#include "base/fail.h"
+#include "base/hash.h"
+#include "base/json.h"
+#include "base/ranges.h"
+#include "config/settings.h"
+#include "display.h"
+#include "model_flags.h"
+#include "token_file.h"
+
+namespace zeroshard::cli {
+namespace {
+
+volatile std::sig_atomic_t asked_to_stop = 0;
+
+struct TrainFlags : ModelFlags {
+  explicit TrainFlags(Arguments& in) : ModelFlags(in) {
+    in.required("data", data, "Text, or tokens in a .npy or a uint16 .bin file");
+    in.required("steps", steps, "Train up to this step");
+    in.required("out", out, "The folder for checkpoints and metrics.jsonl");
+    in.option("seq-len", length, "Tokens in a sequence (default: the model's limit, up to 1024)");
+    in.option("batch-size", automatic.batch_size, "Sequences in a step, over all ranks (default: 8)");
+    in.option("micro-batch-size", automatic.micro_batch_size, "Sequences that a rank takes at once");
+    in.option("lr", automatic.learning_rate, "The learning rate (default: 0.001)");
+    in.option("warmup-steps", automatic.warmup_steps, "For the config's scheduler");
+    in.option("val-fraction", validation_fraction, "The end of the data that is held out");
+    in.option("val-sequences", validation_sequences, "The most held-out sequences to score");
+    in.option("save-every", save_every, "Also save after every so many steps");
+    in.option("keep-last", keep_last, "Delete older checkpoints than these");
+    in.flag("async-save", asynchronous, "Write checkpoints while training goes on");
+    in.flag("activation-checkpointing", recomputes, "Recompute each block in backward");
+    in.flag("resume", resume, "Go on from the latest checkpoint in --out, if there is one");
+    in.parse();
+    for (const auto& [flag, value] : std::map<std::string, std::optional<int64_t>>{
+             {"--steps", steps}, {"--seq-len", length}, {"--save-every", save_every},
+             {"--keep-last", keep_last}, {"--val-sequences", validation_sequences}}) {
+      Arguments::expect(value.value_or(1) >= 1, flag + " must be at least 1");
+    }
+    Arguments::expect(validation_fraction >= 0 && validation_fraction < 1, "--val-fraction must be from 0 to below 1");
+  }
+
+  std::string data;
+  std::string out;
+  int64_t steps = 0;
+  std::optional<int64_t> length;
+  AutoValues automatic;
+  double validation_fraction = 0.05;
+  int64_t validation_sequences = 64;
+  std::optional<int64_t> save_every;
+  std::optional<int> keep_last;
+  bool asynchronous = false;
+  bool recomputes = false;
+  bool resume = false;
+};
+
+/// metrics.jsonl, which rank 0 writes.
+class Metrics {
+ public:
+  /// Drops the lines after `last_step`, which a resumed run will write again.
+  Metrics(const fs::path& folder, int64_t last_step) : path_(folder / "metrics.jsonl") {
+    if (rank() != 0) return;
+    fs::create_directories(folder);
+    std::string kept;
+    std::ifstream earlier(path_);
+    for (std::string line; std::getline(earlier, line);) {
+      boost::system::error_code error;
+      const json::value entry = json::parse(line, error);
+      const json::value* step = entry.find_pointer("/step", error);
+      if (step != nullptr && step->is_int64() && step->get_int64() <= last_step) kept += line + '\n';
+    }
+    replace_file(path_, kept);
+    out_.open(path_, std::ios::app);
+  }
+
+  void write(json::object entry) {
+    if (rank() != 0) return;
+    for (auto& [key, value] : entry) {
+      if (value.is_double() && !std::isfinite(value.get_double())) value = nullptr;
+    }
+    if (!(out_ << entry << '\n' << std::flush)) fail("cannot write ", path_, ". Check the disk's space.");
+  }
+
+ private:
+  fs::path path_;
+  std::ofstream out_;
+};
+
+class Trainer {
+ public:
+  Trainer(const TrainFlags& flags, const Config& config, const TokenFile& data, bool resumes)
+      : flags_(flags),
+        data_(data),
+        model_(models::as<models::LanguageModel>(flags.build(config, /*with_weights=*/!resumes))),
+        length_(flags.length.value_or(std::min<int64_t>(model_->max_positions(), 1024))),
+        held_out_from_(split_point()),
+        engine_(announced(), config, {.automatic = automatic_values(config)}) {
+    model_->set_activation_checkpointing(flags.recomputes);
+    // Ranks need different dropout. Resuming at the same world size restores each one's state.
+    torch::manual_seed(hash_bytes(text("dropout ", rank(), resumes ? " again" : ""), flags.seed));
+    if (resumes) resume();
+  }
+
+  void run() {
+    Metrics metrics(flags_.out, engine_.steps());
+    std::optional<double> validation_loss;
+    bool stops = engine_.steps() >= flags_.steps;
+    {
+      ProgressDisplay display("Training", rank() == 0);
+      while (!stops) {
+        json::object entry = step(stops);
+        const int64_t done = engine_.steps();
+        display(done, flags_.steps, text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
+                                         entry["loss"].as_double() % entry["tokens_per_second"].as_double()));
+        const bool due = done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
+        if (due && (validation_loss = validate())) entry["val_loss"] = *validation_loss;
+        metrics.write(std::move(entry));
+        stops = stops || done == flags_.steps;
+        if (due || stops) save();
+      }
+    }
+    engine_.wait_for_checkpoint();
+    if (rank() != 0) return;
+    if (validation_loss) std::cout << boost::format("Validation loss %.4f\n") % *validation_loss;
+    std::cout << "Step " << engine_.steps() << " is saved in " << flags_.out << '\n';
+  }
+
+ private:
+  int64_t split_point() const {
+    if (data_.is_text()) require_byte_vocabulary(*model_, flags_.data);
+    if (length_ > model_->max_positions()) {
+      fail("--seq-len is ", length_, ", but the model has ", model_->max_positions(), " positions. Lower it.");
+    }
+    const auto held_out = static_cast<int64_t>(static_cast<double>(data_.size()) * flags_.validation_fraction);
+    const int64_t split = data_.size() - (held_out > length_ ? held_out : 0);
+    if (split <= length_) {
+      fail(flags_.data, " has ", split, " tokens to train on, and one sequence needs ", length_ + 1,
+           ". Use more data or a lower --seq-len.");
+    }
+    return split;
+  }
+
+  std::shared_ptr<models::LanguageModel> announced() const {
+    print_share(*model_);
+    return model_;
+  }
+
+  AutoValues automatic_values(const Config& config) const {
+    AutoValues values = flags_.automatic;
+    values.total_steps = flags_.steps;
+    values.precision = flags_.precision();
+    const Settings& settings = config.settings();
+    const bool mentioned = settings.batch || settings.micro_batch || settings.automatic.contains("train_batch_size") ||
+                           settings.automatic.contains("train_micro_batch_size_per_gpu");
+    if (!mentioned && !values.batch_size && !values.micro_batch_size) values.batch_size = 8;
+    return values;
+  }
+
+  /// The mean loss of the sequences that start at these tokens.
+  at::Tensor loss_at(const std::vector<int64_t>& starts) const {
+    const at::Tensor tokens = at::empty({std::ssize(starts), length_ + 1}, at::kLong);
+    for (int64_t row = 0; row < tokens.size(0); ++row) {
+      data_.read(starts[row], {tokens[row].data_ptr<int64_t>(), static_cast<size_t>(length_ + 1)}, model_->vocabulary_size());
+    }
+    return model_->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+  }
+
+  json::object step(bool& stops) {
+    const auto began = std::chrono::steady_clock::now();
+    const int64_t first_sequence = sequences_;
+    const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
+    at::Tensor totals = at::zeros({2}, at::TensorOptions(at::kDouble).device(device()));
+    StepResult result;
+    while (!result.applied && !result.skipped) {
+      // The n-th sequence of a run depends on the seed alone, whichever rank takes it.
+      std::vector<int64_t> starts(micro_batch);
+      for (int64_t i = 0; i < micro_batch; ++i) {
+        const uint64_t draw = hash_bytes(text(sequences_ + engine_.mesh().data_rank() * micro_batch + i), flags_.seed);
+        starts[i] = static_cast<int64_t>(draw % (held_out_from_ - length_));
+      }
+      sequences_ += micro_batch * engine_.mesh().data_size();
+      const at::Tensor loss = loss_at(starts);
+      engine_.backward(loss);
+      result = engine_.step();
+      totals[0] += loss.detach() / engine_.accumulation_steps();
+    }
+    totals[1] = static_cast<int>(asked_to_stop);
+    totals = engine_.mesh().mean(totals).cpu();
+    stops = totals[1].item<double>() > 0;
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+    return {{"step", engine_.steps()}, {"loss", totals[0].item<double>()}, {"lr", result.learning_rate},
+            {"grad_norm", result.gradient_norm}, {"loss_scale", result.loss_scale}, {"skipped", result.skipped},
+            {"tokens_per_second", static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
+  }
+
+  /// Scores consecutive sequences from the start of the held-out data.
+  std::optional<double> validate() {
+    const int64_t count = std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
+    if (count <= 0) return std::nullopt;
+    const torch::NoGradGuard no_grad;
+    model_->eval();
+    const Mesh& mesh = engine_.mesh();
+    const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
+    double sum = 0;
+    for (int64_t round = 0; round < count; round += micro_batch * mesh.data_size()) {
+      const int64_t first = round + mesh.data_rank() * micro_batch;
+      const Range own = Range{first, first + micro_batch}.intersect({0, count});
+      // A rank with nothing left still runs the model, since the others need its shards.
+      std::vector<int64_t> starts(own.empty() ? 1 : 0, held_out_from_);
+      for (int64_t i = own.begin; i < own.end; ++i) starts.push_back(held_out_from_ + i * length_);
+      sum += loss_at(starts).item<double>() * static_cast<double>(own.size());
+    }
+    model_->train();
+    return mesh.mean(at::scalar_tensor(sum, at::kDouble)).item<double>() * mesh.data_size() / static_cast<double>(count);
+  }
+
+  json::object batch_order() const { return {{"seed", flags_.seed}, {"seq_len", length_}, {"training_tokens", held_out_from_}}; }
+
+  void save() {
+    json::object state = batch_order();
+    state["sequences"] = sequences_;
+    engine_.save_checkpoint(flags_.out, {.user_state = json::serialize(state), .model_config = model_->config().json(),
+                                         .keep_last = flags_.keep_last, .asynchronous = flags_.asynchronous});
+  }
+
+  void resume() {
+    const LoadedCheckpoint loaded = engine_.load_checkpoint(flags_.out);
+    const json::value parsed = parse_json(loaded.user_state, loaded.path.string());
+    const json::object state = parsed.is_object() ? parsed.get_object() : json::object();
+    for (const auto& [key, value] : batch_order()) {
+      if (!state.contains(key) || state.at(key) == value) continue;
+      fail(loaded.path, " was trained with ", key, " ", state.at(key), ", and this run has ", value,
+           ". Resume with the same data and flags, or start a new run from it with --model.");
+    }
+    if (const json::value* sequences = state.if_contains("sequences")) sequences_ = sequences->to_number<int64_t>();
+    if (rank() == 0) std::cout << "Resuming after step " << loaded.steps << '\n';
+  }
+
+  const TrainFlags& flags_;
+  const TokenFile& data_;
+  std::shared_ptr<models::LanguageModel> model_;
+  int64_t length_;
+  int64_t held_out_from_;
+  Engine engine_;
+  int64_t sequences_ = 0;
+};
+
+}  // namespace
+
+void run_train(Arguments& arguments) {
+  const TrainFlags flags(arguments);
+  const TokenFile data(flags.data);
+  const bool has_checkpoint = !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
+  if (has_checkpoint && !flags.resume) {
+    fail(flags.out, " already holds a run. Pass --resume to go on with it, or choose another --out.");
+  }
+  const Config config = flags.start(arguments);
+  std::signal(SIGTERM, [](int) { asked_to_stop = 1; });
+  Trainer(flags, config, data, Mesh().any(has_checkpoint)).run();
+}
+
+}  // namespace zeroshard::cli

@@ -1,0 +1,1 @@
+"""The implementation of tools/dev. It needs only the standard library."""

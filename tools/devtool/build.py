@@ -1,0 +1,113 @@
+"""The two builds: against conda-forge's CPU LibTorch, and against PyTorch's CUDA wheel."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from .packages import conda_environment, python_environment
+from .process import BUILD, ROOT, TOOLCHAIN, announce, output, run
+
+LIBTORCH = "libtorch=2.14.*=cpu_*"
+TORCH_WHEEL = "torch==2.11.0"
+
+_ARCH = {"x86_64": "64"}.get(platform.machine(), platform.machine())
+# The old sysroot lets the binaries run on any distribution with glibc 2.28.
+_TOOLS = (
+    f"gxx_linux-{_ARCH}=14",
+    f"sysroot_linux-{_ARCH}=2.28",
+    "cmake>=4",
+    "ninja",
+    "ccache",
+    "mold",
+    "libboost-devel=1.91",
+    "gtest",
+    "gmock",
+    "xxhash",
+    "indicators",
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    preset: str
+    prefix: Path
+    env: dict[str, str]
+    options: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return BUILD / self.preset
+
+    def program(self, name: str) -> Path:
+        return self.folder / "bin" / name
+
+    def configure(self) -> None:
+        stamp = self.folder / "zeroshard-options.txt"
+        wanted = "\n".join([str(self.prefix), *self.options])
+        if not stamp.exists() or stamp.read_text() != wanted:
+            command = ("cmake", "--fresh", "--preset", self.preset, *self.options)
+            run(*command, env=self.env, chatter=True)
+            stamp.write_text(wanted)
+
+    def make(self, *targets: str) -> Build:
+        announce(f"Building {', '.join(targets) or 'everything'} in build/{self.preset}")
+        self.configure()
+        command = ("cmake", "--build", self.folder, "--parallel", str(jobs()))
+        run(*command, "--target", *(targets or ("all",)), env=self.env, chatter=True)
+        return self
+
+
+def jobs() -> int:
+    """One for each core, as far as memory allows: a compiler takes up to 2 GiB."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory >> 31))
+
+
+def has_gpu() -> bool:
+    if not shutil.which("nvidia-smi") or os.environ.get("ZEROSHARD_DEVICE", "").lower() == "cpu":
+        return False
+    return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout
+
+
+def _environment(prefix: Path, preset: str, *more_prefixes: Path) -> dict[str, str]:
+    compiler = f"{prefix}/bin/{platform.machine()}-conda-linux-gnu-"
+    path = [BUILD / preset / "bin", prefix / "bin", os.environ["PATH"]]
+    return {
+        **os.environ,
+        "PATH": os.pathsep.join(map(str, path)),
+        "CC": compiler + "gcc",
+        "CXX": compiler + "g++",
+        "CMAKE_PREFIX_PATH": os.pathsep.join(map(str, [*more_prefixes, prefix])),
+        "LDFLAGS": f"-Wl,-rpath,{prefix}/lib -Wl,-rpath-link,{prefix}/lib -L{prefix}/lib",
+        "CCACHE_DIR": os.environ.get("CCACHE_DIR", str(TOOLCHAIN / "ccache")),
+        "CCACHE_BASEDIR": str(ROOT),
+        "CCACHE_SLOPPINESS": "pch_defines,time_macros,include_file_mtime,include_file_ctime",
+    }
+
+
+def cpu_build() -> Build:
+    prefix = conda_environment("cpu", [*_TOOLS, LIBTORCH])
+    return Build("cpu", prefix, _environment(prefix, "cpu"))
+
+
+def cuda_build() -> Build:
+    """Needs no GPU. It uses the CUDA 13 toolkit on PATH, or else installs one."""
+    nvcc = shutil.which("nvcc")
+    own_toolkit = not nvcc or "release 13." not in output(nvcc, "--version")
+    toolkit = ("cuda-version=13.0", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
+    specs = [*_TOOLS, "python=3.13", *(toolkit if own_toolkit else ())]
+    prefix = python_environment("cuda", specs, [TORCH_WHEEL])
+    env = _environment(prefix, "cuda", prefix / "lib/python3.13/site-packages/torch")
+    env["CUDACXX"] = str(prefix / "bin/nvcc" if own_toolkit else nvcc)
+    env["CUDAHOSTCXX"] = env["CXX"]
+    env.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
+    return Build("cuda", prefix, env)
+
+
+def native_build() -> Build:
+    return cuda_build() if has_gpu() else cpu_build()

@@ -1,0 +1,69 @@
+"""Installs conda-forge and PyPI packages into the ignored .toolchain folder."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .process import TOOLCHAIN, announce, run
+
+_DOWNLOADS = TOOLCHAIN / "downloads"
+
+
+def _is_current(prefix: Path, wanted: Sequence[str]) -> bool:
+    stamp = prefix / "zeroshard-packages.txt"
+    return stamp.exists() and stamp.read_text().splitlines() == [str(prefix), *wanted]
+
+
+def _mark_current(prefix: Path, wanted: Sequence[str]) -> None:
+    # The prefix is part of the stamp because environments do not survive being moved.
+    (prefix / "zeroshard-packages.txt").write_text("\n".join([str(prefix), *wanted]))
+
+
+def _install_with_rattler(prefix: Path, specs: Sequence[str]) -> None:
+    """For machines with no conda client."""
+    library = TOOLCHAIN / "rattler"
+    if not library.exists():
+        if importlib.util.find_spec("pip") is None:
+            sys.exit("tools/dev needs micromamba, mamba, conda or Python's pip. Install any one.")
+        pip = (sys.executable, "-m", "pip", "install", "--quiet")
+        run(*pip, "--target", library, "py-rattler>=0.22,<1", chatter=True)
+    script = Path(__file__).with_name("rattler_install.py")
+    env = {**os.environ, "PYTHONPATH": str(library)}
+    run(sys.executable, script, prefix, _DOWNLOADS / "rattler", *specs, env=env, chatter=True)
+
+
+def conda_environment(name: str, specs: Sequence[str]) -> Path:
+    """The prefix of an environment with `specs`, which is created or replaced as needed."""
+    prefix = TOOLCHAIN / name
+    if _is_current(prefix, specs):
+        return prefix
+    announce(f"Installing the {name} environment from conda-forge")
+    shutil.rmtree(prefix, ignore_errors=True)
+    _DOWNLOADS.mkdir(parents=True, exist_ok=True)
+    client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if client:
+        env = {**os.environ, "CONDA_PKGS_DIRS": str(_DOWNLOADS / "conda")}
+        env.setdefault("MAMBA_ROOT_PREFIX", str(_DOWNLOADS / "mamba"))
+        channel = ("--override-channels", "--channel", "conda-forge")
+        run(client, "create", "--yes", "--quiet", "--prefix", prefix, *channel, *specs, env=env, chatter=True)
+    else:
+        _install_with_rattler(prefix, specs)
+    _mark_current(prefix, specs)
+    return prefix
+
+
+def python_environment(name: str, specs: Sequence[str], requirements: Sequence[str]) -> Path:
+    """A conda environment with Python, and PyPI's `requirements` on top."""
+    wanted = [*specs, *requirements]
+    prefix = TOOLCHAIN / name
+    if not _is_current(prefix, wanted):
+        conda_environment(name, [*specs, "pip"])
+        announce(f"Installing {', '.join(requirements)} from PyPI")
+        run(prefix / "bin/python", "-m", "pip", "install", "--quiet", *requirements, chatter=True)
+        _mark_current(prefix, wanted)
+    return prefix
