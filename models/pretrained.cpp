@@ -103,8 +103,8 @@ std::shared_ptr<VisionEncoderDecoder> VisionEncoderDecoder::from_pretrained(
     return child;
   };
   return in_scope(options.build, [&] {
-    const auto vit = as<Vit>(load_model(encoder, inherit(options.encoder), R"({"architectures": []})"));
-    const auto gpt2 = as<Gpt2>(load_model(decoder, inherit(options.decoder), R"({"add_cross_attention": true})"));
+    const auto vit = models::as<Vit>(load_model(encoder, inherit(options.encoder), R"({"architectures": []})"));
+    const auto gpt2 = models::as<Gpt2>(load_model(decoder, inherit(options.decoder), R"({"add_cross_attention": true})"));
     return std::make_shared<VisionEncoderDecoder>(vit, gpt2, options.start_token, options.pad_token);
   });
 }

@@ -21,6 +21,8 @@ void check_ranks(int ranks) {
 Arguments::Arguments(std::string command, std::vector<std::string> words, std::string help)
     : words(std::move(words)), command_(std::move(command)), help_(std::move(help)) {
   options_.add_options()("help,h", "Print this help");
+  // Set on the ranks that `-n` starts, so that none of them can ever start more.
+  hidden_.add_options()("is-rank", po::bool_switch(&is_rank_));
 }
 
 void Arguments::flag(const char* name, bool& value, const char* help) {
@@ -60,8 +62,9 @@ void Arguments::spread_over(std::optional<int> ranks) const {
   check_ranks(*ranks);
   const int present = Environment::read().size;
   if (present == *ranks) return;
+  if (is_rank_) fail("this rank did not get its launcher's environment variables.");
   expect(present == 1, text("-n is ", *ranks, ", but a launcher has started ", present, " ranks. Drop -n"));
-  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), command_};
+  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), command_, "--is-rank"};
   command.insert(command.end(), words.begin(), words.end());
   throw Exit{launch({.ranks = *ranks, .command = command, .rank0_owns_terminal = true})};
 }

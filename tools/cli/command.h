@@ -59,6 +59,7 @@ class Arguments {
 
   std::string command_;
   std::string help_;
+  bool is_rank_ = false;
   po::options_description options_{"Options", 100};
   po::options_description hidden_;
   po::positional_options_description positions_;

@@ -98,7 +98,9 @@ class Supervisor {
     }
     const std::vector<std::string> arguments(launch.command.begin() + 1, launch.command.end());
     for (int rank = 0; rank < launch.ranks; ++rank) {
-      const process::process_environment environment(environment_for(rank, launch.ranks, store_.port));
+      // Boost keeps pointers into this vector.
+      const std::vector<std::string> variables = environment_for(rank, launch.ranks, store_.port);
+      process::process_environment environment(variables);
       if (rank == 0 && launch.rank0_owns_terminal) {
         ranks_.emplace_back(context_, program, arguments, environment, process::process_stdio{.in = nullptr}, Supervised{});
       } else {

@@ -1,5 +1,7 @@
 #include "model_flags.h"
 
+#include <unistd.h>
+
 #include <iostream>
 #include <set>
 
@@ -75,7 +77,7 @@ std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with
   if (!with_weights || is_preset(model) || fs::is_regular_file(model)) {
     return models::from_config(model_config_of(model), options);
   }
-  ProgressDisplay display("Loading", rank() == 0);
+  ProgressDisplay display("Loading", rank() == 0 && ::isatty(STDOUT_FILENO) != 0);
   return models::from_pretrained(model, {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
 }
 

@@ -100,7 +100,7 @@ def cuda_build() -> Build:
     nvcc = shutil.which("nvcc")
     own_toolkit = not nvcc or "release 13." not in output(nvcc, "--version")
     toolkit = ("cuda-version=13.0", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
-    specs = [*_TOOLS, "python=3.13", *(toolkit if own_toolkit else ())]
+    specs = [*_TOOLS, "python=3.13", "patchelf", *(toolkit if own_toolkit else ())]
     prefix = python_environment("cuda", specs, [TORCH_WHEEL])
     env = _environment(prefix, "cuda", prefix / "lib/python3.13/site-packages/torch")
     env["CUDACXX"] = str(prefix / "bin/nvcc" if own_toolkit else nvcc)

@@ -1,0 +1,267 @@
+#include "base/json.h"
+
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+const std::string kOffload = R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)";
+
+/// A net with a frozen layer, statistics and an integer buffer.
+std::shared_ptr<Net> make_full_net() {
+  auto net = make_net();
+  net->down->weight.set_requires_grad(false);
+  net->register_buffer("statistics", torch::rand({3}));
+  net->register_buffer("count", torch::randint(1000, {2}));
+  return net;
+}
+
+/// Weights, buffers and optimizer state.
+StateDict everything(Engine& engine, const nn::Module& model) {
+  StateDict state = engine.state_dict({.device = torch::kCPU});
+  for (const auto& parameter : model.named_parameters()) {
+    if (!parameter.value().requires_grad()) continue;
+    for (const auto& item : engine.optimizer_state(parameter.value())) state.insert(parameter.key() + "/" + item.key(), item.value().cpu());
+  }
+  return state;
+}
+
+// How one job of a test tells the next what to expect.
+void remember(const StateDict& state, const std::string& name) {
+  if (rank() == 0) torch::save(state.values(), (scratch() / name).string());
+}
+StateDict recall(const std::string& name, const StateDict& like) {
+  std::vector<Tensor> values;
+  torch::load(values, (scratch() / name).string());
+  StateDict state;
+  for (size_t i = 0; i < like.size(); ++i) state.insert(like[i].key(), values.at(i));
+  return state;
+}
+
+TEST(Checkpoint, ResumingInANewProcessEqualsNotStopping) {
+  const auto run = [](int stage, bool resumes) {
+    const Config config = config_of(stage, kAdamW + R"("fp16": {"enabled": true, "initial_scale_power": 17, "loss_scale_window": 2},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 20}},)");
+    const auto net = build(make_full_net, config, {}, resumes ? 2 : 1);
+    Engine engine(net, config, {.groups = {{{net->gain}, resumes ? 0.5 : 0.05}}});
+    torch::manual_seed(rank() + (resumes ? 100 : 0));
+    // Shuffled epochs of five, with the position kept as user state.
+    Tensor record = torch::zeros({12, 4}, torch::kDouble);
+    int64_t position = 0;
+    if (resumes) position = json::parse(engine.load_checkpoint(scratch() / "run").user_state).at("position").as_int64();
+    for (; position < 12; ++position) {
+      if (position == 7 && !resumes) engine.save_checkpoint(scratch() / "run", {.user_state = R"({"position": 7})"});
+      const auto sample = data({5}, position / 5).argsort()[position % 5].item<int>();
+      const Tensor loss = net->loss({sample, 0, rank()}, 0.3);
+      net->buffers()[0] += loss.detach();
+      engine.backward(loss);
+      const StepResult result = engine.step();
+      record[position] = torch::tensor({loss.item<double>(), result.learning_rate, result.loss_scale, net->buffers()[0][0].item<double>()}, torch::kDouble);
+    }
+    EXPECT_EQ(engine.steps(), 12);
+    StateDict state = everything(engine, *net);
+    state.insert("record", Mesh().mean(record.slice(0, 7)));
+    if (!resumes) return remember(state, "expected");
+    EXPECT_TRUE(same(state, recall("expected", state)));
+  };
+  for (const int stage : {0, 1, 3}) {
+    on_ranks(3, [&] { run(stage, false); });
+    on_ranks(3, [&] { run(stage, true); });
+  }
+}
+
+TEST(Checkpoint, LoadsAtAnyWorldSizeStagePrecisionAndOffload) {
+  // World size, stage, precision and offload, for saving and then for loading.
+  auto rows = combinations({4, 4, 2, 2, 4, 4});
+  for (size_t i = 0; i < rows.size(); ++i) rows[i].insert(rows[i].end(), {static_cast<int>(i / 3 % 2), static_cast<int>(i / 5 % 2)});
+  rows.push_back({3, 2, 0, 0, 2, 3, 0, 0});
+  rows.push_back({3, 2, 0, 0, 0, 0, 0, 0});
+  for (const bool loads : {false, true}) {
+    for (int size = 1; size <= 4; ++size) {
+      on_ranks(size, [&] {
+        for (const auto& row : rows) {
+          const std::span side = std::span(row).subspan(loads ? 4 : 0);
+          if (side[0] + 1 != size) continue;
+          const std::string name = listing(row);
+          SCOPED_TRACE(name);
+          const Config config = config_of(side[1], kAdamW + (side[2] == 1 ? R"("bf16": {"enabled": true},)" : ""), side[3] == 1 ? kOffload : "");
+          const auto net = build(make_full_net, config, {}, loads ? 2 : 1);
+          Engine engine(net, config);
+          if (!loads) train(engine, *net, 2);
+          if (!loads) engine.save_checkpoint(scratch() / name);
+          if (loads) {
+            EXPECT_EQ(engine.load_checkpoint(scratch() / name).steps, 2);
+          }
+          StateDict state = everything(engine, *net);
+          // A frozen weight has no master, so loading it in 16 bits rounds it.
+          if (row[6] == 1) state["down.weight"] = state["down.weight"].to(torch::kBFloat16);
+          // Every rank takes the same batch, so the next step is the same at any world size.
+          engine.backward(net->loss({}));
+          engine.step();
+          const StateDict next = engine.state_dict({.device = torch::kCPU});
+          if (loads) {
+            EXPECT_TRUE(same(state, recall(name + ".state", state)));
+            EXPECT_TRUE(close(next, recall(name + ".next", next), row[2] + row[6] == 0 ? 1e-5 : 1e-2));
+          } else {
+            remember(state, name + ".state");
+            remember(next, name + ".next");
+          }
+        }
+      });
+    }
+  }
+}
+
+RANKS_TEST(Checkpoint, WeightsOnlyRefreshesTheMastersAndKeepsTheCounters, 3) {
+  Engine saver(build(make_full_net), Config());
+  saver.save_checkpoint(scratch() / "run");
+  for (int stage = 0; stage <= 3; ++stage) {
+    const Config config = config_of(stage, R"("bf16": {"enabled": true},)");
+    const auto net = build(make_full_net, config, {}, 2);
+    Engine engine(net, config, {.schedule = [](int64_t updates) { return updates < 1 ? 1 : 0; }});
+    train(engine, *net, 1);
+    if (stage % 2 == 0) {
+      engine.load_checkpoint(scratch() / "run", {.weights_only = true});
+    } else {
+      load_weights(net, scratch() / "run");
+    }
+    train(engine, *net, 1);
+    EXPECT_EQ(engine.steps(), 2);
+    EXPECT_EQ(engine.optimizer_state(net->gain)["step"].item<int>(), 2);
+    EXPECT_TRUE(same(engine.state_dict()["up.weight"], saver.state_dict()["up.weight"]));
+    EXPECT_TRUE(same(net->up->weight, saver.state_dict()["up.weight"].to(torch::kBFloat16)));
+  }
+}
+
+TEST(Checkpoint, APlugInOptimizersStateIsElasticToo) {
+  const auto run = [](bool loads) {
+    const auto net = build(make_net, Config(), {}, loads ? 2 : 1);
+    Engine engine(net, Config(), {.optimizer = [](const ParameterGroup& group) {
+                                    return std::make_unique<torch::optim::Adam>(group.parameters, torch::optim::AdamOptions().amsgrad(true).eps(1e-4));
+                                  }});
+    if (loads) {
+      engine.load_checkpoint(scratch() / "run");
+      EXPECT_ERROR(Engine(build(make_net), Config()).load_checkpoint(scratch() / "run"), "plug-in", "weights_only");
+    } else {
+      train(engine, *net, 2);
+      engine.save_checkpoint(scratch() / "run");
+    }
+    engine.backward(net->loss({}));
+    engine.step();
+    const StateDict state = everything(engine, *net);
+    if (!loads) return remember(state, "expected");
+    EXPECT_TRUE(state.contains("gain/max_exp_avg_sq"));
+    EXPECT_TRUE(close(state, recall("expected", state), 1e-6));
+  };
+  on_ranks(3, [&] { run(false); });
+  on_ranks(2, [&] { run(true); });
+}
+
+TEST(Checkpoint, EachRankReadsOnlyWhatItNeeds) {
+  const auto make = [] { return build([] { return nn::Linear(4096, 2049); }); };
+  on_ranks(2, [&] { Engine(make(), Config()).save_checkpoint(scratch() / "run"); });
+  on_ranks(4, [&] {
+    Engine engine(make(), Config());
+    const int64_t before = bytes_read();
+    engine.load_checkpoint(scratch() / "run");
+    // A quarter of the weights and both moments, once to check them and once to keep them.
+    EXPECT_LT(bytes_read() - before, (2 * 3 * 8 + 8) << 20);
+  });
+}
+
+RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
+  const fs::path folder = scratch() / "run";
+  const auto net = build(make_net);
+  Engine engine(net, Config());
+  EXPECT_ERROR(engine.load_checkpoint(folder), "no checkpoint");
+  if (rank() == 0) write("run/notes/keep.txt", "mine");
+  for (const char* tag : {"zebra", "", "best one", "zebra"}) {
+    train(engine, *net, 1);
+    engine.save_checkpoint(folder, {.tag = tag});
+  }
+  EXPECT_THAT(list_checkpoints(folder), testing::ElementsAre(folder / "step-2", folder / "best one", folder / "zebra"));
+  EXPECT_EQ(engine.load_checkpoint(folder).steps, 4);
+  EXPECT_EQ(engine.load_checkpoint(folder, {.tag = "best one"}).steps, 3);
+  EXPECT_EQ(engine.load_checkpoint(folder / "step-2").steps, 2);
+  EXPECT_ERROR(engine.load_checkpoint(folder, {.tag = "absent"}), "absent", "zebra");
+  for (const char* tag : {"../out", ".hidden", "latest", "notes"}) EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = tag}), tag);
+  EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = text(rank())}), "same tag");
+  EXPECT_ERROR(engine.save_checkpoint(folder, {.user_state = "{oops"}), "user_state");
+  engine.save_checkpoint(folder, {.tag = "last", .keep_last = 2});
+  EXPECT_THAT(list_checkpoints(folder), testing::ElementsAre(folder / "zebra", folder / "last"));
+  EXPECT_TRUE(fs::exists(folder / "notes/keep.txt"));
+  engine.backward(net->loss({}));
+  EXPECT_ERROR(engine.save_checkpoint(folder), "between a backward pass and its update");
+
+  Mesh().any(true);
+  if (rank() == 0) write("run/latest", "../run/last\r\n");
+  Mesh().any(true);
+  EXPECT_ERROR(engine.load_checkpoint(folder), "latest", "not a plain file name");
+}
+
+TEST(Checkpoint, RanksWithTheirOwnFoldersResumeOrListWhatIsMissing) {
+  const auto folder = [] { return scratch() / text("disk ", rank()); };
+  on_ranks(3, [&] {
+    for (const int stage : {0, 3}) {
+      const auto net = build(make_full_net);
+      Engine saver(net, config_of(stage));
+      train(saver, *net, 1);
+      saver.save_checkpoint(folder());
+      const auto other = build(make_full_net, Config(), {}, 2);
+      Engine loader(other, config_of(stage));
+      loader.load_checkpoint(folder());
+      EXPECT_TRUE(same(everything(loader, *other), everything(saver, *net)));
+    }
+  });
+  on_ranks(2, [&] { EXPECT_ERROR(Engine(build(make_full_net), Config()).load_checkpoint(folder()), "missing", "weights-00001-0.safetensors", "3 ranks"); });
+}
+
+RANKS_TEST(Checkpoint, SavingOnOneRankIsAnErrorThatNamesBothCalls, 2) {
+  const auto net = build(make_net);
+  Engine engine(net, Config());
+  EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})), "save_checkpoint", "gather embed.weight");
+  EXPECT_THAT(list_checkpoints(scratch() / "run"), testing::IsEmpty());
+}
+
+RANKS_TEST(Checkpoint, AnAsynchronousSaveHoldsTheStateAtItsCall, 1, 3) {
+  const auto net = build(make_full_net);
+  std::optional<Engine> engine(std::in_place, net, Config());
+  train(*engine, *net, 1);
+  const StateDict expected = everything(*engine, *net);
+  engine->save_checkpoint(scratch() / "run", {.asynchronous = true});
+  train(*engine, *net, 3);
+  engine->load_checkpoint(scratch() / "run");
+  EXPECT_TRUE(same(everything(*engine, *net), expected));
+  engine->save_checkpoint(scratch() / "run", {.tag = "at the end", .asynchronous = true});
+  engine.reset();
+  EXPECT_TRUE(has_all(inspect_checkpoint(scratch() / "run"), {"at the end"}));
+}
+
+// Each released format version keeps a checkpoint here, which must open whole for ever.
+RANKS_TEST(Checkpoint, FormatVersionOneOpens, 1, 2) {
+  const fs::path fixtures = fs::read_symlink("/proc/self/exe").parent_path() / "../fixtures";
+  const auto model = build([] {
+    return bag([](Bag& m) {
+      m.add("tied", m.add("matrix", torch::zeros({5, 7})));
+      m.add("scalar", torch::zeros({}));
+      m.add("frozen", torch::zeros({3}), false);
+      m.register_buffer("count", torch::zeros({}, torch::kLong));
+    });
+  });
+  Engine engine(model, Config());
+  const LoadedCheckpoint loaded = engine.load_checkpoint(fixtures / "checkpoint-v1");
+  EXPECT_EQ(loaded.steps, 1);
+  EXPECT_EQ(loaded.user_state, R"({"epoch":3})");
+  const Tensor index = torch::arange(35.0).view({5, 7});
+  const StateDict state = everything(engine, *model);
+  EXPECT_TRUE(same(state["tied"], index));
+  EXPECT_TRUE(close(state["matrix/exp_avg"], index * 0.1));
+  EXPECT_TRUE(close(state["matrix/exp_avg_sq"], index.square() * 0.001));
+  EXPECT_EQ(state["scalar"].item<double>(), 0.5);
+  EXPECT_EQ(state["scalar/step"].item<int>(), 1);
+  EXPECT_TRUE(same(state["frozen"], torch::full({3}, 2.0)));
+  EXPECT_EQ(state["count"].item<int>(), 42);
+}
+
+}  // namespace
+}  // namespace zeroshard::test

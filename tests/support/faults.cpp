@@ -1,0 +1,55 @@
+// Stands between this program and the C library's calls that change the file system.
+
+#include "support/faults.h"
+
+#include <dlfcn.h>
+#include <sys/types.h>
+
+#include <atomic>
+#include <cerrno>
+
+namespace zeroshard::test {
+namespace {
+
+std::atomic<int64_t> calls = 0;
+std::atomic<int64_t> failing_call = 0;
+std::atomic<Fault> armed = Fault::kKill;
+
+template <typename Result, typename... Arguments>
+Result forward(const char* name, Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(::dlsym(RTLD_NEXT, name))(arguments...);
+}
+
+template <typename Result, typename... Arguments>
+Result intercept(const char* name, bool needs_space, Arguments... arguments) {
+  constexpr int kSigkill = 9;
+  const bool due = ++calls >= failing_call && failing_call > 0;
+  if (due && armed == Fault::kKill) forward<int>("raise", kSigkill);
+  if (!due || !needs_space) return forward<Result>(name, arguments...);
+  errno = ENOSPC;
+  return -1;
+}
+
+}  // namespace
+
+void arm_fault(Fault fault, int64_t call) {
+  armed = fault;
+  failing_call = call == 0 ? 0 : calls + call;
+}
+
+int64_t file_system_calls() { return calls; }
+
+}  // namespace zeroshard::test
+
+using zeroshard::test::intercept;
+
+#pragma GCC visibility push(default)
+extern "C" {
+ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) { return intercept<ssize_t>("pwrite", true, file, bytes, count, offset); }
+int fsync(int file) { return intercept<int>("fsync", true, file); }
+int mkdir(const char* path, mode_t mode) { return intercept<int>("mkdir", false, path, mode); }
+int rename(const char* from, const char* to) { return intercept<int>("rename", false, from, to); }
+int remove(const char* path) { return intercept<int>("remove", false, path); }
+int unlinkat(int folder, const char* path, int flags) { return intercept<int>("unlinkat", false, folder, path, flags); }
+}
+#pragma GCC visibility pop

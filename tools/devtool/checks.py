@@ -1,0 +1,125 @@
+"""Lint, the interop tests and fuzzing."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import build
+from .packages import conda_environment, python_environment
+from .process import BUILD, ROOT, announce, output, run
+
+_SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examples")
+
+
+def peers_environment() -> Path:
+    """Python's PyTorch on the same LibTorch build as ours, with DeepSpeed and transformers."""
+    conda = ["python=3.13", build.LIBTORCH, "pytorch=2.14.*=cpu_*", "numpy", "ninja", "cxx-compiler"]
+    return python_environment("peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "pytest"])
+
+
+def _files(*suffixes: str) -> list[Path]:
+    found = (path for folder in _SOURCE_FOLDERS for path in (ROOT / folder).rglob("*"))
+    return sorted(path for path in found if path.suffix in suffixes)
+
+
+def _clang_tidy(tools: Path) -> None:
+    """Checks each folder as one unit, since parsing LibTorch's headers is most of the cost."""
+    made = build.cpu_build()
+    made.configure()
+    commands = json.loads((made.folder / "compile_commands.json").read_text())
+    flags = {word for entry in commands for word in re.findall(r"-I\S+|-D\w+(?=\s)", entry["command"])}
+    system = {word for entry in commands for word in re.findall(r"-isystem (\S+)", entry["command"])}
+    compiler = made.env["CXX"]
+    gcc = Path(output(compiler, "-print-libgcc-file-name")).parent
+    arguments = [
+        "-std=c++20",
+        f"--sysroot={output(compiler, '-print-sysroot')}",
+        f"--gcc-install-dir={gcc}",
+        f"--target={output(compiler, '-dumpmachine')}",
+        '-DZEROSHARD_VERSION=""',
+        *sorted(flags),
+        *(f"-isystem{folder}" for folder in sorted(system)),
+    ]
+    units: dict[str, list[Path]] = {}
+    for path in _files(".cpp"):
+        if path.name != "nccl.cpp":  # It needs CUDA's headers.
+            alone = "main(" in path.read_text() or path.name.startswith(("fill_", "faults"))
+            units.setdefault(str(path if alone else path.parent), []).append(path)
+
+    def check(item: tuple[str, list[Path]]) -> bool:
+        name, paths = item
+        unit = BUILD / "lint" / (re.sub(r"\W", "_", os.path.relpath(name, ROOT)) + ".cpp")
+        unit.parent.mkdir(parents=True, exist_ok=True)
+        unit.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in paths))
+        vector = [f"-m{isa}" for isa in ("avx2", "avx512f") if isa[:6] in name]
+        command = [tools / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit]
+        done = subprocess.run([*command, "--", *arguments, *vector], capture_output=True, text=True, check=False)
+        print(done.stdout, end="", flush=True)
+        return done.returncode == 0
+
+    with ThreadPoolExecutor(build.jobs()) as pool:
+        if not all(list(pool.map(check, sorted(units.items(), key=lambda item: -len(item[1]))))):
+            raise subprocess.CalledProcessError(1, ["clang-tidy"])
+
+
+def lint(options: argparse.Namespace, _: list[str]) -> None:
+    """Run clang-format, ruff, mypy, shellcheck and clang-tidy."""
+    specs = ["clang-tools=22", "ruff", "mypy", "shellcheck", "python=3.13"]
+    tools = conda_environment("lint", specs) / "bin"
+    native = _files(".h", ".cpp", ".cu")
+    python = [ROOT / "tools/dev", *_files(".py")]
+    if options.fix:
+        run(tools / "clang-format", "-i", *native)
+        run(tools / "ruff", "format", *python)
+        run(tools / "ruff", "check", "--fix", *python)
+        return
+    announce("clang-format, ruff, mypy and shellcheck")
+    run(tools / "clang-format", "--dry-run", "--Werror", *native)
+    run(tools / "ruff", "format", "--check", *python)
+    run(tools / "ruff", "check", *python)
+    run(tools / "mypy", "--config-file", ROOT / "tools/mypy.ini", ROOT / "tools", ROOT / "tools/dev")
+    run(tools / "shellcheck", ROOT / ".ci/run", *_files(".sh"))
+    announce("clang-tidy")
+    _clang_tidy(tools)
+
+
+def interop(_: argparse.Namespace, extra: list[str]) -> None:
+    """Test against the real PyTorch, DeepSpeed and transformers. Other arguments go to pytest."""
+    made = build.cpu_build().make("zeroshard_cli", "zeroshard_interop")
+    peers = peers_environment()
+    path = os.pathsep.join([str(made.folder / "bin"), str(peers / "bin"), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "ZEROSHARD_DEVICE": "cpu"}
+    run(peers / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "tests/interop", *extra, env=env)
+
+
+def fuzz(options: argparse.Namespace, _: list[str]) -> None:
+    """Run libFuzzer with ASan and UBSan on the pickle, safetensors and manifest readers."""
+    made = build.cpu_build()
+    clang = conda_environment("fuzz", ["clangxx=22", "compiler-rt=22", "libstdcxx-devel_linux-64=14"])
+    folder = BUILD / "fuzz"
+    folder.mkdir(parents=True, exist_ok=True)
+    readers = ("base/file", "base/json", "base/ranges", "formats/pickle", "formats/safetensors",
+               "formats/stored_tensor", "checkpoint/manifest")
+    program = folder / "fuzzer"
+    announce("Building the fuzzer")
+    run(
+        clang / "bin/clang++", "-std=c++20", "-O1", "-g1", "-w", "-DXXH_INLINE_ALL",
+        "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all",
+        "-Iinclude", "-Isrc", f"-isystem{made.prefix}/include",
+        "tests/fuzz/readers.cpp", *(f"src/{name}.cpp" for name in readers),
+        f"-L{made.prefix}/lib", f"-Wl,-rpath,{made.prefix}/lib", "-Wl,--allow-shlib-undefined",
+        "-ltorch_cpu", "-lc10", "-lboost_json", "-o", program,
+    )
+    for target in ("pickle", "safetensors", "manifest"):
+        announce(f"Fuzzing the {target} reader")
+        corpus = folder / target
+        corpus.mkdir(exist_ok=True)
+        limits = (f"-max_total_time={options.seconds}", "-timeout=10", "-verbosity=0", "-print_final_stats=1")
+        env = {**os.environ, "ZEROSHARD_FUZZ_TARGET": target}
+        run(program, *limits, corpus, ROOT / "tests/fixtures/checkpoint-v1", env=env, cwd=folder)

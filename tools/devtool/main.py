@@ -1,0 +1,117 @@
+"""The commands of tools/dev."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from . import build, bundle, checks
+from .process import BUILD, ROOT, announce, run
+
+
+def demo(_: argparse.Namespace, extra: list[str]) -> None:
+    """Build, train, save, consolidate and sample a small GPT-2 on 2 ranks."""
+    made = build.native_build().make("zeroshard_cli")
+    folder = BUILD / "demo"
+    # Only what an earlier demo wrote is in there.
+    run("cmake", "-E", "rm", "-rf", folder, env=made.env)
+    folder.mkdir(parents=True)
+    sources = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("src/*/*"))]
+    corpus = folder / "corpus.txt"
+    corpus.write_bytes(b"\n".join(path.read_bytes() for path in sources if path.is_file()))
+    data = () if any(word.startswith("--data") for word in extra) else ("--data", corpus)
+
+    program = made.program("zeroshard")
+    announce("Training a GPT-2 at stage 3 on 2 ranks")
+    shape = ("--model", "gpt2-tiny", "--seq-len", "128", "--steps", "600", "--lr", "0.003")
+    run(program, "train", "-n", "2", *shape, *data, "--out", folder / "run", *extra, cwd=None)
+    announce("Consolidating")
+    run(program, "consolidate", folder / "run", folder / "model")
+    announce("A sample from build/demo/model/model.safetensors")
+    run(program, "generate", "--model", folder / "model", "--prompt", "The ", "--top-k", "10",
+        "--max-new-tokens", "120")
+
+
+def test(options: argparse.Namespace, extra: list[str]) -> None:
+    """Run the tests. Other arguments go to ctest, as in `-R Engine`."""
+    made = build.native_build().make()
+    env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
+    parallel = ("--parallel", str(max(2, build.jobs() // 2)))
+    run("ctest", "--test-dir", made.folder, "--output-on-failure", "--no-tests=error", *parallel, *extra, env=env)
+
+
+def bench(_: argparse.Namespace, extra: list[str]) -> None:
+    """Compare speed and memory with FSDP2, in one run."""
+    made = build.native_build().make("zeroshard_cli", "zeroshard_bench")
+    python = (made.prefix if made.preset == "cuda" else checks.peers_environment()) / "bin/python"
+    run(python, ROOT / "tools/bench/compare.py", made.folder / "bin", *extra)
+
+
+def install(options: argparse.Namespace, _: list[str]) -> None:
+    """Install the libraries, headers and programs under PREFIX."""
+    made = build.native_build().make("zeroshard_cli")
+    run("cmake", "--install", made.folder, "--prefix", Path(options.prefix).absolute(), env=made.env)
+
+
+def execute(command: list[str]) -> None:
+    made = build.native_build().make("zeroshard_cli")
+    os.execvpe(command[0], command, made.env)
+
+
+Command = Callable[[argparse.Namespace, "list[str]"], None]
+_COMMANDS: dict[str, Command] = {
+    "demo": demo,
+    "test": test,
+    "lint": checks.lint,
+    "interop": checks.interop,
+    "bench": bench,
+    "gpu-bundle": bundle.gpu_bundle,
+    "fuzz": checks.fuzz,
+    "install": install,
+}
+_PASS_ARGUMENTS_ON = ("demo", "test", "interop", "bench")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tools/dev", description="Each command first sets up and builds what it needs."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    each = {
+        name: commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        for name, command in _COMMANDS.items()
+    }
+    each["test"].add_argument("--full", action="store_true", help="run matrices whole")
+    each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
+    each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
+    each["install"].add_argument("prefix", metavar="PREFIX")
+    running = commands.add_parser("exec", help="Run a command in the build environment.")
+    running.add_argument("words", metavar="CMD", nargs="+")
+    return parser
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    try:
+        if len(words) > 1 and words[0] == "exec" and not words[1].startswith("-"):
+            execute(words[1:])
+        parser = _parser()
+        options, extra = parser.parse_known_args(words)
+        if options.command == "exec":
+            execute(options.words)
+        if extra and options.command not in _PASS_ARGUMENTS_ON:
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        _COMMANDS[options.command](options, extra)
+    except subprocess.CalledProcessError as error:
+        print(f"tools/dev: {Path(error.cmd[0]).name} failed; its output is above.", file=sys.stderr)
+        return max(error.returncode, 1)
+    except OSError as error:
+        print(f"tools/dev: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
