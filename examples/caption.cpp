@@ -16,7 +16,8 @@ namespace models = zs::models;
 
 constexpr int64_t kSide = 16;
 constexpr int64_t kEnd = 0;
-const std::vector<std::string> kWords{".", "red", "green", "blue", "square", "column", "beam", "left", "right"};
+const std::vector<std::string> kWords{".",      "red",  "green", "blue", "square",
+                                      "column", "beam", "left",  "right"};
 
 struct Batch {
   torch::Tensor images;
@@ -42,21 +43,28 @@ Batch draw(int64_t count, std::mt19937& random) {
 }
 
 std::shared_ptr<models::VisionEncoderDecoder> build(const zs::Config& config) {
-  const auto encoder_config = models::ModelConfig::preset("vit-tiny").with(
-      R"({"image_size": 16, "patch_size": 8, "num_hidden_layers": 1, "initializer_range": 0.1})");
-  const auto decoder_config = models::ModelConfig::preset("gpt2-tiny").with(
-      R"({"vocab_size": 9, "n_embd": 32, "n_head": 4, "n_layer": 1, "add_cross_attention": true, "initializer_range": 0.1})");
+  const auto encoder_config =
+      models::ModelConfig::preset("vit-tiny")
+          .with(
+              R"({"image_size": 16, "patch_size": 8, "num_hidden_layers": 1, "initializer_range": 0.1})");
+  const auto decoder_config =
+      models::ModelConfig::preset("gpt2-tiny")
+          .with(
+              R"({"vocab_size": 9, "n_embd": 32, "n_head": 4, "n_layer": 1, "add_cross_attention": true, "initializer_range": 0.1})");
   const zs::ZeroInit scope(config);
   // Each half opens a scope of its own inside this one.
-  const auto encoder = models::as<models::Vit>(models::from_config(encoder_config, {.config = config}));
-  const auto decoder = models::as<models::Gpt2>(models::from_config(decoder_config, {.config = config}));
+  const auto encoder =
+      models::as<models::Vit>(models::from_config(encoder_config, {.config = config}));
+  const auto decoder =
+      models::as<models::Gpt2>(models::from_config(decoder_config, {.config = config}));
   return std::make_shared<models::VisionEncoderDecoder>(encoder, decoder, kEnd, kEnd);
 }
 
 }  // namespace
 
 int main() try {
-  const auto config = zs::Config::from_json(R"({"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW", "params": {"lr": 2e-3}}})");
+  const auto config = zs::Config::from_json(
+      R"({"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW", "params": {"lr": 2e-3}}})");
   torch::manual_seed(0);
   const auto model = build(config);
   zs::Engine engine(model, config);
@@ -69,12 +77,15 @@ int main() try {
     engine.step();
     if (step % 50 != 0) continue;
 
-    const auto captions = model->generate(held_out.images, {.max_new_tokens = 4, .stop_tokens = {kEnd}});
+    const auto captions =
+        model->generate(held_out.images, {.max_new_tokens = 4, .stop_tokens = {kEnd}});
     double right = 0;
-    for (int64_t i = 0; i < std::ssize(captions); ++i) right += torch::tensor(captions[i]).equal(held_out.captions[i]) ? 1 : 0;
+    for (int64_t i = 0; i < std::ssize(captions); ++i)
+      right += torch::tensor(captions[i]).equal(held_out.captions[i]) ? 1 : 0;
     const auto share = engine.mesh().mean(torch::tensor(right / 32)).item<double>();
     if (zs::rank() == 0) {
-      std::cout << "Step " << step << ": " << 100 * share << "% of held-out captions are right. The first is:";
+      std::cout << "Step " << step << ": " << 100 * share
+                << "% of held-out captions are right. The first is:";
       for (const int64_t word : captions.front()) std::cout << ' ' << kWords[word];
       std::cout << '\n' << std::flush;
     }

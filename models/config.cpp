@@ -13,36 +13,46 @@ json::object gpt2(int layers, int width, int heads, int positions = 1024, int vo
   const bool bytes = vocabulary == 256;
   const double dropout = bytes ? 0.0 : 0.1;
   const json::value end = bytes ? json::value() : json::value(vocabulary - 1);
-  return {{"model_type", "gpt2"}, {"n_layer", layers}, {"n_embd", width}, {"n_head", heads},
-          {"n_positions", positions}, {"vocab_size", vocabulary}, {"attn_pdrop", dropout},
-          {"embd_pdrop", dropout}, {"resid_pdrop", dropout}, {"bos_token_id", end}, {"eos_token_id", end}};
+  return {{"model_type", "gpt2"},  {"n_layer", layers},        {"n_embd", width},
+          {"n_head", heads},       {"n_positions", positions}, {"vocab_size", vocabulary},
+          {"attn_pdrop", dropout}, {"embd_pdrop", dropout},    {"resid_pdrop", dropout},
+          {"bos_token_id", end},   {"eos_token_id", end}};
 }
 
-json::object llama(int layers, int width, int inner, int heads, int key_heads, int vocabulary, int positions) {
-  return {{"model_type", "llama"}, {"num_hidden_layers", layers}, {"hidden_size", width},
-          {"intermediate_size", inner}, {"num_attention_heads", heads}, {"num_key_value_heads", key_heads},
-          {"vocab_size", vocabulary}, {"max_position_embeddings", positions}, {"rms_norm_eps", 1e-5}};
+json::object llama(int layers, int width, int inner, int heads, int key_heads, int vocabulary,
+                   int positions) {
+  return {{"model_type", "llama"},        {"num_hidden_layers", layers},
+          {"hidden_size", width},         {"intermediate_size", inner},
+          {"num_attention_heads", heads}, {"num_key_value_heads", key_heads},
+          {"vocab_size", vocabulary},     {"max_position_embeddings", positions},
+          {"rms_norm_eps", 1e-5}};
 }
 
 json::object llama3(int layers, int width, int inner, int heads, bool small = false) {
   json::object config = llama(layers, width, inner, heads, 8, 128256, 131072);
   config["tie_word_embeddings"] = small;
   config["rope_theta"] = 500000.0;
-  config["rope_scaling"] = {{"rope_type", "llama3"}, {"factor", small ? 32.0 : 8.0}, {"low_freq_factor", 1.0},
-                            {"high_freq_factor", 4.0}, {"original_max_position_embeddings", 8192}};
+  config["rope_scaling"] = {{"rope_type", "llama3"},
+                            {"factor", small ? 32.0 : 8.0},
+                            {"low_freq_factor", 1.0},
+                            {"high_freq_factor", 4.0},
+                            {"original_max_position_embeddings", 8192}};
   return config;
 }
 
 json::object vit(int layers, int width, int heads, int image = 224, int patch = 16) {
-  return {{"model_type", "vit"}, {"num_hidden_layers", layers}, {"hidden_size", width},
+  return {{"model_type", "vit"},          {"num_hidden_layers", layers},    {"hidden_size", width},
           {"num_attention_heads", heads}, {"intermediate_size", 4 * width}, {"image_size", image},
           {"patch_size", patch}};
 }
 
 json::object captioner(json::object encoder, json::object decoder, int start) {
   decoder["add_cross_attention"] = true;
-  return {{"model_type", "vision-encoder-decoder"}, {"encoder", std::move(encoder)}, {"decoder", std::move(decoder)},
-          {"decoder_start_token_id", start}, {"pad_token_id", start}};
+  return {{"model_type", "vision-encoder-decoder"},
+          {"encoder", std::move(encoder)},
+          {"decoder", std::move(decoder)},
+          {"decoder_start_token_id", start},
+          {"pad_token_id", start}};
 }
 
 std::vector<Preset> presets() {
@@ -84,10 +94,12 @@ ModelConfig ModelConfig::from_json(std::string_view text, std::string origin) {
 }
 
 ModelConfig ModelConfig::from_file(const fs::path& source) {
-  if (fs::is_regular_file(source)) return from_json(json::serialize(read_relaxed_json(source)), source.string());
+  if (fs::is_regular_file(source))
+    return from_json(json::serialize(read_relaxed_json(source)), source.string());
   const std::string found = read_model_config(source);
   if (found.empty()) {
-    fail(source, " has no config.json. Add the model's, or save it with SaveOptions::model_config.");
+    fail(source,
+         " has no config.json. Add the model's, or save it with SaveOptions::model_config.");
   }
   return from_json(found, (source / "config.json").string());
 }
@@ -96,7 +108,8 @@ ModelConfig ModelConfig::preset(std::string_view name) {
   for (const auto& [known, config] : presets()) {
     if (boost::iequals(known, name)) return {json::serialize(config), text("the preset ", known)};
   }
-  fail("there is no preset named '", name, "'. Use one of: ", listing(preset_names(), SIZE_MAX), ".");
+  fail("there is no preset named '", name, "'. Use one of: ", listing(preset_names(), SIZE_MAX),
+       ".");
 }
 
 std::vector<std::string> ModelConfig::preset_names() {
@@ -108,7 +121,8 @@ std::vector<std::string> ModelConfig::preset_names() {
 ModelConfig ModelConfig::with(std::string_view changes) const {
   constexpr const char* kOrigin = "the changes to the model's config";
   json::object root = Fields(*this).root;
-  for (const auto& [key, value] : with_lower_keys(parse_relaxed_json(changes, kOrigin), kOrigin)) root[key] = value;
+  for (const auto& [key, value] : with_lower_keys(parse_relaxed_json(changes, kOrigin), kOrigin))
+    root[key] = value;
   return {json::serialize(root), origin_};
 }
 

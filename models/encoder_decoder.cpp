@@ -12,35 +12,46 @@ ModelConfig composed_config(const Vit& encoder, const Gpt2& decoder, std::option
                             std::optional<int64_t> pad) {
   Fields text_side(decoder.config());
   if (!text_side.flag("add_cross_attention", false)) {
-    text_side.refuse("add_cross_attention", "Set it to true, so that the decoder can see the image.");
+    text_side.refuse("add_cross_attention",
+                     "Set it to true, so that the decoder can see the image.");
   }
   const auto token = [&](std::optional<int64_t> given, const char* key) {
-    return given ? json::value(*given) : text_side.root.contains(key) ? text_side.root[key] : json::value();
+    return given                          ? json::value(*given)
+           : text_side.root.contains(key) ? text_side.root[key]
+                                          : json::value();
   };
   text_side.root["is_decoder"] = true;
-  return ModelConfig::from_json(json::serialize(json::object{
-      {"model_type", "vision-encoder-decoder"}, {"architectures", json::array{"VisionEncoderDecoderModel"}},
-      {"is_encoder_decoder", true}, {"tie_word_embeddings", false},
-      {"decoder_start_token_id", token(start, "bos_token_id")}, {"pad_token_id", token(pad, "eos_token_id")},
-      {"encoder", Fields(encoder.config()).root}, {"decoder", text_side.root}}));
+  return ModelConfig::from_json(
+      json::serialize(json::object{{"model_type", "vision-encoder-decoder"},
+                                   {"architectures", json::array{"VisionEncoderDecoderModel"}},
+                                   {"is_encoder_decoder", true},
+                                   {"tie_word_embeddings", false},
+                                   {"decoder_start_token_id", token(start, "bos_token_id")},
+                                   {"pad_token_id", token(pad, "eos_token_id")},
+                                   {"encoder", Fields(encoder.config()).root},
+                                   {"decoder", text_side.root}}));
 }
 
 }  // namespace
 
-VisionEncoderDecoder::VisionEncoderDecoder(std::shared_ptr<Vit> encoder, std::shared_ptr<Gpt2> decoder,
-                                           std::optional<int64_t> start_token, std::optional<int64_t> pad_token)
+VisionEncoderDecoder::VisionEncoderDecoder(std::shared_ptr<Vit> encoder,
+                                           std::shared_ptr<Gpt2> decoder,
+                                           std::optional<int64_t> start_token,
+                                           std::optional<int64_t> pad_token)
     : Model(composed_config(*encoder, *decoder, start_token, pad_token)),
       encoder_(register_module("encoder", std::move(encoder))),
       decoder_(register_module("decoder", std::move(decoder))) {
   if (encoder_->width() != decoder_->width()) {
-    projection_ = register_module("enc_to_dec_proj", torch::nn::Linear(encoder_->width(), decoder_->width()));
+    projection_ =
+        register_module("enc_to_dec_proj", torch::nn::Linear(encoder_->width(), decoder_->width()));
   }
 }
 
 int64_t VisionEncoderDecoder::token(const char* key) const {
   const Fields in(config());
   if (!in.has(key)) in.refuse(key, "Set it, or give that token when you compose the model.");
-  return static_cast<int64_t>(in.number(key, 0, static_cast<double>(decoder_->vocabulary_size() - 1)));
+  return static_cast<int64_t>(
+      in.number(key, 0, static_cast<double>(decoder_->vocabulary_size() - 1)));
 }
 
 Tensor VisionEncoderDecoder::encode(const Tensor& images) {
@@ -59,12 +70,15 @@ Tensor VisionEncoderDecoder::loss(const Tensor& images, const Tensor& labels) {
   return decoder_->loss(shifted.masked_fill(shifted == -100, pad), labels, {encode(images)});
 }
 
-std::vector<std::vector<int64_t>> VisionEncoderDecoder::generate(const Tensor& images, GenerateOptions options) {
+std::vector<std::vector<int64_t>> VisionEncoderDecoder::generate(const Tensor& images,
+                                                                 GenerateOptions options) {
   const torch::NoGradGuard no_grad;
-  const auto restore = c10::make_scope_exit([this, training = encoder_->is_training()] { encoder_->train(training); });
+  const auto restore = c10::make_scope_exit(
+      [this, training = encoder_->is_training()] { encoder_->train(training); });
   encoder_->eval();
   options.encoder_states = encode(images);
-  return decoder_->generate(torch::full({images.size(0), 1}, token("decoder_start_token_id")), options);
+  return decoder_->generate(torch::full({images.size(0), 1}, token("decoder_start_token_id")),
+                            options);
 }
 
 void VisionEncoderDecoder::set_activation_checkpointing(bool enabled) {

@@ -28,7 +28,8 @@ double Fields::number(std::string_view key, double fallback, double most) const 
   const json::value* value = find(key);
   if (value == nullptr) return fallback;
   const double number = value->is_number() ? value->to_number<double>() : NAN;
-  if (!(number >= 0 && number <= most)) refuse(key, text("Set it to a number from 0 to ", most, "."));
+  if (!(number >= 0 && number <= most))
+    refuse(key, text("Set it to a number from 0 to ", most, "."));
   return number;
 }
 
@@ -37,7 +38,8 @@ int64_t Fields::size(std::string_view key, int64_t fallback, int64_t most) const
   if (value == nullptr) return fallback;
   boost::system::error_code error;
   const auto size = value->to_number<int64_t>(error);
-  if (error || size < 1 || size > most) refuse(key, text("Set it to a whole number from 1 to ", most, "."));
+  if (error || size < 1 || size > most)
+    refuse(key, text("Set it to a whole number from 1 to ", most, "."));
   return size;
 }
 
@@ -50,7 +52,8 @@ bool Fields::flag(std::string_view key, bool fallback) const {
 std::string Fields::word(std::string_view key, std::string_view fallback) const {
   const json::value* value = find(key);
   if (value != nullptr && !value->is_string()) refuse(key, "Set it to a name in quotes.");
-  return boost::to_lower_copy(std::string(value != nullptr ? std::string_view(value->get_string()) : fallback));
+  return boost::to_lower_copy(
+      std::string(value != nullptr ? std::string_view(value->get_string()) : fallback));
 }
 
 ModelConfig Fields::section(std::string_view key) const {
@@ -59,9 +62,11 @@ ModelConfig Fields::section(std::string_view key) const {
   return ModelConfig::from_json(json::serialize(*value), text(origin_, ", in \"", key, "\""));
 }
 
-int64_t Fields::divide(int64_t total, std::string_view total_key, int64_t parts, std::string_view parts_key) const {
+int64_t Fields::divide(int64_t total, std::string_view total_key, int64_t parts,
+                       std::string_view parts_key) const {
   if (total % parts != 0) {
-    fail(origin_, ": \"", parts_key, "\" (", parts, ") must divide \"", total_key, "\" (", total, "). Change one.");
+    fail(origin_, ": \"", parts_key, "\" (", parts, ") must divide \"", total_key, "\" (", total,
+         "). Change one.");
   }
   return total / parts;
 }

@@ -21,7 +21,8 @@ class Fields {
   std::string word(std::string_view key, std::string_view fallback) const;
   ModelConfig section(std::string_view key) const;
   /// `total / parts`, or an error that names both keys.
-  int64_t divide(int64_t total, std::string_view total_key, int64_t parts, std::string_view parts_key) const;
+  int64_t divide(int64_t total, std::string_view total_key, int64_t parts,
+                 std::string_view parts_key) const;
 
   [[noreturn]] void refuse(std::string_view key, const std::string& remedy) const;
 

@@ -43,7 +43,8 @@ struct Conv1D : torch::nn::Module {
   Tensor weight, bias;
 };
 
-std::shared_ptr<Conv1D> add_conv(torch::nn::Module& parent, const char* name, int64_t in, int64_t out, double deviation) {
+std::shared_ptr<Conv1D> add_conv(torch::nn::Module& parent, const char* name, int64_t in,
+                                 int64_t out, double deviation) {
   return parent.register_module(name, std::make_shared<Conv1D>(in, out, deviation));
 }
 
@@ -52,8 +53,10 @@ struct Gpt2Attention : torch::nn::Module {
       : head(sizes.head),
         dropout(sizes.attention_dropout),
         scale(sizes.scale / static_cast<double>(sizes.scale_by_layer ? layer + 1 : 1)),
-        fused(add_conv(*this, "c_attn", sizes.width, (cross ? 2 : 3) * sizes.width, sizes.deviation)),
-        query(cross ? add_conv(*this, "q_attn", sizes.width, sizes.width, sizes.deviation) : nullptr),
+        fused(
+            add_conv(*this, "c_attn", sizes.width, (cross ? 2 : 3) * sizes.width, sizes.deviation)),
+        query(cross ? add_conv(*this, "q_attn", sizes.width, sizes.width, sizes.deviation)
+                    : nullptr),
         output(add_conv(*this, "c_proj", sizes.width, sizes.width, sizes.residual_deviation())) {}
 
   /// For self-attention `source` is `x`.
@@ -61,7 +64,8 @@ struct Gpt2Attention : torch::nn::Module {
     std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
     if (query) parts.insert(parts.begin(), query->forward(x));
     const Attention attend{!query, is_training() ? dropout : 0, scale, cache};
-    return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head), split_heads(parts[2], head)));
+    return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head),
+                                  split_heads(parts[2], head)));
   }
 
   int64_t head;
@@ -70,12 +74,14 @@ struct Gpt2Attention : torch::nn::Module {
 };
 
 struct Block : torch::nn::Module {
-  Block(const Sizes& sizes, int64_t layer) : dropout(sizes.residual_dropout), activate(sizes.activate) {
+  Block(const Sizes& sizes, int64_t layer)
+      : dropout(sizes.residual_dropout), activate(sizes.activate) {
     attention_norm = register_module("ln_1", layer_norm(sizes.width, sizes.epsilon));
     attention = register_module("attn", std::make_shared<Gpt2Attention>(sizes, layer, false));
     mlp_norm = register_module("ln_2", layer_norm(sizes.width, sizes.epsilon));
     if (sizes.cross_attention) {
-      cross = register_module("crossattention", std::make_shared<Gpt2Attention>(sizes, layer, true));
+      cross =
+          register_module("crossattention", std::make_shared<Gpt2Attention>(sizes, layer, true));
       cross_norm = register_module("ln_cross_attn", layer_norm(sizes.width, sizes.epsilon));
     }
     torch::nn::Module& mlp = add_level(*this, "mlp");
@@ -86,7 +92,9 @@ struct Block : torch::nn::Module {
   /// `inputs` are the hidden states, and the encoder's if there are any.
   Tensor forward(const Tensors& inputs, KvCache::Layer* cache) {
     Tensor x = inputs.front();
-    const auto add = [&](const Tensor& change) { x = x + torch::dropout(change, dropout, is_training()); };
+    const auto add = [&](const Tensor& change) {
+      x = x + torch::dropout(change, dropout, is_training());
+    };
     const Tensor normed = attention_norm(x);
     add(attention->forward(normed, normed, cache));
     if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), nullptr));
@@ -118,40 +126,49 @@ Gpt2::Gpt2(const ModelConfig& config)
   const int64_t positions = in.size("n_positions", 1024);
   Body& body = *body_;
   body.dropout = in.number("embd_pdrop", 0.1, 1);
-  body.tokens = body.register_module("wte", embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation));
+  body.tokens = body.register_module(
+      "wte", embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation));
   body.positions = body.register_module("wpe", embedding(positions, sizes.width, sizes.deviation));
   torch::nn::Module& list = add_level(body, "h");
   for (int64_t layer = 0; layer < sizes.layers; ++layer) {
     body.blocks.push_back(list.register_module(text(layer), std::make_shared<Block>(sizes, layer)));
   }
   body.norm = body.register_module("ln_f", layer_norm(sizes.width, sizes.epsilon));
-  finish_building(body.tokens->weight, in.flag("tie_word_embeddings", true), sizes.deviation, positions);
+  finish_building(body.tokens->weight, in.flag("tie_word_embeddings", true), sizes.deviation,
+                  positions);
 }
 
-Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) {
+Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
+                           const DecoderInputs& inputs) {
   Body& body = *body_;
   const Tensor words = body.tokens(tokens);
-  const Tensor places = body.positions(torch::arange(first_position, first_position + tokens.size(1), tokens.options()));
+  const Tensor places = body.positions(
+      torch::arange(first_position, first_position + tokens.size(1), tokens.options()));
   Tensors state{torch::dropout(words + places, body.dropout, is_training())};
   if (inputs.encoder_states.defined()) {
     if (!body.blocks.front()->cross) {
-      fail(config().origin(), " has no cross-attention for the encoder's states. Set \"add_cross_attention\".");
+      fail(config().origin(),
+           " has no cross-attention for the encoder's states. Set \"add_cross_attention\".");
     }
     state.push_back(inputs.encoder_states.to(words.scalar_type()));
   }
   for (size_t layer = 0; layer < body.blocks.size(); ++layer) {
-    const auto run = [block = body.blocks[layer], cache = cache_layer(inputs, layer)](const Tensors& given) {
-      return Tensors{block->forward(given, cache)};
-    };
-    state.front() = (recomputes() && inputs.cache == nullptr ? recompute(run, state) : run(state)).front();
+    const auto run = [block = body.blocks[layer], cache = cache_layer(inputs, layer)](
+                         const Tensors& given) { return Tensors{block->forward(given, cache)}; };
+    state.front() =
+        (recomputes() && inputs.cache == nullptr ? recompute(run, state) : run(state)).front();
   }
   return body.norm(state.front());
 }
 
 std::string Gpt2::name_of_saved(const std::string& saved) const {
   // Older files keep the causal mask as a buffer, and those of the bare model have no prefix.
-  if (saved.ends_with(".attn.bias") || saved.ends_with(".crossattention.bias") || saved.ends_with(".masked_bias")) return "";
-  return saved.starts_with("transformer.") || saved.starts_with("lm_head.") ? saved : "transformer." + saved;
+  if (saved.ends_with(".attn.bias") || saved.ends_with(".crossattention.bias") ||
+      saved.ends_with(".masked_bias"))
+    return "";
+  return saved.starts_with("transformer.") || saved.starts_with("lm_head.")
+             ? saved
+             : "transformer." + saved;
 }
 
 }  // namespace zeroshard::models

@@ -7,19 +7,23 @@
 namespace zeroshard::models {
 namespace {
 
-Tensor choose_tokens(const Tensor& logits, const GenerateOptions& options, const at::Generator& generator) {
+Tensor choose_tokens(const Tensor& logits, const GenerateOptions& options,
+                     const at::Generator& generator) {
   Tensor scores = logits.to(torch::kCPU, torch::kFloat);
   if (options.temperature == 0) return scores.argmax(1);
   if (options.top_k > 0 && options.top_k < scores.size(1)) {
-    const Tensor lowest = std::get<0>(scores.topk(options.top_k, 1)).narrow(1, options.top_k - 1, 1);
+    const Tensor lowest =
+        std::get<0>(scores.topk(options.top_k, 1)).narrow(1, options.top_k - 1, 1);
     scores = scores.masked_fill(scores < lowest, -INFINITY);
   }
-  return torch::multinomial((scores / options.temperature).softmax(1), 1, false, generator).squeeze(1);
+  return torch::multinomial((scores / options.temperature).softmax(1), 1, false, generator)
+      .squeeze(1);
 }
 
 }  // namespace
 
-void LanguageModel::finish_building(const Tensor& embedding, bool tied, double deviation, int64_t max_positions) {
+void LanguageModel::finish_building(const Tensor& embedding, bool tied, double deviation,
+                                    int64_t max_positions) {
   max_positions_ = max_positions;
   head_ = add_level(*this, "lm_head")
               .register_parameter("weight", tied ? embedding : torch::empty(embedding.sizes()));
@@ -30,7 +34,8 @@ Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) 
   const int64_t first = inputs.cache != nullptr ? inputs.cache->length : 0;
   if (tokens.dim() != 2 || tokens.size(1) == 0 || first + tokens.size(1) > max_positions_) {
     fail("the model takes tokens of shape [batch, positions] with 1 to ", max_positions_,
-         " positions, but got ", tokens.sizes(), first > 0 ? text(" after ", first, " cached ones") : "", ".");
+         " positions, but got ", tokens.sizes(),
+         first > 0 ? text(" after ", first, " cached ones") : "", ".");
   }
   Tensor hidden = hidden_states(tokens.to(head_.device()), first, inputs);
   if (inputs.cache != nullptr) inputs.cache->length += tokens.size(1);
@@ -41,16 +46,21 @@ Tensor LanguageModel::forward(const Tensor& tokens, const DecoderInputs& inputs)
   return torch::linear(decode(tokens, inputs), head_);
 }
 
-Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets, const DecoderInputs& inputs) {
+Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
+                           const DecoderInputs& inputs) {
   const Tensor logits = forward(tokens, inputs).flatten(0, 1);
-  return torch::cross_entropy_loss(logits.to(torch::promote_types(logits.scalar_type(), torch::kFloat)),
-                                   targets.to(logits.device()).flatten());
+  return torch::cross_entropy_loss(
+      logits.to(torch::promote_types(logits.scalar_type(), torch::kFloat)),
+      targets.to(logits.device()).flatten());
 }
 
-std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts, const GenerateOptions& options) {
+std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
+                                                          const GenerateOptions& options) {
   if (prompts.dim() != 2 || prompts.numel() == 0 || !(options.temperature >= 0)) {
-    fail("generate needs prompts of shape [batch, positions] with at least one token, and a "
-         "temperature of 0 or more, but got ", prompts.sizes(), " and ", options.temperature, ".");
+    fail(
+        "generate needs prompts of shape [batch, positions] with at least one token, and a "
+        "temperature of 0 or more, but got ",
+        prompts.sizes(), " and ", options.temperature, ".");
   }
   const ZeroInit::Pause pause;
   const torch::NoGradGuard no_grad;
@@ -73,7 +83,8 @@ std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
       cache = {};
     }
     const Tensor hidden = decode(context.slice(1, cache.length), {options.encoder_states, &cache});
-    const Tensor next = choose_tokens(torch::linear(hidden.select(1, -1), head_), options, generator);
+    const Tensor next =
+        choose_tokens(torch::linear(hidden.select(1, -1), head_), options, generator);
     context = torch::cat({context, next.unsqueeze(1)}, 1);
     for (int64_t row = 0; row < next.size(0); ++row) {
       if (!finished(outputs[row])) outputs[row].push_back(next[row].item<int64_t>());

@@ -20,7 +20,8 @@ torch::nn::Linear linear(int64_t in, int64_t out, double deviation, bool bias) {
   return layer;
 }
 
-torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation, std::optional<int64_t> padding) {
+torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
+                               std::optional<int64_t> padding) {
   torch::nn::Embedding table(torch::nn::EmbeddingOptions(count, width).padding_idx(padding));
   torch::nn::init::normal_(table->weight, 0, deviation);
   const torch::NoGradGuard no_grad;
@@ -36,7 +37,9 @@ torch::nn::Module& add_level(torch::nn::Module& parent, const std::string& name)
   return *parent.register_module(name, std::make_shared<torch::nn::Module>());
 }
 
-Tensor split_heads(const Tensor& x, int64_t head_size) { return x.unflatten(2, {-1, head_size}).transpose(1, 2); }
+Tensor split_heads(const Tensor& x, int64_t head_size) {
+  return x.unflatten(2, {-1, head_size}).transpose(1, 2);
+}
 
 Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) const {
   if (cache != nullptr && cache->keys.defined()) {
@@ -48,9 +51,11 @@ Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) co
   const int64_t earlier = keys.size(2) - query.size(2);
   std::optional<Tensor> mask;
   if (causal && earlier > 0 && query.size(2) > 1) {
-    mask = torch::ones({query.size(2), keys.size(2)}, query.options().dtype(torch::kBool)).tril(earlier);
+    mask = torch::ones({query.size(2), keys.size(2)}, query.options().dtype(torch::kBool))
+               .tril(earlier);
   }
-  return torch::scaled_dot_product_attention(query, keys, values, mask, dropout, causal && earlier == 0, scale,
+  return torch::scaled_dot_product_attention(query, keys, values, mask, dropout,
+                                             causal && earlier == 0, scale,
                                              /*enable_gqa=*/keys.size(1) != query.size(1))
       .transpose(1, 2)
       .flatten(2);

@@ -19,14 +19,18 @@ ModelConfig with_both_rope_forms(const ModelConfig& config) {
   rope.erase("rope_theta");
   const json::value scaling = rope["rope_type"] == "default" ? json::value() : json::value(rope);
   rope["rope_theta"] = theta;
-  return config.with(json::serialize(json::object{{"model_type", "llama"},
-                                                  {"architectures", json::array{"LlamaForCausalLM"}},
-                                                  {"rope_theta", theta}, {"rope_scaling", scaling}, {"rope_parameters", rope}}));
+  return config.with(
+      json::serialize(json::object{{"model_type", "llama"},
+                                   {"architectures", json::array{"LlamaForCausalLM"}},
+                                   {"rope_theta", theta},
+                                   {"rope_scaling", scaling},
+                                   {"rope_parameters", rope}}));
 }
 
 Tensor frequencies_of(const Fields& rope, int64_t head) {
   const ZeroInit::Pause pause;
-  Tensor base = 1 / torch::pow(rope.number("rope_theta", 0), torch::arange(0, head, 2, torch::kFloat) / head);
+  Tensor base =
+      1 / torch::pow(rope.number("rope_theta", 0), torch::arange(0, head, 2, torch::kFloat) / head);
   const std::string type = rope.word("rope_type", "");
   const double factor = rope.number("factor", 1);
   if (type == "default") return base;
@@ -34,8 +38,10 @@ Tensor frequencies_of(const Fields& rope, int64_t head) {
   if (type != "llama3") rope.refuse("rope_type", "Use default, linear or llama3.");
   // Slow rotations are stretched by `factor`, fast ones are kept, and those between are blended.
   const double low = rope.number("low_freq_factor", 1);
-  const Tensor turns = base * (rope.number("original_max_position_embeddings", 8192) / (2 * std::numbers::pi));
-  return torch::lerp(base / factor, base, ((turns - low) / (rope.number("high_freq_factor", 4) - low)).clamp(0, 1));
+  const Tensor turns =
+      base * (rope.number("original_max_position_embeddings", 8192) / (2 * std::numbers::pi));
+  return torch::lerp(base / factor, base,
+                     ((turns - low) / (rope.number("high_freq_factor", 4) - low)).clamp(0, 1));
 }
 
 struct RmsNorm : torch::nn::Module {
@@ -43,26 +49,34 @@ struct RmsNorm : torch::nn::Module {
       : weight(register_parameter("weight", torch::empty({width}))), epsilon(epsilon) {
     torch::nn::init::ones_(weight);
   }
-  Tensor forward(const Tensor& x) const { return torch::rms_norm(x, weight.sizes(), weight, epsilon); }
+  Tensor forward(const Tensor& x) const {
+    return torch::rms_norm(x, weight.sizes(), weight, epsilon);
+  }
 
   Tensor weight;
   double epsilon;
 };
 
 std::shared_ptr<RmsNorm> add_norm(torch::nn::Module& parent, const char* name, const Fields& in) {
-  return parent.register_module(name, std::make_shared<RmsNorm>(in.size("hidden_size", 4096), in.number("rms_norm_eps", 1e-6)));
+  return parent.register_module(name, std::make_shared<RmsNorm>(in.size("hidden_size", 4096),
+                                                                in.number("rms_norm_eps", 1e-6)));
 }
 
 int64_t head_size(const Fields& in) {
-  const int64_t size = in.has("head_dim") ? in.size("head_dim", 0)
-      : in.divide(in.size("hidden_size", 4096), "hidden_size", in.size("num_attention_heads", 32), "num_attention_heads");
-  if (size % 2 != 0) in.refuse("head_dim", text("RoPE needs heads of an even size, and these have ", size, "."));
+  const int64_t size = in.has("head_dim")
+                           ? in.size("head_dim", 0)
+                           : in.divide(in.size("hidden_size", 4096), "hidden_size",
+                                       in.size("num_attention_heads", 32), "num_attention_heads");
+  if (size % 2 != 0)
+    in.refuse("head_dim", text("RoPE needs heads of an even size, and these have ", size, "."));
   return size;
 }
 
-struct Layer : torch::nn::Module {
-  explicit Layer(const Fields& in)
-      : head(head_size(in)), dropout(in.number("attention_dropout", 0, 1)), activate(activation(in, "hidden_act", "silu")) {
+struct LlamaLayer : torch::nn::Module {
+  explicit LlamaLayer(const Fields& in)
+      : head(head_size(in)),
+        dropout(in.number("attention_dropout", 0, 1)),
+        activate(activation(in, "hidden_act", "silu")) {
     const int64_t width = in.size("hidden_size", 4096);
     const int64_t inner = in.size("intermediate_size", 11008);
     const int64_t heads = in.size("num_attention_heads", 32);
@@ -73,10 +87,14 @@ struct Layer : torch::nn::Module {
     const bool mlp_bias = in.flag("mlp_bias", false);
 
     torch::nn::Module& attention = add_level(*this, "self_attn");
-    query = attention.register_module("q_proj", linear(width, heads * head, deviation, attention_bias));
-    key = attention.register_module("k_proj", linear(width, key_heads * head, deviation, attention_bias));
-    value = attention.register_module("v_proj", linear(width, key_heads * head, deviation, attention_bias));
-    output = attention.register_module("o_proj", linear(heads * head, width, deviation, attention_bias));
+    query =
+        attention.register_module("q_proj", linear(width, heads * head, deviation, attention_bias));
+    key = attention.register_module("k_proj",
+                                    linear(width, key_heads * head, deviation, attention_bias));
+    value = attention.register_module("v_proj",
+                                      linear(width, key_heads * head, deviation, attention_bias));
+    output =
+        attention.register_module("o_proj", linear(heads * head, width, deviation, attention_bias));
     torch::nn::Module& mlp = add_level(*this, "mlp");
     gate = mlp.register_module("gate_proj", linear(width, inner, deviation, mlp_bias));
     up = mlp.register_module("up_proj", linear(width, inner, deviation, mlp_bias));
@@ -85,9 +103,12 @@ struct Layer : torch::nn::Module {
     mlp_norm = add_norm(*this, "post_attention_layernorm", in);
   }
 
-  Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& signed_sine, KvCache::Layer* cache) {
+  Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& signed_sine,
+                 KvCache::Layer* cache) {
     // An element pairs with the one half a head away.
-    const auto rotate = [&](const Tensor& x) { return torch::addcmul(x * cosine, x.roll(head / 2, 3), signed_sine); };
+    const auto rotate = [&](const Tensor& x) {
+      return torch::addcmul(x * cosine, x.roll(head / 2, 3), signed_sine);
+    };
     Tensor normed = attention_norm->forward(input);
     const Tensor queries = rotate(split_heads(query(normed), head));
     const Tensor keys = rotate(split_heads(key(normed), head));
@@ -110,26 +131,29 @@ struct Layer : torch::nn::Module {
 
 struct Llama::Body : torch::nn::Module {
   torch::nn::Embedding tokens{nullptr};
-  std::vector<std::shared_ptr<Layer>> layers;
+  std::vector<std::shared_ptr<LlamaLayer>> layers;
   std::shared_ptr<RmsNorm> norm;
   Tensor frequencies;  // Not a buffer, so that it is never saved, loaded or cast.
 };
 
 Llama::Llama(const ModelConfig& config)
-    : LanguageModel(with_both_rope_forms(config)), body_(register_module("model", std::make_shared<Body>())) {
+    : LanguageModel(with_both_rope_forms(config)),
+      body_(register_module("model", std::make_shared<Body>())) {
   const Fields in(this->config());
   const double deviation = in.number("initializer_range", 0.02);
   const int64_t vocabulary = in.size("vocab_size", 32000);
   std::optional<int64_t> padding;
   if (in.has("pad_token_id") && in.root.at("pad_token_id") != -1) {
-    padding = static_cast<int64_t>(in.number("pad_token_id", 0, static_cast<double>(vocabulary - 1)));
+    padding =
+        static_cast<int64_t>(in.number("pad_token_id", 0, static_cast<double>(vocabulary - 1)));
   }
   Body& body = *body_;
   body.frequencies = frequencies_of(Fields(in.section("rope_parameters")), head_size(in));
-  body.tokens = body.register_module("embed_tokens", embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding));
+  body.tokens = body.register_module(
+      "embed_tokens", embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding));
   torch::nn::Module& list = add_level(body, "layers");
   for (int64_t layer = 0; layer < in.size("num_hidden_layers", 32, Fields::kMostLayers); ++layer) {
-    body.layers.push_back(list.register_module(text(layer), std::make_shared<Layer>(in)));
+    body.layers.push_back(list.register_module(text(layer), std::make_shared<LlamaLayer>(in)));
   }
   body.norm = add_norm(body, "norm", in);
   finish_building(body.tokens->weight, in.flag("tie_word_embeddings", false), deviation,
@@ -138,17 +162,21 @@ Llama::Llama(const ModelConfig& config)
 
 Tensor Llama::rotary_frequencies() const { return body_->frequencies; }
 
-Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) {
-  if (inputs.encoder_states.defined()) fail("Llama has no cross-attention. Use GPT-2 as a decoder.");
+Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position,
+                            const DecoderInputs& inputs) {
+  if (inputs.encoder_states.defined())
+    fail("Llama has no cross-attention. Use GPT-2 as a decoder.");
   Body& body = *body_;
   Tensor x = body.tokens(tokens);
   body.frequencies = body.frequencies.to(x.device());
-  const Tensor positions = torch::arange(first_position, first_position + tokens.size(1), tokens.options());
+  const Tensor positions =
+      torch::arange(first_position, first_position + tokens.size(1), tokens.options());
   const Tensor angles = positions.to(torch::kFloat).unsqueeze(1) * body.frequencies;
   const Tensor cosine = angles.cos().repeat({1, 2}).to(x.scalar_type());
   const Tensor signed_sine = torch::cat({-angles.sin(), angles.sin()}, 1).to(x.scalar_type());
   for (size_t i = 0; i < body.layers.size(); ++i) {
-    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine, signed_sine](const Tensor& given) {
+    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine,
+                      signed_sine](const Tensor& given) {
       return layer->forward(given, cosine, signed_sine, cache);
     };
     x = recomputes() && inputs.cache == nullptr ? recompute(run, x) : run(x);

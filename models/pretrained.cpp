@@ -41,43 +41,54 @@ std::shared_ptr<Model> compose(const Fields& in, const BuildOptions& options) {
   };
   const auto encoder = as<Vit>(half("encoder", "vit", R"({"architectures": []})"));
   const auto decoder = as<Gpt2>(half("decoder", "gpt2", "{}"));
-  return std::make_shared<VisionEncoderDecoder>(encoder, decoder, token("decoder_start_token_id"), token("pad_token_id"));
+  return std::make_shared<VisionEncoderDecoder>(encoder, decoder, token("decoder_start_token_id"),
+                                                token("pad_token_id"));
 }
 
 std::shared_ptr<Model> construct(const ModelConfig& config, const BuildOptions& options) {
   const Fields in(config);
   const std::string type = in.word("model_type", "");
-  if (in.has("quantization_config")) in.refuse("quantization_config", "Use the model's unquantized weights.");
+  if (in.has("quantization_config"))
+    in.refuse("quantization_config", "Use the model's unquantized weights.");
   if (type == "gpt2") return std::make_shared<Gpt2>(config);
   if (type == "llama") return std::make_shared<Llama>(config);
   if (type == "vision-encoder-decoder") return compose(in, options);
   if (type != "vit") {
-    in.refuse("model_type", "That architecture is unknown: zeroshard has gpt2, llama, vit and "
-                            "vision-encoder-decoder. For another, write the module and call zs::load_weights.");
+    in.refuse("model_type",
+              "That architecture is unknown: zeroshard has gpt2, llama, vit and "
+              "vision-encoder-decoder. For another, write the module and call zs::load_weights.");
   }
-  const bool classifies = in.has("architectures") &&
-                          json::serialize(in.root.at("architectures")).find("ForImageClassification") != std::string::npos;
+  const bool classifies =
+      in.has("architectures") &&
+      json::serialize(in.root.at("architectures")).find("ForImageClassification") !=
+          std::string::npos;
   if (classifies) return std::make_shared<VitClassifier>(config);
   return std::make_shared<Vit>(config);
 }
 
 void print_report(const std::filesystem::path& source, const LoadReport& report) {
   const auto print = [&](const std::vector<std::string>& names, const char* what) {
-    if (rank() == 0 && !names.empty()) std::cerr << text("zeroshard: ", source, what, listing(names), ".\n");
+    if (rank() == 0 && !names.empty())
+      std::cerr << text("zeroshard: ", source, what, listing(names), ".\n");
   };
   print(report.missing, " lacks these, which start from random values: ");
   print(report.mismatched, " has other shapes for these, which start from random values: ");
   print(report.unexpected, " also has these, which the model does not use: ");
 }
 
-std::shared_ptr<Model> load_model(const std::filesystem::path& source, const PretrainedOptions& options, const char* changes) {
+std::shared_ptr<Model> load_model(const std::filesystem::path& source,
+                                  const PretrainedOptions& options, const char* changes) {
   if (std::filesystem::is_regular_file(source)) {
     fail(source, " is a file. Give the folder that holds the weights and their config.json.");
   }
-  const auto model = from_config(ModelConfig::from_file(source).with(options.config_changes).with(changes), options.build);
-  const LoadReport report = load_weights(model, source,
-      {.allow_missing = true, .allow_mismatched = options.allow_mismatched,
-       .rename = [&](const std::string& saved) { return model->name_of_saved(saved); }, .progress = options.progress});
+  const auto model = from_config(
+      ModelConfig::from_file(source).with(options.config_changes).with(changes), options.build);
+  const LoadReport report =
+      load_weights(model, source,
+                   {.allow_missing = true,
+                    .allow_mismatched = options.allow_mismatched,
+                    .rename = [&](const std::string& saved) { return model->name_of_saved(saved); },
+                    .progress = options.progress});
   if (options.report != nullptr) {
     *options.report = report;
   } else {
@@ -92,24 +103,30 @@ std::shared_ptr<Model> from_config(const ModelConfig& config, const BuildOptions
   return in_scope(options, [&] { return construct(config, options); });
 }
 
-std::shared_ptr<Model> from_pretrained(const std::filesystem::path& source, const PretrainedOptions& options) {
+std::shared_ptr<Model> from_pretrained(const std::filesystem::path& source,
+                                       const PretrainedOptions& options) {
   return load_model(source, options, "{}");
 }
 
 std::shared_ptr<VisionEncoderDecoder> VisionEncoderDecoder::from_pretrained(
-    const std::filesystem::path& encoder, const std::filesystem::path& decoder, const ComposeOptions& options) {
+    const std::filesystem::path& encoder, const std::filesystem::path& decoder,
+    const ComposeOptions& options) {
   const auto inherit = [&](PretrainedOptions child) {
     if (!child.build.config) child.build.config = options.build.config;
     return child;
   };
   return in_scope(options.build, [&] {
-    const auto vit = models::as<Vit>(load_model(encoder, inherit(options.encoder), R"({"architectures": []})"));
-    const auto gpt2 = models::as<Gpt2>(load_model(decoder, inherit(options.decoder), R"({"add_cross_attention": true})"));
-    return std::make_shared<VisionEncoderDecoder>(vit, gpt2, options.start_token, options.pad_token);
+    const auto vit =
+        models::as<Vit>(load_model(encoder, inherit(options.encoder), R"({"architectures": []})"));
+    const auto gpt2 = models::as<Gpt2>(
+        load_model(decoder, inherit(options.decoder), R"({"add_cross_attention": true})"));
+    return std::make_shared<VisionEncoderDecoder>(vit, gpt2, options.start_token,
+                                                  options.pad_token);
   });
 }
 
-void save_pretrained(Model& model, const std::filesystem::path& folder, const ConsolidateOptions& options) {
+void save_pretrained(Model& model, const std::filesystem::path& folder,
+                     const ConsolidateOptions& options) {
   save_weights(model, folder / "", model.config().json(), options);
 }
 

@@ -21,6 +21,13 @@ zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.
 target_link_libraries(zeroshard_objects
                       PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX)
 
+set_target_properties(zeroshard_objects PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME layer)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${layer})
+endforeach()
+
 # Random fills give the same bits everywhere only if no compiler fuses a multiply with an add.
 function(add_kernel source)
   target_sources(zeroshard_objects PRIVATE ${source})

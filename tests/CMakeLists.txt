@@ -6,6 +6,8 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
 zeroshard_target(zeroshard_tests)
 zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h gmock/gmock.h boost/json.hpp)
+# It declares functions of the C library in its own way.
+set_source_files_properties(support/faults.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(zeroshard_tests PRIVATE -O0)
 target_include_directories(zeroshard_tests PRIVATE .)
 target_link_libraries(zeroshard_tests PRIVATE zeroshard_objects zeroshard_models_objects GTest::gmock

@@ -1,11 +1,8 @@
 #include "base/json.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
-
-const std::string kOffload = R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)";
 
 /// A net with a frozen layer, statistics and an integer buffer.
 std::shared_ptr<Net> make_full_net() {
@@ -21,7 +18,8 @@ StateDict everything(Engine& engine, const nn::Module& model) {
   StateDict state = engine.state_dict({.device = torch::kCPU});
   for (const auto& parameter : model.named_parameters()) {
     if (!parameter.value().requires_grad()) continue;
-    for (const auto& item : engine.optimizer_state(parameter.value())) state.insert(parameter.key() + "/" + item.key(), item.value().cpu());
+    for (const auto& item : engine.optimizer_state(parameter.value()))
+      state.insert(parameter.key() + "/" + item.key(), item.value().cpu());
   }
   return state;
 }
@@ -40,7 +38,9 @@ StateDict recall(const std::string& name, const StateDict& like) {
 
 TEST(Checkpoint, ResumingInANewProcessEqualsNotStopping) {
   const auto run = [](int stage, bool resumes) {
-    const Config config = config_of(stage, kAdamW + R"("fp16": {"enabled": true, "initial_scale_power": 17, "loss_scale_window": 2},
+    const Config config = config_of(
+        stage,
+        kAdamW + R"("fp16": {"enabled": true, "initial_scale_power": 17, "loss_scale_window": 2},
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 20}},)");
     const auto net = build(make_full_net, config, {}, resumes ? 2 : 1);
     Engine engine(net, config, {.groups = {{{net->gain}, resumes ? 0.5 : 0.05}}});
@@ -48,15 +48,21 @@ TEST(Checkpoint, ResumingInANewProcessEqualsNotStopping) {
     // Shuffled epochs of five, with the position kept as user state.
     Tensor record = torch::zeros({12, 4}, torch::kDouble);
     int64_t position = 0;
-    if (resumes) position = json::parse(engine.load_checkpoint(scratch() / "run").user_state).at("position").as_int64();
+    if (resumes)
+      position = json::parse(engine.load_checkpoint(scratch() / "run").user_state)
+                     .at("position")
+                     .as_int64();
     for (; position < 12; ++position) {
-      if (position == 7 && !resumes) engine.save_checkpoint(scratch() / "run", {.user_state = R"({"position": 7})"});
+      if (position == 7 && !resumes)
+        engine.save_checkpoint(scratch() / "run", {.user_state = R"({"position": 7})"});
       const auto sample = data({5}, position / 5).argsort()[position % 5].item<int>();
       const Tensor loss = net->loss({sample, 0, rank()}, 0.3);
       net->buffers()[0] += loss.detach();
       engine.backward(loss);
       const StepResult result = engine.step();
-      record[position] = torch::tensor({loss.item<double>(), result.learning_rate, result.loss_scale, net->buffers()[0][0].item<double>()}, torch::kDouble);
+      record[position] = torch::tensor({loss.item<double>(), result.learning_rate,
+                                        result.loss_scale, net->buffers()[0][0].item<double>()},
+                                       torch::kDouble);
     }
     EXPECT_EQ(engine.steps(), 12);
     StateDict state = everything(engine, *net);
@@ -73,7 +79,8 @@ TEST(Checkpoint, ResumingInANewProcessEqualsNotStopping) {
 TEST(Checkpoint, LoadsAtAnyWorldSizeStagePrecisionAndOffload) {
   // World size, stage, precision and offload, for saving and then for loading.
   auto rows = combinations({4, 4, 2, 2, 4, 4});
-  for (size_t i = 0; i < rows.size(); ++i) rows[i].insert(rows[i].end(), {static_cast<int>(i / 3 % 2), static_cast<int>(i / 5 % 2)});
+  for (size_t i = 0; i < rows.size(); ++i)
+    rows[i].insert(rows[i].end(), {static_cast<int>(i / 3 % 2), static_cast<int>(i / 5 % 2)});
   rows.push_back({3, 2, 0, 0, 2, 3, 0, 0});
   rows.push_back({3, 2, 0, 0, 0, 0, 0, 0});
   for (const bool loads : {false, true}) {
@@ -84,7 +91,9 @@ TEST(Checkpoint, LoadsAtAnyWorldSizeStagePrecisionAndOffload) {
           if (side[0] + 1 != size) continue;
           const std::string name = listing(row);
           SCOPED_TRACE(name);
-          const Config config = config_of(side[1], kAdamW + (side[2] == 1 ? R"("bf16": {"enabled": true},)" : ""), side[3] == 1 ? kOffload : "");
+          const Config config =
+              config_of(side[1], kAdamW + (side[2] == 1 ? R"("bf16": {"enabled": true},)" : ""),
+                        side[3] == 1 ? kOffload : "");
           const auto net = build(make_full_net, config, {}, loads ? 2 : 1);
           Engine engine(net, config);
           if (!loads) train(engine, *net, 2);
@@ -101,7 +110,8 @@ TEST(Checkpoint, LoadsAtAnyWorldSizeStagePrecisionAndOffload) {
           const StateDict next = engine.state_dict({.device = torch::kCPU});
           if (loads) {
             EXPECT_TRUE(same(state, recall(name + ".state", state)));
-            EXPECT_TRUE(close(next, recall(name + ".next", next), row[2] + row[6] == 0 ? 1e-5 : 1e-2));
+            EXPECT_TRUE(
+                close(next, recall(name + ".next", next), row[2] + row[6] == 0 ? 1e-5 : 1e-2));
           } else {
             remember(state, name + ".state");
             remember(next, name + ".next");
@@ -137,11 +147,13 @@ TEST(Checkpoint, APlugInOptimizersStateIsElasticToo) {
   const auto run = [](bool loads) {
     const auto net = build(make_net, Config(), {}, loads ? 2 : 1);
     Engine engine(net, Config(), {.optimizer = [](const ParameterGroup& group) {
-                                    return std::make_unique<torch::optim::Adam>(group.parameters, torch::optim::AdamOptions().amsgrad(true).eps(1e-4));
-                                  }});
+                    return std::make_unique<torch::optim::Adam>(
+                        group.parameters, torch::optim::AdamOptions().amsgrad(true).eps(1e-4));
+                  }});
     if (loads) {
       engine.load_checkpoint(scratch() / "run");
-      EXPECT_ERROR(Engine(build(make_net), Config()).load_checkpoint(scratch() / "run"), "plug-in", "weights_only");
+      EXPECT_ERROR(Engine(build(make_net), Config()).load_checkpoint(scratch() / "run"), "plug-in",
+                   "weights_only");
     } else {
       train(engine, *net, 2);
       engine.save_checkpoint(scratch() / "run");
@@ -179,12 +191,14 @@ RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
     train(engine, *net, 1);
     engine.save_checkpoint(folder, {.tag = tag});
   }
-  EXPECT_THAT(list_checkpoints(folder), testing::ElementsAre(folder / "step-2", folder / "best one", folder / "zebra"));
+  EXPECT_THAT(list_checkpoints(folder),
+              testing::ElementsAre(folder / "step-2", folder / "best one", folder / "zebra"));
   EXPECT_EQ(engine.load_checkpoint(folder).steps, 4);
   EXPECT_EQ(engine.load_checkpoint(folder, {.tag = "best one"}).steps, 3);
   EXPECT_EQ(engine.load_checkpoint(folder / "step-2").steps, 2);
   EXPECT_ERROR(engine.load_checkpoint(folder, {.tag = "absent"}), "absent", "zebra");
-  for (const char* tag : {"../out", ".hidden", "latest", "notes"}) EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = tag}), tag);
+  for (const char* tag : {"../out", ".hidden", "latest", "notes"})
+    EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = tag}), tag);
   EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = text(rank())}), "same tag");
   EXPECT_ERROR(engine.save_checkpoint(folder, {.user_state = "{oops"}), "user_state");
   engine.save_checkpoint(folder, {.tag = "last", .keep_last = 2});
@@ -213,13 +227,17 @@ TEST(Checkpoint, RanksWithTheirOwnFoldersResumeOrListWhatIsMissing) {
       EXPECT_TRUE(same(everything(loader, *other), everything(saver, *net)));
     }
   });
-  on_ranks(2, [&] { EXPECT_ERROR(Engine(build(make_full_net), Config()).load_checkpoint(folder()), "missing", "weights-00001-0.safetensors", "3 ranks"); });
+  on_ranks(2, [&] {
+    EXPECT_ERROR(Engine(build(make_full_net), Config()).load_checkpoint(folder()), "missing",
+                 "weights-00001-0.safetensors", "3 ranks");
+  });
 }
 
 RANKS_TEST(Checkpoint, SavingOnOneRankIsAnErrorThatNamesBothCalls, 2) {
   const auto net = build(make_net);
   Engine engine(net, Config());
-  EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})), "save_checkpoint", "gather embed.weight");
+  EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})),
+               "save_checkpoint", "gather embed.weight");
   EXPECT_THAT(list_checkpoints(scratch() / "run"), testing::IsEmpty());
 }
 
@@ -239,7 +257,6 @@ RANKS_TEST(Checkpoint, AnAsynchronousSaveHoldsTheStateAtItsCall, 1, 3) {
 
 // Each released format version keeps a checkpoint here, which must open whole for ever.
 RANKS_TEST(Checkpoint, FormatVersionOneOpens, 1, 2) {
-  const fs::path fixtures = fs::read_symlink("/proc/self/exe").parent_path() / "../fixtures";
   const auto model = build([] {
     return bag([](Bag& m) {
       m.add("tied", m.add("matrix", torch::zeros({5, 7})));
@@ -249,7 +266,7 @@ RANKS_TEST(Checkpoint, FormatVersionOneOpens, 1, 2) {
     });
   });
   Engine engine(model, Config());
-  const LoadedCheckpoint loaded = engine.load_checkpoint(fixtures / "checkpoint-v1");
+  const LoadedCheckpoint loaded = engine.load_checkpoint(fixture("checkpoint-v1"));
   EXPECT_EQ(loaded.steps, 1);
   EXPECT_EQ(loaded.user_state, R"({"epoch":3})");
   const Tensor index = torch::arange(35.0).view({5, 7});

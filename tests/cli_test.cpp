@@ -11,7 +11,6 @@
 #include <zeroshard/models.h>
 
 #include "base/json.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -25,8 +24,9 @@ class Running {
  public:
   explicit Running(const Words& words)
       : log_(std::fopen((scratch() / "output").c_str(), "w"), &std::fclose),
-        child_(context_, (fs::read_symlink("/proc/self/exe").parent_path() / "zeroshard").string(), words,
-               process::process_stdio{nullptr, log_.get(), log_.get()}, process::process_start_dir(scratch().string())) {}
+        child_(context_, (fs::read_symlink("/proc/self/exe").parent_path() / "zeroshard").string(),
+               words, process::process_stdio{nullptr, log_.get(), log_.get()},
+               process::process_start_dir(scratch().string())) {}
 
   void signal(int number) { ::kill(child_.id(), number); }
   Ended wait() {
@@ -35,7 +35,8 @@ class Running {
   }
 
   static bool eventually(const std::function<bool()>& holds) {
-    for (int i = 0; i < 12000 && !holds(); ++i) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    for (int i = 0; i < 12000 && !holds(); ++i)
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
     return holds();
   }
 
@@ -75,7 +76,9 @@ std::vector<double> losses(const std::string& folder) {
 
 /// Writes a small model and some text, and returns the command that trains on them.
 std::string training(const std::string& data = "text.txt") {
-  write("model.json", R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 3, "n_positions": 32, "vocab_size": 256,
+  write(
+      "model.json",
+      R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 3, "n_positions": 32, "vocab_size": 256,
       "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0})");
   std::string lines;
   for (int i = 0; i < 400; ++i) lines += text("line ", i % 7, " of the text\n");
@@ -90,11 +93,15 @@ bool is_alive(const std::string& id_file) {
 
 TEST(Cli, InitGivesTheSameFileAtAnyWorldSize) {
   for (const int ranks : {1, 3}) {
-    EXPECT_TRUE(has_all(succeeds(text("init --model gpt2-tiny --seed 5 -n ", ranks, " --out ", ranks)), {text("Rank ", ranks - 1, " of ", ranks)}));
+    EXPECT_TRUE(
+        has_all(succeeds(text("init --model gpt2-tiny --seed 5 -n ", ranks, " --out ", ranks)),
+                {text("Rank ", ranks - 1, " of ", ranks)}));
     succeeds(text("consolidate ", ranks, " ", ranks, ".safetensors"));
   }
-  EXPECT_TRUE(read_file(scratch() / "1.safetensors", 1 << 30) == read_file(scratch() / "3.safetensors", 1 << 30));
-  EXPECT_TRUE(has_all(succeeds("inspect 3"), {"world size 3", "transformer.h.1.mlp.c_fc.weight", "All checksums match"}));
+  EXPECT_TRUE(read_file(scratch() / "1.safetensors", 1 << 30) ==
+              read_file(scratch() / "3.safetensors", 1 << 30));
+  EXPECT_TRUE(has_all(succeeds("inspect 3"),
+                      {"world size 3", "transformer.h.1.mlp.c_fc.weight", "All checksums match"}));
   EXPECT_EQ(json::parse(succeeds("inspect 3 --json")).at("world_size"), 3);
 }
 
@@ -103,15 +110,19 @@ TEST(Cli, TrainingLearnsAlikeAtAnyWorldSizeAndResumes) {
   succeeds(training() + " --steps 30 --out many -n 3 --save-every 10 --keep-last 2 --async-save");
   expect_failure(training() + " --steps 80 --out many", 1, {"--resume"});
   expect_failure(training() + " --steps 80 --out many --resume --seed 1", 1, {"seed"});
-  succeeds(training() + " --steps 80 --out many -n 2 --resume --micro-batch-size 1 --activation-checkpointing");
+  succeeds(training() +
+           " --steps 80 --out many -n 2 --resume --micro-batch-size 1 --activation-checkpointing");
   EXPECT_THAT(losses("many"), testing::Pointwise(testing::DoubleNear(2e-3), losses("one")));
   ASSERT_EQ(losses("many").size(), 80);
   EXPECT_LT(losses("many").back(), 1);
   succeeds("consolidate many folder");
-  const std::string sample = succeeds("generate --model folder --prompt lin --temperature 0 --max-new-tokens 50");
+  const std::string sample =
+      succeeds("generate --model folder --prompt lin --temperature 0 --max-new-tokens 50");
   EXPECT_TRUE(has_all(sample, {"line "}));
-  EXPECT_EQ(succeeds("generate --model many -n 2 --prompt lin --temperature 0 --max-new-tokens 50"), sample);
-  EXPECT_EQ(succeeds("generate --model folder --ids 108,105 --temperature 0 --max-new-tokens 2"), "108 105 110 101\n");
+  EXPECT_EQ(succeeds("generate --model many -n 2 --prompt lin --temperature 0 --max-new-tokens 50"),
+            sample);
+  EXPECT_EQ(succeeds("generate --model folder --ids 108,105 --temperature 0 --max-new-tokens 2"),
+            "108 105 110 101\n");
 }
 
 TEST(Cli, EveryFormOfTheSameTokensGivesTheSameLosses) {
@@ -119,7 +130,8 @@ TEST(Cli, EveryFormOfTheSameTokensGivesTheSameLosses) {
   const std::string lines = read_file(scratch() / "text.txt", 1 << 20);
   std::string wide;
   for (const char c : lines) wide += {c, '\0'};
-  std::string header = text("{'descr': '<u2', 'fortran_order': False, 'shape': (", lines.size(), ",), }");
+  std::string header =
+      text("{'descr': '<u2', 'fortran_order': False, 'shape': (", lines.size(), ",), }");
   header.resize(117, ' ');
   write("windows.txt", "\xEF\xBB\xBF" + boost::replace_all_copy(lines, "\n", "\r\n"));
   write("tokens.bin", wide);
@@ -136,12 +148,15 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
   expect_failure(training("absent.txt") + " --steps 1 --out run", 1, {"absent.txt"});
   expect_failure(training() + " --steps 1 --out run --seq-len 33", 1, {"--seq-len", "32"});
   expect_failure("init --model gpt3 --out run", 1, {"gpt3", "gpt2-tiny"});
-  expect_failure("train --model gpt2 --data text.txt --steps 1 --out run", 1, {"text.txt", "tools/tokens.py"});
+  expect_failure("train --model gpt2 --data text.txt --steps 1 --out run", 1,
+                 {"text.txt", "tools/tokens.py"});
   write("large.bin", std::string(1000, '\x01'));
   expect_failure(training("large.bin") + " --steps 1 --out run", 1, {"large.bin", "257", "256"});
   expect_failure("launch -n 2 ./absent", 1, {"absent"});
-  for (const char* command : {"launch", "init", "train", "generate", "plan", "consolidate", "inspect"}) {
-    EXPECT_TRUE(has_all(succeeds(text(command, " --help")), {text("Example: zeroshard ", command)}));
+  for (const char* command :
+       {"launch", "init", "train", "generate", "plan", "consolidate", "inspect"}) {
+    EXPECT_TRUE(
+        has_all(succeeds(text(command, " --help")), {text("Example: zeroshard ", command)}));
   }
 }
 
@@ -151,21 +166,29 @@ TEST(Cli, SigtermSavesAndExitsCleanly) {
   job.signal(SIGTERM);
   const Ended ended = job.wait();
   EXPECT_EQ(ended.code, 0) << ended.output;
-  EXPECT_EQ(json::parse(succeeds("inspect run --json")).at("training").at("steps"), losses("run").size());
+  EXPECT_EQ(json::parse(succeeds("inspect run --json")).at("training").at("steps"),
+            losses("run").size());
 }
 
 TEST(Cli, LaunchLabelsOutputAndPassesArgumentsAsTheyAre) {
-  const Ended ended = Running({"launch", "-n", "2", "sh", "-c", R"(echo "$RANK/$WORLD_SIZE $MASTER_ADDR $1"; printf half >&2)", "sh", "-n $(x); y"}).wait();
+  const Ended ended =
+      Running({"launch", "-n", "2", "sh", "-c",
+               R"(echo "$RANK/$WORLD_SIZE $MASTER_ADDR $1"; printf half >&2)", "sh", "-n $(x); y"})
+          .wait();
   EXPECT_EQ(ended.code, 0);
-  EXPECT_TRUE(has_all(ended.output, {"[rank 0] 0/2 127.0.0.1 -n $(x); y\n", "[rank 1] 1/2 127.0.0.1 -n $(x); y\n", "[rank 1] half\n"}));
+  EXPECT_TRUE(has_all(ended.output, {"[rank 0] 0/2 127.0.0.1 -n $(x); y\n",
+                                     "[rank 1] 1/2 127.0.0.1 -n $(x); y\n", "[rank 1] half\n"}));
 }
 
 TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
   for (const bool interrupts : {false, true}) {
     fs::remove(scratch() / "0");
     const std::string rank1 = interrupts ? "wait" : "while [ ! -s 0 ]; do sleep 0.1; done; exit 7";
-    Running job({"launch", "-n", "2", "sh", "-c", "trap '' TERM INT; sleep 999 & echo $! > $RANK; if [ $RANK = 1 ]; then " + rank1 + "; fi; wait"});
-    ASSERT_TRUE(Running::eventually([] { return fs::exists(scratch() / "0") && fs::file_size(scratch() / "0") > 0; }));
+    Running job({"launch", "-n", "2", "sh", "-c",
+                 "trap '' TERM INT; sleep 999 & echo $! > $RANK; if [ $RANK = 1 ]; then " + rank1 +
+                     "; fi; wait"});
+    ASSERT_TRUE(Running::eventually(
+        [] { return fs::exists(scratch() / "0") && fs::file_size(scratch() / "0") > 0; }));
     if (interrupts) job.signal(SIGINT);
     const Ended ended = job.wait();
     EXPECT_EQ(ended.code, interrupts ? 128 + SIGINT : 7);
@@ -178,11 +201,16 @@ TEST(Cli, PlanIsWithinFivePercentOfMeasuredModelState) {
   const json::value plan = json::parse(succeeds("plan --model llama-tiny -n 3 --json"));
   on_ranks(3, [&] {
     for (const json::value& row : plan.at("plans").as_array()) {
-      const std::string offload = text(row.at("offload") == "none" ? "" : R"("offload_optimizer": {"device": "cpu"},)",
-                                       row.at("offload") == "parameters" ? R"("offload_param": {"device": "cpu"},)" : "");
-      const Config config = config_of(row.at("stage").to_number<int>(),
-          text(R"("train_batch_size": 6, "gradient_accumulation_steps": 2, "bf16": {"enabled": )", row.at("precision") != "fp32", "},"), offload);
-      const auto model = models::as<models::LanguageModel>(models::from_config(models::ModelConfig::preset("llama-tiny"), {config}));
+      const std::string offload =
+          text(row.at("offload") == "none" ? "" : R"("offload_optimizer": {"device": "cpu"},)",
+               row.at("offload") == "parameters" ? R"("offload_param": {"device": "cpu"},)" : "");
+      const Config config = config_of(
+          row.at("stage").to_number<int>(),
+          text(R"("train_batch_size": 6, "gradient_accumulation_steps": 2, "bf16": {"enabled": )",
+               row.at("precision") != "fp32", "},"),
+          offload);
+      const auto model = models::as<models::LanguageModel>(
+          models::from_config(models::ModelConfig::preset("llama-tiny"), {config}));
       Engine engine(model, config);
       const Tensor tokens = torch::arange(4).view({1, 4});
       for (int micro = 0; micro < 4; ++micro) {
@@ -191,8 +219,12 @@ TEST(Cli, PlanIsWithinFivePercentOfMeasuredModelState) {
       }
       const EngineStats stats = engine.stats();
       const int64_t total = stats.weight_bytes + stats.gradient_bytes + stats.optimizer_bytes;
-      EXPECT_NEAR(row.at("host_bytes").as_int64(), stats.offloaded_bytes, 0.05 * stats.offloaded_bytes) << row;
-      EXPECT_NEAR(row.at("device_bytes").as_int64(), total - stats.offloaded_bytes, 0.05 * (total - stats.offloaded_bytes)) << row;
+      EXPECT_NEAR(row.at("host_bytes").as_int64(), stats.offloaded_bytes,
+                  0.05 * stats.offloaded_bytes)
+          << row;
+      EXPECT_NEAR(row.at("device_bytes").as_int64(), total - stats.offloaded_bytes,
+                  0.05 * (total - stats.offloaded_bytes))
+          << row;
     }
   });
 }

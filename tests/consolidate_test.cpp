@@ -1,6 +1,5 @@
 #include "formats/hugging_face.h"
 #include "formats/torch_file.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -8,7 +7,8 @@ namespace {
 
 StateDict read_like(const fs::path& path, const StateDict& like) {
   std::map<std::string, Tensor> found;
-  for (const StoredTensor& stored : fs::is_directory(path) ? read_model_folder(path) : read_weights_file(path)) {
+  for (const StoredTensor& stored :
+       fs::is_directory(path) ? read_model_folder(path) : read_weights_file(path)) {
     const Tensor values = torch::empty(stored.shape, stored.dtype);
     stored.read_into(values);
     found[stored.name] = values;
@@ -31,7 +31,8 @@ void expect_consolidation(Engine& engine, const nn::Module& model) {
     consolidate(scratch() / "run", scratch() / name, {.max_file_bytes = 100});
     const StateDict found = read_like(scratch() / name, expected);
     EXPECT_TRUE(same(found, expected)) << name;
-    for (const auto& item : found) EXPECT_TRUE(same(item.value().to(live[item.key()].scalar_type()), live[item.key()]));
+    for (const auto& item : found)
+      EXPECT_TRUE(same(item.value().to(live[item.key()].scalar_type()), live[item.key()]));
   }
 }
 
@@ -39,14 +40,19 @@ RANKS_TEST(Consolidate, EqualsTheStateDictWithAnUnusedLayerAndTwoGroups, 1, 2, 3
   const auto make = [] {
     nn::Sequential layers;
     for (int i = 0; i < 2 * world_size(); ++i) layers->push_back(nn::Linear(3, 3));
-    return bag([&](Bag& m) { m.register_module("layers", layers), m.register_module("unused", nn::Linear(4, 1)); });
+    return bag([&](Bag& m) {
+      m.register_module("layers", layers), m.register_module("unused", nn::Linear(4, 1));
+    });
   };
   for (const auto& row : combinations({4, 2, 2})) {
     SCOPED_TRACE(listing(row));
-    const Config config = config_of(row[0], (row[1] == 1 ? kSgd : kAdamW) + (row[2] == 1 ? R"("fp16": {"enabled": true, "initial_scale_power": 8},)" : ""));
+    const Config config = config_of(
+        row[0], (row[1] == 1 ? kSgd : kAdamW) +
+                    (row[2] == 1 ? R"("fp16": {"enabled": true, "initial_scale_power": 8},)" : ""));
     const auto model = build(make, config);
     std::vector<ParameterGroup> groups{{.weight_decay = 0.1}, {.weight_decay = 0}};
-    for (const Tensor& parameter : model->parameters()) groups[2 - parameter.dim()].parameters.push_back(parameter);
+    for (const Tensor& parameter : model->parameters())
+      groups[2 - parameter.dim()].parameters.push_back(parameter);
     Engine engine(model, config, {.groups = row[1] == 1 ? groups : std::vector<ParameterGroup>()});
     for (int step = 0; step < 2; ++step) {
       const Tensor x = data({2, 3}, rank()).to(model->parameters()[0].scalar_type());
@@ -64,8 +70,13 @@ RANKS_TEST(Consolidate, EqualsTheStateDictWithAnUnusedLayerAndTwoGroups, 1, 2, 3
 
 RANKS_TEST(Consolidate, TwoScalarsInFp16SavedEveryStep, 1, 2, 3, 4) {
   for (int stage = 0; stage <= 3; ++stage) {
-    const Config config = config_of(stage, kAdamW + R"("fp16": {"enabled": true, "initial_scale_power": 8},)");
-    const auto model = build([] { return bag([](Bag& m) { m.add("a", torch::ones({})), m.add("b", torch::zeros({})); }); }, config);
+    const Config config =
+        config_of(stage, kAdamW + R"("fp16": {"enabled": true, "initial_scale_power": 8},)");
+    const auto model = build(
+        [] {
+          return bag([](Bag& m) { m.add("a", torch::ones({})), m.add("b", torch::zeros({})); });
+        },
+        config);
     Engine engine(model, config);
     for (int step = 0; step < 3; ++step) {
       engine.backward(((*model)["a"] * (rank() + 1) + (*model)["b"]).square());
@@ -78,14 +89,17 @@ RANKS_TEST(Consolidate, TwoScalarsInFp16SavedEveryStep, 1, 2, 3, 4) {
 RANKS_TEST(Consolidate, PrimeSizesInThreeGroupsAreExact, 1, 2, 3, 4, 5, 6, 7) {
   const auto model = build([] {
     return bag([](Bag& m) {
-      for (const auto& shape : std::vector<std::vector<int64_t>>{{2}, {3}, {13, 7}, {2, 3, 5, 7}, {101}}) {
-        m.add(text("w", m.parameters().size()), torch::arange(static_cast<double>(element_count(shape))).view(shape).clone());
+      for (const auto& shape :
+           std::vector<std::vector<int64_t>>{{2}, {3}, {13, 7}, {2, 3, 5, 7}, {101}}) {
+        m.add(text("w", m.parameters().size()),
+              torch::arange(static_cast<double>(element_count(shape))).view(shape).clone());
       }
       m.add("frozen", torch::rand({5}), false);
       m.register_module("norm", nn::BatchNorm1d(3));
     });
   });
-  Engine engine(model, Config(), {.groups = {{{(*model)["w0"]}}, {{(*model)["w2"], (*model)["w3"]}}}});
+  Engine engine(model, Config(),
+                {.groups = {{{(*model)["w0"]}}, {{(*model)["w2"], (*model)["w3"]}}}});
   EXPECT_TRUE(same(engine.state_dict()["w3"].flatten(), torch::arange(210.0)));
   expect_consolidation(engine, *model);
 }
@@ -95,7 +109,8 @@ RANKS_TEST(Consolidate, ANestedFileHasTheUsersStateTiesAndTheChosenDtype, 2) {
   const auto net = build(make_net, config);
   Engine engine(net, config);
   train(engine, *net, 2);
-  engine.save_checkpoint(scratch() / "run", {.user_state = R"({"epoch": 7, "notes": [1.5, null, true, "é"]})"});
+  engine.save_checkpoint(scratch() / "run",
+                         {.user_state = R"({"epoch": 7, "notes": [1.5, null, true, "é"]})"});
   const StateDict live = whole(net);
   const fs::path file = scratch() / text(rank(), ".ckpt");
   consolidate(scratch() / "run", file, {.dtype = torch::kHalf, .nested = true});
@@ -103,8 +118,10 @@ RANKS_TEST(Consolidate, ANestedFileHasTheUsersStateTiesAndTheChosenDtype, 2) {
   const TorchFile opened(file);
   EXPECT_EQ(opened.member(opened.root(), "epoch").integer, 7);
   EXPECT_EQ(opened.member(opened.root(), "global_step").integer, 2);
-  EXPECT_ERROR(consolidate(scratch() / "run", scratch() / "a.safetensors", {.nested = true}), ".pt");
-  EXPECT_ERROR(consolidate(scratch() / "run", scratch() / "run/step-2/a.safetensors"), "inside the checkpoint");
+  EXPECT_ERROR(consolidate(scratch() / "run", scratch() / "a.safetensors", {.nested = true}),
+               ".pt");
+  EXPECT_ERROR(consolidate(scratch() / "run", scratch() / "run/step-2/a.safetensors"),
+               "inside the checkpoint");
 }
 
 TEST(Consolidate, StreamsInLittleMemoryAndReadsNoOptimizerState) {

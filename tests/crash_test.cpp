@@ -5,7 +5,6 @@
 #include <thread>
 
 #include "support/faults.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -27,7 +26,8 @@ struct Stamped {
   /// The number of the save that loads.
   int load() {
     const int number = std::stoi(engine.load_checkpoint(scratch() / "run").user_state);
-    for (const auto& item : engine.state_dict()) EXPECT_TRUE(same(item.value(), torch::full_like(item.value(), number)));
+    for (const auto& item : engine.state_dict())
+      EXPECT_TRUE(same(item.value(), torch::full_like(item.value(), number)));
     return number;
   }
 
@@ -45,7 +45,9 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
     const auto victim = static_cast<int>(random() % 2);
     const auto call = static_cast<int64_t>(1 + random() % 56);
     // Tags repeat, so most saves replace one, and often the latest.
-    const SaveOptions options{.tag = text(random() % 3), .keep_last = 1 + random() % 2, .asynchronous = random() % 4 == 0};
+    const SaveOptions options{.tag = text(random() % 3),
+                              .keep_last = 1 + random() % 2,
+                              .asynchronous = random() % 4 == 0};
     const auto ended = run_ranks(2, [&] {
       Stamped job;
       const int found = job.load();
@@ -55,7 +57,8 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
       Mesh().any(true);
       // As a launcher would, end the survivor at once, which is one more kill point.
       std::thread([file = text("/proc/", read_file(scratch() / "victim", 99), "/cwd")] {
-        for (std::error_code error; fs::exists(file, error);) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        for (std::error_code error; fs::exists(file, error);)
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
         std::_Exit(0);
       }).detach();
       if (rank() == victim) arm_fault(Fault::kKill, call);
@@ -63,7 +66,8 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
       job.engine.wait_for_checkpoint();
       std::_Exit(0);
     });
-    ASSERT_TRUE(fs::exists(scratch() / "found") && !fs::exists(scratch() / "lost")) << "trial " << trial << ended[0].output << ended[1].output;
+    ASSERT_TRUE(fs::exists(scratch() / "found") && !fs::exists(scratch() / "lost"))
+        << "trial " << trial << ended[0].output << ended[1].output;
     const int found = std::stoi(read_file(scratch() / "found", 99));
     fs::remove(scratch() / "found");
     ++outcomes[found == trial - 1 ? 1 : 0];
@@ -91,7 +95,9 @@ RANKS_TEST(Crash, AFullDiskFailsOnAllRanksAndKeepsACheckpoint, 2) {
     if (rank() == call % 2) arm_fault(Fault::kDiskFull, 1 + call / 2);
     const std::string error = error_of([&] { job.save(call, {.tag = "only"}); });
     arm_fault(Fault::kDiskFull, 0);
-    EXPECT_EQ(Mesh().any(!error.empty()), has_all(error, {"No space left", text("rank ", call % 2)})) << error;
+    EXPECT_EQ(Mesh().any(!error.empty()),
+              has_all(error, {"No space left", text("rank ", call % 2)}))
+        << error;
     const int found = job.load();
     EXPECT_TRUE(found == call || (found == last && !error.empty()));
     failures += found == call ? 0 : 1;
@@ -127,8 +133,10 @@ RANKS_TEST(Crash, DamageToAnyFileIsNamedOnAllRanksAndChangesNothing, 3) {
   std::mt19937 random(2);
   for (const fs::path& file : files) {
     const std::string original = read_file(file, 1 << 20);
-    std::vector<std::optional<std::string>> damaged{std::nullopt, original.substr(0, original.size() - 2)};
-    for (const size_t at : {random() % original.size(), original.size() - 1}) (*damaged.emplace_back(original))[at] ^= 4;
+    std::vector<std::optional<std::string>> damaged{std::nullopt,
+                                                    original.substr(0, original.size() - 2)};
+    for (const size_t at : {random() % original.size(), original.size() - 1})
+      (*damaged.emplace_back(original))[at] ^= 4;
     const std::string swapped = read_file(older / file.filename(), 1 << 20);
     if (swapped != original && file.extension() != ".json") damaged.emplace_back(swapped);
     for (const auto& bytes : damaged) {

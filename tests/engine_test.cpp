@@ -1,13 +1,13 @@
 #include "engine/state.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
 
 const std::vector<std::string> kOffloads{"", R"("offload_optimizer": {"device": "cpu"},)",
-                                         R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)"};
-const std::string kTwoMicroBatches = R"("train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2,)";
+                                         kOffload};
+const std::string kTwoMicroBatches =
+    R"("train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2,)";
 
 RANKS_TEST(Engine, StageThreeMatchesPlainLibTorchAfterTenSteps, 1, 2, 3, 4) {
   expect_twin(make_net, net_loss, config_of(3, kAdamW), {.steps = 10});
@@ -23,17 +23,21 @@ TEST(Engine, EveryStagePrecisionOffloadAndOptimizerMatchesTheTwin) {
       {"", torch::kFloat},
       {R"("bf16": {"enabled": true},)", torch::kBFloat16},
       {R"("fp16": {"enabled": true, "initial_scale_power": 8},)", torch::kHalf},
-      {R"("fp16": {"enabled": true, "loss_scale": 128}, "communication_data_type": "fp32",)", torch::kHalf},
-      {R"("bf16": {"enabled": true}, "zeroshard": {"master_weights": false},)", torch::kBFloat16, false}};
+      {R"("fp16": {"enabled": true, "loss_scale": 128}, "communication_data_type": "fp32",)",
+       torch::kHalf},
+      {R"("bf16": {"enabled": true}, "zeroshard": {"master_weights": false},)", torch::kBFloat16,
+       false}};
   const auto rows = combinations({4, 4, 5, 3, 2, 2});
   for (int size = 1; size <= 4; ++size) {
     on_ranks(size, [&] {
       for (const auto& row : rows) {
         if (row[0] + 1 != size) continue;
         const auto& [keys, dtype, masters] = precisions[row[2]];
-        const std::string rest = keys + (row[4] == 1 ? kSgd : kAdamW) + (row[5] == 1 ? kTwoMicroBatches : "");
+        const std::string rest =
+            keys + (row[4] == 1 ? kSgd : kAdamW) + (row[5] == 1 ? kTwoMicroBatches : "");
         SCOPED_TRACE(text("stage ", row[1], " ", rest, kOffloads[row[3]]));
-        expect_twin(make_net, net_loss, config_of(row[1], rest, kOffloads[row[3]]), {.sgd = row[4] == 1, .dtype = dtype, .masters = masters});
+        expect_twin(make_net, net_loss, config_of(row[1], rest, kOffloads[row[3]]),
+                    {.sgd = row[4] == 1, .dtype = dtype, .masters = masters});
       }
     });
   }
@@ -43,13 +47,15 @@ struct Stock : nn::Module {
   Tensor loss(Turn turn) {
     Tensor x = norm(conv(data({4, 3, 9}, turn.seed()))).permute({2, 0, 1});
     x = encoder(std::get<0>(lstm(x)));
-    return wide(std::get<0>(attention(x, x, x))).sin().mean() + attention->in_proj_weight.square().mean();
+    return wide(std::get<0>(attention(x, x, x))).sin().mean() +
+           attention->in_proj_weight.square().mean();
   }
   nn::Conv1d conv = register_module("conv", nn::Conv1d(nn::Conv1dOptions(3, 7, 3).bias(false)));
   nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(7));
   nn::LSTM lstm = register_module("lstm", nn::LSTM(7, 6));
-  nn::TransformerEncoder encoder = register_module("encoder", nn::TransformerEncoder(nn::TransformerEncoderOptions(
-      nn::TransformerEncoderLayerOptions(6, 2).dim_feedforward(11).dropout(0), 2)));
+  nn::TransformerEncoder encoder = register_module(
+      "encoder", nn::TransformerEncoder(nn::TransformerEncoderOptions(
+                     nn::TransformerEncoderLayerOptions(6, 2).dim_feedforward(11).dropout(0), 2)));
   nn::MultiheadAttention attention = register_module("attention", nn::MultiheadAttention(6, 3));
   // Large enough to be gathered and reduced on its own.
   nn::Linear wide = register_module("wide", nn::Linear(6, 40001));
@@ -57,12 +63,14 @@ struct Stock : nn::Module {
 
 RANKS_TEST(Engine, StockModulesAndWeightsUsedDirectlyMatchTheTwin, 3) {
   for (int stage = 0; stage <= 3; ++stage) {
-    expect_twin([] { return std::make_shared<Stock>(); }, std::mem_fn(&Stock::loss), config_of(stage, kSgd + kTwoMicroBatches), {.sgd = true});
+    expect_twin([] { return std::make_shared<Stock>(); }, std::mem_fn(&Stock::loss),
+                config_of(stage, kSgd + kTwoMicroBatches), {.sgd = true});
   }
 }
 
 RANKS_TEST(Engine, TuningKeysDoNotChangeTheResult, 3) {
-  for (const char* keys : {R"("overlap_comm": false,)", R"("reduce_bucket_size": 1, "stage3_prefetch_bucket_size": 1,)",
+  for (const char* keys : {R"("overlap_comm": false,)",
+                           R"("reduce_bucket_size": 1, "stage3_prefetch_bucket_size": 1,)",
                            R"("reduce_bucket_size": 5e8, "stage3_prefetch_bucket_size": 5e7,)",
                            R"("stage3_param_persistence_threshold": 60,)"}) {
     expect_twin(make_net, net_loss, config_of(3, kAdamW, keys));
@@ -80,10 +88,12 @@ RANKS_TEST(Engine, APlainModelTakesRankZerosWeightsAndBuffers, 3) {
     const auto net = make(rank());
     testing::internal::CaptureStderr();
     Engine engine(net, config_of(stage, kAdamW));
-    EXPECT_EQ(has_all(testing::internal::GetCapturedStderr(), {"outside zs::ZeroInit"}), stage == 3 && rank() == 0);
+    EXPECT_EQ(has_all(testing::internal::GetCapturedStderr(), {"outside zs::ZeroInit"}),
+              stage == 3 && rank() == 0);
     EXPECT_TRUE(same(whole(net), whole(make(0))));
     EXPECT_EQ(has_data(net->up->weight), stage < 3);
-    expect_same_training(engine, *net, *make(0), [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {});
+    expect_same_training(engine, *net, *make(0),
+                         [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {});
   }
 }
 
@@ -92,9 +102,16 @@ RANKS_TEST(Engine, MemoryAndTrafficFollowZerosFormulae, 2, 4) {
   const double ranks = world_size();
   for (const bool mixed : {false, true}) {
     for (int stage = 0; stage <= 3; ++stage) {
-      const Config config = config_of(stage, kTwoMicroBatches + (mixed ? R"("bf16": {"enabled": true},)" : ""),
-                                      R"("stage3_prefetch_bucket_size": 0,)");
-      const auto model = build([] { return bag([](Bag& m) { for (int i = 0; i < 8; ++i) m.add(text("w", i), torch::eye(512)); }); }, config);
+      const Config config =
+          config_of(stage, kTwoMicroBatches + (mixed ? R"("bf16": {"enabled": true},)" : ""),
+                    R"("stage3_prefetch_bucket_size": 0,)");
+      const auto model = build(
+          [] {
+            return bag([](Bag& m) {
+              for (int i = 0; i < 8; ++i) m.add(text("w", i), torch::eye(512));
+            });
+          },
+          config);
       Engine engine(model, config);
       const auto backward = [&] {
         Tensor x = data({1, 512}, 0).to(model->parameters()[0].scalar_type()).requires_grad_();
@@ -122,7 +139,11 @@ RANKS_TEST(Engine, MemoryAndTrafficFollowZerosFormulae, 2, 4) {
 }
 
 RANKS_TEST(Engine, PrefetchIsLearnedAndPacksSmallNeighbours, 2) {
-  const auto model = build([] { return bag([](Bag& m) { for (int i = 0; i < 200; ++i) m.add(text("w", i), torch::ones({9})); }); });
+  const auto model = build([] {
+    return bag([](Bag& m) {
+      for (int i = 0; i < 200; ++i) m.add(text("w", i), torch::ones({9}));
+    });
+  });
   Engine engine(model, Config());
   std::vector<int64_t> counts;
   for (int step = 0; step < 3; ++step) {
@@ -159,23 +180,38 @@ RANKS_TEST(Engine, OptimizerVariantsMatchLibTorchs, 3) {
   using namespace torch::optim;  // NOLINT(google-build-using-namespace)
   const auto expect = [](const std::string& json, const auto& make) {
     SCOPED_TRACE(json);
-    expect_twin(make_net, net_loss, config_of(2, R"("gradient_clipping": 0, "optimizer": )" + json + ","), {.clipping = 0, .optimizer = make});
+    expect_twin(make_net, net_loss,
+                config_of(2, R"("gradient_clipping": 0, "optimizer": )" + json + ","),
+                {.clipping = 0, .optimizer = make});
   };
-  expect(R"({"type": "adam", "params": {"lr": 0.01, "eps": 1e-6, "betas": [0.8, 0.9], "weight_decay": 0.1}})",
-         [](const auto& p) { return std::make_unique<AdamW>(p, AdamWOptions(0.01).eps(1e-6).betas({0.8, 0.9}).weight_decay(0.1)); });
-  expect(R"({"type": "Adam", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1, "adam_w_mode": false}})",
-         [](const auto& p) { return std::make_unique<Adam>(p, AdamOptions(0.01).eps(1e-6).weight_decay(0.1)); });
-  expect(R"({"type": "SGD", "params": {"lr": 0.1}})", [](const auto& p) { return std::make_unique<SGD>(p, 0.1); });
+  expect(
+      R"({"type": "adam", "params": {"lr": 0.01, "eps": 1e-6, "betas": [0.8, 0.9], "weight_decay": 0.1}})",
+      [](const auto& p) {
+        return std::make_unique<AdamW>(
+            p, AdamWOptions(0.01).eps(1e-6).betas({0.8, 0.9}).weight_decay(0.1));
+      });
+  expect(
+      R"({"type": "Adam", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1, "adam_w_mode": false}})",
+      [](const auto& p) {
+        return std::make_unique<Adam>(p, AdamOptions(0.01).eps(1e-6).weight_decay(0.1));
+      });
+  expect(R"({"type": "SGD", "params": {"lr": 0.1}})",
+         [](const auto& p) { return std::make_unique<SGD>(p, 0.1); });
   expect(R"({"type": "SGD", "params": {"lr": 0.1, "momentum": 0.8, "dampening": 0.3}})",
-         [](const auto& p) { return std::make_unique<SGD>(p, SGDOptions(0.1).momentum(0.8).dampening(0.3)); });
+         [](const auto& p) {
+           return std::make_unique<SGD>(p, SGDOptions(0.1).momentum(0.8).dampening(0.3));
+         });
   expect(R"({"type": "SGD", "params": {"lr": 0.1, "momentum": 0.8, "nesterov": true}})",
-         [](const auto& p) { return std::make_unique<SGD>(p, SGDOptions(0.1).momentum(0.8).nesterov(true)); });
+         [](const auto& p) {
+           return std::make_unique<SGD>(p, SGDOptions(0.1).momentum(0.8).nesterov(true));
+         });
 }
 
 RANKS_TEST(Engine, AnyElementWiseOptimizerPlugsIn, 1, 3) {
   using torch::optim::RMSprop;
   const auto rms = [](const std::vector<Tensor>& p) {
-    return std::make_unique<RMSprop>(p, torch::optim::RMSpropOptions(0.001).eps(1e-4).momentum(0.5));
+    return std::make_unique<RMSprop>(p,
+                                     torch::optim::RMSpropOptions(0.001).eps(1e-4).momentum(0.5));
   };
   for (const std::string& offload : kOffloads) {
     expect_twin(make_net, net_loss, config_of(3, "", offload), {.optimizer = rms},
@@ -185,21 +221,28 @@ RANKS_TEST(Engine, AnyElementWiseOptimizerPlugsIn, 1, 3) {
 
 RANKS_TEST(Engine, GroupsHaveTheirOwnRatesAndDecay, 3) {
   const auto net = build(make_net);
-  EXPECT_ERROR(Engine(net, Config(), {.groups = {{{net->gain}}, {{net->gain}}}}), "gain", "two parameter groups");
+  EXPECT_ERROR(Engine(net, Config(), {.groups = {{{net->gain}}, {{net->gain}}}}), "gain",
+               "two parameter groups");
   EXPECT_ERROR(Engine(net, Config(), {.groups = {{{torch::ones({2})}}}}), "not a parameter");
   Engine engine(net, config_of(3, kAdamW), {.groups = {{{net->gain}, 0.05, 0.0}}});
   const auto grouped = [](const std::vector<Tensor>& p) {
     using torch::optim::AdamWOptions;
-    auto optimizer = std::make_unique<torch::optim::AdamW>(std::vector(p.begin() + 1, p.end()), AdamWOptions(0.01).eps(1e-6).weight_decay(0.1));
-    optimizer->add_param_group({{p[0]}, std::make_unique<AdamWOptions>(AdamWOptions(0.05).eps(1e-6).weight_decay(0))});
+    auto optimizer = std::make_unique<torch::optim::AdamW>(
+        std::vector(p.begin() + 1, p.end()), AdamWOptions(0.01).eps(1e-6).weight_decay(0.1));
+    optimizer->add_param_group(
+        {{p[0]}, std::make_unique<AdamWOptions>(AdamWOptions(0.05).eps(1e-6).weight_decay(0))});
     return optimizer;
   };
-  expect_same_training(engine, *net, *make_net(), [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {.optimizer = grouped});
+  expect_same_training(engine, *net, *make_net(),
+                       [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); },
+                       {.optimizer = grouped});
 }
 
 std::vector<double> rates(const std::string& scheduler, const EngineOptions& options = {}) {
   const auto net = build(make_net);
-  Engine engine(net, config_of(3, R"("optimizer": {"type": "SGD", "params": {"lr": 0.1}},)" + scheduler), options);
+  Engine engine(net,
+                config_of(3, R"("optimizer": {"type": "SGD", "params": {"lr": 0.1}},)" + scheduler),
+                options);
   std::vector<double> seen;
   for (int step = 0; step < 8; ++step) {
     engine.backward(net->loss({}));
@@ -209,22 +252,32 @@ std::vector<double> rates(const std::string& scheduler, const EngineOptions& opt
 }
 
 RANKS_TEST(Engine, SchedulesFollowDeepSpeeds, 1) {
-  const auto near = [](const std::vector<double>& expected) { return testing::Pointwise(testing::DoubleNear(1e-6), expected); };
-  const auto of = [](const char* type, const char* params) {
-    return rates(text(R"("scheduler": {"type": ")", type, R"(", "params": {"warmup_num_steps": 4, )", params, "}},"));
+  const auto near = [](const std::vector<double>& expected) {
+    return testing::Pointwise(testing::DoubleNear(1e-6), expected);
   };
-  EXPECT_THAT(of("WarmupLR", ""), near({0, 0, 0.05, 0.1 * std::log(3) / std::log(4), 0.1, 0.1, 0.1, 0.1}));
-  EXPECT_THAT(of("WarmupDecayLR", R"("warmup_type": "linear", "total_num_steps": 6, "warmup_min_lr": 0.2, "warmup_max_lr": 0.6)"),
-              near({0.2, 0.2, 0.3, 0.4, 0.5, 0.6, 0.4, 0.2}));
-  EXPECT_THAT(of("WarmupCosineLR", R"("warmup_type": "linear", "total_num_steps": 6, "warmup_min_ratio": 0.2, "cos_min_ratio": 0.1)"),
-              near({0, 0.02, 0.04, 0.06, 0.08, 0.055, 0.01, 0.01}));
-  EXPECT_THAT(rates("", {.schedule = [](int64_t updates) { return updates < 2 ? 1 : 0.5; }}), near({0.1, 0.1, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05}));
+  const auto of = [](const char* type, const char* params) {
+    return rates(text(R"("scheduler": {"type": ")", type,
+                      R"(", "params": {"warmup_num_steps": 4, )", params, "}},"));
+  };
+  EXPECT_THAT(of("WarmupLR", ""),
+              near({0, 0, 0.05, 0.1 * std::log(3) / std::log(4), 0.1, 0.1, 0.1, 0.1}));
+  EXPECT_THAT(
+      of("WarmupDecayLR",
+         R"("warmup_type": "linear", "total_num_steps": 6, "warmup_min_lr": 0.2, "warmup_max_lr": 0.6)"),
+      near({0.2, 0.2, 0.3, 0.4, 0.5, 0.6, 0.4, 0.2}));
+  EXPECT_THAT(
+      of("WarmupCosineLR",
+         R"("warmup_type": "linear", "total_num_steps": 6, "warmup_min_ratio": 0.2, "cos_min_ratio": 0.1)"),
+      near({0, 0.02, 0.04, 0.06, 0.08, 0.055, 0.01, 0.01}));
+  EXPECT_THAT(rates("", {.schedule = [](int64_t updates) { return updates < 2 ? 1 : 0.5; }}),
+              near({0.1, 0.1, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05}));
 }
 
 RANKS_TEST(Engine, WholeGradientsAndOptimizerStateCanBeRead, 3) {
   for (int stage = 0; stage <= 3; ++stage) {
     const auto model = build([] { return bag([](Bag& m) { m.add("w", torch::zeros({5, 7})); }); });
-    Engine engine(model, config_of(stage, kTwoMicroBatches + R"("gradient_clipping": 0,)", kOffloads[stage % 2]));
+    Engine engine(model, config_of(stage, kTwoMicroBatches + R"("gradient_clipping": 0,)",
+                                   kOffloads[stage % 2]));
     const Tensor mean = (data({5, 7}, 0) + data({5, 7}, 1) + data({5, 7}, 2)) / 3;
     for (const double part : {0.5, 1.0}) {
       engine.backward(((*model)["w"] * data({5, 7}, rank())).sum());
@@ -248,11 +301,13 @@ RANKS_TEST(Engine, PinnedParametersAndBuffersKeepTheirPrecision, 2) {
       m.register_module("norm", nn::BatchNorm1d(3));
     });
   };
-  const Config config = config_of(3, R"("bf16": {"enabled": true}, "optimizer": {"type": "SGD", "params": {"lr": 1e-4}},)");
+  const Config config = config_of(
+      3, R"("bf16": {"enabled": true}, "optimizer": {"type": "SGD", "params": {"lr": 1e-4}},)");
   const auto model = build(make, config);
   Engine engine(model, config, {.fp32_parameters = {(*model)["pinned"]}});
   EXPECT_TRUE(same(model->buffers()[0], torch::arange(4096.0)));
-  const Tensor normed = model->children()[0]->as<nn::BatchNorm1d>()->forward(data({4, 3}, 0).to(torch::kBFloat16) * (*model)["narrow"]);
+  const Tensor normed = model->children()[0]->as<nn::BatchNorm1d>()->forward(
+      data({4, 3}, 0).to(torch::kBFloat16) * (*model)["narrow"]);
   engine.backward(((*model)["pinned"] * 0.5).sum() + normed.mean());
   engine.step();
   EXPECT_TRUE(close((*model)["pinned"], torch::full({3}, 1 - 0.5e-4), 1e-5));
@@ -260,7 +315,8 @@ RANKS_TEST(Engine, PinnedParametersAndBuffersKeepTheirPrecision, 2) {
   EXPECT_EQ((*model)["narrow"].scalar_type(), torch::kBFloat16);
 
   const auto cast = build(make);
-  const Engine casting(cast, config_of(3, R"("bf16": {"enabled": true}, "zeroshard": {"buffer_dtype": "bf16"},)"));
+  const Engine casting(
+      cast, config_of(3, R"("bf16": {"enabled": true}, "zeroshard": {"buffer_dtype": "bf16"},)"));
   EXPECT_EQ(cast->buffers()[0].scalar_type(), torch::kBFloat16);
 }
 

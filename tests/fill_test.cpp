@@ -1,6 +1,6 @@
 #include "kernels/fill.h"
-#include "kernels/scalar_lanes.h"
 
+#include "kernels/scalar_lanes.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -20,9 +20,12 @@ double average(const Tensor& x) { return x.to(torch::kDouble).mean().item<double
 TEST(Fill, IsPhilox) {
   using Generator = Philox<ScalarLanes>;
   const auto zeros = Generator::words({0, 0, 0, 0}, 0);
-  EXPECT_THAT((std::array{zeros.a, zeros.b, zeros.c, zeros.d}), testing::ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
-  const auto pi = Generator::words({0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}, 0x299f31d0a4093822);
-  EXPECT_THAT((std::array{pi.a, pi.b, pi.c, pi.d}), testing::ElementsAre(0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1));
+  EXPECT_THAT((std::array{zeros.a, zeros.b, zeros.c, zeros.d}),
+              testing::ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
+  const auto pi =
+      Generator::words({0x243f6a88, 0x85a308d3, 0x13198a2e, 0x03707344}, 0x299f31d0a4093822);
+  EXPECT_THAT((std::array{pi.a, pi.b, pi.c, pi.d}),
+              testing::ElementsAre(0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1));
 }
 
 TEST(Fill, RadiusIsAccurateOverTheWholeRange) {
@@ -82,12 +85,15 @@ RANKS_TEST(Fill, UniformIsFlatAndHalfOpen, 1) {
   EXPECT_LT(x.max().item<float>(), 1);
   const Tensor counts = torch::bincount((x * 256).to(torch::kLong)).to(torch::kDouble);
   const double expected = kCount / 256.0;
-  EXPECT_NEAR(((counts - expected).square() / expected).sum().item<double>(), 255, 5 * std::sqrt(2 * 255));
+  EXPECT_NEAR(((counts - expected).square() / expected).sum().item<double>(), 255,
+              5 * std::sqrt(2 * 255));
 }
 
 RANKS_TEST(Fill, TensorsAndShardsAreIndependent, 2) {
-  const auto pair = build([] { return nn::Sequential(nn::Embedding(1000, 1000), nn::Embedding(1000, 1000)); });
-  const Tensor shards = torch::cat({whole(pair->parameters()[0]), whole(pair->parameters()[1])}).view({4, -1});
+  const auto pair =
+      build([] { return nn::Sequential(nn::Embedding(1000, 1000), nn::Embedding(1000, 1000)); });
+  const Tensor shards =
+      torch::cat({whole(pair->parameters()[0]), whole(pair->parameters()[1])}).view({4, -1});
   EXPECT_TRUE(close(torch::corrcoef(shards), torch::eye(4), 5 / std::sqrt(5e5)));
 }
 

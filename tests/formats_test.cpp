@@ -3,7 +3,6 @@
 #include "checkpoint/manifest.h"
 #include "formats/hugging_face.h"
 #include "formats/pickle.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -19,16 +18,21 @@ RANKS_TEST(Formats, TruncatedFilesAndLfsPointersSaySo, 1) {
   for (const std::string name : {"w.safetensors", "w.bin"}) {
     const std::string bytes = read_file(saved_net(name), 1 << 20);
     for (const size_t length : {size_t{0}, size_t{20}, bytes.size() / 2, bytes.size() - 1}) {
-      EXPECT_ERROR(load_weights(make_net(), write(name, bytes.substr(0, length))), name, "truncated");
+      EXPECT_ERROR(load_weights(make_net(), write(name, bytes.substr(0, length))), name,
+                   "truncated");
     }
-    EXPECT_ERROR(load_weights(make_net(), write(name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\n")), name, "git lfs pull");
+    EXPECT_ERROR(
+        load_weights(make_net(),
+                     write(name, "version https://git-lfs.github.com/spec/v1\noid sha256:0\n")),
+        name, "git lfs pull");
   }
 }
 
 RANKS_TEST(Formats, AnIndexCannotPointOutOfItsFolder, 1) {
   saved_net("w.safetensors");
   write("folder/model.safetensors.index.json", R"({"weight_map": {"gain": "../w.safetensors"}})");
-  EXPECT_ERROR(load_weights(make_net(), scratch() / "folder"), "index.json", "not a plain file name");
+  EXPECT_ERROR(load_weights(make_net(), scratch() / "folder"), "index.json",
+               "not a plain file name");
 }
 
 RANKS_TEST(Formats, SavingAgainRemovesFilesThatWouldShadowTheNewOnes, 1) {
@@ -43,7 +47,10 @@ RANKS_TEST(Formats, SavingAgainRemovesFilesThatWouldShadowTheNewOnes, 1) {
 RANKS_TEST(Formats, APickleExecutesNothingAndHasLimits, 1) {
   const std::string marker = scratch() / "ran";
   const std::string command = "touch '" + marker + "'";
-  const std::string bytes = text("\x80\x02" "cos\nsystem\nU", static_cast<char>(command.size()), command, "\x85R.");
+  const std::string bytes = text(
+      "\x80\x02"
+      "cos\nsystem\nU",
+      static_cast<char>(command.size()), command, "\x85R.");
   EXPECT_EQ(Pickle(bytes, "it").root().text, "os.system");
   EXPECT_FALSE(fs::exists(marker));
   EXPECT_ERROR(Pickle(std::string(Pickle::kMostNodes + 1, 'N'), "it"), "limit");
@@ -58,7 +65,8 @@ RANKS_TEST(Formats, DamagedFilesLoadOrGiveOurError, 1) {
     int refused = 0;
     for (int trial = 0; trial < 1500; ++trial) {
       std::string damaged = original;
-      for (int i = 0; i <= trial % 3; ++i) damaged[random() % damaged.size()] = static_cast<char>(random());
+      for (int i = 0; i <= trial % 3; ++i)
+        damaged[random() % damaged.size()] = static_cast<char>(random());
       try {
         for (const StoredTensor& tensor : read_weights_file(write(name, damaged))) {
           tensor.read_into(torch::empty({std::min<int64_t>(tensor.numel(), 1000)}, tensor.dtype));
@@ -72,8 +80,10 @@ RANKS_TEST(Formats, DamagedFilesLoadOrGiveOurError, 1) {
 }
 
 TEST(Formats, AManifestRoundTripsAndRefusesANewerVersion) {
-  const Manifest manifest{.sequence = 4, .user_state = json::object{{"checksum", "mine"}, {"rate", 0.1}},
-                          .tensors = {{.name = "w", .shape = {2, 3}, .chunk = 3, .aliases = {"v"}}}};
+  const Manifest manifest{
+      .sequence = 4,
+      .user_state = json::object{{"checksum", "mine"}, {"rate", 0.1}},
+      .tensors = {{.name = "w", .shape = {2, 3}, .chunk = 3, .aliases = {"v"}}}};
   std::string encoded = manifest.encode();
   EXPECT_EQ(Manifest::parse(encoded, "it").encode(), encoded);
   encoded.replace(encoded.find("\"version\": 1"), 12, "\"version\": 2");

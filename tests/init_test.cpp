@@ -1,5 +1,4 @@
 #include "paging/page.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -11,8 +10,9 @@ std::shared_ptr<nn::Module> stock_modules() {
     m.register_module("conv", nn::Conv1d(3, 7, 5));
     m.register_module("norm", nn::BatchNorm1d(7));
     m.register_module("lstm", nn::LSTM(5, 3));
-    m.register_module("encoder", nn::TransformerEncoder(nn::TransformerEncoderOptions(
-        nn::TransformerEncoderLayerOptions(6, 2).dim_feedforward(3001), 2)));
+    m.register_module("encoder",
+                      nn::TransformerEncoder(nn::TransformerEncoderOptions(
+                          nn::TransformerEncoderLayerOptions(6, 2).dim_feedforward(3001), 2)));
     m.add("scalar", torch::randn({}));
     m.add("nothing", torch::empty({0, 8}));
   });
@@ -35,7 +35,8 @@ RANKS_TEST(Init, AParameterKeepsItsShapeAndHasAnIdAndARange, 1, 3) {
   EXPECT_TRUE(agreed(torch::tensor(weight.id)));
   EXPECT_FALSE(Page::of(layer->weight)->shard.defined());
   EXPECT_NEAR(Mesh().mean(torch::tensor(weight.numel)).item<double>() * world_size(), 91, 1e-4);
-  EXPECT_TRUE(same(local_shard(layer->weight), whole(layer->weight).flatten().narrow(0, weight.offset, weight.numel)));
+  EXPECT_TRUE(same(local_shard(layer->weight),
+                   whole(layer->weight).flatten().narrow(0, weight.offset, weight.numel)));
   EXPECT_FALSE(info(torch::ones({3})));
   EXPECT_ERROR(local_shard(torch::ones({3})), "ordinary");
 }
@@ -50,7 +51,8 @@ RANKS_TEST(Init, ParametersAreBornInTheConfiguredDtypeAndBuffersAreNot, 2) {
   const auto narrow = build(make, config_of(3, R"("bf16": {"enabled": true},)"));
   EXPECT_EQ((*narrow)["layer.weight"].scalar_type(), torch::kBFloat16);
   EXPECT_EQ(local_shard((*narrow)["layer.weight"]).nbytes(), 100 * 200);
-  EXPECT_TRUE(same(whole((*narrow)["layer.weight"]), whole((*build(make))["layer.weight"]).to(torch::kBFloat16)));
+  EXPECT_TRUE(same(whole((*narrow)["layer.weight"]),
+                   whole((*build(make))["layer.weight"]).to(torch::kBFloat16)));
   EXPECT_TRUE(same(narrow->buffers()[0], make()->buffers()[0]));
 }
 
@@ -86,7 +88,8 @@ RANKS_TEST(Init, AnInitializerThatNeedsTheWholeMatrixHoldsOneAtATime, 2) {
   const auto make = [](int count) {
     return build([=] {
       return bag([=](Bag& m) {
-        for (int i = 0; i < count; ++i) nn::init::orthogonal_(m.add(text("w", i), torch::empty({65536, 16})));
+        for (int i = 0; i < count; ++i)
+          nn::init::orthogonal_(m.add(text("w", i), torch::empty({65536, 16})));
       });
     });
   };
@@ -130,7 +133,8 @@ RANKS_TEST(Init, AParentsInitializerTakesEffectInsideTheScopeOrAfterIt, 1, 3) {
 
 RANKS_TEST(Init, OnlyThePaddingRowIsZeroAndItStaysSo, 3) {
   for (const int64_t row : {0, 3, 7, 10}) {
-    const auto table = build([=] { return nn::Embedding(nn::EmbeddingOptions(11, 5).padding_idx(row)); });
+    const auto table =
+        build([=] { return nn::Embedding(nn::EmbeddingOptions(11, 5).padding_idx(row)); });
     Engine engine(table, config_of(3, kAdamW));
     for (int step = 0; step <= 3; ++step) {
       EXPECT_TRUE(same((whole(table->weight) == 0).sum(1), (torch::arange(11) == row) * 5)) << row;
@@ -144,7 +148,9 @@ RANKS_TEST(Init, StockInitializersSeeLogicalSizes, 1, 3) {
   const StateDict values = expect_reference_values([] {
     return bag([](Bag& m) {
       for (const auto& shape : {std::vector<int64_t>{7, 13}, {5, 3, 3, 3}}) {
-        const auto fresh = [&](const char* name) { return m.add(text(name, shape.size()), torch::empty(shape)); };
+        const auto fresh = [&](const char* name) {
+          return m.add(text(name, shape.size()), torch::empty(shape));
+        };
         nn::init::xavier_uniform_(fresh("xavier"));
         nn::init::kaiming_normal_(fresh("kaiming"));
         nn::init::orthogonal_(fresh("orthogonal"));
@@ -162,13 +168,20 @@ RANKS_TEST(Init, StockInitializersSeeLogicalSizes, 1, 3) {
 }
 
 RANKS_TEST(Init, TruncatedNormalGivesFourDifferentShardsUnderOffload, 2) {
-  const auto model = build([] {
-    return bag([](Bag& m) {
-      for (const char* name : {"a", "b"}) {
-        m.add(name, torch::empty({100, 100})).detach().uniform_(-0.9545, 0.9545).erfinv_().mul_(std::sqrt(2)).clamp_(-2, 2);
-      }
-    });
-  }, config_of(3, "", R"("offload_param": {"device": "cpu"},)"));
+  const auto model = build(
+      [] {
+        return bag([](Bag& m) {
+          for (const char* name : {"a", "b"}) {
+            m.add(name, torch::empty({100, 100}))
+                .detach()
+                .uniform_(-0.9545, 0.9545)
+                .erfinv_()
+                .mul_(std::sqrt(2))
+                .clamp_(-2, 2);
+          }
+        });
+      },
+      config_of(3, "", R"("offload_param": {"device": "cpu"},)"));
   EXPECT_TRUE(local_shard((*model)["a"]).is_cpu());
   const Tensor shards = torch::cat({whole((*model)["a"]), whole((*model)["b"])}).view({4, -1});
   EXPECT_TRUE(close(torch::corrcoef(shards), torch::eye(4), 0.08));
@@ -203,7 +216,8 @@ RANKS_TEST(Init, FrozenAndPlainParametersAreAdoptedByShard, 3) {
     });
   });
   shard(model);
-  for (const Tensor& parameter : model->parameters()) EXPECT_LT(info(parameter).value().numel, parameter.numel());
+  for (const Tensor& parameter : model->parameters())
+    EXPECT_LT(info(parameter).value().numel, parameter.numel());
   EXPECT_EQ(whole((*model)["joined"]).sum().item<int>(), 9);
 }
 

@@ -1,6 +1,6 @@
-#include <random>
-
 #include "base/ranges.h"
+
+#include <random>
 
 #include "support/twin.h"
 
@@ -8,7 +8,9 @@ namespace zeroshard::test {
 namespace {
 
 struct Draws {
-  int64_t operator()(int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random); }
+  int64_t operator()(int64_t least, int64_t most) {
+    return std::uniform_int_distribution(least, most)(random);
+  }
   Shape shape(int64_t smallest) {
     Shape sizes((*this)(0, 4));
     for (int64_t& size : sizes) size = (*this)(smallest, 7);
@@ -61,7 +63,8 @@ RANKS_TEST(Ranges, RegionsMatchWhatAViewWrites, 1) {
   for (int trial = 0; trial < 1000; ++trial) {
     const Tensor base = torch::zeros(draw.shape(1));
     Tensor view = base;
-    for (int64_t d = 0; d < base.dim(); ++d) view = view.slice(d, draw(0, 2), draw(3, 7), draw(1, 3));
+    for (int64_t d = 0; d < base.dim(); ++d)
+      view = view.slice(d, draw(0, 2), draw(3, 7), draw(1, 3));
     if (base.dim() > 1) view = view.transpose(0, draw(0, base.dim() - 1));
     view.fill_(1);
     const Region region(view.storage_offset(), view.sizes(), view.strides());

@@ -5,12 +5,16 @@ namespace {
 
 struct Adapted : nn::Module {
   Adapted() {
-    for (const Tensor& frozen : {norm->weight, norm->bias, base->weight, base->bias}) frozen.set_requires_grad(false);
+    for (const Tensor& frozen : {norm->weight, norm->bias, base->weight, base->bias})
+      frozen.set_requires_grad(false);
   }
   Tensor block(const Tensor& input, bool nested) {
     const Tensor x = norm(input);
-    const auto adapter = [this](const Tensor& given) { return torch::dropout(given, 0.3, true).mm(down).mm(up); };
-    return torch::dropout(base(x) + (nested ? recompute(adapter, x) : adapter(x)), 0.2, true).tanh();
+    const auto adapter = [this](const Tensor& given) {
+      return torch::dropout(given, 0.3, true).mm(down).mm(up);
+    };
+    return torch::dropout(base(x) + (nested ? recompute(adapter, x) : adapter(x)), 0.2, true)
+        .tanh();
   }
 
   nn::LayerNorm norm = register_module("norm", nn::LayerNorm(nn::LayerNormOptions({7})));
@@ -29,7 +33,8 @@ RANKS_TEST(Recompute, FrozenWeightsAdaptersDropoutAndNestingGiveTheSameGradients
     for (int i = 0; i < 3; ++i) x = depth > 0 ? recompute(block, x) : block(x);
     engine.backward(x.square().sum());
     // The draw shows that recomputing left the generator where it would have been.
-    return torch::cat({engine.gradient(model->down).flatten(), engine.gradient(model->up).flatten(), torch::rand({3}, device())});
+    return torch::cat({engine.gradient(model->down).flatten(), engine.gradient(model->up).flatten(),
+                       torch::rand({3}, device())});
   };
   for (const int stage : {0, 3}) {
     EXPECT_TRUE(close(run(stage, 1), run(stage, 0)));
@@ -42,10 +47,12 @@ RANKS_TEST(Recompute, WorksWithNoEngineSeveralTensorsAndHooks, 1) {
   w.register_hook([](const Tensor& gradient) { return gradient * 2; });
   const Tensor x = data({3}, 1).requires_grad_();
   int calls = 0;
-  const Tensors out = recompute([&](const Tensors& in) {
-    ++calls;
-    return Tensors{in[0] * w * in[1], in[0].exp(), in[0].argmax()};
-  }, {x, data({3}, 2)});
+  const Tensors out = recompute(
+      [&](const Tensors& in) {
+        ++calls;
+        return Tensors{in[0] * w * in[1], in[0].exp(), in[0].argmax()};
+      },
+      {x, data({3}, 2)});
   EXPECT_FALSE(out[2].requires_grad());
   out[0].sum().backward();
   EXPECT_EQ(calls, 2);
@@ -55,7 +62,8 @@ RANKS_TEST(Recompute, WorksWithNoEngineSeveralTensorsAndHooks, 1) {
 
 RANKS_TEST(Recompute, ACapturedActivationIsRefused, 1) {
   const Tensor activation = data({3}, 0).requires_grad_().sin();
-  EXPECT_ERROR(recompute([&](const Tensor& x) { return x * activation; }, data({3}, 1)), "captures", "among the inputs");
+  EXPECT_ERROR(recompute([&](const Tensor& x) { return x * activation; }, data({3}, 1)), "captures",
+               "among the inputs");
 }
 
 }  // namespace

@@ -8,13 +8,16 @@ namespace {
 
 struct Stack : nn::Module {
   explicit Stack(int count = 4, int64_t width = 5) {
-    for (int i = 0; i < count; ++i) layers.push_back(register_module(text("layer", i), nn::Linear(width, width)));
+    for (int i = 0; i < count; ++i)
+      layers.push_back(register_module(text("layer", i), nn::Linear(width, width)));
   }
   Tensor run(Tensor x, const std::vector<int>& order) {
     for (const int i : order) x = layers[i](x).tanh();
     return x;
   }
-  Tensor loss(Turn turn, const std::vector<int>& order) { return run(data({3, 5}, turn.seed()), order).square().mean(); }
+  Tensor loss(Turn turn, const std::vector<int>& order) {
+    return run(data({3, 5}, turn.seed()), order).square().mean();
+  }
 
   std::vector<nn::Linear> layers;
 };
@@ -52,8 +55,9 @@ RANKS_TEST(RunTime, AHeadCalledUnevenlyIsOtherwiseAnErrorOnAllRanks, 3) {
 
 // Layers 1 to 4 are experts, and nobody routes to the last. Rank 2 routes to none.
 Tensor route(Stack& m, const Tensor& x, int rank) {
-  const GatheredParameters guard({m.layers[1]->weight, m.layers[1]->bias, m.layers[2]->weight, m.layers[2]->bias,
-                                  m.layers[3]->weight, m.layers[3]->bias, m.layers[4]->weight, m.layers[4]->bias});
+  const GatheredParameters guard({m.layers[1]->weight, m.layers[1]->bias, m.layers[2]->weight,
+                                  m.layers[2]->bias, m.layers[3]->weight, m.layers[3]->bias,
+                                  m.layers[4]->weight, m.layers[4]->bias});
   return rank < 2 ? m.run(x, {1 + rank}) + m.run(x, {2 + rank}) : x;
 }
 
@@ -63,7 +67,9 @@ RANKS_TEST(RunTime, ExpertsChosenByRankTrainInsideAGuard, 2, 3) {
     for (const bool recomputes : {false, true}) {
       SCOPED_TRACE(text("stage ", stage, " recomputes ", recomputes));
       const auto loss = [&](Stack& m, Turn turn) {
-        const auto block = [&m, turn](const Tensor& x) { return route(m, m.run(x, {0}), turn.rank); };
+        const auto block = [&m, turn](const Tensor& x) {
+          return route(m, m.run(x, {0}), turn.rank);
+        };
         Tensor x = m.run(data({3, 5}, turn.seed()), {5, 1});
         for (int i = 0; i < 2; ++i) x = recomputes ? recompute(block, x) : block(x);
         return m.run(x, {5}).square().mean();
@@ -86,8 +92,10 @@ RANKS_TEST(RunTime, AGuardMayStayOpenThroughBackward, 2) {
 
 RANKS_TEST(RunTime, WholeWeightsLetRanksDivergeWithNoGuard, 3) {
   for (int stage = 0; stage < 3; ++stage) {
-    expect_twin(make_stack, [](Stack& m, Turn turn) { return m.loss(turn, {turn.rank, (turn.rank + turn.step) % 3}); },
-                config_of(stage, kAdamW, kSmallBuckets));
+    expect_twin(
+        make_stack,
+        [](Stack& m, Turn turn) { return m.loss(turn, {turn.rank, (turn.rank + turn.step) % 3}); },
+        config_of(stage, kAdamW, kSmallBuckets));
   }
 }
 
@@ -101,14 +109,20 @@ RANKS_TEST(RunTime, RanksCanEvaluateDifferentNumbersOfBatches, 3) {
   const int batches = std::array{2, 5, 9}.at(rank());
   int rounds = 0;
   for (; engine.mesh().any(rounds < batches); ++rounds) {
-    EXPECT_TRUE(close(model->loss({rounds, 0, rank()}, {0, 1}), twin->loss({rounds, 0, rank()}, {0, 1})));
+    EXPECT_TRUE(
+        close(model->loss({rounds, 0, rank()}, {0, 1}), twin->loss({rounds, 0, rank()}, {0, 1})));
   }
   EXPECT_EQ(rounds, 9);
 }
 
 RANKS_TEST(RunTime, UnusedLayersGetNoDecayAndNoStep, 3) {
-  const std::string keys = R"("train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 3,)";
-  expect_twin_at_every_stage([](Stack& m, Turn turn) { return m.loss(turn, {0, turn.micro == 2 ? 1 : 0, turn.micro == 0 ? 2 : 0}); }, keys);
+  const std::string keys =
+      R"("train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 3,)";
+  expect_twin_at_every_stage(
+      [](Stack& m, Turn turn) {
+        return m.loss(turn, {0, turn.micro == 2 ? 1 : 0, turn.micro == 0 ? 2 : 0});
+      },
+      keys);
   const auto model = build(make_stack);
   Engine engine(model, config_of(3, kAdamW));
   engine.backward(model->loss({}, {0}));
@@ -119,19 +133,25 @@ RANKS_TEST(RunTime, UnusedLayersGetNoDecayAndNoStep, 3) {
 RANKS_TEST(RunTime, FrozenWeightsStayAndHaveNoState, 3) {
   const auto make = [] {
     auto model = make_stack();
-    for (const Tensor& frozen : {model->layers[0]->weight, model->layers[0]->bias, model->layers[2]->weight, model->layers[2]->bias, model->layers[3]->bias}) {
+    for (const Tensor& frozen :
+         {model->layers[0]->weight, model->layers[0]->bias, model->layers[2]->weight,
+          model->layers[2]->bias, model->layers[3]->bias}) {
       frozen.set_requires_grad(false);
     }
     return model;
   };
   for (int stage = 0; stage <= 3; ++stage) {
-    expect_twin(make, [](Stack& m, Turn turn) { return m.loss(turn, {0, 1, 2, 3}); }, config_of(stage, kAdamW));
+    expect_twin(
+        make, [](Stack& m, Turn turn) { return m.loss(turn, {0, 1, 2, 3}); },
+        config_of(stage, kAdamW));
   }
   EXPECT_EQ(Engine(build(make), config_of(0)).stats().optimizer_bytes, 8 * (25 + 5 + 25));
 }
 
 RANKS_TEST(RunTime, ALayerMayBeSkippedOnSomeSteps, 3) {
-  expect_twin_at_every_stage([](Stack& m, Turn turn) { return m.loss(turn, turn.step % 2 == 1 ? std::vector{0, 2, 3} : std::vector{0, 1, 2, 3}); });
+  expect_twin_at_every_stage([](Stack& m, Turn turn) {
+    return m.loss(turn, turn.step % 2 == 1 ? std::vector{0, 2, 3} : std::vector{0, 1, 2, 3});
+  });
 }
 
 RANKS_TEST(RunTime, EvaluationBetweenStepsChangesNothing, 3) {
@@ -154,7 +174,8 @@ RANKS_TEST(RunTime, ATeacherAndAStudentHaveSeparateEngines, 2) {
   EXPECT_ERROR(Engine(teacher->layers[1], Config()), "weight", "another engine");
   const auto loss = [&](Stack& student, Turn turn) {
     const Tensor x = data({3, 5}, turn.seed());
-    const Tensor target = (info(student.layers[0]->weight) ? teacher : plain_teacher)->run(x, {0, 1, 2}).detach();
+    const Tensor target =
+        (info(student.layers[0]->weight) ? teacher : plain_teacher)->run(x, {0, 1, 2}).detach();
     return torch::mse_loss(student.run(x, {0, 1, 2, 3}), target);
   };
   expect_twin(make_stack, loss, config_of(3, kAdamW));
@@ -182,21 +203,29 @@ TEST(RunTime, EverySplitOfTheSameSamplesGivesTheSameWeights) {
     on_ranks(size, [] {
       const Tensor samples = data({24, 5}, 3);
       for (const auto& row : combinations({4, 3, 2})) {
-        const int accumulation = row[1] + 1;
+        const int accumulation = std::array{1, 2, 24 / world_size()}.at(row[1]);
         const int calls = 24 / world_size() / accumulation % 2 == 0 ? row[2] + 1 : 1;
         const auto model = build(make_stack);
         const auto twin = make_stack();
         twin->to(device());
         assign(twin, whole(model));
-        Engine engine(model, config_of(row[0], text(R"("gradient_clipping": 0, "optimizer": {"type": "SGD", "params": {"lr": 1}},)",
-                                                    R"("train_batch_size": 24, "gradient_accumulation_steps": )", accumulation, ",")));
+        Engine engine(
+            model,
+            config_of(
+                row[0],
+                text(
+                    R"("gradient_clipping": 0, "optimizer": {"type": "SGD", "params": {"lr": 1}},)",
+                    R"("train_batch_size": 24, "gradient_accumulation_steps": )", accumulation,
+                    ",")));
         for (const Tensor& micro_batch : samples.chunk(world_size())[rank()].chunk(accumulation)) {
-          for (const Tensor& part : micro_batch.chunk(calls)) engine.backward(model->run(part, {0, 1, 2, 3}).square().mean() / calls);
+          for (const Tensor& part : micro_batch.chunk(calls))
+            engine.backward(model->run(part, {0, 1, 2, 3}).square().mean() / calls);
           engine.step();
         }
         twin->run(samples, {0, 1, 2, 3}).square().mean().backward();
         torch::optim::SGD(twin->parameters(), 1).step();
-        EXPECT_TRUE(close(engine.state_dict(), whole(twin))) << "stage " << row[0] << ", " << accumulation << " x " << calls;
+        EXPECT_TRUE(close(engine.state_dict(), whole(twin)))
+            << "stage " << row[0] << ", " << accumulation << " x " << calls;
       }
     });
   }
@@ -215,13 +244,15 @@ RANKS_TEST(RunTime, ClippingLimitsTheMoveAndReportsBothNorms, 3) {
 }
 
 StepResult step_with(Engine& engine, Net& net, bool overflow) {
-  engine.backward(net.loss({}) + net.up->bias[12].to(torch::kFloat) * (overflow && rank() == 1 ? INFINITY : 0));
+  engine.backward(net.loss({}) +
+                  net.up->bias[12].to(torch::kFloat) * (overflow && rank() == 1 ? INFINITY : 0));
   return engine.step();
 }
 
 RANKS_TEST(RunTime, AnInfinityOnOneRankSkipsTheStepOnAll, 3) {
   for (int stage = 0; stage <= 3; ++stage) {
-    const Config config = config_of(stage, R"("bf16": {"enabled": true}, "zeroshard": {"max_skipped_steps": 3},)");
+    const Config config =
+        config_of(stage, R"("bf16": {"enabled": true}, "zeroshard": {"max_skipped_steps": 3},)");
     const auto net = build(make_net, config);
     Engine engine(net, config, {.schedule = [](int64_t updates) { return 1 + updates; }});
     step_with(engine, *net, false);
@@ -240,11 +271,13 @@ RANKS_TEST(RunTime, AnInfinityOnOneRankSkipsTheStepOnAll, 3) {
 }
 
 RANKS_TEST(RunTime, TheLossScaleMovesAsDeepSpeeds, 2) {
-  const Config config = config_of(3, R"("fp16": {"enabled": true, "initial_scale_power": 2, "loss_scale_window": 2},)");
+  const Config config = config_of(
+      3, R"("fp16": {"enabled": true, "initial_scale_power": 2, "loss_scale_window": 2},)");
   const auto net = build(make_net, config);
   Engine engine(net, config);
   std::vector<double> scales;
-  for (const char outcome : std::string("xx.....xxxx")) scales.push_back(step_with(engine, *net, outcome == 'x').loss_scale);
+  for (const char outcome : std::string("xx.....xxxx"))
+    scales.push_back(step_with(engine, *net, outcome == 'x').loss_scale);
   EXPECT_THAT(scales, testing::ElementsAre(4, 4, 2, 2, 2, 4, 4, 8, 8, 4, 2));
   EXPECT_ERROR(step_with(engine, *net, true), "lowest loss scale");
 }
@@ -266,8 +299,8 @@ RANKS_TEST(RunTime, AWriteInAReadOnlyGuardIsTheSameErrorOnEveryRank, 3) {
 
 RANKS_TEST(RunTime, AWriteInAWritableGuardReachesTheMasters, 3) {
   for (const auto& row : combinations({4, 2})) {
-    const Config config = config_of(row[0], R"("bf16": {"enabled": true},)",
-                                    row[1] == 1 ? R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)" : "");
+    const Config config =
+        config_of(row[0], R"("bf16": {"enabled": true},)", row[1] == 1 ? kOffload : "");
     const auto net = build(make_net, config);
     Engine engine(net, config, {.schedule = [](int64_t updates) { return updates == 0 ? 1 : 0; }});
     train(engine, *net, 1);
@@ -287,7 +320,8 @@ RANKS_TEST(RunTime, AWriteInAWritableGuardReachesTheMasters, 3) {
 RANKS_TEST(RunTime, EmptyAndTinyParametersTrainSaveAndLoad, 4) {
   const auto make = [] {
     return bag([](Bag& m) {
-      for (const auto& shape : std::vector<std::vector<int64_t>>{{0, 8}, {}, {1}, {3}}) m.add(text("w", m.parameters().size()), torch::randn(shape));
+      for (const auto& shape : std::vector<std::vector<int64_t>>{{0, 8}, {}, {1}, {3}})
+        m.add(text("w", m.parameters().size()), torch::randn(shape));
     });
   };
   const auto loss = [](Bag& m, Turn turn) {

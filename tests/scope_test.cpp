@@ -1,7 +1,6 @@
 #include <thread>
 
 #include "base/dispatch.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -48,24 +47,27 @@ RANKS_TEST(Scope, ChildParentAndSiblingAreEachShardedOnce, 3) {
   const auto model = build([&] { return make(true); });
   int64_t id = 0;
   for (const Tensor& parameter : model->parameters()) EXPECT_EQ(info(parameter).value().id, id++);
-  EXPECT_TRUE(same(expect_reference_values([&] { return make(true); }), whole(build([&] { return make(false); }))));
+  EXPECT_TRUE(same(expect_reference_values([&] { return make(true); }),
+                   whole(build([&] { return make(false); }))));
   EXPECT_TRUE(builds_ordinary_modules());
 }
 
 RANKS_TEST(Scope, AnInnerScopeInheritsAndWhatItStatesWins, 2) {
   const Config bf16 = config_of(3, R"("bf16": {"enabled": true},)");
-  const auto model = build([] {
-    nn::Sequential layers;
-    const auto add = [&](const Config& config, const InitOptions& options) {
-      const ZeroInit inner(config, options);
-      layers->push_back(nn::Linear(nn::LinearOptions(4, 4).bias(false)));
-    };
-    add(Config(), {});
-    add(Config(), {.dtype = torch::kFloat});
-    add(config_of(3, R"("fp16": {"enabled": true},)"), {});
-    add(Config(), {});
-    return layers;
-  }, bf16);
+  const auto model = build(
+      [] {
+        nn::Sequential layers;
+        const auto add = [&](const Config& config, const InitOptions& options) {
+          const ZeroInit inner(config, options);
+          layers->push_back(nn::Linear(nn::LinearOptions(4, 4).bias(false)));
+        };
+        add(Config(), {});
+        add(Config(), {.dtype = torch::kFloat});
+        add(config_of(3, R"("fp16": {"enabled": true},)"), {});
+        add(Config(), {});
+        return layers;
+      },
+      bf16);
   const Engine engine(model, bf16);
   std::vector<torch::ScalarType> dtypes;
   for (const Tensor& weight : model->parameters()) dtypes.push_back(weight.scalar_type());
@@ -130,7 +132,8 @@ RANKS_TEST(Scope, PauseAndOtherThreadsBuildOrdinaryModules, 1) {
 RANKS_TEST(Scope, ScopesModelsAndEnginesDieInAnyOrder, 2) {
   std::array order{0, 1, 2, 3};
   for (bool more = true; more; more = std::ranges::next_permutation(order).found) {
-    std::array<std::shared_ptr<void>, 4> things{std::make_shared<ZeroInit>(), std::make_shared<ZeroInit>()};
+    std::array<std::shared_ptr<void>, 4> things{std::make_shared<ZeroInit>(),
+                                                std::make_shared<ZeroInit>()};
     auto net = make_net();
     auto engine = std::make_shared<Engine>(net, Config());
     train(*engine, *net, 2);

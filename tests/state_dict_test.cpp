@@ -3,23 +3,25 @@
 namespace zeroshard::test {
 namespace {
 
-const std::string kOffload = R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)";
-
 RANKS_TEST(StateDict, WholeAndLocalFormsRoundTrip, 1, 3) {
   for (const auto& row : combinations({4, 2, 2, 4})) {
     SCOPED_TRACE(listing(row));
-    const Config config = config_of(row[0], kAdamW + (row[1] == 1 ? R"("bf16": {"enabled": true},)" : ""), row[2] == 1 ? kOffload : "");
+    const Config config =
+        config_of(row[0], kAdamW + (row[1] == 1 ? R"("bf16": {"enabled": true},)" : ""),
+                  row[2] == 1 ? kOffload : "");
     const auto net = build(make_net, config);
     Engine engine(net, config);
     const auto take = [&] {
-      return row[3] < 2 ? engine.state_dict({.rank0_only = row[3] == 1}) : engine.local_state_dict({.flat = row[3] == 3});
+      return row[3] < 2 ? engine.state_dict({.rank0_only = row[3] == 1})
+                        : engine.local_state_dict({.flat = row[3] == 3});
     };
     const StateDict start = engine.state_dict();
     EXPECT_TRUE(same(engine.state_dict(), start));
     train(engine, *net, 1);
     const StateDict trained = engine.state_dict();
     EXPECT_TRUE(same(engine.state_dict(), trained));
-    for (const auto& item : trained) EXPECT_FALSE(same(item.value(), start[item.key()])) << item.key();
+    for (const auto& item : trained)
+      EXPECT_FALSE(same(item.value(), start[item.key()])) << item.key();
 
     const StateDict saved = take();
     EXPECT_EQ(saved.is_empty(), row[3] == 1 && rank() > 0);
@@ -29,7 +31,8 @@ RANKS_TEST(StateDict, WholeAndLocalFormsRoundTrip, 1, 3) {
     }
     const Tensor loss = net->loss({}).detach();
     train(engine, *net, 2);
-    row[3] < 2 ? engine.load_state_dict(saved, {.rank0_only = row[3] == 1}) : engine.load_local_state_dict(saved);
+    row[3] < 2 ? engine.load_state_dict(saved, {.rank0_only = row[3] == 1})
+               : engine.load_local_state_dict(saved);
     EXPECT_TRUE(same(engine.state_dict(), trained));
     EXPECT_TRUE(same(net->loss({}), loss));
   }
@@ -40,7 +43,8 @@ RANKS_TEST(StateDict, APureFp16ModelGivesFp16OnTheChosenDevice, 2) {
   net->to(torch::kHalf);
   Engine engine(net, config_of(3, kSgd));
   train(engine, *net, 1);
-  for (const StateDict& state : {engine.state_dict({.device = torch::kCPU}), engine.local_state_dict()}) {
+  for (const StateDict& state :
+       {engine.state_dict({.device = torch::kCPU}), engine.local_state_dict()}) {
     for (const auto& item : state) EXPECT_EQ(item.value().scalar_type(), torch::kHalf);
   }
   EXPECT_TRUE(engine.state_dict({.device = torch::kCPU})["gain"].is_cpu());
@@ -71,7 +75,8 @@ RANKS_TEST(StateDict, NestedScopesTiesAndBatchNormMatchStageZero, 3) {
     });
     Engine engine(model, config_of(stage, kSgd));
     for (int step = 0; step < 3; ++step) {
-      const Tensor normed = model->named_children()["batch"]->as<nn::BatchNorm1d>()->forward(data({4, 5}, rank()));
+      const Tensor normed =
+          model->named_children()["batch"]->as<nn::BatchNorm1d>()->forward(data({4, 5}, rank()));
       engine.backward(model->loss({step, 0, rank()}) + model->up(normed).sin().mean());
       engine.step();
     }

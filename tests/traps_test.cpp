@@ -5,7 +5,6 @@
 
 #include "base/dispatch.h"
 #include "paging/page.h"
-
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -30,11 +29,12 @@ RANKS_TEST(Traps, SameSizedWeightsInOppositeOrderAreAnError, 2, 3) {
   const StateDict before = engine.local_state_dict();
   const auto step = [&] {
     Tensor x = data({2, 5}, 0);
-    for (const int i : {0, 1}) x = model.ptr()->at<nn::LinearImpl>(rank() == 1 ? 1 - i : i).forward(x);
+    for (const int i : {0, 1})
+      x = model.ptr()->at<nn::LinearImpl>(rank() == 1 ? 1 - i : i).forward(x);
     engine.backward(x.sum());
     engine.step();
   };
-  EXPECT_ERROR(step(), "diverged", "0.weight", "1.weight", "rank 1");
+  EXPECT_ERROR(step(), "diverged", "gather 0.", "gather 1.", "rank 1");
   EXPECT_TRUE(same(engine.local_state_dict(), before));
 }
 
@@ -67,7 +67,9 @@ RANKS_TEST(Traps, UnderPerRankSeedsEveryRankTakesRankZeros, 3) {
 
 RANKS_TEST(Traps, MaxNormWritesAlikeOrIsRefused, 2) {
   const auto table = build([] { return nn::Embedding(nn::EmbeddingOptions(5, 9).max_norm(0.5)); });
-  const auto look_up = [&] { return table.ptr()->forward(torch::full({1}, 4 * rank(), device()).to(torch::kLong)); };
+  const auto look_up = [&] {
+    return table.ptr()->forward(torch::full({1}, 4 * rank(), device()).to(torch::kLong));
+  };
   look_up();
   const Tensor norms = whole(table->weight).norm(2, {1});
   EXPECT_NEAR(norms[0].item<double>(), 0.5, 1e-5);
@@ -160,7 +162,8 @@ RANKS_TEST(Traps, AutogradSeesInPlaceOperationsAndUpdates, 2) {
     const ZeroInit scope;
     const Tensor sum = torch::ones({100, 200}, device());
     sum.mul_(3).mul_(layer->weight).sum().backward();
-    EXPECT_TRUE(same(std::exchange(layer->weight.mutable_grad(), {}), torch::full({100, 200}, 3.0)));
+    EXPECT_TRUE(
+        same(std::exchange(layer->weight.mutable_grad(), {}), torch::full({100, 200}, 3.0)));
   }
   Tensor stale = layer->weight.square().sum();
   layer->weight.detach().mul_(2);
@@ -197,7 +200,11 @@ RANKS_TEST(Traps, TransposedParametersAndSparseGradientsTrainRight, 1, 3) {
   };
   const auto loss = [](Bag& m, Turn turn) {
     const Tensor rows = torch::arange(turn.rank, 11, 3, device());
-    return torch::embedding(m["table"], rows, -1, false, /*sparse=*/true).mm(m["small"]).mm(m["large"]).sin().mean();
+    return torch::embedding(m["table"], rows, -1, false, /*sparse=*/true)
+        .mm(m["small"])
+        .mm(m["large"])
+        .sin()
+        .mean();
   };
   expect_twin(make, loss, config_of(3, kSgd), {.sgd = true});
 }
@@ -211,13 +218,15 @@ RANKS_TEST(Traps, OverlappingParametersAreRefusedByName, 1) {
     });
   });
   EXPECT_ERROR(shard(overlapping), "left", "right");
-  EXPECT_ERROR(shard(bag([](Bag& m) { m.add("wide", torch::zeros({1}).expand({4})); })), "wide", "expand");
+  EXPECT_ERROR(shard(bag([](Bag& m) { m.add("wide", torch::zeros({1}).expand({4})); })), "wide",
+               "expand");
 }
 
 RANKS_TEST(Traps, SeedsAndGeneratorsAreHonoured, 2) {
   const auto draw = [](uint64_t seed, std::optional<uint64_t> own) {
     const auto generator = own ? std::optional(at::detail::createCPUGenerator(*own)) : std::nullopt;
-    return whole(build([&] { return torch::randn({20000}, generator).requires_grad_(); }, Config(), {}, seed));
+    return whole(build([&] { return torch::randn({20000}, generator).requires_grad_(); }, Config(),
+                       {}, seed));
   };
   EXPECT_TRUE(same(draw(1, {}), draw(1, {})));
   EXPECT_FALSE(same(draw(1, {}), draw(2, {})));
@@ -231,7 +240,8 @@ RANKS_TEST(Traps, LastBitsDoNotDependOnCutsOrThreads, 2, 3, 5) {
     return bag([](Bag& m) {
       m.add("sigmoid", torch::randn({100003}).sigmoid());
       m.add("pow", torch::rand({7, 20011}).pow(1.7));
-      m.add("sum", torch::randn({70001}, torch::kBFloat16).add(torch::randn({70001}, torch::kBFloat16), 0.3));
+      m.add("sum", torch::randn({70001}, torch::kBFloat16)
+                       .add(torch::randn({70001}, torch::kBFloat16), 0.3));
       m.add("small", torch::randn({101})).detach().sigmoid_();
     });
   });
@@ -240,7 +250,13 @@ RANKS_TEST(Traps, LastBitsDoNotDependOnCutsOrThreads, 2, 3, 5) {
 RANKS_TEST(Traps, AutogradKeepsNoWholeCopyInTheComputeDtypeOrUnderRecompute, 2) {
   const auto held_after_forward = [](const std::string& precision, bool scales, bool recomputes) {
     const Config config = config_of(3, precision, R"("stage3_prefetch_bucket_size": 0,)");
-    const auto model = build([] { return bag([](Bag& m) { for (int i = 0; i < 12; ++i) m.add(text("w", i), torch::zeros({1024, 1024})); }); }, config);
+    const auto model = build(
+        [] {
+          return bag([](Bag& m) {
+            for (int i = 0; i < 12; ++i) m.add(text("w", i), torch::zeros({1024, 1024}));
+          });
+        },
+        config);
     Engine engine(model, config);
     const auto forward = [&] {
       Tensor x = data({1, 1024}, 0).to(model->parameters()[0].scalar_type()).requires_grad_();
@@ -278,11 +294,16 @@ RANKS_TEST(Traps, AFirstFaultUnderInferenceModeLeavesTrainableShards, 2) {
     net->loss({});
   }
   Engine engine(net, config_of(3, kAdamW));
-  expect_same_training(engine, *net, *make_net(), [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {});
+  expect_same_training(engine, *net, *make_net(),
+                       [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {});
 }
 
 RANKS_TEST(Traps, WritesThatNoSchemaDeclaresAreKept, 2) {
-  const auto model = build([] { return bag([](Bag& m) { m.add("mean", torch::zeros({3}), false), m.add("var", torch::ones({3}), false); }); });
+  const auto model = build([] {
+    return bag([](Bag& m) {
+      m.add("mean", torch::zeros({3}), false), m.add("var", torch::ones({3}), false);
+    });
+  });
   shard(model);
   const Tensor input = torch::full({2, 3, 4}, 10.0, device());
   torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], true, 0.1, 1e-5, false);
@@ -291,12 +312,15 @@ RANKS_TEST(Traps, WritesThatNoSchemaDeclaresAreKept, 2) {
   EXPECT_TRUE(close((*model)["mean"], torch::full({3}, 1.9)));
   const Engine engine(model, Config());
   torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], false, 0.1, 1e-5, false);
-  EXPECT_ERROR(torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], true, 0.1, 1e-5, false), "mean");
+  EXPECT_ERROR(
+      torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], true, 0.1, 1e-5, false),
+      "mean");
 }
 
 // This program has one copy of the library built in, so the shared one is a second.
 RANKS_TEST(Traps, ASecondCopyOfTheLibrarySaysWhatIsWrong, 1) {
-  const fs::path library = fs::read_symlink("/proc/self/exe").parent_path() / "../lib/libzeroshard.so";
+  const fs::path library =
+      fs::read_symlink("/proc/self/exe").parent_path() / "../lib/libzeroshard.so";
   ASSERT_TRUE(fs::exists(library));
   EXPECT_DEATH(::dlopen(library.c_str(), RTLD_NOW), "second copy of zeroshard");
 }

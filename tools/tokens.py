@@ -27,7 +27,9 @@ def pieces(path: Path) -> Iterator[str]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     to_file = commands.add_parser("file", help="write a token file for `zeroshard train`")
     encode = commands.add_parser("encode", help="print the IDs of a prompt")
@@ -50,7 +52,9 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     # transformers makes up an empty tokenizer for a folder that has only weights.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{arguments.model} has no tokenizer. Name the model that it started from.")
+        raise ValueError(
+            f"{arguments.model} has no tokenizer. Name the model that it started from."
+        )
     if arguments.command == "encode":
         print(*tokenizer.encode(arguments.prompt))
     elif arguments.command == "decode":
@@ -75,7 +79,9 @@ def main() -> None:
     try:
         run(arguments)
     except UnicodeDecodeError:
-        sys.exit(f"tokens.py: {getattr(arguments, 'text', 'the input')} is not UTF-8. Save it as UTF-8.")
+        sys.exit(
+            f"tokens.py: {getattr(arguments, 'text', 'the input')} is not UTF-8. Save it as UTF-8."
+        )
     except ImportError as error:
         sys.exit(f"tokens.py: {error}. Run `pip install transformers`.")
     except (OSError, ValueError) as error:

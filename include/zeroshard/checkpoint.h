@@ -67,15 +67,17 @@ ZEROSHARD_API std::filesystem::path save_checkpoint(ModuleRef module,
                                                     const SaveOptions& options = {});
 
 /// The complete checkpoints in a folder, oldest first.
-ZEROSHARD_API std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
+ZEROSHARD_API std::vector<std::filesystem::path> list_checkpoints(
+    const std::filesystem::path& folder);
 
-/// Not collective. Returns a checkpoint's manifest, as JSON with "path" and "verified" added. Throws
-/// if any byte of it fails its checksum.
+/// Not collective. Returns a checkpoint's manifest, as JSON with "path" and "verified" added.
+/// Throws if any byte of it fails its checksum.
 ZEROSHARD_API std::string inspect_checkpoint(const std::filesystem::path& checkpoint,
                                              const InspectOptions& options = {});
 
 /// Not collective. Streams the weights of a checkpoint, ours or DeepSpeed's, into a `.safetensors`
-/// file, a `.pt` file (also `.pth`, `.bin` and `.ckpt`) or, for any other name, a Hugging Face folder.
+/// file, a `.pt` file (also `.pth`, `.bin` and `.ckpt`) or, for any other name, a Hugging Face
+/// folder.
 ZEROSHARD_API void consolidate(const std::filesystem::path& checkpoint,
                                const std::filesystem::path& output,
                                const ConsolidateOptions& options = {});

@@ -38,6 +38,7 @@ class ZEROSHARD_API Config {
   /// The DeepSpeed keys in it that only tune or log there, and do nothing here.
   const std::vector<std::string>& ignored_keys() const;
 
+  /// Internal.
   const Settings& settings() const { return *settings_; }
 
  private:

@@ -140,6 +140,7 @@ class ZEROSHARD_API Engine {
   std::optional<int64_t> micro_batch_size() const;
   EngineStats stats() const;
 
+  /// Internal.
   struct State;
   State& state() const { return *state_; }
 

@@ -33,6 +33,7 @@ class ZEROSHARD_API Mesh {
   /// Collective. Whether any rank passed true. Also serves as a barrier.
   bool any(bool value) const;
 
+  /// Internal.
   struct Impl;
   explicit Mesh(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
   Impl& impl() const { return *impl_; }

@@ -60,7 +60,8 @@ class ZEROSHARD_API GatheredParameters {
   explicit GatheredParameters(std::initializer_list<at::Tensor> tensors,
                               std::optional<int> source_rank = std::nullopt)
       : GatheredParameters(std::vector(tensors), source_rank) {}
-  explicit GatheredParameters(const at::Tensor& tensor, std::optional<int> source_rank = std::nullopt)
+  explicit GatheredParameters(const at::Tensor& tensor,
+                              std::optional<int> source_rank = std::nullopt)
       : GatheredParameters(std::vector{tensor}, source_rank) {}
   GatheredParameters(const GatheredParameters&) = delete;
   GatheredParameters& operator=(const GatheredParameters&) = delete;

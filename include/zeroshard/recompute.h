@@ -16,7 +16,8 @@ using Tensors = std::vector<at::Tensor>;
 ///
 /// The function is kept until backward, so it must capture by value. It may capture parameters, but
 /// any other tensor that requires grad must be among the inputs. Its side effects happen twice.
-ZEROSHARD_API Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors& inputs);
+ZEROSHARD_API Tensors recompute(std::function<Tensors(const Tensors&)> function,
+                                const Tensors& inputs);
 
 /// The same, for one input and one output.
 ZEROSHARD_API at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function,

@@ -14,17 +14,22 @@ namespace {
 json::object outer_object(const WeightSource& source) {
   if (!source.checkpoint) return {};
   const Manifest& manifest = source.checkpoint->manifest();
-  json::object outer = manifest.user_state.is_object() ? manifest.user_state.get_object()
-                                                       : json::object{{"user_state", manifest.user_state}};
+  json::object outer = manifest.user_state.is_object()
+                           ? manifest.user_state.get_object()
+                           : json::object{{"user_state", manifest.user_state}};
   if (outer.contains("state_dict")) {
-    fail(source.path, ": its user state has the key \"state_dict\", where the weights would go. "
+    fail(source.path,
+         ": its user state has the key \"state_dict\", where the weights would go. "
          "Consolidate it without nesting.");
   }
-  if (const json::value* steps = manifest.training.if_contains("steps")) outer.emplace("global_step", *steps);
+  if (const json::value* steps = manifest.training.if_contains("steps"))
+    outer.emplace("global_step", *steps);
   return outer;
 }
 
-std::string suffix_of(const fs::path& path) { return boost::to_lower_copy(path.extension().string()); }
+std::string suffix_of(const fs::path& path) {
+  return boost::to_lower_copy(path.extension().string());
+}
 
 bool names_torch_file(const fs::path& path) {
   const std::string suffix = suffix_of(path);
@@ -34,7 +39,8 @@ bool names_torch_file(const fs::path& path) {
 void write_output(const WeightSource& source, const fs::path& output, const std::string& config,
                   const ConsolidateOptions& options) {
   const PlainTensors plain;
-  if (!at::isFloatingType(options.dtype)) fail("cannot write weights as ", options.dtype, ". Choose a floating-point dtype.");
+  if (!at::isFloatingType(options.dtype))
+    fail("cannot write weights as ", options.dtype, ". Choose a floating-point dtype.");
   if (options.nested && !names_torch_file(output)) {
     fail("only a .pt file can nest the weights beside other state, and ", output, " is not one.");
   }
@@ -43,7 +49,8 @@ void write_output(const WeightSource& source, const fs::path& output, const std:
   if (source.checkpoint && fs::exists(folder) && fs::equivalent(folder, source.path)) {
     fail(output, " is inside the checkpoint itself. Write it somewhere else.");
   }
-  if (is_file && fs::is_directory(output)) fail(output, " is a folder. Give the file another name.");
+  if (is_file && fs::is_directory(output))
+    fail(output, " is a folder. Give the file another name.");
   if (std::error_code error; !fs::create_directories(folder, error) && error) {
     fail("cannot create the folder ", folder, ": ", error.message());
   }
@@ -52,7 +59,8 @@ void write_output(const WeightSource& source, const fs::path& output, const std:
   int64_t total = 0;
   int64_t done = 0;
   for (const StoredTensor& tensor : source.tensors) total += writer.bytes_of(tensor);
-  if (options.progress) writer.wrote = [&](int64_t bytes) { options.progress(done += bytes, total); };
+  if (options.progress)
+    writer.wrote = [&](int64_t bytes) { options.progress(done += bytes, total); };
   if (names_torch_file(output)) {
     writer.write_torch_file(output, source.tensors,
                             options.nested ? std::optional(outer_object(source)) : std::nullopt);
@@ -69,15 +77,22 @@ StoredTensor in_memory(const std::vector<std::string>& names, const at::Tensor& 
     const int64_t count = std::ssize(out) / values.element_size();
     at::from_blob(out.data(), {count}, values.scalar_type()).copy_(values.narrow(0, first, count));
   };
-  return {names.front(), tensor.scalar_type(), tensor.sizes().vec(), read, {names.begin() + 1, names.end()}};
+  return {names.front(),
+          tensor.scalar_type(),
+          tensor.sizes().vec(),
+          read,
+          {names.begin() + 1, names.end()}};
 }
 
 }  // namespace
 
-void consolidate(const fs::path& checkpoint, const fs::path& output, const ConsolidateOptions& options) {
+void consolidate(const fs::path& checkpoint, const fs::path& output,
+                 const ConsolidateOptions& options) {
   const WeightSource source = WeightSource::open(checkpoint, options.tag);
   write_output(source, output,
-               source.checkpoint ? source.checkpoint->manifest().model_config : read_model_config(source.path), options);
+               source.checkpoint ? source.checkpoint->manifest().model_config
+                                 : read_model_config(source.path),
+               options);
 }
 
 void save_weights(ModuleRef module, const fs::path& output, const std::string& model_config,
@@ -85,8 +100,10 @@ void save_weights(ModuleRef module, const fs::path& output, const std::string& m
   const std::vector<Parameter> parameters = list_parameters(module.get());
   if (is_plain(parameters)) {
     WeightSource source;
-    for (const Parameter& parameter : parameters) source.tensors.push_back(in_memory(parameter.names, parameter.leaves.front()));
-    for (const auto& [name, buffer] : list_buffers(module.get())) source.tensors.push_back(in_memory({name}, buffer));
+    for (const Parameter& parameter : parameters)
+      source.tensors.push_back(in_memory(parameter.names, parameter.leaves.front()));
+    for (const auto& [name, buffer] : list_buffers(module.get()))
+      source.tensors.push_back(in_memory({name}, buffer));
     return write_output(source, output, model_config, options);
   }
   // Through a checkpoint, so that no rank holds even one whole parameter.
@@ -107,7 +124,8 @@ void save_weights(ModuleRef module, const fs::path& output, const std::string& m
 std::string inspect_checkpoint(const fs::path& checkpoint, const InspectOptions& options) {
   const fs::path path = require_checkpoint(checkpoint, options.tag);
   if (!fs::exists(path / Manifest::kFileName)) {
-    fail(path, " is a DeepSpeed checkpoint, which has no checksums. It can be consolidated or loaded.");
+    fail(path,
+         " is a DeepSpeed checkpoint, which has no checksums. It can be consolidated or loaded.");
   }
   CheckpointReader reader(path);
   const Manifest& manifest = reader.manifest();

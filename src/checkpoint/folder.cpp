@@ -34,7 +34,8 @@ std::multimap<int64_t, fs::path> by_sequence(const fs::path& folder) {
   std::multimap<int64_t, fs::path> found;
   for (const auto& entry : entries_of(folder)) {
     const std::string name = entry.path().filename();
-    const bool stands_in = name.starts_with(kReplaced) && !fs::exists(folder / name.substr(kReplaced.size()));
+    const bool stands_in =
+        name.starts_with(kReplaced) && !fs::exists(folder / name.substr(kReplaced.size()));
     if ((name.starts_with('.') && !stands_in) || !is_ours(entry)) continue;
     try {
       found.emplace(Manifest::read(entry).sequence, entry);
@@ -83,21 +84,27 @@ std::optional<fs::path> find_checkpoint(const fs::path& path, const std::string&
 
 fs::path require_checkpoint(const fs::path& path, const std::string& tag) {
   if (auto found = find_checkpoint(path, tag)) return *found;
-  fail("there is no checkpoint in ", path, ". Give the folder that was given to save_checkpoint or "
+  fail("there is no checkpoint in ", path,
+       ". Give the folder that was given to save_checkpoint or "
        "to --out, or one checkpoint inside it.");
 }
 
 void check_tag(const fs::path& folder, const std::string& tag) {
   check_file_name(tag, "the tag");
   if (tag.starts_with(kLatest) && (tag == kLatest || tag.ends_with(".partial"))) {
-    fail("the tag '", tag, "' is the name of the pointer to the newest checkpoint. Choose another.");
+    fail("the tag '", tag,
+         "' is the name of the pointer to the newest checkpoint. Choose another.");
   }
-  if (boost::trim_copy(tag) != tag) fail("the tag '", tag, "' starts or ends with a space. Remove it.");
+  if (boost::trim_copy(tag) != tag)
+    fail("the tag '", tag, "' starts or ends with a space. Remove it.");
   if (is_ours(folder)) {
     fail(folder, " is itself a checkpoint. Save into the folder that holds it.");
   }
   const fs::path target = folder / tag;
-  if (fs::exists(target) && !(is_ours(target) && read_file(target / Manifest::kFileName, Manifest::kMostBytes).find("zeroshard") != std::string::npos) &&
+  if (fs::exists(target) &&
+      !(is_ours(target) &&
+        read_file(target / Manifest::kFileName, Manifest::kMostBytes).find("zeroshard") !=
+            std::string::npos) &&
       !(fs::is_directory(target) && fs::is_empty(target))) {
     fail(target, " exists and is not a zeroshard checkpoint. Move it, or choose another tag.");
   }
@@ -124,7 +131,8 @@ int64_t next_sequence(const fs::path& folder) {
   return all.empty() ? 1 : all.rbegin()->first + 1;
 }
 
-void commit_checkpoint(const fs::path& staging, const std::string& tag, std::optional<int> keep_last) {
+void commit_checkpoint(const fs::path& staging, const std::string& tag,
+                       std::optional<int> keep_last) {
   const fs::path folder = staging.parent_path();
   const fs::path target = folder / tag;
   const fs::path replaced = folder / text(kReplaced, tag);

@@ -23,6 +23,7 @@ fs::path staging_folder(const fs::path& folder, const std::string& job, int64_t 
 void tidy_folder(const fs::path& folder, const std::string& job);
 int64_t next_sequence(const fs::path& folder);
 /// Gives a complete, durable staging folder its tag, and points `latest` at it.
-void commit_checkpoint(const fs::path& staging, const std::string& tag, std::optional<int> keep_last);
+void commit_checkpoint(const fs::path& staging, const std::string& tag,
+                       std::optional<int> keep_last);
 
 }  // namespace zeroshard

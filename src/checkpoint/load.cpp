@@ -10,7 +10,9 @@
 namespace zeroshard {
 namespace {
 
-Range file_range(const Page& page) { return file_partition(page).range(page.home.topology->all.rank()); }
+Range file_range(const Page& page) {
+  return file_partition(page).range(page.home.topology->all.rank());
+}
 
 /// Collective among replicas. Fills a vector over the page's range, reading only this rank's part.
 void read_shard(const StoredTensor& tensor, const Page& page, const at::Tensor& local) {
@@ -19,8 +21,10 @@ void read_shard(const StoredTensor& tensor, const Page& page, const at::Tensor& 
   const Partition partition = file_partition(page);
   const at::Tensor all = allocate(partition.padded(), local.scalar_type(), page.device());
   tensor.read_into(slice(all, file_range(page)), file_range(page).begin);
-  replicas.all_gather(all, all.narrow(0, replicas.rank() * partition.chunk, partition.chunk),
-                      "share " + tensor.name).wait();
+  replicas
+      .all_gather(all, all.narrow(0, replicas.rank() * partition.chunk, partition.chunk),
+                  "share " + tensor.name)
+      .wait();
   local.copy_(all.narrow(0, 0, local.numel()));
 }
 
@@ -40,7 +44,8 @@ class WeightLoad {
   void prepare(const fs::path& path, const LoadWeightsOptions& options) {
     source = WeightSource::open(path, options.tag);
     std::vector<Wanted> wanted;
-    for (const Parameter& parameter : parameters_) wanted.push_back({parameter.names, parameter.leaves.front().sizes().vec()});
+    for (const Parameter& parameter : parameters_)
+      wanted.push_back({parameter.names, parameter.leaves.front().sizes().vec()});
     for (const auto& [name, buffer] : buffers_) wanted.push_back({{name}, buffer.sizes().vec()});
     matches_ = match_tensors(source, wanted, options, report);
 
@@ -49,7 +54,8 @@ class WeightLoad {
       if (matches_[i] == nullptr) continue;
       const bool cut = i < parameters_.size() && group_ != nullptr;
       if (cut) needed.emplace_back(matches_[i]->name, file_range(*parameters_[i].page));
-      if (!cut && reads_whole()) needed.emplace_back(matches_[i]->name, Range{0, matches_[i]->numel()});
+      if (!cut && reads_whole())
+        needed.emplace_back(matches_[i]->name, Range{0, matches_[i]->numel()});
     }
     source.verify(needed);
   }
@@ -60,10 +66,12 @@ class WeightLoad {
                                    text("mismatched [", listing(report.mismatched), "]")};
     if (source.checkpoint) {
       uint64_t identity = 0;
-      for (const auto& part : source.checkpoint->manifest().files) identity = identity * 31 + part.header_checksum;
+      for (const auto& part : source.checkpoint->manifest().files)
+        identity = identity * 31 + part.header_checksum;
       lines.push_back(text("the checkpoint ", to_hex(identity)));
     }
-    group_->agree(lines, "compare what was found to load", "Give every rank the same checkpoint, or name a tag that all have.");
+    group_->agree(lines, "compare what was found to load",
+                  "Give every rank the same checkpoint, or name a tag that all have.");
   }
 
   void commit(const Progress& progress) const {
@@ -112,9 +120,11 @@ class WeightLoad {
   bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
 
   static void record_read(Page& page, const StoredTensor& tensor) {
-    page.recipe.append(Region({0, page.numel()}),
-                       read_step("read " + tensor.name,
-                                 [tensor](const at::Tensor& out, int64_t first) { tensor.read_into(out, first); }));
+    page.recipe.append(
+        Region({0, page.numel()}),
+        read_step("read " + tensor.name, [tensor](const at::Tensor& out, int64_t first) {
+          tensor.read_into(out, first);
+        }));
     page.agreed = false;
   }
 
@@ -145,11 +155,13 @@ class TrainingLoad {
  public:
   TrainingLoad(Engine::State& state, const WeightSource& source) : state_(state) {
     if (!source.checkpoint) {
-      fail(source.path, " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
+      fail(source.path,
+           " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
     }
     CheckpointReader& reader = *source.checkpoint;
     restore_counters_ = prepare_training(state, reader.manifest().training, source.path.string());
-    for (StoredTensor& tensor : reader.tensors(/*optimizer=*/true)) saved_.emplace(tensor.name, std::move(tensor));
+    for (StoredTensor& tensor : reader.tensors(/*optimizer=*/true))
+      saved_.emplace(tensor.name, std::move(tensor));
     for (const Manifest::Tensor& tensor : reader.manifest().tensors) {
       if (tensor.value) scalars_[tensor.name] = *tensor.value;
     }
@@ -157,9 +169,11 @@ class TrainingLoad {
     for (const Slot& slot : state.slots) {
       for (const auto& [key, tensor] : entries(slot)) {
         const bool scalar = scalars_.contains(tensor->name);
-        if (!scalar && tensor->shape != slot.page->shape) fail(source.path, ": ", tensor->name, " has the wrong shape.");
+        if (!scalar && tensor->shape != slot.page->shape)
+          fail(source.path, ": ", tensor->name, " has the wrong shape.");
         const bool first = state.topology.all.rank() == 0;
-        needed.emplace_back(tensor->name, scalar ? Range{0, first ? 1 : 0} : file_range(*slot.page));
+        needed.emplace_back(tensor->name,
+                            scalar ? Range{0, first ? 1 : 0} : file_range(*slot.page));
       }
     }
     source.verify(needed);
@@ -177,11 +191,13 @@ class TrainingLoad {
       if (slot.trainable) restore_optimizer(slot);
     }
     for (const auto& [name, buffer] : list_buffers(*state_.model)) {
-      if (const auto found = own_.find(kOwnBufferPrefix + name); found != own_.end()) buffer.copy_(found->second);
+      if (const auto found = own_.find(kOwnBufferPrefix + name); found != own_.end())
+        buffer.copy_(found->second);
     }
     RandomState random(state_.topology.device());
     if (own_.contains(kHostRandomKey)) random.host = own_[kHostRandomKey];
-    if (random.accelerator.defined() && own_.contains(kDeviceRandomKey)) random.accelerator = own_[kDeviceRandomKey];
+    if (random.accelerator.defined() && own_.contains(kDeviceRandomKey))
+      random.accelerator = own_[kDeviceRandomKey];
     random.restore();
   }
 
@@ -189,7 +205,8 @@ class TrainingLoad {
   std::vector<std::pair<std::string, const StoredTensor*>> entries(const Slot& slot) const {
     std::vector<std::pair<std::string, const StoredTensor*>> found;
     const std::string prefix = optimizer_prefix(slot.names.front());
-    for (auto it = saved_.lower_bound(prefix); slot.trainable && it != saved_.end() && it->first.starts_with(prefix); ++it) {
+    for (auto it = saved_.lower_bound(prefix);
+         slot.trainable && it != saved_.end() && it->first.starts_with(prefix); ++it) {
       found.emplace_back(it->first.substr(prefix.size()), &it->second);
     }
     return found;
@@ -203,7 +220,8 @@ class TrainingLoad {
         continue;
       }
       const auto moment = std::ranges::find(slot.moments, key, &NamedTensors::value_type::first);
-      state.emplace_back(key, moment != slot.moments.end() ? moment->second : at::empty_like(slot.weight()));
+      state.emplace_back(
+          key, moment != slot.moments.end() ? moment->second : at::empty_like(slot.weight()));
       read_shard(*tensor, *slot.page, state.back().second);
     }
     state_.optimizer.restore(slot, state);
@@ -220,14 +238,18 @@ void check_writable(const std::vector<Parameter>& parameters, std::string_view u
   std::set<PageOwner*> seen;
   for (const Parameter& parameter : parameters) {
     Page& page = *parameter.page;
-    if (page.guards > 0) fail(use, " would change ", page.label(), " inside a zs::GatheredParameters guard. End the guard first.");
-    if (page.owner != nullptr && seen.insert(page.owner).second) dynamic_cast<Engine::State&>(*page.owner).prepare_to_write(use);
+    if (page.guards > 0)
+      fail(use, " would change ", page.label(),
+           " inside a zs::GatheredParameters guard. End the guard first.");
+    if (page.owner != nullptr && seen.insert(page.owner).second)
+      dynamic_cast<Engine::State&>(*page.owner).prepare_to_write(use);
   }
 }
 
 }  // namespace
 
-LoadReport load_weights(ModuleRef module, const fs::path& source, const LoadWeightsOptions& options) {
+LoadReport load_weights(ModuleRef module, const fs::path& source,
+                        const LoadWeightsOptions& options) {
   std::vector<Parameter> parameters = list_parameters(module.get());
   const NamedTensors buffers = list_buffers(module.get());
   if (is_plain(parameters)) {
@@ -255,10 +277,13 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
   State& state = *state_;
   state.finish_background();
   state.prepare_to_write("engine.load_checkpoint");
-  WeightLoad weights({state.slots.begin(), state.slots.end()}, list_buffers(*state.model), &state.topology.all);
+  WeightLoad weights({state.slots.begin(), state.slots.end()}, list_buffers(*state.model),
+                     &state.topology.all);
   std::optional<TrainingLoad> training;
   state.topology.all.together("load_checkpoint", [&] {
-    const fs::path path = options.weights_only && options.tag.empty() ? folder : require_checkpoint(folder, options.tag);
+    const fs::path path = options.weights_only && options.tag.empty()
+                              ? folder
+                              : require_checkpoint(folder, options.tag);
     weights.prepare(path, {.allow_unexpected = false});
     if (!options.weights_only) training.emplace(state, weights.source);
   });

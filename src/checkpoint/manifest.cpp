@@ -28,7 +28,8 @@ Manifest::Tensor tensor_from_json(const std::string& name, const json::object& e
                           .dtype = dtype_named(entry.at("dtype").as_string(), name),
                           .shape = json::value_to<Shape>(entry.at("shape")),
                           .chunk = entry.at("chunk").to_number<int64_t>()};
-  if (checked_bytes(tensor.shape, tensor.dtype, name) > 0 && tensor.chunk < 1) fail(name, " has no chunk");
+  if (checked_bytes(tensor.shape, tensor.dtype, name) > 0 && tensor.chunk < 1)
+    fail(name, " has no chunk");
   if (const auto* aliases = entry.if_contains("aliases")) {
     tensor.aliases = json::value_to<std::vector<std::string>>(*aliases);
   }
@@ -45,18 +46,23 @@ Manifest from_json(const json::object& root) {
   for (const auto& [name, entry] : root.at("tensors").as_object()) {
     manifest.tensors.push_back(tensor_from_json(name, entry.as_object()));
   }
-  for (const json::value& part : root.at("files").as_array()) manifest.files.push_back(part_from_json(part));
+  for (const json::value& part : root.at("files").as_array())
+    manifest.files.push_back(part_from_json(part));
   return manifest;
 }
 
 }  // namespace
 
-std::string to_hex(uint64_t value) { return text(std::hex, std::setfill('0'), std::setw(16), value); }
+std::string to_hex(uint64_t value) {
+  return text(std::hex, std::setfill('0'), std::setw(16), value);
+}
 
 json::value to_json(const Manifest::Part& part) {
-  return {{"name", part.name}, {"rank", part.rank},
+  return {{"name", part.name},
+          {"rank", part.rank},
           {"content", kContents.at(static_cast<size_t>(part.content))},
-          {"bytes", part.bytes}, {"header_checksum", to_hex(part.header_checksum)}};
+          {"bytes", part.bytes},
+          {"header_checksum", to_hex(part.header_checksum)}};
 }
 
 Manifest::Part part_from_json(const json::value& value) {
@@ -83,12 +89,19 @@ std::string Manifest::encode() const {
   }
   json::array parts;
   for (const Part& part : files) parts.push_back(to_json(part));
-  std::string source = pretty_json(json::object{
-      {"format", "zeroshard"}, {"version", kVersion}, {"checksum", to_hex(0)},
-      {"sequence", sequence}, {"world_size", world_size}, {"training", training},
-      {"user_state", user_state}, {"model_config", model_config}, {"tensors", table}, {"files", parts}});
+  std::string source = pretty_json(json::object{{"format", "zeroshard"},
+                                                {"version", kVersion},
+                                                {"checksum", to_hex(0)},
+                                                {"sequence", sequence},
+                                                {"world_size", world_size},
+                                                {"training", training},
+                                                {"user_state", user_state},
+                                                {"model_config", model_config},
+                                                {"tensors", table},
+                                                {"files", parts}});
   if (std::ssize(source) > kMostBytes) {
-    fail("the checkpoint's manifest would pass its limit of ", kMostBytes, " bytes. Save less user state.");
+    fail("the checkpoint's manifest would pass its limit of ", kMostBytes,
+         " bytes. Save less user state.");
   }
   const std::string checksum = to_hex(hash_bytes(source));
   return source.replace(source.find(kChecksumKey) + kChecksumKey.size(), checksum.size(), checksum);
@@ -100,7 +113,8 @@ Manifest Manifest::parse(std::string source, const std::string& origin) {
   std::erase(source, '\r');
   const json::value root = parse_json(source, origin);
   const json::value* format = root.is_object() ? root.get_object().if_contains("format") : nullptr;
-  if (format == nullptr || *format != "zeroshard") fail(origin, " is not a zeroshard manifest.", kRemedy);
+  if (format == nullptr || *format != "zeroshard")
+    fail(origin, " is not a zeroshard manifest.", kRemedy);
   const json::value* version = root.get_object().if_contains("version");
   if (version != nullptr && version->is_int64() && version->get_int64() > kVersion) {
     fail(origin, " has format version ", *version, ", and this zeroshard reads up to ", kVersion,

@@ -28,22 +28,27 @@ class CheckpointReader::PartReader {
     if (!fs::exists(path_)) fail(path_, " is missing.", kRemedy);
     const File file = File::open(path_);
     if (file.size() != part.bytes) {
-      fail(path_, " has ", file.size(), " bytes where ", part.bytes, " were saved: it is truncated, or "
-           "is another file.", kRemedy);
+      fail(path_, " has ", file.size(), " bytes where ", part.bytes,
+           " were saved: it is truncated, or "
+           "is another file.",
+           kRemedy);
     }
     const std::string encoded = SafetensorsHeader::read_encoded(file);
     if (hash_bytes(encoded) != part.header_checksum) {
       fail(path_, " does not match its checksum: it is damaged, or is another file.", kRemedy);
     }
     data_start_ = std::ssize(encoded);
-    SafetensorsHeader header = SafetensorsHeader::parse(encoded, part.bytes - data_start_, path_.string());
+    SafetensorsHeader header =
+        SafetensorsHeader::parse(encoded, part.bytes - data_start_, path_.string());
     checksums_ = header.metadata[kChecksumsKey];
     const json::value offsets = parse_json(header.metadata[kOffsetsKey], path_.string());
     int64_t blocks = 0;
     for (const auto& entry : header.entries) {
       boost::system::error_code error;
-      const json::value* placed = offsets.is_object() ? offsets.get_object().if_contains(entry.name) : nullptr;
-      const json::value* start = placed != nullptr ? placed->find_pointer("/saved_offsets", error) : nullptr;
+      const json::value* placed =
+          offsets.is_object() ? offsets.get_object().if_contains(entry.name) : nullptr;
+      const json::value* start =
+          placed != nullptr ? placed->find_pointer("/saved_offsets", error) : nullptr;
       const auto parsed = json::try_value_to<Shape>(start != nullptr ? *start : json::value());
       if (!parsed) fail(path_, " does not say where ", entry.name, " belongs.", kRemedy);
       pieces[entry.name] = {entry, {*parsed, entry.shape}, blocks};
@@ -61,7 +66,8 @@ class CheckpointReader::PartReader {
     for (int64_t block = bytes.begin / kBlock; block * kBlock < bytes.end; ++block) {
       const Range whole{block * kBlock, std::min((block + 1) * kBlock, piece.entry.bytes.size())};
       const Range part = whole.intersect(bytes);
-      const std::span<char> target = out.empty() ? out : out.subspan(part.begin - bytes.begin, part.size());
+      const std::span<char> target =
+          out.empty() ? out : out.subspan(part.begin - bytes.begin, part.size());
       const int64_t index = piece.first_block + block;
       if (verified_[index]) {
         file.read(start + part.begin, target);
@@ -87,8 +93,10 @@ class CheckpointReader::PartReader {
   static constexpr size_t kDigits = 16;
 
   void check(int64_t block, std::span<char> bytes, const Piece& piece) {
-    if (checksums_.compare(block * kDigits, kDigits, to_hex(hash_bytes({bytes.data(), bytes.size()}))) != 0) {
-      fail(path_, " does not match its checksum, in ", piece.entry.name, ": it is damaged.", kRemedy);
+    if (checksums_.compare(block * kDigits, kDigits,
+                           to_hex(hash_bytes({bytes.data(), bytes.size()}))) != 0) {
+      fail(path_, " does not match its checksum, in ", piece.entry.name, ": it is damaged.",
+           kRemedy);
     }
     verified_[block] = true;
   }
@@ -102,7 +110,8 @@ class CheckpointReader::PartReader {
 CheckpointReader::CheckpointReader(const fs::path& checkpoint)
     : folder_(checkpoint), manifest_(Manifest::read(checkpoint)) {
   for (const Manifest::Tensor& tensor : manifest_.tensors) by_name_[tensor.name] = &tensor;
-  for (size_t i = 0; i < manifest_.files.size(); ++i) parts_by_rank_.emplace(manifest_.files[i].rank, i);
+  for (size_t i = 0; i < manifest_.files.size(); ++i)
+    parts_by_rank_.emplace(manifest_.files[i].rank, i);
 }
 
 CheckpointReader::PartReader& CheckpointReader::open(size_t part) {
@@ -114,7 +123,8 @@ CheckpointReader::PartReader& CheckpointReader::open(size_t part) {
 
 std::vector<size_t> CheckpointReader::parts_for(const Manifest::Tensor& tensor, Range range) const {
   if (range.empty()) return {};
-  const Content content = tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
+  const Content content =
+      tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
   std::vector<size_t> parts;
   for (auto it = parts_by_rank_.lower_bound(range.begin / tensor.chunk);
        it != parts_by_rank_.upper_bound((range.end - 1) / tensor.chunk); ++it) {
@@ -132,21 +142,25 @@ void CheckpointReader::locate(const Manifest::Tensor& tensor, const std::string&
     const auto found = reader.pieces.find(name);
     if (found == reader.pieces.end()) continue;
     const Box& box = found->second.box;
-    bool fits = found->second.entry.dtype == tensor.dtype && box.sizes.size() == tensor.shape.size() &&
+    bool fits = found->second.entry.dtype == tensor.dtype &&
+                box.sizes.size() == tensor.shape.size() &&
                 box.offsets.size() == tensor.shape.size();
     for (size_t d = 0; fits && d < box.sizes.size(); ++d) {
       fits = box.offsets[d] >= 0 && box.offsets[d] <= tensor.shape[d] - box.sizes[d];
     }
-    if (!fits) fail(reader.path(), " has a piece of ", name, " that does not fit the manifest.", kRemedy);
+    if (!fits)
+      fail(reader.path(), " has a piece of ", name, " that does not fit the manifest.", kRemedy);
     box.region(tensor.shape).for_each_run(range, [&](Range run) {
       const int64_t index = box.index_of(tensor.shape, run.begin);
-      visit(reader, name, {index * width, (index + run.size()) * width}, (run.begin - range.begin) * width);
+      visit(reader, name, {index * width, (index + run.size()) * width},
+            (run.begin - range.begin) * width);
       covered[run.begin] = run.end;
     });
   }
   int64_t reached = range.begin;
   for (const auto& [begin, end] : covered) reached = begin == reached ? end : reached;
-  if (reached < range.end) fail(folder_, " has no piece with element ", reached, " of ", name, ".", kRemedy);
+  if (reached < range.end)
+    fail(folder_, " has no piece with element ", reached, " of ", name, ".", kRemedy);
 }
 
 StoredTensors CheckpointReader::tensors(bool optimizer) {
@@ -157,7 +171,8 @@ StoredTensors CheckpointReader::tensors(bool optimizer) {
       const auto count = static_cast<int64_t>(out.size() / at::elementSize(tensor.dtype));
       self->locate(tensor, tensor.name, {first, first + count},
                    [&](PartReader& reader, const std::string& name, Range bytes, int64_t position) {
-                     reader.read(reader.pieces.at(name), bytes, out.subspan(position, bytes.size()));
+                     reader.read(reader.pieces.at(name), bytes,
+                                 out.subspan(position, bytes.size()));
                    });
     };
     all.push_back({tensor.name, tensor.dtype, tensor.shape, read, tensor.aliases});
@@ -171,7 +186,8 @@ StoredTensors CheckpointReader::private_tensors(int rank) {
     if (manifest_.files[it->second].content != Content::kRank) continue;
     PartReader& reader = open(it->second);
     for (const auto& [name, piece] : reader.pieces) {
-      const auto read = [self = shared_from_this(), &reader, held = &piece](std::span<char> out, int64_t first) {
+      const auto read = [self = shared_from_this(), &reader, held = &piece](std::span<char> out,
+                                                                            int64_t first) {
         const int64_t begin = first * static_cast<int64_t>(at::elementSize(held->entry.dtype));
         reader.read(*held, {begin, begin + std::ssize(out)}, out);
       };
@@ -183,30 +199,34 @@ StoredTensors CheckpointReader::private_tensors(int rank) {
 
 void CheckpointReader::verify(const std::string& name, Range range) {
   const Manifest::Tensor& tensor = *by_name_.at(name);
-  const Visit check = [](PartReader& reader, const std::string& key, Range bytes, int64_t /*position*/) {
-    reader.read(reader.pieces.at(key), bytes, {});
-  };
+  const Visit check = [](PartReader& reader, const std::string& key, Range bytes,
+                         int64_t /*position*/) { reader.read(reader.pieces.at(key), bytes, {}); };
   locate(tensor, name, range, check);
   for (const std::string& alias : tensor.aliases) locate(tensor, alias, range, check);
 }
 
 void CheckpointReader::verify(const Manifest::Part& part) {
   PartReader reader(folder_, part);
-  for (const auto& [name, piece] : reader.pieces) reader.read(piece, {0, piece.entry.bytes.size()}, {});
+  for (const auto& [name, piece] : reader.pieces)
+    reader.read(piece, {0, piece.entry.bytes.size()}, {});
 }
 
-void CheckpointReader::require_files(const std::vector<std::pair<std::string, Range>>& needed) const {
+void CheckpointReader::require_files(
+    const std::vector<std::pair<std::string, Range>>& needed) const {
   std::set<size_t> parts;
   for (const auto& [name, range] : needed) {
     for (const size_t part : parts_for(*by_name_.at(name), range)) parts.insert(part);
   }
   std::vector<std::string> missing;
   for (const size_t part : parts) {
-    if (!fs::exists(folder_ / manifest_.files[part].name)) missing.push_back(manifest_.files[part].name);
+    if (!fs::exists(folder_ / manifest_.files[part].name))
+      missing.push_back(manifest_.files[part].name);
   }
   if (missing.empty()) return;
-  fail(folder_, " is missing ", listing(missing, 32), ". If each host saved to its own disk, copy the "
-       "files together, or resume with ", manifest_.world_size, " ranks placed as before.");
+  fail(folder_, " is missing ", listing(missing, 32),
+       ". If each host saved to its own disk, copy the "
+       "files together, or resume with ",
+       manifest_.world_size, " ranks placed as before.");
 }
 
 }  // namespace zeroshard

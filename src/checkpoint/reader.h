@@ -28,11 +28,13 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
 
  private:
   class PartReader;
-  using Visit = std::function<void(PartReader&, const std::string& name, Range bytes, int64_t position)>;
+  using Visit =
+      std::function<void(PartReader&, const std::string& name, Range bytes, int64_t position)>;
 
   PartReader& open(size_t part);
   std::vector<size_t> parts_for(const Manifest::Tensor& tensor, Range range) const;
-  void locate(const Manifest::Tensor& tensor, const std::string& name, Range range, const Visit& visit);
+  void locate(const Manifest::Tensor& tensor, const std::string& name, Range range,
+              const Visit& visit);
 
   fs::path folder_;
   Manifest manifest_;

@@ -13,14 +13,17 @@ namespace zeroshard {
 namespace {
 
 using Role = Manifest::Role;
-using Exchange = std::function<std::vector<std::string>(const std::string& message, const std::string& label)>;
+using Exchange =
+    std::function<std::vector<std::string>(const std::string& message, const std::string& label)>;
 
 /// One save, from the point where each rank works alone.
 class Save {
  public:
   /// Collective.
   Save(Group& group, fs::path folder, SaveOptions options, int64_t steps)
-      : snapshot(group.rank(), group.size()), folder_(std::move(folder)), options_(std::move(options)) {
+      : snapshot(group.rank(), group.size()),
+        folder_(std::move(folder)),
+        options_(std::move(options)) {
     if (options_.tag.empty()) options_.tag = text("step-", steps);
     static const std::string kJob = to_hex(std::mt19937_64(std::random_device()())());
     static int64_t saves = 0;
@@ -30,13 +33,17 @@ class Save {
     group.agree({"the tag " + options_.tag}, "save_checkpoint", "Give every rank the same tag.");
     group.together("save_checkpoint", [&] {
       check_tag(folder_, options_.tag);
-      if (options_.keep_last.value_or(1) < 1) fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
+      if (options_.keep_last.value_or(1) < 1)
+        fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
       // Wrapped, to count the level that the manifest adds towards the limit on nesting.
       parse_json("[" + options_.user_state + "]", "SaveOptions::user_state");
       parse_json(options_.user_state, "SaveOptions::user_state");
-      if (!options_.model_config.empty()) parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
+      if (!options_.model_config.empty())
+        parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
     });
-    const std::string state = group.exchange(group.rank() == 0 ? options_.user_state : "", "share the user's state").front();
+    const std::string state =
+        group.exchange(group.rank() == 0 ? options_.user_state : "", "share the user's state")
+            .front();
     snapshot.manifest.user_state = parse_json(state, "SaveOptions::user_state");
     snapshot.manifest.model_config = options_.model_config;
   }
@@ -64,7 +71,8 @@ class Save {
         if (!commits) return std::string();
         for (const std::string& report : reports) {
           const json::value parts = json::parse(report);
-          for (const json::value& part : parts.as_array()) snapshot.manifest.files.push_back(part_from_json(part));
+          for (const json::value& part : parts.as_array())
+            snapshot.manifest.files.push_back(part_from_json(part));
         }
         snapshot.manifest.sequence = next_sequence(folder_);
         fs::remove(claim);
@@ -160,19 +168,23 @@ void add_buffers(Snapshot& snapshot, const torch::nn::Module& model) {
 void add_optimizer_state(Snapshot& snapshot, const Slot& slot) {
   const Page& page = *slot.page;
   for (const auto& [key, local] : Optimizer::state(slot)) {
-    Manifest::Tensor tensor{optimizer_prefix(slot.names.front()) + key, Role::kOptimizer, local.scalar_type()};
+    Manifest::Tensor tensor{optimizer_prefix(slot.names.front()) + key, Role::kOptimizer,
+                            local.scalar_type()};
     if (local.dim() == 0) {
       tensor.value = local.item<double>();
       snapshot.add_whole(std::move(tensor), local);
     } else {
       tensor.shape = page.shape;
-      snapshot.add_cut(std::move(tensor), file_partition(page), slice(local, file_range_in_shard(page)));
+      snapshot.add_cut(std::move(tensor), file_partition(page),
+                       slice(local, file_range_in_shard(page)));
     }
   }
 }
 
 void run_now(Save& save, Group& group) {
-  save.run([&](const std::string& message, const std::string& label) { return group.exchange(message, label); });
+  save.run([&](const std::string& message, const std::string& label) {
+    return group.exchange(message, label);
+  });
 }
 
 }  // namespace
@@ -183,8 +195,9 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   state.finish_background();
   Save save(state.topology.all, folder, options, state.counters.steps);
   if (state.reducer.has_gradients()) {
-    fail("save_checkpoint was called between a backward pass and its update, and would lose those "
-         "gradients. Save after a step whose result is applied or skipped.");
+    fail(
+        "save_checkpoint was called between a backward pass and its update, and would lose those "
+        "gradients. Save after a step whose result is applied or skipped.");
   }
   Snapshot& snapshot = save.snapshot;
   snapshot.manifest.training = describe_training(state);
@@ -193,7 +206,8 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   for (const Slot& slot : state.slots) {
     if (slot.trainable) add_optimizer_state(snapshot, slot);
   }
-  for (const auto& [name, buffer] : list_buffers(*state.model)) snapshot.add_private(kOwnBufferPrefix + name, buffer);
+  for (const auto& [name, buffer] : list_buffers(*state.model))
+    snapshot.add_private(kOwnBufferPrefix + name, buffer);
   const RandomState random(device());
   snapshot.add_private(kHostRandomKey, random.host);
   if (random.accelerator.defined()) snapshot.add_private(kDeviceRandomKey, random.accelerator);
@@ -217,7 +231,8 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
   for (const Parameter& parameter : parameters) {
     const auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
     add_parameter(save.snapshot, parameter,
-                  engine != nullptr ? engine->slot_index.at(parameter.page.get())->weight() : parameter.page->local());
+                  engine != nullptr ? engine->slot_index.at(parameter.page.get())->weight()
+                                    : parameter.page->local());
   }
   add_buffers(save.snapshot, module.get());
   run_now(save, group);

@@ -13,20 +13,23 @@ using Content = Manifest::Content;
 
 void Snapshot::add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes,
                           const at::Tensor& values) {
-  const Content content = tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
+  const Content content =
+      tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
   int64_t offset = 0;
   for (size_t i = 0; i < boxes.size(); ++i) {
     const int64_t count = element_count(boxes[i].sizes);
     auto& file = files_[{content, i}];
     file.push_back({tensor.name, boxes[i], values_.size()});
     // PyTorch's loader wants every name, and safetensors cannot share data between names.
-    for (const std::string& alias : tensor.aliases) file.push_back({alias, boxes[i], values_.size()});
+    for (const std::string& alias : tensor.aliases)
+      file.push_back({alias, boxes[i], values_.size()});
     values_.push_back(values.reshape(-1).narrow(0, offset, count));
     offset += count;
   }
 }
 
-void Snapshot::add_cut(Manifest::Tensor tensor, const Partition& partition, const at::Tensor& local) {
+void Snapshot::add_cut(Manifest::Tensor tensor, const Partition& partition,
+                       const at::Tensor& local) {
   if (partition.numel == 0) return add_whole(std::move(tensor), local);
   tensor.chunk = partition.chunk;
   add_pieces(tensor, boxes_of(tensor.shape, partition.range(rank_)), local);
@@ -40,7 +43,8 @@ void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
 }
 
 void Snapshot::add_private(const std::string& name, const at::Tensor& values) {
-  files_[{Content::kRank, 0}].push_back({name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
+  files_[{Content::kRank, 0}].push_back(
+      {name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
   values_.push_back(values.reshape(-1));
 }
 
@@ -50,19 +54,24 @@ void Snapshot::detach() {
   }
 }
 
-Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const {
+Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
+                                    std::vector<Piece> pieces) const {
   // The last has another suffix so that PyTorch, which reads every .safetensors file, skips it.
-  constexpr std::array kNames{"weights-%05d-%d.safetensors", "optimizer-%05d-%d.safetensors", "rank-%05d-%d.state"};
-  Manifest::Part part{.name = text(boost::format(kNames.at(static_cast<size_t>(key.first))) % rank_ % key.second),
-                      .rank = rank_,
-                      .content = key.first};
-  std::ranges::stable_sort(pieces, std::greater<>(),
-                           [&](const Piece& piece) { return values_[piece.values].element_size(); });
+  constexpr std::array kNames{"weights-%05d-%d.safetensors", "optimizer-%05d-%d.safetensors",
+                              "rank-%05d-%d.state"};
+  Manifest::Part part{
+      .name = text(boost::format(kNames.at(static_cast<size_t>(key.first))) % rank_ % key.second),
+      .rank = rank_,
+      .content = key.first};
+  std::ranges::stable_sort(pieces, std::greater<>(), [&](const Piece& piece) {
+    return values_[piece.values].element_size();
+  });
   SafetensorsHeader header{.metadata = {{"format", "pt"}, {"DCP_VERSION", "1.0"}}};
   json::object offsets;
   int64_t blocks = 0;
   for (const auto& [name, box, index] : pieces) {
-    blocks += ceil_div(header.add(name, values_[index].scalar_type(), box.sizes).bytes.size(), Manifest::kBlockBytes);
+    blocks += ceil_div(header.add(name, values_[index].scalar_type(), box.sizes).bytes.size(),
+                       Manifest::kBlockBytes);
     offsets[name] = {{"saved_offsets", json::value_from(box.offsets)}};
   }
   header.metadata[kOffsetsKey] = json::serialize(offsets);

@@ -33,7 +33,8 @@ class Snapshot {
   };
   using FileKey = std::pair<Manifest::Content, size_t>;
 
-  void add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes, const at::Tensor& values);
+  void add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes,
+                  const at::Tensor& values);
   Manifest::Part write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const;
 
   int rank_;

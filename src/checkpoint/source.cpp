@@ -30,11 +30,14 @@ std::string read_model_config(const fs::path& source) {
   if (!fs::is_directory(path)) return "";
   const auto found = find_checkpoint(path, "");
   if (found && fs::exists(*found / Manifest::kFileName)) return Manifest::read(*found).model_config;
-  return fs::exists(path / "config.json") ? pretty_json(read_relaxed_json(path / "config.json")) : "";
+  return fs::exists(path / "config.json") ? pretty_json(read_relaxed_json(path / "config.json"))
+                                          : "";
 }
 
-std::vector<const StoredTensor*> match_tensors(const WeightSource& source, const std::vector<Wanted>& wanted,
-                                               const LoadWeightsOptions& options, LoadReport& report) {
+std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
+                                               const std::vector<Wanted>& wanted,
+                                               const LoadWeightsOptions& options,
+                                               LoadReport& report) {
   std::map<std::string, const StoredTensor*> offered;
   for (const StoredTensor& tensor : source.tensors) {
     std::vector<std::string> names = tensor.aliases;
@@ -61,8 +64,8 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source, const
       report.missing.push_back(names.front());
     } else if (match->shape != shape) {
       report.mismatched.push_back(names.front());
-      differences.push_back(text(names.front(), " is ", at::IntArrayRef(match->shape), " there and ",
-                                 at::IntArrayRef(shape), " in the model"));
+      differences.push_back(text(names.front(), " is ", at::IntArrayRef(match->shape),
+                                 " there and ", at::IntArrayRef(shape), " in the model"));
       match = nullptr;
     }
     matches.push_back(match);
@@ -79,7 +82,8 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source, const
   if (nothing_fits || (!report.missing.empty() && !options.allow_missing) ||
       (!report.unexpected.empty() && !options.allow_unexpected)) {
     fail(source.path, " does not fit the model. Missing from it: [", listing(report.missing),
-         "]. Not in the model: [", listing(report.unexpected), "]. Build the model that was saved, or "
+         "]. Not in the model: [", listing(report.unexpected),
+         "]. Build the model that was saved, or "
          "load its weights with rename, allow_missing or allow_unexpected.");
   }
   return matches;

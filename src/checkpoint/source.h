@@ -26,7 +26,9 @@ struct Wanted {
 };
 
 /// Finds each wanted tensor in the source, or null. Throws on what the options do not allow.
-std::vector<const StoredTensor*> match_tensors(const WeightSource& source, const std::vector<Wanted>& wanted,
-                                               const LoadWeightsOptions& options, LoadReport& report);
+std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
+                                               const std::vector<Wanted>& wanted,
+                                               const LoadWeightsOptions& options,
+                                               LoadReport& report);
 
 }  // namespace zeroshard

@@ -15,23 +15,28 @@ json::object describe_training(const Engine::State& state) {
                       {"weight_decay", state.optimizer.groups[g].weight_decay},
                       {"parameters", names}});
   }
-  json::object training{{"steps", state.counters.steps},
-                        {"updates", state.counters.updates},
-                        {"skips_in_a_row", state.counters.skips_in_a_row},
-                        {"stage", state.settings.stage},
-                        {"precision", dtype_name(state.settings.precision().value_or(at::kFloat), "")},
-                        {"optimizer", state.optimizer.kind()},
-                        {"groups", groups}};
+  json::object training{
+      {"steps", state.counters.steps},
+      {"updates", state.counters.updates},
+      {"skips_in_a_row", state.counters.skips_in_a_row},
+      {"stage", state.settings.stage},
+      {"precision", dtype_name(state.settings.precision().value_or(at::kFloat), "")},
+      {"optimizer", state.optimizer.kind()},
+      {"groups", groups}};
   if (const LossScale& scale = state.loss_scale; scale.dynamic) {
-    training["loss_scale"] = {{"value", scale.value}, {"hysteresis", scale.tolerated}, {"clean_steps", scale.clean_steps}};
+    training["loss_scale"] = {{"value", scale.value},
+                              {"hysteresis", scale.tolerated},
+                              {"clean_steps", scale.clean_steps}};
   }
   return training;
 }
 
-std::function<void()> prepare_training(Engine::State& state, const json::object& saved, const std::string& origin) {
+std::function<void()> prepare_training(Engine::State& state, const json::object& saved,
+                                       const std::string& origin) {
   if (saved.empty()) return [&state] { state.counters = {}; };
   try {
-    if (const json::string& kind = saved.at("optimizer").as_string(); kind != state.optimizer.kind()) {
+    if (const json::string& kind = saved.at("optimizer").as_string();
+        kind != state.optimizer.kind()) {
       fail(origin, " holds the state of the optimizer ", kind, ", but this engine's is ",
            state.optimizer.kind(), ". Use the same optimizer, or load with weights_only.");
     }
@@ -39,7 +44,8 @@ std::function<void()> prepare_training(Engine::State& state, const json::object&
                                            .updates = saved.at("updates").as_int64(),
                                            .skips_in_a_row = saved.at("skips_in_a_row").as_int64()};
     LossScale scale(state.settings.loss_scale, state.settings.fp16 == true);
-    if (const json::value* found = saved.if_contains("loss_scale"); found != nullptr && scale.dynamic) {
+    if (const json::value* found = saved.if_contains("loss_scale");
+        found != nullptr && scale.dynamic) {
       scale.value = found->at("value").to_number<double>();
       scale.tolerated = found->at("hysteresis").as_int64();
       scale.clean_steps = found->at("clean_steps").as_int64();
@@ -50,14 +56,17 @@ std::function<void()> prepare_training(Engine::State& state, const json::object&
       for (const json::value& name : group.at("parameters").as_array()) {
         group_of.emplace(name.as_string(), groups.size());
       }
-      groups.push_back({group.at("lr").to_number<double>(), group.at("weight_decay").to_number<double>()});
+      groups.push_back(
+          {group.at("lr").to_number<double>(), group.at("weight_decay").to_number<double>()});
     }
     const auto in_same_group = [&](const Slot& slot) {
       const auto found = group_of.find(slot.names.front());
       return !slot.trainable || found == group_of.end() || found->second == slot.group;
     };
-    if (groups.size() != state.optimizer.groups.size() || !std::ranges::all_of(state.slots, in_same_group)) {
-      fail(origin, " has other parameter groups than this engine. Use the same groups, or load with "
+    if (groups.size() != state.optimizer.groups.size() ||
+        !std::ranges::all_of(state.slots, in_same_group)) {
+      fail(origin,
+           " has other parameter groups than this engine. Use the same groups, or load with "
            "weights_only.");
     }
     return [&state, counters, scale, groups] {
@@ -66,7 +75,8 @@ std::function<void()> prepare_training(Engine::State& state, const json::object&
       state.optimizer.groups = groups;
     };
   } catch (const boost::system::system_error& error) {
-    fail(origin, " has a malformed \"training\" entry (", error.code().message(), "). Load with weights_only.");
+    fail(origin, " has a malformed \"training\" entry (", error.code().message(),
+         "). Load with weights_only.");
   }
 }
 

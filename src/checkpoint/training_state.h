@@ -6,7 +6,9 @@
 namespace zeroshard {
 
 /// The names that PyTorch's distributed checkpoints give to optimizer state.
-inline std::string optimizer_prefix(const std::string& parameter) { return "optim.state." + parameter + "."; }
+inline std::string optimizer_prefix(const std::string& parameter) {
+  return "optim.state." + parameter + ".";
+}
 
 inline constexpr const char* kHostRandomKey = "random.cpu";
 inline constexpr const char* kDeviceRandomKey = "random.cuda";
@@ -27,6 +29,7 @@ inline Range file_range_in_shard(const Page& page) {
 json::object describe_training(const Engine::State& state);
 
 /// Checks a "training" object, and returns the action that restores it.
-std::function<void()> prepare_training(Engine::State& state, const json::object& saved, const std::string& origin);
+std::function<void()> prepare_training(Engine::State& state, const json::object& saved,
+                                       const std::string& origin);
 
 }  // namespace zeroshard

@@ -182,10 +182,11 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
       Header header{};
       std::memcpy(&header, start, sizeof header);
       if (header.signature != own.signature) {
-        watchdog_->fail_job(text("rank ", ledger_->members()[rank], " and rank ",
-                                 ledger_->members()[rank_], " made different collective calls up to \"",
-                                 label, "\". Make the same calls in the same order on all ranks."),
-                            3s);
+        watchdog_->fail_job(
+            text("rank ", ledger_->members()[rank], " and rank ", ledger_->members()[rank_],
+                 " made different collective calls up to \"", label,
+                 "\". Make the same calls in the same order on all ranks."),
+            3s);
       }
       needed = std::max(needed, sizeof header + header.length);
       messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));

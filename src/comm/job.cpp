@@ -30,7 +30,8 @@ at::Device choose_device(const Environment& environment) {
   if (wanted == "cpu" || (!wanted && gpu_count() == 0)) return at::kCPU;
   if (gpu_count() == 0) {
     fail("ZEROSHARD_DEVICE is cuda, but ",
-         cuda::built() ? "no GPU is visible" : "this build has no CUDA", ". Unset it to use the CPU.");
+         cuda::built() ? "no GPU is visible" : "this build has no CUDA",
+         ". Unset it to use the CPU.");
   }
   const at::Device device(at::kCUDA,
                           static_cast<at::DeviceIndex>(environment.local_rank % gpu_count()));
@@ -44,8 +45,9 @@ at::Device choose_device(const Environment& environment) {
 bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
-  const std::string gpu = text("gpu/", host.data(), "/", variable("CUDA_VISIBLE_DEVICES").value_or(""),
-                               "/", static_cast<int>(device.index()));
+  const std::string gpu =
+      text("gpu/", host.data(), "/", variable("CUDA_VISIBLE_DEVICES").value_or(""), "/",
+           static_cast<int>(device.index()));
   c10d::Store& store = *rendezvous.store;
   if (store.add(gpu, 1) > 1) store.set("shared", "");
   if (store.add("placed", 1) == rendezvous.size()) store.set("all placed", "");
@@ -71,8 +73,8 @@ void Job::join() {
   const StorePtr store = connect_store(environment_, environment_.timeout);
   await_ranks(*store, environment_);
   if (environment_.size > 1) {
-    const auto patience = std::min<std::chrono::milliseconds>(environment_.timeout,
-                                                              std::chrono::seconds(30));
+    const auto patience =
+        std::min<std::chrono::milliseconds>(environment_.timeout, std::chrono::seconds(30));
     watchdog_ = std::make_unique<Watchdog>(connect_store(environment_, patience), environment_);
   }
   store_ = store;
@@ -96,7 +98,8 @@ std::vector<std::string> Job::exchange_aside(const std::vector<int>& members,
     while (!store_->check({keys[i]})) {
       watchdog_->throw_if_failed();
       if (std::chrono::steady_clock::now() > deadline) {
-        fail("rank ", members[i], " did not finish ", key, " in time. If it is only slow, raise "
+        fail("rank ", members[i], " did not finish ", key,
+             " in time. If it is only slow, raise "
              "ZEROSHARD_TIMEOUT.");
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
@@ -131,7 +134,8 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   const std::scoped_lock lock(mutex_);
   const PlainTensors plain;
   join();
-  const auto rank = static_cast<int>(std::ranges::find(members, environment_.rank) - members.begin());
+  const auto rank =
+      static_cast<int>(std::ranges::find(members, environment_.rank) - members.begin());
   const BackendPtr backend =
       connect({c10::make_intrusive<c10d::PrefixStore>(name, store_), members, rank, environment_});
   backends_.push_back(backend);

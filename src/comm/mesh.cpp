@@ -42,8 +42,7 @@ Topology& Mesh::Impl::topology(at::Device device, bool replicated) {
   Job& job = Job::get();
   Group& all = connection != nullptr ? *connection : job.group(members, device);
   Group& alone = solitary_groups.emplace_back(device);
-  return topologies
-      .try_emplace(key, all, key.second ? alone : all, key.second ? all : alone, *this)
+  return topologies.try_emplace(key, all, key.second ? alone : all, key.second ? all : alone, *this)
       .first->second;
 }
 

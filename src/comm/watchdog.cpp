@@ -206,7 +206,8 @@ Ledger::History Watchdog::fetch(const Ledger& ledger, int rank) {
   const json::value posted = json::parse(store_->get_to_str(key), {}, options);
   Ledger::History history{.count = posted.at("count").as_int64(), .recent = {}};
   for (const json::value& entry : posted.at("recent").as_array()) {
-    history.recent.push_back({entry.at(0).to_number<uint64_t>(), std::string(entry.at(1).as_string())});
+    history.recent.push_back(
+        {entry.at(0).to_number<uint64_t>(), std::string(entry.at(1).as_string())});
   }
   return history;
 }

@@ -12,13 +12,15 @@ void assign(T& field, const std::optional<U>& value) {
 }
 
 std::optional<c10::ScalarType> read_dtype(ConfigReader& in, const std::string& key) {
-  const auto name = in.choice(key, {"fp32", "bf16", "fp16", "bfp16", "float32", "bfloat16", "float16"});
+  const auto name =
+      in.choice(key, {"fp32", "bf16", "fp16", "bfp16", "float32", "bfloat16", "float16"});
   if (!name) return std::nullopt;
   if (name->ends_with("32")) return c10::kFloat;
   return name->starts_with('b') ? c10::kBFloat16 : c10::kHalf;
 }
 
-std::optional<bool> read_offload(ConfigReader& in, const std::string& section, const std::string& older) {
+std::optional<bool> read_offload(ConfigReader& in, const std::string& section,
+                                 const std::string& older) {
   const auto device = in.choice(section + ".device", {"none", "cpu"});
   const auto flag = in.flag(older);
   if (device && flag == true && device == "none") {
@@ -60,8 +62,9 @@ void read_precision(ConfigReader& in, Settings& out) {
   assign(scale.minimum, in.number("fp16.min_loss_scale", 0));
   out.reduce_dtype = read_dtype(in, "communication_data_type");
   if (read_dtype(in, "data_types.grad_accum_dtype").value_or(c10::kFloat) != c10::kFloat) {
-    in.refuse("data_types.grad_accum_dtype",
-              "must be fp32. For 16-bit gradients and state, set \"zeroshard.master_weights\" to false.");
+    in.refuse(
+        "data_types.grad_accum_dtype",
+        "must be fp32. For 16-bit gradients and state, set \"zeroshard.master_weights\" to false.");
   }
   assign(out.master_weights, in.flag("zeroshard.master_weights"));
   out.buffer_dtype = read_dtype(in, "zeroshard.buffer_dtype");
@@ -87,7 +90,8 @@ void read_optimizer(ConfigReader& in, OptimizerSettings& out) {
   }
   out.decoupled_decay = in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW";
   // That key selects PyTorch's class, whose AdamW decays by default.
-  if (in.flag(params + "torch_adam") == true && out.decoupled_decay && !decay) out.weight_decay = 0.01;
+  if (in.flag(params + "torch_adam") == true && out.decoupled_decay && !decay)
+    out.weight_decay = 0.01;
   assign(out.epsilon, in.number(params + "eps", 0));
   assign(out.bias_correction, in.flag(params + "bias_correction"));
   const auto betas = in.numbers(params + "betas", 0, 1);

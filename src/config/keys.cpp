@@ -115,13 +115,17 @@ constexpr auto kForeignKeys = std::to_array<ForeignKey>({
 
 constexpr auto kOlderSpellings = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"bfloat16", "bf16"},
-    {"zero_optimization.stage3_gather_fp16_weights_on_model_save", "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
+    {"zero_optimization.stage3_gather_fp16_weights_on_model_save",
+     "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
     {"zero_optimization.prefetch_bucket_size", "zero_optimization.stage3_prefetch_bucket_size"},
-    {"zero_optimization.param_persistence_threshold", "zero_optimization.stage3_param_persistence_threshold"},
-    {"zero_optimization.model_persistence_threshold", "zero_optimization.stage3_model_persistence_threshold"},
+    {"zero_optimization.param_persistence_threshold",
+     "zero_optimization.stage3_param_persistence_threshold"},
+    {"zero_optimization.model_persistence_threshold",
+     "zero_optimization.stage3_model_persistence_threshold"},
     {"zero_optimization.max_live_parameters", "zero_optimization.stage3_max_live_parameters"},
     {"zero_optimization.max_reuse_distance", "zero_optimization.stage3_max_reuse_distance"},
-    {"zero_optimization.gather_16bit_weights_on_model_save", "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
+    {"zero_optimization.gather_16bit_weights_on_model_save",
+     "zero_optimization.stage3_gather_16bit_weights_on_model_save"},
 });
 
 }  // namespace

@@ -53,8 +53,9 @@ bool ConfigReader::absorb_foreign(const std::string& key, const json::value& val
   if (foreign->harmless.empty()) {
     settings_.ignored.push_back(key);
   } else if (!is_harmless(value, json::parse(foreign->harmless))) {
-    refuse(key, "is a DeepSpeed feature that changes results, and zeroshard does not have it. "
-                "Remove the key.");
+    refuse(key,
+           "is a DeepSpeed feature that changes results, and zeroshard does not have it. "
+           "Remove the key.");
   }
   return true;
 }
@@ -105,8 +106,9 @@ double ConfigReader::to_number(const std::string& key, const json::value& value,
     if (std::from_chars(digits->begin(), digits->end(), number).ptr != digits->end()) number = NAN;
   }
   if (number >= least && number <= most) return number;
-  refuse(key, text("is ", shown(value), ". Set it to a number ",
-                   most > 1e18 ? text("of at least ", least) : text("from ", least, " to ", most), "."));
+  refuse(key,
+         text("is ", shown(value), ". Set it to a number ",
+              most > 1e18 ? text("of at least ", least) : text("from ", least, " to ", most), "."));
 }
 
 std::optional<double> ConfigReader::number(const std::string& key, double least, double most) {
@@ -133,15 +135,15 @@ std::vector<double> ConfigReader::numbers(const std::string& key, double least, 
   return all;
 }
 
-std::optional<std::string_view> ConfigReader::choice(const std::string& key,
-                                                     std::initializer_list<std::string_view> allowed) {
+std::optional<std::string_view> ConfigReader::choice(
+    const std::string& key, std::initializer_list<std::string_view> allowed) {
   const auto value = take(key);
   if (!value) return std::nullopt;
   for (const std::string_view word : allowed) {
     if (is_word(*value, word)) return word;
   }
-  refuse(key, text("is ", shown(*value), ", which zeroshard does not have. Use one of: ",
-                   listing(allowed), "."));
+  refuse(key, text("is ", shown(*value),
+                   ", which zeroshard does not have. Use one of: ", listing(allowed), "."));
 }
 
 std::string ConfigReader::suggestion(const std::string& key) const {
@@ -154,9 +156,9 @@ std::string ConfigReader::suggestion(const std::string& key) const {
   size_t least = std::min<size_t>(5, 2 + last_part(key).size() / 3);
   for (const std::string& candidate : candidates) {
     // A misspelt key, a misplaced one, or a key inside a misspelt section.
-    const size_t gap = std::min({distance(key, candidate),
-                                 1 + distance(last_part(key), last_part(candidate)),
-                                 1 + distance(key.substr(0, key.find('.')), candidate)});
+    const size_t gap =
+        std::min({distance(key, candidate), 1 + distance(last_part(key), last_part(candidate)),
+                  1 + distance(key.substr(0, key.find('.')), candidate)});
     if (gap < least) std::tie(best, least) = std::tie(candidate, gap);
   }
   return best.empty() ? "Remove it; the configuration page lists the keys."

@@ -15,7 +15,8 @@ class ConfigReader {
 
   std::optional<bool> flag(const std::string& key);
   std::optional<double> number(const std::string& key, double least, double most = 1e300);
-  std::optional<int64_t> integer(const std::string& key, int64_t least, int64_t most = int64_t{1} << 62);
+  std::optional<int64_t> integer(const std::string& key, int64_t least,
+                                 int64_t most = int64_t{1} << 62);
   /// A list, or one number.
   std::vector<double> numbers(const std::string& key, double least, double most = 1e300);
   /// The one of `allowed` that the value names.
@@ -31,7 +32,8 @@ class ConfigReader {
   void flatten(const json::object& object, const std::string& prefix);
   bool absorb_foreign(const std::string& key, const json::value& value);
   std::optional<json::value> take(const std::string& key);
-  double to_number(const std::string& key, const json::value& value, double least, double most) const;
+  double to_number(const std::string& key, const json::value& value, double least,
+                   double most) const;
   std::string suggestion(const std::string& key) const;
 
   Settings& settings_;

@@ -19,7 +19,8 @@ void supply(Settings& settings, const char* key, std::optional<T>& field,
     fail("the value given for \"", key, "\" is ", *given, ". Give one from ", least, " to 2^30.");
   }
   if (field && *field != *given) {
-    fail(settings.origin, ": \"", key, "\" is ", std::boolalpha, *field, ", but the program asks for ", *given,
+    fail(settings.origin, ": \"", key, "\" is ", std::boolalpha, *field,
+         ", but the program asks for ", *given,
          ". Set the key to \"auto\", or drop the option or flag.");
   }
   field = given;
@@ -28,7 +29,8 @@ void supply(Settings& settings, const char* key, std::optional<T>& field,
 
 [[noreturn]] void unresolved(const Settings& settings, const char* key, const char* option,
                              const char* flag) {
-  fail(settings.origin, ": \"", key, "\" is ", settings.automatic.contains(key) ? "\"auto\"" : "missing",
+  fail(settings.origin, ": \"", key, "\" is ",
+       settings.automatic.contains(key) ? "\"auto\"" : "missing",
        " and nothing gives its value. Write a number there, set EngineOptions::automatic.", option,
        ", or pass ", flag, " to `zeroshard train`.");
 }
@@ -36,7 +38,8 @@ void supply(Settings& settings, const char* key, std::optional<T>& field,
 void resolve_batch(Settings& s, int ranks) {
   if (!s.batch && !s.micro_batch) {
     for (const char* key : {kMicroBatch, kBatch}) {
-      if (s.automatic.contains(key)) unresolved(s, key, "micro_batch_size or batch_size", "--batch-size");
+      if (s.automatic.contains(key))
+        unresolved(s, key, "micro_batch_size or batch_size", "--batch-size");
     }
     if (s.accumulation || s.automatic.contains(kAccumulation)) {
       unresolved(s, kMicroBatch, "micro_batch_size", "--micro-batch-size");
@@ -44,11 +47,15 @@ void resolve_batch(Settings& s, int ranks) {
     s.accumulation = 1;
     return;
   }
-  const auto shown = [](const std::optional<int64_t>& size) { return size ? text(*size) : "unset"; };
-  const std::string given = text(kBatch, " (", shown(s.batch), ") must equal ", kMicroBatch, " (",
-                                 shown(s.micro_batch), ") x ", kAccumulation, " (",
-                                 shown(s.accumulation), ") x the data-parallel ranks (", ranks, ")");
-  if (!s.accumulation) s.accumulation = s.batch && s.micro_batch ? *s.batch / *s.micro_batch / ranks : 1;
+  const auto shown = [](const std::optional<int64_t>& size) {
+    return size ? text(*size) : "unset";
+  };
+  const std::string given =
+      text(kBatch, " (", shown(s.batch), ") must equal ", kMicroBatch, " (", shown(s.micro_batch),
+           ") x ", kAccumulation, " (", shown(s.accumulation), ") x the data-parallel ranks (",
+           ranks, ")");
+  if (!s.accumulation)
+    s.accumulation = s.batch && s.micro_batch ? *s.batch / *s.micro_batch / ranks : 1;
   if (!s.micro_batch) s.micro_batch = *s.batch / ranks / *s.accumulation;
   const double product = static_cast<double>(*s.micro_batch * *s.accumulation) * ranks;
   if (!s.batch) s.batch = static_cast<int64_t>(std::min(product, 0x1p52));
@@ -63,7 +70,8 @@ void resolve_schedule(Settings& s, const AutoValues& given) {
   constexpr const char* kTotal = "scheduler.params.total_num_steps";
   ScheduleSettings& schedule = s.schedule;
   if (schedule.kind == Kind::kConstant && given.warmup_steps.value_or(0) > 0) {
-    fail(s.origin, " has no \"scheduler\", so warm-up steps would do nothing. Add one, such as WarmupLR.");
+    fail(s.origin,
+         " has no \"scheduler\", so warm-up steps would do nothing. Add one, such as WarmupLR.");
   }
   supply<int64_t>(s, kWarmup, schedule.warmup_steps, given.warmup_steps, 0);
   if (!schedule.warmup_steps) schedule.warmup_steps = s.automatic.contains(kWarmup) ? 0 : 1000;

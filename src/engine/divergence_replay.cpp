@@ -10,8 +10,8 @@ DivergenceReplay::DivergenceReplay(const std::vector<std::shared_ptr<Divergence>
     crossed += graph.has_node_in(candidate->begin, candidate->end) ? '1' : '0';
   }
   if (!candidates.empty()) {
-    const auto all = group.exchange(crossed, text("find ", candidates.size(), " guards in backward"),
-                                    std::ssize(crossed));
+    const auto all = group.exchange(
+        crossed, text("find ", candidates.size(), " guards in backward"), std::ssize(crossed));
     for (size_t i = 0; i < candidates.size(); ++i) {
       const auto crosses = [&](const std::string& flags) { return flags[i] == '1'; };
       if (std::ranges::any_of(all, crosses)) divergences_.push_back(candidates[i]);
@@ -30,18 +30,19 @@ DivergenceReplay::DivergenceReplay(const std::vector<std::shared_ptr<Divergence>
   for (const auto& [time, boundary] : by_time) boundaries_.push_back(boundary);
   leases_.resize(divergences_.size());
 
-  pass_ = std::make_shared<std::function<void(uint64_t)>>([this, &reducer, &slots](uint64_t sequence) {
-    while (passed_ < boundaries_.size() && boundaries_[passed_].sequence >= sequence) {
-      const Boundary& boundary = boundaries_[passed_++];
-      const std::vector<PagePtr>& pages = divergences_[boundary.divergence]->pages;
-      if (boundary.enters) {
-        leases_[boundary.divergence].emplace(Lease::for_guard(pages, Buffers::kRecycled));
-      } else {
-        leases_[boundary.divergence].reset();
-        for (const PagePtr& page : pages) reducer.release(*slots.at(page.get()));
-      }
-    }
-  });
+  pass_ =
+      std::make_shared<std::function<void(uint64_t)>>([this, &reducer, &slots](uint64_t sequence) {
+        while (passed_ < boundaries_.size() && boundaries_[passed_].sequence >= sequence) {
+          const Boundary& boundary = boundaries_[passed_++];
+          const std::vector<PagePtr>& pages = divergences_[boundary.divergence]->pages;
+          if (boundary.enters) {
+            leases_[boundary.divergence].emplace(Lease::for_guard(pages, Buffers::kRecycled));
+          } else {
+            leases_[boundary.divergence].reset();
+            for (const PagePtr& page : pages) reducer.release(*slots.at(page.get()));
+          }
+        }
+      });
   for (const Boundary& boundary : boundaries_) {
     graph.before_passing(boundary.sequence, [weak = std::weak_ptr(pass_), at = boundary.sequence] {
       if (const auto pass = weak.lock()) (*pass)(at);

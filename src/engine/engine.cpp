@@ -26,16 +26,20 @@ EngineStats Engine::stats() const {
   for (const Slot& slot : state_->slots) {
     const Page& page = *slot.page;
     int64_t optimizer = bytes(slot.master) + bytes(slot.rounded);
-    for (const auto& [name, state] : Optimizer::state(slot)) optimizer += state.dim() > 0 ? bytes(state) : 0;
+    for (const auto& [name, state] : Optimizer::state(slot))
+      optimizer += state.dim() > 0 ? bytes(state) : 0;
     stats.weight_bytes += bytes(page.resident ? page.whole : page.shard);
     stats.gradient_bytes += bytes(slot.gradient) + bytes(slot.local_sum);
     stats.optimizer_bytes += optimizer;
     if (page.home.offloaded) stats.offloaded_bytes += bytes(page.shard);
-    if (state_->settings.offload_optimizer) stats.offloaded_bytes += optimizer + bytes(slot.gradient);
-    if (!page.resident && !page.whole.is_same(page.shard)) stats.gathered_bytes += bytes(page.whole);
+    if (state_->settings.offload_optimizer)
+      stats.offloaded_bytes += optimizer + bytes(slot.gradient);
+    if (!page.resident && !page.whole.is_same(page.shard))
+      stats.gathered_bytes += bytes(page.whole);
   }
   const Topology& topology = state_->topology;
-  for (const Group* group : std::set<const Group*>{&topology.all, &topology.shard, &topology.replica}) {
+  for (const Group* group :
+       std::set<const Group*>{&topology.all, &topology.shard, &topology.replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }

@@ -12,7 +12,8 @@ using torch::autograd::Node;
 
 struct Action final : torch::autograd::FunctionPreHook {
   explicit Action(std::function<void()> action) : action(std::move(action)) {}
-  torch::autograd::variable_list operator()(const torch::autograd::variable_list& gradients) override {
+  torch::autograd::variable_list operator()(
+      const torch::autograd::variable_list& gradients) override {
     action();
     return gradients;
   }
@@ -62,15 +63,16 @@ const Graph::Leaf* Graph::find(const at::Tensor& leaf) const {
 }
 
 bool Graph::has_node_in(uint64_t begin, uint64_t end) const {
-  const auto first =
-      std::ranges::lower_bound(nodes_, begin, {}, [](const Node* node) { return node->sequence_nr(); });
+  const auto first = std::ranges::lower_bound(nodes_, begin, {},
+                                              [](const Node* node) { return node->sequence_nr(); });
   return first != nodes_.end() && (*first)->sequence_nr() < end;
 }
 
 void Graph::before_passing(uint64_t sequence, std::function<void()> action) const {
   const auto above = std::ranges::lower_bound(nodes_, sequence, {},
                                               [](const Node* node) { return node->sequence_nr(); });
-  if (above != nodes_.begin()) (*std::prev(above))->add_pre_hook(std::make_unique<Action>(std::move(action)));
+  if (above != nodes_.begin())
+    (*std::prev(above))->add_pre_hook(std::make_unique<Action>(std::move(action)));
 }
 
 }  // namespace zeroshard

@@ -25,9 +25,11 @@ NamedTensors plugin_state(const Slot& slot) {
     if (value.isTensor()) {
       state.emplace_back(key, value.toTensor());
     } else if (value.isInt() || value.isDouble()) {
-      state.emplace_back(key, at::scalar_tensor(value.toScalar(), value.isInt() ? at::kLong : at::kDouble));
+      state.emplace_back(
+          key, at::scalar_tensor(value.toScalar(), value.isInt() ? at::kLong : at::kDouble));
     } else {
-      fail("the plug-in optimizer's state has a member, ", key, ", that is neither a tensor nor a "
+      fail("the plug-in optimizer's state has a member, ", key,
+           ", that is neither a tensor nor a "
            "number. Keep only those in its OptimizerParamState.");
     }
   }
@@ -85,7 +87,8 @@ void Optimizer::prepare(Slot& slot) const {
   const Page& page = *slot.page;
   const int64_t count = page.range().size();
   const auto vector = [&](at::ScalarType dtype) {
-    return (settings_.offload_optimizer ? allocate_pinned : allocate)(count, dtype, topology_.device());
+    return (settings_.offload_optimizer ? allocate_pinned : allocate)(count, dtype,
+                                                                      topology_.device());
   };
   const bool mixed = slot.exact_dtype != page.dtype();
   const bool uploads = settings_.offload_optimizer && !page.home.offloaded;
@@ -98,7 +101,8 @@ void Optimizer::prepare(Slot& slot) const {
   std::vector<std::string> names;
   if (settings_.optimizer.kind == Kind::kAdam) names = {"exp_avg", "exp_avg_sq"};
   if (settings_.optimizer.momentum != 0) names = {"momentum_buffer"};
-  for (const std::string& name : names) slot.moments.emplace_back(name, vector(slot.exact_dtype).zero_());
+  for (const std::string& name : names)
+    slot.moments.emplace_back(name, vector(slot.exact_dtype).zero_());
 }
 
 UpdateRule Optimizer::rule(const Slot& slot, double rate, double scale) const {
@@ -131,7 +135,8 @@ UpdateRule Optimizer::rule(const Slot& slot, double rate, double scale) const {
 void Optimizer::update(Slot& slot, double rate, double scale) {
   ++slot.updates;
   const at::Tensor shard = slot.page->local();
-  UpdateTensors tensors{.weight = slot.weight(), .gradient = slot.gradient.narrow(0, 0, shard.numel())};
+  UpdateTensors tensors{.weight = slot.weight(),
+                        .gradient = slot.gradient.narrow(0, 0, shard.numel())};
   if (slot.exact_dtype != shard.scalar_type()) {
     tensors.rounded = slot.rounded.defined() ? slot.rounded : shard;
   }
@@ -150,7 +155,8 @@ void Optimizer::update(Slot& slot, double rate, double scale) {
   if (settings_.offload_optimizer && !slot.page->home.offloaded) {
     // The copy runs while the CPU updates the next parameter.
     uploaded_ = topology_.copies.run([&] {
-      shard.copy_(tensors.rounded.defined() ? tensors.rounded : tensors.weight, /*non_blocking=*/true);
+      shard.copy_(tensors.rounded.defined() ? tensors.rounded : tensors.weight,
+                  /*non_blocking=*/true);
     });
   }
   slot.bump_version();

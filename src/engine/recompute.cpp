@@ -47,9 +47,11 @@ struct Block : torch::CustomClassHolder {
     // A cached cast would tie this graph to another.
     const bool cached = at::autocast::is_autocast_cache_enabled();
     at::autocast::set_autocast_cache_enabled(false);
-    const auto restore = c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(cached); });
+    const auto restore =
+        c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(cached); });
     for (const at::Tensor& input : given) {
-      if (Page* page = Page::of(input); page != nullptr && !page->sharded()) page->undecided = false;
+      if (Page* page = Page::of(input); page != nullptr && !page->sharded())
+        page->undecided = false;
       detached.push_back(input.detach().requires_grad_(input.requires_grad()));
     }
     return function(detached);
@@ -92,7 +94,8 @@ struct Recompute : torch::autograd::Function<Recompute> {
       block.circumstances.restore();
       outputs = block.call(std::span(saved).first(block.inputs), sources);
     }
-    sources.insert(sources.end(), saved.begin() + static_cast<ptrdiff_t>(block.inputs), saved.end());
+    sources.insert(sources.end(), saved.begin() + static_cast<ptrdiff_t>(block.inputs),
+                   saved.end());
 
     Tensors roots;
     Tensors seeds;
@@ -112,9 +115,11 @@ struct Recompute : torch::autograd::Function<Recompute> {
     Tensors wanted;
     std::ranges::copy_if(sources, std::back_inserter(wanted), &at::Tensor::requires_grad);
     // A parameter's own hooks belong to the outer pass, and must not run here as well.
-    std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks(wanted.size());
+    std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks(
+        wanted.size());
     const auto swap_hooks = [&] {
-      for (size_t i = 0; i < wanted.size(); ++i) hooks[i].swap(torch::autograd::impl::hooks(wanted[i]));
+      for (size_t i = 0; i < wanted.size(); ++i)
+        hooks[i].swap(torch::autograd::impl::hooks(wanted[i]));
     };
     swap_hooks();
     const auto restore = c10::make_scope_exit(swap_hooks);
@@ -135,8 +140,9 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
     fail("zs::recompute was given an undefined tensor. Leave it out of the inputs.");
   }
   const auto on_device = std::ranges::find_if_not(inputs, &at::Tensor::is_cpu);
-  const auto block = c10::make_intrusive<Block>(std::move(function), inputs.size(),
-                                                on_device != inputs.end() ? on_device->device() : device());
+  const auto block =
+      c10::make_intrusive<Block>(std::move(function), inputs.size(),
+                                 on_device != inputs.end() ? on_device->device() : device());
   const DivergenceLog log;
   Tensors sources = inputs;
   {
@@ -154,7 +160,8 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
       if (std::ranges::none_of(detached, is_leaf)) sources.push_back(leaf.tensor);
     }
     for (const at::Tensor& output : outputs) {
-      if (!output.defined()) fail("the function given to zs::recompute returned an undefined tensor.");
+      if (!output.defined())
+        fail("the function given to zs::recompute returned an undefined tensor.");
       block->outputs.push_back(output.detach());
       block->differentiable.push_back(output.requires_grad());
     }
@@ -165,7 +172,8 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   return outputs;
 }
 
-at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function, const at::Tensor& input) {
+at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function,
+                     const at::Tensor& input) {
   const auto on_lists = [function = std::move(function)](const Tensors& inputs) {
     return Tensors{function(inputs.front())};
   };

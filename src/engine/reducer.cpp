@@ -44,7 +44,8 @@ void Reducer::plan(const Graph& graph) {
     const Page& page = *slot.page;
     const int64_t share = ceil_div(page.numel(), topology_.all.size());
     if (topology_.all.size() == 1 ||
-        !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())), page.device())) {
+        !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())),
+                       page.device())) {
       close({.slots = {&slot}, .width = page.partition.chunk});
       continue;
     }
@@ -127,7 +128,9 @@ at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
       columns.zero_();
     }
   }
-  return packed;
+  // As long as the gradient that other ranks send in its place.
+  return bucket.slots.size() == 1 ? packed.narrow(0, 0, bucket.slots.front()->page->numel())
+                                  : packed;
 }
 
 void Reducer::send(const Bucket& bucket) {
@@ -200,8 +203,9 @@ void Reducer::clear() {
   const PlainTensors plain;
   store_.finish();
   // A shard buffer is reused. A whole gradient, or a shard beside one, would only add to the peak.
-  const bool keep = settings_.offload_optimizer ||
-                    (topology_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
+  const bool keep =
+      settings_.offload_optimizer ||
+      (topology_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
   for (Slot& slot : slots_) {
     if (!keep || !flights_.empty()) slot.gradient.reset();
     slot.local_sum.reset();

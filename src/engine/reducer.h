@@ -32,7 +32,7 @@ class Reducer {
     std::vector<Slot*> slots;
     int64_t width = 0;  // The sum of the slots' chunks.
     std::string label;
-    int waiting = 0;    // Slots that are not ready.
+    int waiting = 0;  // Slots that are not ready.
   };
   struct Progress {
     size_t bucket = 0;

@@ -5,7 +5,8 @@
 
 namespace zeroshard {
 
-double scheduled_rate(const ScheduleSettings& schedule, int64_t updates, size_t group, double base) {
+double scheduled_rate(const ScheduleSettings& schedule, int64_t updates, size_t group,
+                      double base) {
   using Kind = ScheduleSettings::Kind;
   if (schedule.kind == Kind::kConstant) return base;
   // DeepSpeed's counter starts at -1, so its first two updates both use the lowest rate.

@@ -20,7 +20,8 @@ class GradientHook final : public torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& leaf) override {
     at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
     if (!engine_.in_backward) {
-      fail(slot_.page->label(), " got a gradient outside its engine's backward pass. Call "
+      fail(slot_.page->label(),
+           " got a gradient outside its engine's backward pass. Call "
            "engine.backward(loss) in place of loss.backward(), and freeze or detach the models of "
            "other engines.");
     }
@@ -39,12 +40,15 @@ void print_notice(const std::string& notice) {
 
 void print_notices(const Settings& settings, const std::vector<Parameter>& parameters, int ranks) {
   if (!settings.ignored.empty()) {
-    print_notice(text(settings.origin, ": these keys only tune or log in DeepSpeed, and have no "
-                      "effect here: ", listing(settings.ignored, SIZE_MAX), "."));
+    print_notice(text(settings.origin,
+                      ": these keys only tune or log in DeepSpeed, and have no "
+                      "effect here: ",
+                      listing(settings.ignored, SIZE_MAX), "."));
   }
   if (settings.stage == 3 && ranks > 1 && !parameters.empty() && is_plain(parameters)) {
-    print_notice("this model was built outside zs::ZeroInit, so every rank held all of it until "
-                 "now. Build it inside a scope to avoid that.");
+    print_notice(
+        "this model was built outside zs::ZeroInit, so every rank held all of it until "
+        "now. Build it inside a scope to avoid that.");
   }
 }
 
@@ -61,11 +65,13 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
   for (const Parameter& parameter : parameters) {
     if (!parameter.page) continue;
     if (parameter.page->owner != nullptr || parameter.page->is_open()) {
-      fail(parameter.names.front(), " is held by another engine or by a zs::GatheredParameters "
+      fail(parameter.names.front(),
+           " is held by another engine or by a zs::GatheredParameters "
            "guard. Destroy that first.");
     }
     if (&parameter.page->home.topology->mesh != &mesh.impl()) {
-      fail(parameter.names.front(), " was built for another mesh than the engine's. Give "
+      fail(parameter.names.front(),
+           " was built for another mesh than the engine's. Give "
            "zs::ZeroInit and zs::Engine the same one.");
     }
   }
@@ -96,7 +102,8 @@ std::vector<std::optional<size_t>> membership(const std::vector<Parameter>& para
              " that is not a parameter of the model. List only its parameters.");
       }
       if (std::exchange(found[entry->second], list).value_or(list) != list) {
-        fail(parameters[entry->second].names.front(), " is in two parameter groups. Keep it in one.");
+        fail(parameters[entry->second].names.front(),
+             " is in two parameter groups. Keep it in one.");
       }
     }
   }
@@ -120,7 +127,8 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
       optimizer(settings, topology, options),
       reducer(slots, topology, settings),
       loss_scale(settings.loss_scale, settings.fp16 == true) {
-  for (const Parameter& parameter : parameters) slots.emplace_back(parameter).trainable = parameter.requires_grad();
+  for (const Parameter& parameter : parameters)
+    slots.emplace_back(parameter).trainable = parameter.requires_grad();
   assign_groups(parameters, options);
   place_parameters(parameters, options);
 
@@ -137,7 +145,8 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
   take_ownership();
 }
 
-void Engine::State::assign_groups(const std::vector<Parameter>& parameters, const EngineOptions& options) {
+void Engine::State::assign_groups(const std::vector<Parameter>& parameters,
+                                  const EngineOptions& options) {
   std::vector<std::vector<at::Tensor>> lists;
   for (const ParameterGroup& group : options.groups) lists.push_back(group.parameters);
   const auto found = membership(parameters, lists, "groups");
@@ -156,7 +165,7 @@ void Engine::State::assign_groups(const std::vector<Parameter>& parameters, cons
 }
 
 void Engine::State::place_parameters(std::vector<Parameter>& parameters,
-                                                        const EngineOptions& options) {
+                                     const EngineOptions& options) {
   const at::ScalarType precision = settings.precision().value_or(at::kFloat);
   const auto pinned = membership(parameters, {options.fp32_parameters}, "fp32_parameters");
   const auto final_home = [&](const Parameter& parameter) {
@@ -200,14 +209,16 @@ void Engine::State::take_ownership() {
     page.owner = this;
     total += page.numel();
     if (!slot.trainable) continue;
-    const auto marker = c10::make_intrusive<Page>(Page::Kind::kWithheld, Recipe(page.dtype(), page.numel()),
-                                                  page.shape, page.device(), page.home);
+    const auto marker =
+        c10::make_intrusive<Page>(Page::Kind::kWithheld, Recipe(page.dtype(), page.numel()),
+                                  page.shape, page.device(), page.home);
     marker->name = page.name;
     marker->undecided = false;
     slot.withheld = marker->make_tensor();
     for (const at::Tensor& leaf : slot.leaves) {
       leaf.mutable_grad().reset();
-      torch::autograd::impl::set_post_acc_grad_hooks(leaf, std::make_unique<GradientHook>(*this, slot));
+      torch::autograd::impl::set_post_acc_grad_hooks(leaf,
+                                                     std::make_unique<GradientHook>(*this, slot));
     }
   }
   const int64_t window = settings.prefetch_elements.value_or(

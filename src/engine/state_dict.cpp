@@ -39,7 +39,8 @@ StateDict plain_values(const StateDict& dict) {
   for (const auto& item : dict) {
     const at::Tensor& value = item.value();
     if (!value.defined()) fail("the state dict's ", item.key(), " is undefined. Remove the key.");
-    plain.insert(item.key(), Page::of(value) != nullptr ? at::empty_like(value).copy_(value) : value);
+    plain.insert(item.key(),
+                 Page::of(value) != nullptr ? at::empty_like(value).copy_(value) : value);
   }
   return plain;
 }
@@ -59,15 +60,17 @@ void check_keys(const StateDict& dict, const std::vector<Expected>& expected, bo
       missing.push_back(names.front());
     } else if (value->sizes() != shape) {
       fail("the state dict's ", names.front(), " has shape ", value->sizes(), " where ",
-           at::IntArrayRef(shape), " is needed. Check that it is for this model and, if it is a "
+           at::IntArrayRef(shape),
+           " is needed. Check that it is for this model and, if it is a "
            "local one, for this rank and world size.");
     }
   }
   std::vector<std::string> unexpected = dict.keys();
   std::erase_if(unexpected, [&](const std::string& key) { return known.contains(key); });
   if (strict && (!missing.empty() || !unexpected.empty())) {
-    fail("the state dict does not match the model. Missing: [", listing(missing), "]. Unexpected: [",
-         listing(unexpected), "]. Rename the keys, or load a whole dict with strict = false.");
+    fail("the state dict does not match the model. Missing: [", listing(missing),
+         "]. Unexpected: [", listing(unexpected),
+         "]. Rename the keys, or load a whole dict with strict = false.");
   }
 }
 
@@ -97,7 +100,8 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
   for (const auto& [name, buffer] : list_buffers(*state_->model)) {
     const bool widened = state_->settings.buffer_dtype && state_->settings.master_weights &&
                          at::isReducedFloatingType(buffer.scalar_type());
-    values[name] = copy_to(buffer, device, widened ? at::kFloat : buffer.scalar_type()).contiguous();
+    values[name] =
+        copy_to(buffer, device, widened ? at::kFloat : buffer.scalar_type()).contiguous();
     copies.push_back(values[name]);
   }
   group.take_from_first(copies, "take rank 0's buffers");
@@ -129,19 +133,22 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
 
   const PlainTensors plain;
   std::string present;
-  for (const Expected& entry : expected) present += find_any(dict, entry.names) != nullptr ? '1' : '0';
+  for (const Expected& entry : expected)
+    present += find_any(dict, entry.names) != nullptr ? '1' : '0';
   if (options.rank0_only) present = group.exchange(present, "find rank 0's keys").front();
   size_t index = 0;
   const auto next_value = [&](at::ScalarType dtype) {
     const auto& [names, shape] = expected[index];
     if (present[index++] == '0') return at::Tensor();
     if (!options.rank0_only) return *find_any(dict, names);
-    const at::Tensor value = reads ? find_any(dict, names)->to(dtype).contiguous() : at::empty(shape, dtype);
+    const at::Tensor value =
+        reads ? find_any(dict, names)->to(dtype).contiguous() : at::empty(shape, dtype);
     group.take_from_first({value}, "take rank 0's " + names.front());
     return value;
   };
   for (const auto& [name, buffer] : buffers) {
-    if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined()) buffer.copy_(value);
+    if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined())
+      buffer.copy_(value);
   }
   for (Slot& slot : state_->slots) {
     const at::Tensor value = next_value(slot.exact_dtype);
@@ -187,7 +194,8 @@ void Engine::load_local_state_dict(const StateDict& state) {
   int64_t offset = 0;
   for (Slot& slot : state_->slots) {
     const int64_t count = slot.page->range().size();
-    State::assign(slot, flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, slot.names));
+    State::assign(slot,
+                  flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, slot.names));
     offset += count;
   }
   for (const auto& [name, buffer] : buffers) buffer.copy_(dict[name]);
@@ -202,7 +210,8 @@ torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
   const at::ScalarType dtype = at::promote_types(slot.exact_dtype, at::kFloat);
   const at::Tensor local =
       slot.has_gradient ? slot.gradient.narrow(0, 0, count).to(dtype) : at::zeros({count}, dtype);
-  return whole_of(slot, local, "the gradient of " + slot.page->label()).mul_(state_->gradient_scale());
+  return whole_of(slot, local, "the gradient of " + slot.page->label())
+      .mul_(state_->gradient_scale());
 }
 
 StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
@@ -210,7 +219,9 @@ StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
   const Slot& slot = state_->slot_of(parameter, "engine.optimizer_state");
   StateDict dict;
   for (const auto& [name, local] : Optimizer::state(slot)) {
-    dict.insert(name, local.dim() == 0 ? local : whole_of(slot, local, text(name, " of ", slot.page->label())));
+    dict.insert(name, local.dim() == 0
+                          ? local
+                          : whole_of(slot, local, text(name, " of ", slot.page->label())));
   }
   return dict;
 }

@@ -27,17 +27,20 @@ void Engine::State::diverged(const std::shared_ptr<Divergence>& divergence) {
 void Engine::State::show_gradients(bool withheld) {
   for (const Slot& slot : slots) {
     if (!slot.trainable && slot.requires_grad()) {
-      fail(slot.page->label(), " was frozen when its engine was made, and has no optimizer state. "
+      fail(slot.page->label(),
+           " was frozen when its engine was made, and has no optimizer state. "
            "Make a new engine to train it.");
     }
-    for (const at::Tensor& leaf : slot.leaves) leaf.mutable_grad() = withheld ? slot.withheld : at::Tensor();
+    for (const at::Tensor& leaf : slot.leaves)
+      leaf.mutable_grad() = withheld ? slot.withheld : at::Tensor();
   }
 }
 
 void Engine::State::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
-    fail("engine.backward needs a loss with one element that requires grad. Take the mean, and "
-         "check that grad mode is on and that some parameter is not frozen.");
+    fail(
+        "engine.backward needs a loss with one element that requires grad. Take the mean, and "
+        "check that grad mode is on and that some parameter is not frozen.");
   }
   const Scope pause(std::nullopt);
   const at::AutoGradMode record(true);
@@ -77,7 +80,9 @@ void Engine::State::backward(const at::Tensor& loss) {
 double Engine::State::survey_gradients() {
   std::vector<at::Tensor> gradients;
   std::string report(sizeof(double) + 1 + ceil_div(std::ssize(slots), 8), '\0');
-  const auto flag = [](auto& bytes, size_t i) -> auto& { return bytes[sizeof(double) + 1 + i / 8]; };
+  const auto flag = [](auto& bytes, size_t i) -> auto& {
+    return bytes[sizeof(double) + 1 + i / 8];
+  };
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
     if (slots[i].has_gradient && slots[i].page->range().size() > 0) {
@@ -91,7 +96,8 @@ double Engine::State::survey_gradients() {
 
   double total = 0;
   bool background_failed = false;
-  for (const std::string& theirs : topology.all.exchange(report, "engine.step", std::ssize(report))) {
+  for (const std::string& theirs :
+       topology.all.exchange(report, "engine.step", std::ssize(report))) {
     double squares = 0;
     std::memcpy(&squares, theirs.data(), sizeof squares);
     total += squares;
@@ -112,7 +118,8 @@ void Engine::State::skip_step(double norm) {
          ". Check the data and the rate, or use bf16.");
   }
   if (counters.skips_in_a_row >= settings.most_skips) {
-    fail(counters.skips_in_a_row, " steps in a row were skipped because the gradient norm is ", norm,
+    fail(counters.skips_in_a_row, " steps in a row were skipped because the gradient norm is ",
+         norm,
          ". Check the data, the rate and the loss scale, or raise zeroshard.max_skipped_steps.");
   }
 }

@@ -17,16 +17,20 @@ class Chain {
  public:
   int64_t size() const { return size_; }
 
-  void append(const StoredTensor& tensor) { append(std::make_shared<StoredTensor>(tensor), {0, tensor.numel()}); }
+  void append(const StoredTensor& tensor) {
+    append(std::make_shared<StoredTensor>(tensor), {0, tensor.numel()});
+  }
   void append(const Chain& other, Range wanted) {
     other.each(wanted, [&](const Link& link, Range part) { append(link.tensor, part); });
   }
 
   StoredTensor as_tensor(std::string_view name, Shape shape) const {
-    return {std::string(name), at::kFloat, std::move(shape), [*this](std::span<char> out, int64_t first) {
+    return {std::string(name), at::kFloat, std::move(shape),
+            [*this](std::span<char> out, int64_t first) {
               const int64_t count = std::ssize(out) / static_cast<int64_t>(sizeof(float));
               each({first, first + count}, [&](const Link& link, Range part) {
-                link.tensor->read_into(at::from_blob(out.data(), {part.size()}, at::kFloat), part.begin);
+                link.tensor->read_into(at::from_blob(out.data(), {part.size()}, at::kFloat),
+                                       part.begin);
                 out = out.subspan(part.size() * sizeof(float));
               });
             }};
@@ -62,7 +66,8 @@ class Importer {
     for (const auto& entry : fs::directory_iterator(folder)) {
       const std::string name = entry.path().filename();
       if (name.find("mp_rank_01") != std::string::npos || name.starts_with("layer_")) {
-        fail(folder, " is from a DeepSpeed job with tensor, pipeline or expert parallelism. "
+        fail(folder,
+             " is from a DeepSpeed job with tensor, pipeline or expert parallelism. "
              "Convert it with that job's own script first.");
       }
     }
@@ -108,7 +113,8 @@ class Importer {
     file.refuse(text(name, " is not a tensor. Copy the file again."));
   }
 
-  static void each_entry(const Node* dict, const std::function<void(std::string_view, const Node&)>& visit) {
+  static void each_entry(const Node* dict,
+                         const std::function<void(std::string_view, const Node&)>& visit) {
     for (size_t i = 0; dict != nullptr && i + 1 < dict->items.size(); i += 2) {
       visit(dict->items[i]->text, *dict->items[i + 1]);
     }
@@ -131,10 +137,12 @@ class Importer {
   }
 
   void add_frozen() {
-    each_entry(models_.front().root().find("frozen_param_shapes"), [&](std::string_view name, const Node& shape) {
+    each_entry(models_.front().root().find("frozen_param_shapes"), [&](std::string_view name,
+                                                                       const Node& shape) {
       Chain chain;
       for (const TorchFile& model : models_) {
-        chain.append(tensor(model, model.member(model.member(model.root(), "frozen_param_fragments"), name), name));
+        chain.append(tensor(
+            model, model.member(model.member(model.root(), "frozen_param_fragments"), name), name));
       }
       add(name, shape_of(name, shape), chain);
     });
@@ -143,7 +151,8 @@ class Importer {
   std::vector<StoredTensor> flat_groups(const TorchFile& file) const {
     const char* key = by_parameter_ ? "fp32_flat_groups" : "single_partition_of_fp32_groups";
     std::vector<StoredTensor> groups;
-    for (const Node* group : file.member(file.member(file.root(), "optimizer_state_dict"), key).items) {
+    for (const Node* group :
+         file.member(file.member(file.root(), "optimizer_state_dict"), key).items) {
       groups.push_back(tensor(file, *group, key));
     }
     return groups;
@@ -162,16 +171,19 @@ class Importer {
     for (size_t g = 0; g < groups.size(); ++g) {
       each_entry(groups[g], [&](std::string_view name, const Node& node) {
         const Shape shape = shape_of(name, node);
-        const int64_t count = by_parameter_ ? ceil_div(element_count(shape), ranks_) : element_count(shape);
+        const int64_t count =
+            by_parameter_ ? ceil_div(element_count(shape), ranks_) : element_count(shape);
         Chain chain;
-        for (const Chain& source : by_parameter_ ? std::span(chains) : std::span(chains).subspan(g, 1)) {
+        for (const Chain& source :
+             by_parameter_ ? std::span(chains) : std::span(chains).subspan(g, 1)) {
           chain.append(source, {offset, offset + count});
         }
         add(name, shape, chain);
         offset += count;
       });
       if (by_parameter_) continue;
-      if (round_up(std::exchange(offset, 0), 2 * ranks_) != round_up(chains[g].size(), 2 * ranks_)) {
+      if (round_up(std::exchange(offset, 0), 2 * ranks_) !=
+          round_up(chains[g].size(), 2 * ranks_)) {
         refuse_count(text("group ", g));
       }
     }

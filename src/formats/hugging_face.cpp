@@ -37,7 +37,8 @@ StoredTensors read_indexed(const fs::path& index) {
       if (listed > 0) all.push_back(std::move(tensor));
     }
     if (!names.empty()) {
-      fail(index, " places ", listing(names), " in ", file, ", which does not have them. Check that "
+      fail(index, " places ", listing(names), " in ", file,
+           ", which does not have them. Check that "
            "the files come from one model.");
     }
   }
@@ -48,13 +49,16 @@ void set_dtype(json::object& config, const std::string& dtype) {
   config["dtype"] = dtype;
   if (config.contains("torch_dtype")) config["torch_dtype"] = dtype;
   for (auto& [key, value] : config) {
-    if (value.is_object() && value.get_object().contains("model_type")) set_dtype(value.get_object(), dtype);
+    if (value.is_object() && value.get_object().contains("model_type"))
+      set_dtype(value.get_object(), dtype);
   }
 }
 
 fs::path hub_cache() {
-  for (const auto& [name, below] : {std::pair{"HF_HUB_CACHE", ""}, {"HF_HOME", "hub"},
-                                    {"XDG_CACHE_HOME", "huggingface/hub"}, {"HOME", ".cache/huggingface/hub"}}) {
+  for (const auto& [name, below] : {std::pair{"HF_HUB_CACHE", ""},
+                                    {"HF_HOME", "hub"},
+                                    {"XDG_CACHE_HOME", "huggingface/hub"},
+                                    {"HOME", ".cache/huggingface/hub"}}) {
     const char* value = std::getenv(name);
     if (value != nullptr && *value != '\0') return fs::path(value) / below;
   }
@@ -64,20 +68,24 @@ fs::path hub_cache() {
 }  // namespace
 
 StoredTensors read_weights_file(const fs::path& path) {
-  return boost::iequals(path.extension().string(), ".safetensors") ? read_safetensors(path) : read_torch_file(path);
+  return boost::iequals(path.extension().string(), ".safetensors") ? read_safetensors(path)
+                                                                   : read_torch_file(path);
 }
 
 StoredTensors read_model_folder(const fs::path& folder) {
-  for (const std::string name : {kSingle, kIndex, "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
+  for (const std::string name :
+       {kSingle, kIndex, "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
     if (!fs::exists(folder / name)) continue;
     return name.ends_with(".json") ? read_indexed(folder / name) : read_weights_file(folder / name);
   }
-  fail(folder, " holds no weights: it has no checkpoint, model.safetensors or pytorch_model.bin, and "
+  fail(folder,
+       " holds no weights: it has no checkpoint, model.safetensors or pytorch_model.bin, and "
        "no index of them. Check the path, or download the model again.");
 }
 
-void write_model_folder(const fs::path& folder, const StoredTensors& tensors, std::string_view config,
-                        const TensorWriter& writer, int64_t max_file_bytes) {
+void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
+                        std::string_view config, const TensorWriter& writer,
+                        int64_t max_file_bytes) {
   std::vector<StoredTensors> files(1);
   int64_t in_file = 0;
   int64_t bytes = 0;
@@ -103,14 +111,17 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors, st
   });
   json::object map;
   for (size_t i = 0; i < files.size(); ++i) {
-    const std::string name = files.size() == 1 ? kSingle
-        : text(boost::format("model-%05d-of-%05d.safetensors") % (i + 1) % files.size());
+    const std::string name =
+        files.size() == 1
+            ? kSingle
+            : text(boost::format("model-%05d-of-%05d.safetensors") % (i + 1) % files.size());
     writer.write_safetensors(staging / name, files[i]);
     for (const StoredTensor& tensor : files[i]) map[tensor.name] = name;
   }
   if (files.size() > 1) {
     const json::object totals{{"total_size", bytes}, {"total_parameters", elements}};
-    replace_file(staging / kIndex, pretty_json(json::object{{"metadata", totals}, {"weight_map", map}}));
+    replace_file(staging / kIndex,
+                 pretty_json(json::object{{"metadata", totals}, {"weight_map", map}}));
   }
   if (!config.empty()) {
     json::object parsed = parse_relaxed_json(config, "the model's config");
@@ -131,10 +142,11 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors, st
 
 fs::path locate_model(const fs::path& source) {
   if (fs::exists(source)) return source;
-  const fs::path entry = hub_cache() / ("models--" + boost::replace_all_copy(source.string(), "/", "--"));
+  const fs::path entry =
+      hub_cache() / ("models--" + boost::replace_all_copy(source.string(), "/", "--"));
   if (source.is_absolute() || !fs::exists(entry / "refs/main")) {
-    fail(source, " is neither a file, a folder nor a model in the Hugging Face cache at ", hub_cache(),
-         ". Check the path, or download the model with `hf download`.");
+    fail(source, " is neither a file, a folder nor a model in the Hugging Face cache at ",
+         hub_cache(), ". Check the path, or download the model with `hf download`.");
   }
   const std::string commit = boost::trim_copy(read_file(entry / "refs/main", 1024));
   check_file_name(commit, text("the revision in ", entry / "refs/main"));

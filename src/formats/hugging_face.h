@@ -11,8 +11,9 @@ StoredTensors read_model_folder(const fs::path& folder);
 StoredTensors read_weights_file(const fs::path& path);
 
 /// Writes the weights, with an index if they take several files, and `config` if there is one.
-void write_model_folder(const fs::path& folder, const StoredTensors& tensors, std::string_view config,
-                        const TensorWriter& writer, int64_t max_file_bytes);
+void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
+                        std::string_view config, const TensorWriter& writer,
+                        int64_t max_file_bytes);
 
 /// `source` if it exists, or else the snapshot of the model of that name in the local cache.
 fs::path locate_model(const fs::path& source);

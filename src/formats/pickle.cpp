@@ -41,7 +41,9 @@ class Pickle::Machine {
     fail(origin_, " is not a readable PyTorch file: at byte ", position_, " of its pickle, ", why,
          ". Copy it again, or save it as safetensors.");
   }
-  [[noreturn]] void refuse_size() const { refuse(text("it passes the limit of ", kMostNodes, " objects")); }
+  [[noreturn]] void refuse_size() const {
+    refuse(text("it passes the limit of ", kMostNodes, " objects"));
+  }
 
   std::string_view take(uint64_t count) {
     if (count > bytes_.size() - position_) refuse("it is truncated, or longer than 256 MiB");
@@ -54,7 +56,8 @@ class Pickle::Machine {
     return value;
   }
   std::string_view line() {
-    const std::string_view taken = take(std::min(bytes_.find('\n', position_), bytes_.size()) - position_ + 1);
+    const std::string_view taken =
+        take(std::min(bytes_.find('\n', position_), bytes_.size()) - position_ + 1);
     return taken.substr(0, taken.size() - 1);
   }
 
@@ -69,7 +72,8 @@ class Pickle::Machine {
   void push_global(std::string_view module, std::string_view name) {
     constexpr size_t kLongest = 128;
     push({.kind = Kind::kGlobal,
-          .text = out_.names_.emplace_back(text(module.substr(0, kLongest), ".", name.substr(0, kLongest)))});
+          .text = out_.names_.emplace_back(
+              text(module.substr(0, kLongest), ".", name.substr(0, kLongest)))});
   }
   Node* top() const {
     if (stack_.empty()) refuse("its stack is empty");
@@ -200,6 +204,8 @@ class Pickle::Machine {
   std::unordered_map<uint32_t, Node*> memo_;
 };
 
-Pickle::Pickle(std::string_view bytes, const std::string& origin) { Machine(*this, bytes, origin).run(); }
+Pickle::Pickle(std::string_view bytes, const std::string& origin) {
+  Machine(*this, bytes, origin).run();
+}
 
 }  // namespace zeroshard

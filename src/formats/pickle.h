@@ -20,11 +20,11 @@ class Pickle {
       kNone,
       kInteger,  // Also a bool.
       kReal,
-      kText,     // Also bytes.
-      kList,     // Also a tuple or a set.
-      kDict,     // `items` holds keys and values in turn.
-      kGlobal,   // `text` is "module.name".
-      kCall,     // `text` names the callable, and `items` are its arguments.
+      kText,        // Also bytes.
+      kList,        // Also a tuple or a set.
+      kDict,        // `items` holds keys and values in turn.
+      kGlobal,      // `text` is "module.name".
+      kCall,        // `text` names the callable, and `items` are its arguments.
       kPersistent,  // `items` are those of the ID.
     };
 

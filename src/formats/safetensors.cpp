@@ -15,18 +15,32 @@ constexpr uint64_t kLongestHeader = 100'000'000;
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 
 constexpr auto kDtypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
-    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16},
-    {"F8_E4M3", at::kFloat8_e4m3fn}, {"F8_E5M2", at::kFloat8_e5m2}, {"C64", at::kComplexFloat},
-    {"I64", at::kLong}, {"I32", at::kInt}, {"I16", at::kShort}, {"I8", at::kChar},
-    {"U64", at::kUInt64}, {"U32", at::kUInt32}, {"U16", at::kUInt16}, {"U8", at::kByte},
+    {"F64", at::kDouble},
+    {"F32", at::kFloat},
+    {"F16", at::kHalf},
+    {"BF16", at::kBFloat16},
+    {"F8_E4M3", at::kFloat8_e4m3fn},
+    {"F8_E5M2", at::kFloat8_e5m2},
+    {"C64", at::kComplexFloat},
+    {"I64", at::kLong},
+    {"I32", at::kInt},
+    {"I16", at::kShort},
+    {"I8", at::kChar},
+    {"U64", at::kUInt64},
+    {"U32", at::kUInt32},
+    {"U16", at::kUInt16},
+    {"U8", at::kByte},
     {"BOOL", at::kBool},
 });
 
-SafetensorsHeader::Entry parse_entry(std::string_view name, const json::value& value, const std::string& origin) {
+SafetensorsHeader::Entry parse_entry(std::string_view name, const json::value& value,
+                                     const std::string& origin) {
   const std::string what = text(origin, ": the tensor ", name);
   const auto offsets = json::value_to<std::array<int64_t, 2>>(value.at("data_offsets"));
-  SafetensorsHeader::Entry entry{std::string(name), dtype_named(value.at("dtype").as_string(), what),
-                                 json::value_to<Shape>(value.at("shape")), {offsets[0], offsets[1]}};
+  SafetensorsHeader::Entry entry{std::string(name),
+                                 dtype_named(value.at("dtype").as_string(), what),
+                                 json::value_to<Shape>(value.at("shape")),
+                                 {offsets[0], offsets[1]}};
   const int64_t needed = checked_bytes(entry.shape, entry.dtype, what);
   if (offsets[0] < 0 || offsets[1] < offsets[0] || entry.bytes.size() != needed) {
     fail(what, " needs ", needed, " bytes but lies from ", offsets[0], " to ", offsets[1],
@@ -59,11 +73,13 @@ std::string SafetensorsHeader::read_encoded(const File& file) {
          " bytes, and the limit is ", kLongestHeader, ". Check that it is the file you meant.");
   }
   const int64_t end = kLengthBytes + static_cast<int64_t>(length);
-  if (end > file.size()) fail(file.path(), " is truncated: it ends within its header. Copy it again.");
+  if (end > file.size())
+    fail(file.path(), " is truncated: it ends within its header. Copy it again.");
   return file.read(0, end);
 }
 
-SafetensorsHeader SafetensorsHeader::parse(std::string_view encoded, int64_t data_bytes, const std::string& origin) {
+SafetensorsHeader SafetensorsHeader::parse(std::string_view encoded, int64_t data_bytes,
+                                           const std::string& origin) {
   SafetensorsHeader header;
   const json::value root = parse_json(encoded.substr(kLengthBytes), origin + ", in its header");
   try {
@@ -83,7 +99,8 @@ SafetensorsHeader SafetensorsHeader::parse(std::string_view encoded, int64_t dat
   int64_t end = 0;
   for (const Entry& entry : header.entries) {
     if (entry.bytes.begin != std::exchange(end, entry.bytes.end)) {
-      fail(origin, ": the tensor ", entry.name, " does not start where the one before it ends. "
+      fail(origin, ": the tensor ", entry.name,
+           " does not start where the one before it ends. "
            "The file is damaged: copy it again.");
     }
   }
@@ -94,7 +111,8 @@ SafetensorsHeader SafetensorsHeader::parse(std::string_view encoded, int64_t dat
   return header;
 }
 
-const SafetensorsHeader::Entry& SafetensorsHeader::add(std::string name, at::ScalarType dtype, Shape shape) {
+const SafetensorsHeader::Entry& SafetensorsHeader::add(std::string name, at::ScalarType dtype,
+                                                       Shape shape) {
   const int64_t begin = entries.empty() ? 0 : entries.back().bytes.end;
   const int64_t size = checked_bytes(shape, dtype, name);
   return entries.emplace_back(std::move(name), dtype, std::move(shape), Range{begin, begin + size});
@@ -123,7 +141,8 @@ StoredTensors read_safetensors(const fs::path& path) {
   const std::string encoded = SafetensorsHeader::read_encoded(*file);
   const int64_t start = std::ssize(encoded);
   StoredTensors tensors;
-  for (auto& entry : SafetensorsHeader::parse(encoded, file->size() - start, path.string()).entries) {
+  for (auto& entry :
+       SafetensorsHeader::parse(encoded, file->size() - start, path.string()).entries) {
     tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape),
                        contiguous_reader(file, start + entry.bytes.begin, entry.dtype)});
   }

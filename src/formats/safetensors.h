@@ -16,7 +16,8 @@ struct SafetensorsHeader {
   };
 
   /// `encoded` is the length and the JSON, and `data_bytes` the size of the rest of the file.
-  static SafetensorsHeader parse(std::string_view encoded, int64_t data_bytes, const std::string& origin);
+  static SafetensorsHeader parse(std::string_view encoded, int64_t data_bytes,
+                                 const std::string& origin);
   /// Reads what `parse` takes. The limit is the format's, 100 MB.
   static std::string read_encoded(const File& file);
 

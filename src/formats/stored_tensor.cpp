@@ -20,7 +20,8 @@ void StoredTensor::read_into(const at::Tensor& out, int64_t first) const {
   }
 }
 
-StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t offset, at::ScalarType dtype) {
+StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t offset,
+                                       at::ScalarType dtype) {
   return [file = std::move(file), offset, width = static_cast<int64_t>(at::elementSize(dtype))](
              std::span<char> out, int64_t first) { file->read(offset + first * width, out); };
 }
@@ -28,9 +29,11 @@ StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t
 int64_t checked_bytes(const Shape& shape, at::ScalarType dtype, const std::string& what) {
   // Zeros count as one, so that no partial product of the sizes can overflow either.
   auto bound = static_cast<double>(at::elementSize(dtype));
-  for (const int64_t size : shape) bound *= size < 0 ? INFINITY : std::max(1.0, static_cast<double>(size));
+  for (const int64_t size : shape)
+    bound *= size < 0 ? INFINITY : std::max(1.0, static_cast<double>(size));
   if (shape.size() > 32 || bound > 0x1p56) {
-    fail(what, " has the shape [", listing(shape), "], which is negative or past the limits of 32 "
+    fail(what, " has the shape [", listing(shape),
+         "], which is negative or past the limits of 32 "
          "dimensions and 2^56 bytes. The file is damaged: copy it again.");
   }
   return element_count(shape) * static_cast<int64_t>(at::elementSize(dtype));
@@ -42,7 +45,8 @@ std::shared_ptr<const File> open_weights_file(const fs::path& path) {
   if (start.starts_with("version https://git-lfs")) {
     fail(path, " is a Git LFS pointer and not the weights. Run `git lfs pull` in its repository.");
   }
-  if (start.size() < 8) fail(path, " is truncated: it has ", start.size(), " bytes. Copy it again.");
+  if (start.size() < 8)
+    fail(path, " is truncated: it has ", start.size(), " bytes. Copy it again.");
   return file;
 }
 

@@ -35,7 +35,8 @@ struct StoredTensor {
 using StoredTensors = std::vector<StoredTensor>;
 
 /// Reads elements that lie in order from `offset` on.
-StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t offset, at::ScalarType dtype);
+StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t offset,
+                                       at::ScalarType dtype);
 
 /// The size of a tensor that a file describes. Throws past 32 dimensions or 2^56 bytes.
 int64_t checked_bytes(const Shape& shape, at::ScalarType dtype, const std::string& what);

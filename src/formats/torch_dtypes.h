@@ -16,12 +16,22 @@ struct TorchDtype {
 };
 
 inline constexpr auto kTorchDtypes = std::to_array<TorchDtype>({
-    {at::kFloat, "FloatStorage"}, {at::kDouble, "DoubleStorage"}, {at::kHalf, "HalfStorage"},
-    {at::kBFloat16, "BFloat16Storage"}, {at::kLong, "LongStorage"}, {at::kInt, "IntStorage"},
-    {at::kShort, "ShortStorage"}, {at::kChar, "CharStorage"}, {at::kByte, "ByteStorage"},
-    {at::kBool, "BoolStorage"}, {at::kComplexFloat, "ComplexFloatStorage"},
-    {at::kComplexDouble, "ComplexDoubleStorage"}, {at::kFloat8_e4m3fn, "float8_e4m3fn"},
-    {at::kFloat8_e5m2, "float8_e5m2"}, {at::kUInt16, "uint16"}, {at::kUInt32, "uint32"},
+    {at::kFloat, "FloatStorage"},
+    {at::kDouble, "DoubleStorage"},
+    {at::kHalf, "HalfStorage"},
+    {at::kBFloat16, "BFloat16Storage"},
+    {at::kLong, "LongStorage"},
+    {at::kInt, "IntStorage"},
+    {at::kShort, "ShortStorage"},
+    {at::kChar, "CharStorage"},
+    {at::kByte, "ByteStorage"},
+    {at::kBool, "BoolStorage"},
+    {at::kComplexFloat, "ComplexFloatStorage"},
+    {at::kComplexDouble, "ComplexDoubleStorage"},
+    {at::kFloat8_e4m3fn, "float8_e4m3fn"},
+    {at::kFloat8_e5m2, "float8_e5m2"},
+    {at::kUInt16, "uint16"},
+    {at::kUInt32, "uint32"},
     {at::kUInt64, "uint64"},
 });
 

@@ -1,7 +1,8 @@
 #include "formats/torch_file.h"
 
-#include <ATen/ATen.h>
 #include <caffe2/serialize/inline_container.h>
+
+#include <ATen/ATen.h>
 
 #include "base/fail.h"
 #include "formats/torch_dtypes.h"
@@ -60,8 +61,10 @@ struct TorchFile::View {
     return [file, *this](std::span<char> out, int64_t first) {
       const auto width = static_cast<int64_t>(at::elementSize(dtype));
       for (const Box& box : boxes_of(shape, {first, first + std::ssize(out) / width})) {
-        const int64_t start = std::inner_product(strides.begin(), strides.end(), box.offsets.begin(), int64_t{0});
-        copy_strided(*file, offset + start * width, strides, at::from_blob(out.data(), box.sizes, dtype));
+        const int64_t start =
+            std::inner_product(strides.begin(), strides.end(), box.offsets.begin(), int64_t{0});
+        copy_strided(*file, offset + start * width, strides,
+                     at::from_blob(out.data(), box.sizes, dtype));
         out = out.subspan(element_count(box.sizes) * width);
       }
     };
@@ -97,13 +100,15 @@ void TorchFile::open_zip() {
   pickle_.emplace(zip_pickle_, file_->path().string());
 }
 
-// Five pickles (magic, version, system, object and storage keys), then each storage's count and data.
+// Five pickles (magic, version, system, object and storage keys), then each storage's count and
+// data.
 void TorchFile::open_legacy() {
   const int64_t mapped = std::min(file_->size(), Pickle::kMostBytes);
   legacy_start_ = file_->map(0, mapped);
   std::string_view rest(legacy_start_.get(), mapped);
   const std::string origin = file_->path().string();
-  for (int skipped = 0; skipped < 3; ++skipped) rest.remove_prefix(Pickle(rest, origin).bytes_used());
+  for (int skipped = 0; skipped < 3; ++skipped)
+    rest.remove_prefix(Pickle(rest, origin).bytes_used());
   rest.remove_prefix(pickle_.emplace(rest, origin).bytes_used());
   const Pickle keys(rest, origin);
 
@@ -124,16 +129,18 @@ void TorchFile::open_legacy() {
 }
 
 /// An empty key stands for the zip's pickle.
-Range TorchFile::storage_bytes(std::string_view key) const {
+Range TorchFile::storage_bytes(std::string_view key) const try {
   Range bytes;
-  if (const std::string record = key.empty() ? "data.pkl" : text("data/", key); zip_ && zip_->hasRecord(record)) {
+  if (const std::string record = key.empty() ? "data.pkl" : text("data/", key);
+      zip_ && zip_->hasRecord(record)) {
     constexpr int64_t kMethodField = 8;
     const auto header = static_cast<int64_t>(zip_->getRecordHeaderOffset(record));
     if (file_->read(header + kMethodField, 2) != std::string(2, '\0')) {
       refuse("it has been compressed. Load it in Python and save it again.");
     }
     bytes.begin = static_cast<int64_t>(zip_->getRecordOffset(record));
-    bytes.end = bytes.begin + static_cast<int64_t>(std::min<size_t>(zip_->getRecordSize(record), size_t{1} << 60));
+    bytes.end = bytes.begin + static_cast<int64_t>(
+                                  std::min<size_t>(zip_->getRecordSize(record), size_t{1} << 60));
   } else if (const auto found = legacy_storages_.find(key); found != legacy_storages_.end()) {
     bytes = found->second;
   } else {
@@ -141,11 +148,14 @@ Range TorchFile::storage_bytes(std::string_view key) const {
   }
   if (bytes.end > file_->size()) refuse("it is truncated. Copy it again.");
   return bytes;
+} catch (const c10::Error&) {
+  refuse("its zip directory is damaged. Copy it again.");
 }
 
 const Node& TorchFile::member(const Node& dict, std::string_view key) const {
   const Node* found = dict.find(key);
-  if (found == nullptr) refuse(text("it has no entry '", key, "'. Check that it is the file you meant."));
+  if (found == nullptr)
+    refuse(text("it has no entry '", key, "'. Check that it is the file you meant."));
   return *found;
 }
 
@@ -153,7 +163,8 @@ Shape TorchFile::integers(const Node& node) const {
   const bool wrapped = node.kind == Kind::kCall && node.items.size() == 1;
   Shape values;
   for (const Node* item : (wrapped ? *node.items.front() : node).items) {
-    if (item->kind != Kind::kInteger) refuse("a shape in it is not made of integers. Copy it again.");
+    if (item->kind != Kind::kInteger)
+      refuse("a shape in it is not made of integers. Copy it again.");
     values.push_back(item->integer);
   }
   return values;
@@ -178,8 +189,11 @@ std::optional<TorchFile::View> TorchFile::view(const Node& node, std::string_vie
   const bool states_dtype = callable.ends_with("_tensor_v3") && given.size() >= 7;
   const bool dense = callable.starts_with("torch._utils._rebuild_tensor") && given.size() >= 4 &&
                      given[0]->kind == Kind::kPersistent && given[0]->items.size() >= 3;
-  const auto dtype = dense ? dtype_of(states_dtype ? *given[6] : *given[0]->items[1]) : std::nullopt;
-  if (!dtype) refuse(text(name, " is sparse, quantized or of an unknown dtype. Save it dense and unquantized."));
+  const auto dtype =
+      dense ? dtype_of(states_dtype ? *given[6] : *given[0]->items[1]) : std::nullopt;
+  if (!dtype)
+    refuse(
+        text(name, " is sparse, quantized or of an unknown dtype. Save it dense and unquantized."));
 
   View view{given[1]->integer, *dtype, integers(*given[2]), integers(*given[3])};
   if (checked_bytes(view.shape, view.dtype, text(file_->path(), ": ", name)) == 0) {
@@ -190,7 +204,9 @@ std::optional<TorchFile::View> TorchFile::view(const Node& node, std::string_vie
   const auto capacity = static_cast<double>(storage.size()) / static_cast<double>(width);
   auto reach = static_cast<double>(view.offset) + 1;
   for (size_t d = 0; d < std::min(view.shape.size(), view.strides.size()); ++d) {
-    reach += view.strides[d] < 0 ? INFINITY : static_cast<double>(view.shape[d] - 1) * static_cast<double>(view.strides[d]);
+    reach += view.strides[d] < 0
+                 ? INFINITY
+                 : static_cast<double>(view.shape[d] - 1) * static_cast<double>(view.strides[d]);
   }
   if (view.offset < 0 || view.shape.size() != view.strides.size() || reach > capacity) {
     refuse(text(name, " lies outside its storage. The file is damaged: copy it again."));
@@ -212,7 +228,8 @@ StoredTensors TorchFile::tensors(const Node& dict) const {
     const std::string name(dict.items[i]->text.substr(0, 1024));
     const auto found = view(*dict.items[i + 1], name);
     if (!found) continue;
-    if (const auto [first, added] = seen.emplace(*found, all.size()); added || element_count(found->shape) == 0) {
+    if (const auto [first, added] = seen.emplace(*found, all.size());
+        added || element_count(found->shape) == 0) {
       all.push_back({name, found->dtype, found->shape, found->reader(file_)});
     } else {
       all[first->second].aliases.push_back(name);
@@ -228,7 +245,8 @@ StoredTensors read_torch_file(const fs::path& path) {
     if (inner != nullptr && inner->kind == Kind::kDict) return file.tensors(*inner);
   }
   StoredTensors tensors = file.tensors(file.root());
-  if (tensors.empty()) file.refuse("it holds no state dict. Save model.state_dict(), and not the model.");
+  if (tensors.empty())
+    file.refuse("it holds no state dict. Save model.state_dict(), and not the model.");
   return tensors;
 }
 

@@ -1,10 +1,11 @@
 #include "formats/writers.h"
 
+#include <caffe2/serialize/inline_container.h>
+
 #include <bit>
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
-#include <caffe2/serialize/inline_container.h>
 
 #include "base/fail.h"
 #include "base/memory.h"
@@ -29,7 +30,8 @@ void write_whole(const fs::path& path, const Write& write) {
 void stream(const TensorWriter& writer, const StoredTensor& tensor, File& file, int64_t offset) {
   // Small enough to stay in cache between the read, the checksum and the write.
   constexpr int64_t kPieceElements = int64_t{1} << 18;
-  const at::Tensor scratch = at::empty({std::min(tensor.numel(), kPieceElements)}, writer.dtype_of(tensor));
+  const at::Tensor scratch =
+      at::empty({std::min(tensor.numel(), kPieceElements)}, writer.dtype_of(tensor));
   for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
     const at::Tensor piece = scratch.narrow(0, 0, std::min(kPieceElements, tensor.numel() - first));
     tensor.read_into(piece, first);
@@ -53,7 +55,8 @@ class Pickler {
 
   void tensor(const StoredTensor& tensor, at::ScalarType dtype, size_t record) {
     const auto* known = std::ranges::find(kTorchDtypes, dtype, &TorchDtype::dtype);
-    if (known == kTorchDtypes.end()) fail(tensor.name, " has the dtype ", dtype, ". Convert it first.");
+    if (known == kTorchDtypes.end())
+      fail(tensor.name, " has the dtype ", dtype, ". Convert it first.");
     const bool typed = known->has_storage_class();
     out_ += text("ctorch._utils\n_rebuild_tensor_v", typed ? 2 : 3, "\n((");
     string("storage");
@@ -65,7 +68,9 @@ class Pickler {
     integer(0);
     tuple(tensor.shape);
     tuple(row_major_strides(tensor.shape));
-    out_ += "\x89" "ccollections\nOrderedDict\n)R";
+    out_ +=
+        "\x89"
+        "ccollections\nOrderedDict\n)R";
     out_ += typed ? "tR" : text("ctorch\n", known->name, "\ntR");
   }
 
@@ -145,8 +150,9 @@ std::string pickle_of(const TensorWriter& writer, const StoredTensors& tensors,
 
 void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& tensors) const {
   StoredTensors ordered = tensors;
-  std::ranges::stable_sort(ordered, std::greater<>(),
-                           [&](const StoredTensor& tensor) { return at::elementSize(dtype_of(tensor)); });
+  std::ranges::stable_sort(ordered, std::greater<>(), [&](const StoredTensor& tensor) {
+    return at::elementSize(dtype_of(tensor));
+  });
   SafetensorsHeader header{.metadata = {{"format", "pt"}}};
   for (const StoredTensor& tensor : ordered) {
     header.add(tensor.name, dtype_of(tensor), tensor.shape);

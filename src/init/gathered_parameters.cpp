@@ -21,7 +21,8 @@ std::vector<PagePtr> sharded_pages(const std::vector<at::Tensor>& tensors) {
     Page* page = Page::of(tensor);
     if (seen.insert(page).second) pages.push_back(page->share());
     if (&page->home.topology->all != &pages.front()->home.topology->all) {
-      fail(pages.front()->label(), " and ", page->label(), " belong to different meshes or devices. "
+      fail(pages.front()->label(), " and ", page->label(),
+           " belong to different meshes or devices. "
            "Give each its own zs::GatheredParameters guard.");
     }
   }

@@ -24,7 +24,8 @@ bool same_view(const at::Tensor& a, const at::Tensor& b) {
 
 void check_shardable(const std::string& name, const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_meta() || !tensor.is_leaf()) {
-    fail("the parameter ", name, " is sparse, on the meta device, or the result of an operation "
+    fail("the parameter ", name,
+         " is sparse, on the meta device, or the result of an operation "
          "that autograd recorded. Register a dense leaf tensor; `detach()` makes one.");
   }
   if (!Region(tensor.storage_offset(), tensor.sizes(), tensor.strides()).regular()) {
@@ -65,7 +66,8 @@ std::vector<Parameter> list_parameters(const torch::nn::Module& module) {
       if (same_view(other.leaves.front(), tensor)) {
         index = std::prev(after)->second;
       } else if (!byte_extent(other.leaves.front()).intersect(extent).empty()) {
-        fail("the parameters ", other.names.front(), " and ", name, " are different views of the "
+        fail("the parameters ", other.names.front(), " and ", name,
+             " are different views of the "
              "same memory. Register one, and take the other view of it in forward().");
       }
     }
@@ -150,12 +152,14 @@ void adopt_parameters(std::vector<Parameter>& parameters, const NamedTensors& bu
   }
 }
 
-void place_buffers(const NamedTensors& buffers, at::Device device, std::optional<at::ScalarType> dtype) {
+void place_buffers(const NamedTensors& buffers, at::Device device,
+                   std::optional<at::ScalarType> dtype) {
   const PlainTensors plain;
   for (const auto& [name, buffer] : buffers) {
     if (Page* page = Page::of(buffer)) {
       if (page->sharded()) {
-        fail("the buffer ", name, " is a sharded parameter. Register it as one, or register a "
+        fail("the buffer ", name,
+             " is a sharded parameter. Register it as one, or register a "
              "detached clone.");
       }
       if (page->kind() == Page::Kind::kDeferred) page->make_ordinary();

@@ -43,7 +43,8 @@ void adopt_parameters(std::vector<Parameter>& parameters, const NamedTensors& bu
                       const std::function<Home(const Parameter&)>& place);
 
 /// Makes buffers ordinary, contiguous tensors on `device`.
-void place_buffers(const NamedTensors& buffers, at::Device device, std::optional<at::ScalarType> dtype);
+void place_buffers(const NamedTensors& buffers, at::Device device,
+                   std::optional<at::ScalarType> dtype);
 
 /// Collective. What `zs::shard` does.
 std::vector<Parameter> shard_module(const torch::nn::Module& module);

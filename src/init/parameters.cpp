@@ -17,8 +17,9 @@ std::optional<ShardInfo> info(const at::Tensor& tensor) {
 
 at::Tensor local_shard(const at::Tensor& parameter) {
   if (!info(parameter)) {
-    fail("zs::local_shard needs a sharded parameter, but this tensor is ordinary. Build it under "
-         "zs::ZeroInit, or call zs::shard(module).");
+    fail(
+        "zs::local_shard needs a sharded parameter, but this tensor is ordinary. Build it under "
+        "zs::ZeroInit, or call zs::shard(module).");
   }
   const PagePtr page = Page::of(parameter)->share();
   settle(std::array{page});

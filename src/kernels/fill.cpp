@@ -42,8 +42,7 @@ std::vector<FillPath> fill_paths() {
 }
 
 void fill_random(const RandomFill& fill, int64_t first, const at::Tensor& out) {
-  const at::Tensor floats =
-      out.scalar_type() == at::kFloat ? out : at::empty_like(out, at::kFloat);
+  const at::Tensor floats = out.scalar_type() == at::kFloat ? out : at::empty_like(out, at::kFloat);
   if (out.is_cpu()) {
     fill_host(fill, first, out.numel(), floats.data_ptr<float>());
   } else {

@@ -18,7 +18,9 @@ struct ScalarLanes {
     high = static_cast<Bits>(product >> 32);
     low = static_cast<Bits>(product);
   }
-  static ZEROSHARD_INLINE Real to_real(Bits x) { return static_cast<Real>(static_cast<int32_t>(x)); }
+  static ZEROSHARD_INLINE Real to_real(Bits x) {
+    return static_cast<Real>(static_cast<int32_t>(x));
+  }
   static ZEROSHARD_INLINE Real as_real(Bits x) { return reinterpret<Real>(x); }
   static ZEROSHARD_INLINE Bits as_bits(Real x) { return reinterpret<Bits>(x); }
   static ZEROSHARD_INLINE Real sqrt(Real x) { return sqrtf(x); }

@@ -71,7 +71,8 @@ void* address(const at::Tensor& tensor) { return tensor.defined() ? tensor.data_
 void fused_update(const UpdateRule& rule, const UpdateTensors& tensors) {
   const at::Tensor& weight = tensors.weight;
   if (weight.numel() == 0) return;
-  const at::ScalarType narrow = (tensors.rounded.defined() ? tensors.rounded : weight).scalar_type();
+  const at::ScalarType narrow =
+      (tensors.rounded.defined() ? tensors.rounded : weight).scalar_type();
   const at::Tensor gradient = tensors.gradient.scalar_type() == narrow
                                   ? tensors.gradient
                                   : tensors.gradient.to(weight.scalar_type());

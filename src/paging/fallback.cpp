@@ -25,11 +25,15 @@ void check_write(const Call& call, const Call::Paged& target) {
     refuse_guarded_write(page.label());
   }
   if (page.owner != nullptr) {
-    fail(op, " writes to ", page.label(), ", which an engine owns. The engine updates and clips its "
-         "parameters itself. For other changes, use a writable zs::GatheredParameters guard.");
+    fail(op, " writes to ", page.label(),
+         ", which an engine owns. The engine replaces torch::optim "
+         "optimizers. For other changes, use a writable zs::GatheredParameters guard.");
   }
-  if (target.tensor.is_leaf() && target.tensor.grad().defined()) {
-    fail(op, " writes to ", page.label(), ", which is sharded and has a gradient that was not "
+  // Optimizers may write through `data()`, which has no gradient of its own.
+  const at::Tensor leaf(page.first_tensor.lock());
+  if (leaf.defined() && leaf.is_leaf() && leaf.grad().defined()) {
+    fail(op, " writes to ", page.label(),
+         ", which is sharded and has a gradient that was not "
          "averaged over the ranks. Train with zs::Engine, and not with a torch::optim optimizer. "
          "To re-initialize it, reset its gradient first.");
   }
@@ -77,10 +81,12 @@ void before_set_data(const at::Tensor& parameter, const at::Tensor& replacement)
   const Page* old = Page::sharded_of(parameter);
   if (old == nullptr || Page::of(replacement) == old) return;
   if (old->owner != nullptr || old->is_open()) {
-    fail("set_data or Module::to would replace ", old->label(), " while an engine or a guard holds "
+    fail("set_data or Module::to would replace ", old->label(),
+         " while an engine or a guard holds "
          "it. Convert the model first, or choose the precision in the config.");
   }
-  if (!replacement.is_floating_point() || (replacement.device() != old->device() && !replacement.is_cpu())) {
+  if (!replacement.is_floating_point() ||
+      (replacement.device() != old->device() && !replacement.is_cpu())) {
     fail(old->label(), " is sharded on ", old->device(), " and cannot become a ",
          replacement.scalar_type(), " tensor on ", replacement.device(),
          ". Choose the device when you open the zs::ZeroInit scope.");
@@ -156,7 +162,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 // Never unregistered, so that paged tensors work until the process has exited.
 [[maybe_unused]] const torch::Library* const kRegistration = [] {
   if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kPagingKey)) {
-    fail("the dispatch key ", kPagingKey, " is taken, by a second copy of zeroshard or by torchdistx. "
+    fail("the dispatch key ", kPagingKey,
+         " is taken, by a second copy of zeroshard or by torchdistx. "
          "Link one shared libzeroshard.");
   }
   auto* library = new torch::Library(torch::Library::IMPL, "_", kPagingKey, __FILE__, __LINE__);

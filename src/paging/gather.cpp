@@ -131,8 +131,9 @@ void start_gathers(Pages pages, Buffers buffers) {
   for (const PagePtr& page : pages) {
     if (page->whole.defined()) continue;
     const bool alone = page->group().size() == 1 && !page->home.offloaded;
-    page->whole = alone ? page->shard
-                        : buffer(*page->home.topology, page->partition.padded(), page->dtype(), buffers);
+    page->whole =
+        alone ? page->shard
+              : buffer(*page->home.topology, page->partition.padded(), page->dtype(), buffers);
     missing.push_back(page);
   }
   fill_wholes(missing, buffers);

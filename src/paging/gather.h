@@ -32,8 +32,9 @@ void evict(Page& page);
 at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::string& what);
 
 [[noreturn]] inline void refuse_guarded_write(const std::string& parameter) {
-  fail(parameter, " was written inside a read-only zs::GatheredParameters guard. Give the guard a "
-                  "source rank to make it writable.");
+  fail(parameter,
+       " was written inside a read-only zs::GatheredParameters guard. Give the guard a "
+       "source rank to make it writable.");
 }
 
 /// Keeps parameters whole and open while it lives.

@@ -76,7 +76,8 @@ Operator classify(const c10::OperatorHandle& op) {
   }
 
   constexpr std::string_view kAten = "aten::";
-  const std::string name = schema.name().starts_with(kAten) ? schema.name().substr(kAten.size()) : "";
+  const std::string name =
+      schema.name().starts_with(kAten) ? schema.name().substr(kAten.size()) : "";
   const auto& table = special_operators();
   auto special = table.find(name + "." + schema.overload_name());
   const bool has_out = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);

@@ -53,7 +53,9 @@ Page* Page::sharded_of(const at::Tensor& tensor) {
   return page != nullptr && page->sharded() ? page : nullptr;
 }
 
-at::Tensor Page::make_tensor() { return tensor_on(*this, shape, c10::contiguous_strides(shape), 0); }
+at::Tensor Page::make_tensor() {
+  return tensor_on(*this, shape, c10::contiguous_strides(shape), 0);
+}
 
 std::string Page::label() const {
   return name.empty() ? text("parameter ", id, " ", at::IntArrayRef(shape)) : name;
@@ -92,7 +94,8 @@ void Page::end_residency(bool keep_whole) {
   if (keep_whole && guards == 0) {
     open_count_ = 0;
     undecided = false;
-    own(c10::InefficientStdFunctionContext::makeDataPtr(whole.data_ptr(), [held = whole](void*) {}, device()));
+    own(c10::InefficientStdFunctionContext::makeDataPtr(
+        whole.data_ptr(), [held = whole](void*) {}, device()));
     shard = whole = at::Tensor();
     return;
   }
@@ -120,8 +123,9 @@ void Page::make_sharded(std::optional<int64_t> known_id) {
     const auto options = at::TensorOptions(dtype()).device(device());
     c10::Storage plain_storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(nbytes()),
                                set_data_ptr(at::DataPtr(nullptr, device())), nullptr, false);
-    values = Recipe(dtype(), count,
-                    values_step(at::empty({0}, options).set_(std::move(plain_storage), 0, {count})));
+    values =
+        Recipe(dtype(), count,
+               values_step(at::empty({0}, options).set_(std::move(plain_storage), 0, {count})));
     agreed = false;
   }
   kind_ = Kind::kSharded;

@@ -75,9 +75,10 @@ class Page final : public c10::StorageImpl {
 
   Shape shape;
   Home home;
-  Recipe recipe;           // The writes that have not been run yet.
-  bool agreed = false;     // The ranks have compared `recipe` and share its inputs.
-  bool undecided = true;   // It would become a parameter if it were seen to require grad.
+  Recipe recipe;          // The writes that have not been run yet.
+  bool agreed = false;    // The ranks have compared `recipe` and share its inputs.
+  bool undecided = true;  // It would become a parameter if it were seen to require grad.
+  // The tensor that it was made for, and later the parameter itself.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> first_tensor;
 
   int64_t id = -1;
@@ -89,7 +90,7 @@ class Page final : public c10::StorageImpl {
   bool resident = false;             // `whole` is kept open for good, and `shard` is part of it.
   int guards = 0;                    // Live GatheredParameters guards, and the writable ones.
   int writable_guards = 0;
-  bool write_refused = false;        // A read-only guard must tell the other ranks.
+  bool write_refused = false;  // A read-only guard must tell the other ranks.
   PageOwner* owner = nullptr;
 
  private:

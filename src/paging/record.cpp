@@ -15,7 +15,8 @@ using Kind = Operator::Kind;
 using Fill = Operator::Fill;
 
 bool is_recordable(at::ScalarType dtype) {
-  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf || dtype == at::kBFloat16;
+  return dtype == at::kFloat || dtype == at::kDouble || dtype == at::kHalf ||
+         dtype == at::kBFloat16;
 }
 
 Region region_of(const at::Tensor& view) {
@@ -46,7 +47,8 @@ StepPtr fill_step(const Call& call) {
     case Fill::kNormal:
       return normal_step(number("mean", 0), number("std", 1), generator);
     case Fill::kConstant: {
-      const c10::IValue& value = call.named(call.traits.kind == Kind::kFactory ? "fill_value" : "value");
+      const c10::IValue& value =
+          call.named(call.traits.kind == Kind::kFactory ? "fill_value" : "value");
       return constant_step(value.isTensor() ? value.toTensor().item() : value.toScalar());
     }
     default:
@@ -69,7 +71,8 @@ bool asks_for_plain_layout(const Call& call) {
   return call.named("layout").toOptional<at::Layout>().value_or(at::kStrided) == at::kStrided &&
          !call.named("pin_memory").toOptional<bool>().value_or(false) &&
          call.named("names").isNone() &&
-         (!format || format == at::MemoryFormat::Contiguous || format == at::MemoryFormat::Preserve);
+         (!format || format == at::MemoryFormat::Contiguous ||
+          format == at::MemoryFormat::Preserve);
 }
 
 /// The device that the call names, or else `fallback`, unless it is one that cannot be deferred.
@@ -100,7 +103,8 @@ struct Operands {
     }
     const at::Tensor values = at::empty(target.sizes(), tensor.options()).copy_(tensor);
     held_bytes += static_cast<int64_t>(values.nbytes());
-    return Source{Recipe(values.scalar_type(), values.numel(), values_step(values)), -target_offset};
+    return Source{Recipe(values.scalar_type(), values.numel(), values_step(values)),
+                  -target_offset};
   }
 
   std::optional<std::vector<Operand>> of(const Call& call) {
@@ -114,7 +118,8 @@ struct Operands {
         operands.emplace_back(value);
       } else if (const at::Tensor& tensor = value.toTensor(); is_plain_scalar(tensor)) {
         const at::Tensor copy = at::empty({}, tensor.scalar_type()).copy_(tensor);
-        copy.unsafeGetTensorImpl()->set_wrapped_number(tensor.unsafeGetTensorImpl()->is_wrapped_number());
+        copy.unsafeGetTensorImpl()->set_wrapped_number(
+            tensor.unsafeGetTensorImpl()->is_wrapped_number());
         operands.emplace_back(c10::IValue(copy));
       } else if (auto found = source(tensor)) {
         operands.emplace_back(std::move(*found));
@@ -131,8 +136,8 @@ at::ScalarType result_dtype(const Call& call, const std::vector<Operand>& operan
   torch::jit::Stack stack;
   for (size_t i = 0; i < operands.size(); ++i) {
     const auto* value = std::get_if<c10::IValue>(&operands[i]);
-    stack.push_back(value != nullptr ? *value
-                                     : at::empty({0}, call.arguments()[i].toTensor().scalar_type()));
+    stack.push_back(
+        value != nullptr ? *value : at::empty({0}, call.arguments()[i].toTensor().scalar_type()));
   }
   call.op.callBoxed(stack);
   return stack.front().toTensor().scalar_type();
@@ -278,10 +283,9 @@ bool derive(const Call& call) {
     }
     if (!step || !is_recordable(dtype)) return false;
     const Home* home = Scope::current();
-    page = c10::make_intrusive<Page>(Page::Kind::kDeferred,
-                                     Recipe(dtype, model->tensor.numel(), std::move(step)),
-                                     model->tensor.sizes().vec(), *device,
-                                     home != nullptr ? *home : model->page->home);
+    page = c10::make_intrusive<Page>(
+        Page::Kind::kDeferred, Recipe(dtype, model->tensor.numel(), std::move(step)),
+        model->tensor.sizes().vec(), *device, home != nullptr ? *home : model->page->home);
   }
   // The result may be replayed locally, so the parameters that it reads need rank 0's keys now.
   for (const Call::Paged& paged : call.paged) {

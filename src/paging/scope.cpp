@@ -25,6 +25,7 @@ bool is_parameter(const at::Tensor& tensor) {
 void promote(Page& page, const at::Tensor& tensor, std::optional<int64_t> id = std::nullopt) {
   const bool held_values = page.kind() == Page::Kind::kOrdinary;
   if (tensor.is_contiguous() && tensor.numel() == page.numel()) page.shape = tensor.sizes().vec();
+  page.first_tensor = tensor.getIntrusivePtr();
   page.make_sharded(id);
   page.refresh(tensor);
   if (held_values) note_held_values(page, static_cast<int64_t>(page.nbytes()));
@@ -114,7 +115,8 @@ void notice(const at::Tensor& tensor, Page& page) {
     if (is_parameter(first) || is_parameter(base) || is_parameter(tensor)) {
       // Older parameters get their IDs first, whichever of them this rank happens to look at.
       sweep_last(stack().watched, kRecentlyMade);
-      for (const at::Tensor& candidate : {first, base, tensor}) promote_if_parameter(page, candidate);
+      for (const at::Tensor& candidate : {first, base, tensor})
+        promote_if_parameter(page, candidate);
     }
   }
   if (page.sharded()) page.refresh(tensor);
@@ -147,6 +149,7 @@ PagePtr adopt(const at::Tensor& tensor, const Home& home, std::optional<int64_t>
   const auto adopted = c10::make_intrusive<Page>(
       Page::Kind::kDeferred, Recipe(values.scalar_type(), values.numel(), values_step(values)),
       tensor.sizes().vec(), values.device(), home);
+  adopted->first_tensor = tensor.getIntrusivePtr();
   adopted->make_sharded(id);
   tensor.set_data(adopted->make_tensor());
   note_held_values(*adopted, static_cast<int64_t>(values.nbytes()));

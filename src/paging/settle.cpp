@@ -1,5 +1,7 @@
 #include "paging/settle.h"
 
+#include <malloc.h>
+
 #include <map>
 #include <ranges>
 #include <set>
@@ -34,7 +36,8 @@ void agree_in(Group& group, Pages pages) {
                          at::IntArrayRef(page->shape), ") written by ", page->recipe.describe()));
     page->recipe.collect(inputs);
   }
-  group.agree(lines, pages.size() == 1 ? "initialize " + pages[0]->label() : "initialize parameters",
+  group.agree(lines,
+              pages.size() == 1 ? "initialize " + pages[0]->label() : "initialize parameters",
               "Build and initialize the model alike on every rank. For a write on one rank alone, "
               "use a writable zs::GatheredParameters guard.");
   if (!inputs.keys.empty()) take_keys(group, inputs.keys);
@@ -59,7 +62,8 @@ void run_recipe(Page& page) {
 }  // namespace
 
 std::string names_of(Pages pages) {
-  return listing(pages | std::views::transform([](const PagePtr& page) { return page->label(); }), 4);
+  return listing(pages | std::views::transform([](const PagePtr& page) { return page->label(); }),
+                 4);
 }
 
 void agree_on(Pages pages) {
@@ -132,13 +136,16 @@ void note_held_values(Page& page, int64_t bytes) {
     RankInputs inputs;
     if (holder && holder->sharded()) holder->recipe.collect(inputs);
     if (!inputs.values.empty()) holders.push_back(holder);
-    for (const at::Tensor& values : inputs.values) held.bytes += static_cast<int64_t>(values.nbytes());
+    for (const at::Tensor& values : inputs.values)
+      held.bytes += static_cast<int64_t>(values.nbytes());
   }
   if (held.bytes < kMostHeldBytes / 2 && holders.size() < 1024) {
     held.pages = {holders.begin(), holders.end()};
   } else {
     held = {};
     settle(holders);
+    // malloc would keep the holes that whole temporaries leave between long-lived objects.
+    ::malloc_trim(0);
   }
 }
 

@@ -1,4 +1,5 @@
-// libFuzzer targets, chosen by ZEROSHARD_FUZZ_TARGET. A reader may throw our error and nothing else.
+// libFuzzer targets, chosen by ZEROSHARD_FUZZ_TARGET. A reader may throw our error and nothing
+// else.
 
 #include <cstdlib>
 

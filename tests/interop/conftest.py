@@ -10,8 +10,13 @@ PEER_SETTINGS = {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "TORCHDYNA
 def run():
     def run(*words, stdin=None):
         done = subprocess.run(
-            [str(word) for word in words], env={**os.environ, **PEER_SETTINGS}, input=stdin,
-            capture_output=True, text=True, timeout=900, check=False,
+            [str(word) for word in words],
+            env={**os.environ, **PEER_SETTINGS},
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=900,
+            check=False,
         )
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
         return done.stdout

@@ -38,7 +38,8 @@ void write_tensors(const std::map<std::string, Tensor>& tensors, const path& fil
 
 nn::Sequential network(const zs::Config& config) {
   const zs::ZeroInit scope(config);
-  return nn::Sequential(nn::Linear(7, 13), nn::Tanh(), nn::Linear(13, 11), nn::Tanh(), nn::Linear(11, 3));
+  return nn::Sequential(nn::Linear(7, 13), nn::Tanh(), nn::Linear(13, 11), nn::Tanh(),
+                        nn::Linear(11, 3));
 }
 
 void reload(const path& checkpoint, const path& folder) {
@@ -56,19 +57,26 @@ void train(const zs::Config& config, const path& folder) {
   auto batches = read_tensors(folder / "batches.safetensors");
   std::vector<double> record;
   for (int64_t i = 0; i < batches["x"].size(0); ++i) {
-    const Tensor loss = torch::mse_loss(model->forward(batches["x"][i][zs::rank()]), batches["y"][i][zs::rank()]);
+    const Tensor loss =
+        torch::mse_loss(model->forward(batches["x"][i][zs::rank()]), batches["y"][i][zs::rank()]);
     engine.backward(loss);
     const zs::StepResult result = engine.step();
-    if (result.applied) record.insert(record.end(), {loss.item<double>(), result.learning_rate, result.gradient_norm});
+    if (result.applied)
+      record.insert(record.end(),
+                    {loss.item<double>(), result.learning_rate, result.gradient_norm});
   }
-  engine.save_checkpoint(folder / "ours", {.user_state = R"({"epoch": 2, "notes": [0.5, null, true, "é"]})"});
-  write_tensors({{"record", torch::tensor(record, torch::kDouble).view({-1, 3})}}, folder / "record.safetensors");
+  engine.save_checkpoint(folder / "ours",
+                         {.user_state = R"({"epoch": 2, "notes": [0.5, null, true, "é"]})"});
+  write_tensors({{"record", torch::tensor(record, torch::kDouble).view({-1, 3})}},
+                folder / "record.safetensors");
 }
 
 void run_model(const path& source, const path& folder) {
   const auto model = models::from_pretrained(source, {.build = {.config = zs::Config()}});
   model->eval();
-  zs::Engine engine(model, zs::Config::from_json(R"({"zero_optimization": {"stage": 3}, "optimizer": {"type": "SGD"}})"));
+  zs::Engine engine(model,
+                    zs::Config::from_json(
+                        R"({"zero_optimization": {"stage": 3}, "optimizer": {"type": "SGD"}})"));
   auto inputs = read_tensors(folder / "inputs.safetensors");
   std::map<std::string, Tensor> results;
   Tensor loss;
@@ -88,7 +96,8 @@ void run_model(const path& source, const path& folder) {
   write_tensors(results, folder / "logits.safetensors");
   // The gradients go out in place of the weights, so that transformers maps their names itself.
   zs::StateDict gradients;
-  for (const auto& item : model->named_parameters()) gradients.insert(item.key(), engine.gradient(item.value()));
+  for (const auto& item : model->named_parameters())
+    gradients.insert(item.key(), engine.gradient(item.value()));
   engine.load_state_dict(gradients);
   models::save_pretrained(*model, folder / "gradients");
 }

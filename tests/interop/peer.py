@@ -11,7 +11,9 @@ from torch import nn
 
 
 def network():
-    return nn.Sequential(nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 11), nn.Tanh(), nn.Linear(11, 3))
+    return nn.Sequential(
+        nn.Linear(7, 13), nn.Tanh(), nn.Linear(13, 11), nn.Tanh(), nn.Linear(11, 3)
+    )
 
 
 def train_with_deepspeed(folder):
@@ -22,7 +24,9 @@ def train_with_deepspeed(folder):
     model[2].bias.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     config = json.loads((folder / "config.json").read_text())
-    engine, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
+    engine, optimizer, _, _ = deepspeed.initialize(
+        model=model, model_parameters=trained, config=config
+    )
     batches, rank, record = load_file(folder / "batches.safetensors"), dist.get_rank(), []
     for x, y in zip(batches["x"], batches["y"]):
         loss = nn.functional.mse_loss(engine(x[rank]), y[rank])

@@ -19,7 +19,7 @@ SCHEDULES = {
 
 @pytest.fixture(scope="module")
 def runs(run, tmp_path_factory):
-    """For each stage, a folder in which both have trained on the same config, weights and batches."""
+    """For each stage, a folder in which both trained with one config, weights and batches."""
     folders = {}
     for stage, (schedule, params) in SCHEDULES.items():
         folder = folders[stage] = tmp_path_factory.mktemp(f"stage{stage}")
@@ -34,11 +34,24 @@ def runs(run, tmp_path_factory):
             "gradient_clipping": 3.0,
             "optimizer": {"type": "Adam", "params": adam},
             "scheduler": {"type": schedule, "params": {"warmup_num_steps": 6, **params}},
-            "zero_optimization": {"stage": stage, "stage3_allgather_sequential": True,
-                                  "reduce_bucket_size": 1e4, "stage3_prefetch_bucket_size": 1e4},
+            "zero_optimization": {
+                "stage": stage,
+                "stage3_allgather_sequential": True,
+                "reduce_bucket_size": 1e4,
+                "stage3_prefetch_bucket_size": 1e4,
+            },
         }
         (folder / "config.json").write_text(json.dumps(config))
-        run("zeroshard", "launch", "-n", 2, "zeroshard_interop", "train", folder / "config.json", folder)
+        run(
+            "zeroshard",
+            "launch",
+            "-n",
+            2,
+            "zeroshard_interop",
+            "train",
+            folder / "config.json",
+            folder,
+        )
     run("zeroshard", "launch", "-n", 2, sys.executable, PEER, "deepspeed", *folders.values())
     return folders
 
@@ -46,7 +59,9 @@ def runs(run, tmp_path_factory):
 @pytest.mark.parametrize("stage", SCHEDULES)
 def test_losses_rates_and_clipping_match(runs, stage):
     ours = load_file(runs[stage] / "record.safetensors")["record"]
-    theirs = torch.tensor(json.loads((runs[stage] / "record.json").read_text()), dtype=torch.float64)
+    theirs = torch.tensor(
+        json.loads((runs[stage] / "record.json").read_text()), dtype=torch.float64
+    )
     assert ours.shape == (20, 3)
     assert ours[:, 2].min() < 3 < ours[:, 2].max(), "some steps should clip and some should not"
     print("largest relative difference", ((ours - theirs).abs() / theirs.clamp(1e-12)).amax(0))
@@ -62,16 +77,28 @@ def test_their_checkpoints_equal_zero_to_fp32(run, runs, stage, monkeypatch):
     expected = get_fp32_state_dict_from_zero_checkpoint(str(folder / "theirs"))
     expected["2.bias"] = load_file(folder / "start.safetensors")["2.bias"]
     run("zeroshard", "consolidate", folder / "theirs", folder / "theirs.safetensors")
-    torch.testing.assert_close(load_file(folder / "theirs.safetensors"), dict(expected), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(folder / "theirs.safetensors"), dict(expected), rtol=0, atol=0
+    )
     run("zeroshard", "launch", "-n", 3, "zeroshard_interop", "reload", folder / "theirs", folder)
-    torch.testing.assert_close(load_file(folder / "reloaded.safetensors"), dict(expected), rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(folder / "reloaded.safetensors"), dict(expected), rtol=0, atol=0
+    )
 
 
 def test_pytorch_opens_every_consolidated_form(run, runs):
     folder = runs[3]
     for out in ("ours.safetensors", "ours.pt"):
         run("zeroshard", "consolidate", folder / "ours", folder / out)
-    run("zeroshard", "consolidate", folder / "ours", folder / "ours.ckpt", "--nested", "--dtype", "bf16")
+    run(
+        "zeroshard",
+        "consolidate",
+        folder / "ours",
+        folder / "ours.ckpt",
+        "--nested",
+        "--dtype",
+        "bf16",
+    )
     expected = load_file(folder / "ours.safetensors")
     network().load_state_dict(expected)
     for mmap in (False, True):
@@ -93,20 +120,31 @@ def test_fsdp2_loads_our_checkpoint_at_another_world_size(run, runs):
     torch.testing.assert_close(loaded, load_file(folder / "expected.safetensors"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}])
+@pytest.mark.parametrize(
+    "options", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}]
+)
 def test_we_read_what_torch_save_writes(run, tmp_path, options):
     base = torch.randn(2100, 2300)
     state = torch.nn.BatchNorm1d(3).state_dict()
     state.update(
-        plain=base, tied=base, transposed=base.t(), strided=base[3:50:2, 5:], scalar=torch.tensor(2.5),
-        expanded=base[0, :4].expand(3, 4), parameter=torch.nn.Parameter(base[:2].bfloat16()),
-        empty=torch.empty(0, 8), half=base[:5].half(), double=base[:5].double(),
+        plain=base,
+        tied=base,
+        transposed=base.t(),
+        strided=base[3:50:2, 5:],
+        scalar=torch.tensor(2.5),
+        expanded=base[0, :4].expand(3, 4),
+        parameter=torch.nn.Parameter(base[:2].bfloat16()),
+        empty=torch.empty(0, 8),
+        half=base[:5].half(),
+        double=base[:5].double(),
     )
     if "_use_new_zipfile_serialization" not in options:
         state["float8"] = base[:5].to(torch.float8_e4m3fn)
     torch.save(state, tmp_path / "in.bin", **options)
     run("zeroshard", "consolidate", tmp_path / "in.bin", tmp_path / "out.pt")
     loaded = torch.load(tmp_path / "out.pt", weights_only=True)
-    expected = {name: value.float() if value.is_floating_point() else value for name, value in state.items()}
+    expected = {
+        name: value.float() if value.is_floating_point() else value for name, value in state.items()
+    }
     torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
     assert loaded["tied"].data_ptr() == loaded["plain"].data_ptr()

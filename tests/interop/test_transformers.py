@@ -24,7 +24,10 @@ def download(name):
 
 
 def expect_same(run, folder, source, model, inputs, logits, loss):
-    save_file({name: value.contiguous().clone() for name, value in inputs.items()}, folder / "inputs.safetensors")
+    save_file(
+        {name: value.contiguous().clone() for name, value in inputs.items()},
+        folder / "inputs.safetensors",
+    )
     run("zeroshard", "launch", "-n", 2, "zeroshard_interop", "model", source, folder)
     ours = load_file(folder / "logits.safetensors")["logits"].float()
     print("largest difference in logits", (ours - logits).abs().max().item())
@@ -53,10 +56,25 @@ def expect_same_language_model(run, folder, source):
 @pytest.mark.parametrize("form", ["safetensors", "indexed safetensors", "bin", "indexed bin"])
 def test_a_tiny_encoder_decoder_as_python_saves_it(run, tmp_path, form):
     torch.manual_seed(0)
-    encoder = hf.ViTConfig(image_size=8, patch_size=4, num_hidden_layers=1, hidden_size=8,
-                           num_attention_heads=2, intermediate_size=16, initializer_range=0.3)
-    decoder = hf.GPT2Config(vocab_size=32, n_positions=16, n_embd=8, n_layer=1, n_head=2,
-                            initializer_range=0.3, bos_token_id=1, eos_token_id=2)
+    encoder = hf.ViTConfig(
+        image_size=8,
+        patch_size=4,
+        num_hidden_layers=1,
+        hidden_size=8,
+        num_attention_heads=2,
+        intermediate_size=16,
+        initializer_range=0.3,
+    )
+    decoder = hf.GPT2Config(
+        vocab_size=32,
+        n_positions=16,
+        n_embd=8,
+        n_layer=1,
+        n_head=2,
+        initializer_range=0.3,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
     config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
     config.decoder_start_token_id, config.pad_token_id = 1, 2
     model = hf.VisionEncoderDecoderModel(config).eval()
@@ -67,12 +85,20 @@ def test_a_tiny_encoder_decoder_as_python_saves_it(run, tmp_path, form):
             torch.save(load_file(path), source / f"pytorch_{path.stem}.bin")
             path.unlink()
         for path in source.glob("*.index.json"):
-            index = path.read_text().replace('"model-', '"pytorch_model-').replace(".safetensors", ".bin")
+            index = (
+                path.read_text()
+                .replace('"model-', '"pytorch_model-')
+                .replace(".safetensors", ".bin")
+            )
             path.unlink()
             (source / "pytorch_model.bin.index.json").write_text(index)
             break
 
-    inputs = {"images": torch.randn(2, 3, 8, 8), "tokens": torch.randint(32, (2, 5)), "labels": torch.randint(32, (2, 5))}
+    inputs = {
+        "images": torch.randn(2, 3, 8, 8),
+        "tokens": torch.randint(32, (2, 5)),
+        "labels": torch.randint(32, (2, 5)),
+    }
     inputs["labels"][1, 3:] = -100
     logits = model(pixel_values=inputs["images"], decoder_input_ids=inputs["tokens"]).logits
     loss = model(pixel_values=inputs["images"], labels=inputs["labels"]).loss
@@ -80,11 +106,25 @@ def test_a_tiny_encoder_decoder_as_python_saves_it(run, tmp_path, form):
 
 
 def test_a_llama_with_llama3_scaling_and_an_untied_head(run, tmp_path):
-    rope = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
-    config = hf.LlamaConfig(vocab_size=33, hidden_size=48, intermediate_size=21, num_hidden_layers=2,
-                            num_attention_heads=4, num_key_value_heads=2, head_dim=16,
-                            rope_parameters=rope, initializer_range=0.2)
+    rope = {
+        "rope_type": "llama3",
+        "rope_theta": 100.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    }
+    config = hf.LlamaConfig(
+        vocab_size=33,
+        hidden_size=48,
+        intermediate_size=21,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        rope_parameters=rope,
+        initializer_range=0.2,
+    )
     torch.manual_seed(0)
     hf.LlamaForCausalLM(config).save_pretrained(tmp_path / "source")
     expect_same_language_model(run, tmp_path, tmp_path / "source")
@@ -109,19 +149,54 @@ def test_fine_tuned_gpt2_has_the_validation_loss_that_we_reported(run, tmp_path)
     text = tmp_path / "text.txt"
     text.write_text("".join(path.read_text() for path in sorted(ROOT.glob("docs/*.md"))))
     run(*script, "file", download(GPT2), text, tmp_path / "tokens.npy")
-    run("zeroshard", "train", "-n", 2, "--model", GPT2, "--data", tmp_path / "tokens.npy", "--steps", 3,
-        "--seq-len", 64, "--batch-size", 2, "--lr", 1e-4, "--val-sequences", 3, "--out", tmp_path / "run")
+    run(
+        "zeroshard",
+        "train",
+        "-n",
+        2,
+        "--model",
+        GPT2,
+        "--data",
+        tmp_path / "tokens.npy",
+        "--steps",
+        3,
+        "--seq-len",
+        64,
+        "--batch-size",
+        2,
+        "--lr",
+        1e-4,
+        "--val-sequences",
+        3,
+        "--out",
+        tmp_path / "run",
+    )
     run("zeroshard", "consolidate", tmp_path / "run", tmp_path / "model", "--max-file-gb", 0.3)
     reported = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
 
     tokens = torch.from_numpy(numpy.load(tmp_path / "tokens.npy").astype("int64"))
     held_out = tokens[-int(len(tokens) * 0.05) :].unfold(0, 65, 64)[:3]
-    tuned, original = (hf.GPT2LMHeadModel.from_pretrained(path).eval() for path in (tmp_path / "model", GPT2))
+    tuned, original = (
+        hf.GPT2LMHeadModel.from_pretrained(path).eval() for path in (tmp_path / "model", GPT2)
+    )
     with torch.no_grad():
         assert tuned(held_out, labels=held_out).loss.item() == pytest.approx(reported, abs=1e-4)
         assert original(held_out, labels=held_out).loss.item() != pytest.approx(reported, abs=1e-2)
         prompt = run(*script, "encode", GPT2, "The engine")
-        expected = tuned.generate(torch.tensor([[int(word) for word in prompt.split()]]), max_new_tokens=5)
-    ids = run("zeroshard", "generate", "--model", tmp_path / "model", "--ids", prompt, "--temperature", 0, "--max-new-tokens", 5)
+        expected = tuned.generate(
+            torch.tensor([[int(word) for word in prompt.split()]]), max_new_tokens=5
+        )
+    ids = run(
+        "zeroshard",
+        "generate",
+        "--model",
+        tmp_path / "model",
+        "--ids",
+        prompt,
+        "--temperature",
+        0,
+        "--max-new-tokens",
+        5,
+    )
     assert [int(word) for word in ids.splitlines()[-1].split()] == expected[0].tolist()
     assert run(*script, "decode", GPT2, stdin=ids).startswith("The engine")

@@ -22,12 +22,15 @@ int64_t proc_value(const char* file, const std::string& key) {
 }
 
 template <typename Compare>
-testing::AssertionResult each(const StateDict& actual, const StateDict& expected, const Compare& compare) {
+testing::AssertionResult each(const StateDict& actual, const StateDict& expected,
+                              const Compare& compare) {
   if (actual.keys() != expected.keys() || expected.is_empty()) {
-    return testing::AssertionFailure() << "keys [" << listing(actual.keys(), 99) << "] against [" << listing(expected.keys(), 99) << "]";
+    return testing::AssertionFailure() << "keys [" << listing(actual.keys(), 99) << "] against ["
+                                       << listing(expected.keys(), 99) << "]";
   }
   for (const auto& item : expected) {
-    if (auto result = compare(actual[item.key()], item.value()); !result) return result << " in " << item.key();
+    if (auto result = compare(actual[item.key()], item.value()); !result)
+      return result << " in " << item.key();
   }
   return testing::AssertionSuccess();
 }
@@ -45,31 +48,42 @@ std::string error_of(const std::function<void()>& action) {
   return "";
 }
 
-testing::AssertionResult has_all(const std::string& message, const std::vector<std::string>& parts) {
+testing::AssertionResult has_all(const std::string& message,
+                                 const std::vector<std::string>& parts) {
   for (const std::string& part : parts) {
-    if (message.find(part) == std::string::npos) return testing::AssertionFailure() << "'" << part << "' is not in '" << message << "'";
+    if (message.find(part) == std::string::npos)
+      return testing::AssertionFailure() << "'" << part << "' is not in '" << message << "'";
   }
   return testing::AssertionSuccess();
 }
 
 testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance) {
-  if (actual.sizes() != expected.sizes()) return testing::AssertionFailure() << text("shape ", actual.sizes(), " against ", expected.sizes());
+  if (actual.sizes() != expected.sizes())
+    return testing::AssertionFailure()
+           << text("shape ", actual.sizes(), " against ", expected.sizes());
   if (actual.numel() == 0) return testing::AssertionSuccess();
-  const auto gap = (whole(actual).to(torch::kDouble) - whole(expected).to(torch::kDouble)).abs().max().item<double>();
-  return gap <= tolerance ? testing::AssertionSuccess() : testing::AssertionFailure() << "a difference of " << gap;
+  const auto gap = (whole(actual).to(torch::kDouble) - whole(expected).to(torch::kDouble))
+                       .abs()
+                       .max()
+                       .item<double>();
+  return gap <= tolerance ? testing::AssertionSuccess()
+                          : testing::AssertionFailure() << "a difference of " << gap;
 }
 
 testing::AssertionResult same(const Tensor& actual, const Tensor& expected) {
   if (actual.scalar_type() == expected.scalar_type()) return close(actual, expected, 0);
-  return testing::AssertionFailure() << text(actual.scalar_type(), " against ", expected.scalar_type());
+  return testing::AssertionFailure()
+         << text(actual.scalar_type(), " against ", expected.scalar_type());
 }
 
 testing::AssertionResult same(const StateDict& actual, const StateDict& expected) {
   return each(actual, expected, [](const Tensor& a, const Tensor& b) { return same(a, b); });
 }
 
-testing::AssertionResult close(const StateDict& actual, const StateDict& expected, double tolerance) {
-  return each(actual, expected, [&](const Tensor& a, const Tensor& b) { return close(a, b, tolerance); });
+testing::AssertionResult close(const StateDict& actual, const StateDict& expected,
+                               double tolerance) {
+  return each(actual, expected,
+              [&](const Tensor& a, const Tensor& b) { return close(a, b, tolerance); });
 }
 
 Tensor whole(const Tensor& tensor) {
@@ -93,11 +107,14 @@ void assign(ModuleRef plain, const StateDict& state) {
   }
 }
 
-bool has_data(const Tensor& tensor) { return error_of([&] { std::ignore = tensor.data_ptr(); }).empty(); }
+bool has_data(const Tensor& tensor) {
+  return error_of([&] { std::ignore = tensor.data_ptr(); }).empty();
+}
 
 bool agreed(const Tensor& tensor) {
   const Tensor copy = whole(tensor);
-  const std::string hash = text(hash_bytes({static_cast<const char*>(copy.data_ptr()), copy.nbytes()}));
+  const std::string hash =
+      text(hash_bytes({static_cast<const char*>(copy.data_ptr()), copy.nbytes()}));
   const auto all = Mesh().impl().topology(device()).all.exchange(hash, "compare in a test");
   return std::ranges::count(all, hash) == std::ssize(all);
 }
@@ -105,6 +122,10 @@ bool agreed(const Tensor& tensor) {
 Tensor data(torch::IntArrayRef shape, int64_t seed) {
   const ZeroInit::Pause pause;
   return torch::randn(shape, at::detail::createCPUGenerator(seed)).to(device());
+}
+
+fs::path fixture(const std::string& name) {
+  return fs::read_symlink("/proc/self/exe").parent_path() / "../fixtures" / name;
 }
 
 fs::path write(const fs::path& name, std::string_view bytes) {
@@ -115,7 +136,8 @@ fs::path write(const fs::path& name, std::string_view bytes) {
 }
 
 Config config_of(int stage, const std::string& rest, const std::string& zero) {
-  return Config::from_json(text("{", rest, R"("zero_optimization": {)", zero, R"("stage": )", stage, "}}"));
+  return Config::from_json(
+      text("{", rest, R"("zero_optimization": {)", zero, R"("stage": )", stage, "}}"));
 }
 
 MemoryMeter::MemoryMeter(torch::Device device) : device_(device) {

@@ -14,7 +14,8 @@
 
 /// Expects the statement to throw an error whose message has all the given parts.
 #define EXPECT_ERROR(statement, ...) \
-  EXPECT_TRUE(zeroshard::test::has_all(zeroshard::test::error_of([&] { statement; }), {__VA_ARGS__}))
+  EXPECT_TRUE(                       \
+      zeroshard::test::has_all(zeroshard::test::error_of([&] { statement; }), {__VA_ARGS__}))
 
 namespace zeroshard::test {
 
@@ -27,8 +28,10 @@ testing::AssertionResult has_all(const std::string& message, const std::vector<s
 /// The same dtype, shape and bits.
 testing::AssertionResult same(const Tensor& actual, const Tensor& expected);
 testing::AssertionResult same(const StateDict& actual, const StateDict& expected);
-testing::AssertionResult close(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5);
-testing::AssertionResult close(const StateDict& actual, const StateDict& expected, double tolerance = 1e-5);
+testing::AssertionResult close(const Tensor& actual, const Tensor& expected,
+                               double tolerance = 1e-5);
+testing::AssertionResult close(const StateDict& actual, const StateDict& expected,
+                               double tolerance = 1e-5);
 
 /// Collective for sharded tensors. Plain copies on the CPU.
 Tensor whole(const Tensor& tensor);
@@ -41,16 +44,23 @@ bool agreed(const Tensor& tensor);
 
 /// Standard normal values on the rank's device that depend on `seed` alone.
 Tensor data(torch::IntArrayRef shape, int64_t seed);
+fs::path fixture(const std::string& name);
 fs::path write(const fs::path& name, std::string_view bytes);
 
 /// `rest` holds more top-level members, and `zero` more of `zero_optimization`.
 Config config_of(int stage, const std::string& rest = "", const std::string& zero = "");
-inline const std::string kAdamW = R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}},)";
-inline const std::string kSgd = R"("optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}},)";
+inline const std::string kAdamW =
+    R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}},)";
+inline const std::string kSgd =
+    R"("optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}},)";
+
+inline const std::string kOffload =
+    R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)";
 
 /// Runs `make` in a scope, after seeding.
 template <typename Make>
-auto build(const Make& make, const Config& config = Config(), const InitOptions& options = {}, uint64_t seed = 1) {
+auto build(const Make& make, const Config& config = Config(), const InitOptions& options = {},
+           uint64_t seed = 1) {
   torch::manual_seed(seed);
   const ZeroInit scope(config, options);
   return make();
@@ -69,10 +79,14 @@ StateDict expect_reference_values(const Make& make) {
 /// A module whose constructor is a lambda.
 struct Bag : nn::Module {
   explicit Bag(const std::function<void(Bag&)>& construct) { construct(*this); }
-  Tensor add(const std::string& name, const Tensor& tensor, bool trained = true) { return register_parameter(name, tensor, trained); }
+  Tensor add(const std::string& name, const Tensor& tensor, bool trained = true) {
+    return register_parameter(name, tensor, trained);
+  }
   Tensor operator[](const std::string& name) const { return named_parameters()[name]; }
 };
-inline std::shared_ptr<Bag> bag(const std::function<void(Bag&)>& construct) { return std::make_shared<Bag>(construct); }
+inline std::shared_ptr<Bag> bag(const std::function<void(Bag&)>& construct) {
+  return std::make_shared<Bag>(construct);
+}
 
 /// Memory on the rank's device above what it had at construction, in MiB, as the system sees it.
 class MemoryMeter {

@@ -37,19 +37,21 @@ void arm_fault(Fault fault, int64_t call) {
   failing_call = call == 0 ? 0 : calls + call;
 }
 
-int64_t file_system_calls() { return calls; }
-
 }  // namespace zeroshard::test
 
 using zeroshard::test::intercept;
 
 #pragma GCC visibility push(default)
 extern "C" {
-ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) { return intercept<ssize_t>("pwrite", true, file, bytes, count, offset); }
+ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) {
+  return intercept<ssize_t>("pwrite", true, file, bytes, count, offset);
+}
 int fsync(int file) { return intercept<int>("fsync", true, file); }
 int mkdir(const char* path, mode_t mode) { return intercept<int>("mkdir", false, path, mode); }
 int rename(const char* from, const char* to) { return intercept<int>("rename", false, from, to); }
 int remove(const char* path) { return intercept<int>("remove", false, path); }
-int unlinkat(int folder, const char* path, int flags) { return intercept<int>("unlinkat", false, folder, path, flags); }
+int unlinkat(int folder, const char* path, int flags) {
+  return intercept<int>("unlinkat", false, folder, path, flags);
+}
 }
 #pragma GCC visibility pop

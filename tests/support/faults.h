@@ -10,7 +10,4 @@ enum class Fault : uint8_t { kKill, kDiskFull };
 /// process go wrong. A full disk stays full. Zero disarms it.
 void arm_fault(Fault fault, int64_t call);
 
-/// How many such calls this process has made.
-int64_t file_system_calls();
-
 }  // namespace zeroshard::test

@@ -69,10 +69,16 @@ void become_rank(int rank, int size, uint16_t port) {
   const int log = ::open(log_of(rank).c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600);
   ::dup2(log, STDOUT_FILENO);
   ::dup2(log, STDERR_FILENO);
-  for (const auto& [name, value] : std::map<const char*, std::string>{
-           {"RANK", text(rank)}, {"WORLD_SIZE", text(size)}, {"LOCAL_RANK", text(rank)}, {"LOCAL_WORLD_SIZE", text(size)},
-           {"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", text(port)}, {"TORCHELASTIC_USE_AGENT_STORE", "True"},
-           {"ZEROSHARD_TIMEOUT", "90"}, {"NCCL_SOCKET_IFNAME", "lo"}}) {
+  for (const auto& [name, value] :
+       std::map<const char*, std::string>{{"RANK", text(rank)},
+                                          {"WORLD_SIZE", text(size)},
+                                          {"LOCAL_RANK", text(rank)},
+                                          {"LOCAL_WORLD_SIZE", text(size)},
+                                          {"MASTER_ADDR", "127.0.0.1"},
+                                          {"MASTER_PORT", text(port)},
+                                          {"TORCHELASTIC_USE_AGENT_STORE", "True"},
+                                          {"ZEROSHARD_TIMEOUT", "90"},
+                                          {"NCCL_SOCKET_IFNAME", "lo"}}) {
     ::setenv(name, value.c_str(), 1);
   }
   // NCCL lets ranks share a GPU only if it takes them for different hosts.
@@ -131,7 +137,8 @@ std::vector<Ended> run_ranks(int size, const std::function<void()>& body) {
       }
       std::this_thread::sleep_for(2ms);
     }
-    ended.push_back({WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status), read_file(log_of(rank), 1 << 30)});
+    ended.push_back({WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status),
+                     read_file(log_of(rank), 1 << 30)});
   }
   return ended;
 }
@@ -141,7 +148,8 @@ void on_ranks(int size, const std::function<void()>& body) {
   const auto ended = run_ranks(size, body);
   for (int rank = 0; rank < size; ++rank) {
     if (ended[rank].code == 0) continue;
-    ADD_FAILURE() << "rank " << rank << " of " << size << " ended with " << ended[rank].code << ":\n"
+    ADD_FAILURE() << "rank " << rank << " of " << size << " ended with " << ended[rank].code
+                  << ":\n"
                   << ended[rank].output.substr(0, 8000);
   }
 }
@@ -159,14 +167,16 @@ std::vector<std::vector<int>> combinations(const std::vector<int>& sizes) {
   const auto new_pairs = [&](const std::vector<int>& row) {
     std::vector<std::array<size_t, 4>> pairs;
     for (size_t a = 0; a < row.size(); ++a) {
-      for (size_t b = 0; b < a; ++b) pairs.push_back({a, static_cast<size_t>(row[a]), b, static_cast<size_t>(row[b])});
+      for (size_t b = 0; b < a; ++b)
+        pairs.push_back({a, static_cast<size_t>(row[a]), b, static_cast<size_t>(row[b])});
     }
     std::erase_if(pairs, [&](const auto& pair) { return met.contains(pair); });
     return pairs;
   };
   std::vector<std::vector<int>> chosen;
   while (true) {
-    const auto best = std::ranges::max_element(all, {}, [&](const auto& row) { return new_pairs(row).size(); });
+    const auto best =
+        std::ranges::max_element(all, {}, [&](const auto& row) { return new_pairs(row).size(); });
     const auto pairs = new_pairs(*best);
     if (pairs.empty()) return chosen;
     met.insert(pairs.begin(), pairs.end());

@@ -9,11 +9,11 @@
 #include <gtest/gtest.h>
 
 /// A test whose body runs on real processes, once for each world size that follows its name.
-#define RANKS_TEST(suite, name, ...)                                                  \
-  static void suite##_##name##_body();                                                \
-  TEST(suite, name) {                                                                 \
+#define RANKS_TEST(suite, name, ...)                                                             \
+  static void suite##_##name##_body();                                                           \
+  TEST(suite, name) {                                                                            \
     for (const int size : {__VA_ARGS__}) zeroshard::test::on_ranks(size, suite##_##name##_body); \
-  }                                                                                   \
+  }                                                                                              \
   static void suite##_##name##_body()
 
 namespace zeroshard::test {

@@ -9,7 +9,8 @@ Net::Net()
       up(register_module("up", nn::Linear(5, 13))),
       down(register_module("down", nn::Linear(13, 5))),
       norm(register_module("norm", nn::LayerNorm(nn::LayerNormOptions({5})))) {
-  head = register_module("out", std::make_shared<nn::Module>())->register_parameter("weight", embed->weight);
+  head = register_module("out", std::make_shared<nn::Module>())
+             ->register_parameter("weight", embed->weight);
   gain = register_parameter("gain", torch::full({}, 0.5));
 }
 
@@ -23,7 +24,8 @@ Tensor Net::loss(Turn turn, double dropout) {
 std::vector<double> train(Engine& engine, Net& net, int steps, double dropout) {
   std::vector<double> losses;
   for (int i = 0; i < steps; ++i) {
-    const Tensor loss = net.loss({static_cast<int>(engine.steps()), 0, engine.mesh().data_rank()}, dropout);
+    const Tensor loss =
+        net.loss({static_cast<int>(engine.steps()), 0, engine.mesh().data_rank()}, dropout);
     engine.backward(loss);
     engine.step();
     losses.push_back(loss.item<double>());
@@ -35,23 +37,26 @@ namespace {
 
 class Twin {
  public:
-  Twin(nn::Module& model, const StateDict& start, const TwinOptions& options) : model_(model), options_(options) {
+  Twin(nn::Module& model, const StateDict& start, const TwinOptions& options)
+      : model_(model), options_(options) {
     model.to(device());
     assign(model, start);
     std::set<const void*> seen;
     for (const Tensor& parameter : model.parameters()) {
       if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
       parameters_.push_back(parameter);
-      masters_.push_back(parameter.detach().to(options.masters ? torch::kFloat : options.dtype, false, true));
+      masters_.push_back(parameter.detach().to(torch::kFloat, false, true));
       parameter.set_data(parameter.detach().to(options.dtype));
     }
     using namespace torch::optim;  // NOLINT(google-build-using-namespace)
     if (options.optimizer) {
       optimizer_ = options.optimizer(masters_);
     } else if (options.sgd) {
-      optimizer_ = std::make_unique<SGD>(masters_, SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
+      optimizer_ =
+          std::make_unique<SGD>(masters_, SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
     } else {
-      optimizer_ = std::make_unique<AdamW>(masters_, AdamWOptions(0.01).eps(1e-6).weight_decay(0.1));
+      optimizer_ =
+          std::make_unique<AdamW>(masters_, AdamWOptions(0.01).eps(1e-6).weight_decay(0.1));
     }
   }
 
@@ -60,23 +65,29 @@ class Twin {
     for (size_t i = 0; i < masters_.size(); ++i) {
       const Tensor gradient = std::exchange(parameters_[i].mutable_grad(), {});
       if (!gradient.defined()) continue;
-      const Tensor part = (gradient.to_dense().to(torch::kFloat) * (share / loss_scale)).to(masters_[i].scalar_type());
+      const Tensor part = gradient.to_dense().to(torch::kFloat) * (share / loss_scale);
       masters_[i].mutable_grad() = masters_[i].grad().defined() ? masters_[i].grad() + part : part;
     }
   }
 
   double step() {
-    const double norm = nn::utils::clip_grad_norm_(masters_, options_.clipping > 0 ? options_.clipping : 1e30);
+    const double norm =
+        nn::utils::clip_grad_norm_(masters_, options_.clipping > 0 ? options_.clipping : 1e30);
     optimizer_->step();
     optimizer_->zero_grad();
-    for (size_t i = 0; i < masters_.size(); ++i) parameters_[i].detach().copy_(masters_[i]);
+    for (size_t i = 0; i < masters_.size(); ++i) {
+      parameters_[i].detach().copy_(masters_[i]);
+      // Pure 16-bit training computes each update in fp32 too, but keeps only the rounded result.
+      if (!options_.masters) masters_[i].copy_(parameters_[i].detach());
+    }
     return norm;
   }
 
   StateDict weights() const {
     StateDict state;
     for (const auto& item : model_.named_parameters()) {
-      const auto found = std::ranges::find_if(parameters_, [&](const Tensor& p) { return p.is_same(item.value()); });
+      const auto found = std::ranges::find_if(
+          parameters_, [&](const Tensor& p) { return p.is_same(item.value()); });
       state.insert(item.key(), masters_[found - parameters_.begin()]);
     }
     return state;
@@ -92,7 +103,8 @@ class Twin {
 
 }  // namespace
 
-void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_model, const Loss& loss, const TwinOptions& options) {
+void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_model,
+                          const Loss& loss, const TwinOptions& options) {
   const StateDict start = engine.state_dict();
   Twin twin(twin_model, start, options);
   const bool exact = options.dtype == torch::kFloat;
@@ -106,7 +118,8 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
       result = engine.step();
       ASSERT_EQ(result.applied, micro + 1 == accumulation) << "step " << step;
       for (int rank = 0; rank < ranks; ++rank) {
-        twin.accumulate(loss(twin_model, {step, micro, rank}), result.loss_scale / accumulation, 1.0 / (ranks * accumulation));
+        twin.accumulate(loss(twin_model, {step, micro, rank}), result.loss_scale / accumulation,
+                        1.0 / (ranks * accumulation));
       }
     }
     const double norm = twin.step();

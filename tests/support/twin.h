@@ -41,18 +41,21 @@ using Loss = std::function<Tensor(nn::Module&, Turn)>;
 
 /// Trains `engine`, and beside it `twin` with plain LibTorch, from the same weights and on each
 /// rank's micro-batch in turn. Expects the same gradient norms and the same final weights.
-void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin, const Loss& loss, const TwinOptions& options);
+void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin, const Loss& loss,
+                          const TwinOptions& options);
 
 /// The same for a model that `make` builds, under ZeroInit and again without.
 template <typename Make, typename TypedLoss>
-void expect_twin(const Make& make, const TypedLoss& loss, const Config& config, const TwinOptions& options = {},
-                 const EngineOptions& engine_options = {}) {
+void expect_twin(const Make& make, const TypedLoss& loss, const Config& config,
+                 const TwinOptions& options = {}, const EngineOptions& engine_options = {}) {
   const auto model = build(make, config);
   Engine engine(model, config, engine_options);
   const auto twin = make();
   using Model = std::remove_reference_t<decltype(*model)>;
-  expect_same_training(engine, *model, *twin,
-                       [&](nn::Module& module, Turn turn) { return loss(dynamic_cast<Model&>(module), turn); }, options);
+  expect_same_training(
+      engine, *model, *twin,
+      [&](nn::Module& module, Turn turn) { return loss(dynamic_cast<Model&>(module), turn); },
+      options);
 }
 
 inline Tensor net_loss(Net& net, Turn turn) { return net.loss(turn); }

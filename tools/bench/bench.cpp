@@ -1,5 +1,6 @@
 // zeroshard's side of tools/bench/compare.py. Each rank prints one line of JSON.
-// Arguments: `init MODEL`, `load FOLDER`, `step MODEL BATCH LENGTH` or `consolidate CHECKPOINT OUT`.
+// Arguments: `init MODEL`, `load FOLDER`, `step MODEL BATCH LENGTH` or `consolidate CHECKPOINT
+// OUT`.
 
 #include <chrono>
 #include <fstream>
@@ -23,7 +24,8 @@ double peak_mib(bool on_host) {
     return static_cast<double>(stats.allocated_bytes[0].peak) / (1 << 20);
   }
   std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmHWM:";) {}
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
   double kib = 0;
   status >> kib;
   return kib / 1024;
@@ -40,11 +42,13 @@ double seconds_of(const std::function<void()>& work) {
   return std::chrono::duration<double>(settle() - start).count();
 }
 
-double median_step(const std::string& name, int64_t batch, int64_t length, const zs::Config& config) {
+double median_step(const std::string& name, int64_t batch, int64_t length,
+                   const zs::Config& config) {
   const auto model = models::as<models::LanguageModel>(
       models::from_config(models::ModelConfig::from_file(name), {.config = config}));
   zs::Engine engine(model, config);
-  const torch::Tensor tokens = torch::randint(model->vocabulary_size(), {batch, length + 1}).to(zs::device());
+  const torch::Tensor tokens =
+      torch::randint(model->vocabulary_size(), {batch, length + 1}).to(zs::device());
   std::vector<double> times(5);
   for (double& time : times) {
     time = seconds_of([&] {
@@ -62,22 +66,29 @@ double median_step(const std::string& name, int64_t batch, int64_t length, const
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
   const std::string& work = words.at(0);
-  const zs::Config config = zs::device().is_cpu()
-      ? zs::Config() : zs::Config::from_json(R"({"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}})");
+  const zs::Config config =
+      zs::device().is_cpu()
+          ? zs::Config()
+          : zs::Config::from_json(
+                R"({"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}})");
   zs::shard(models::from_config(models::ModelConfig::preset("llama-tiny"), {.config = config}));
   const bool on_host = zs::device().is_cpu() || work == "consolidate";
   const double baseline = peak_mib(on_host);
 
   std::shared_ptr<models::Model> model;
-  const double seconds = work == "step"
-      ? median_step(words.at(1), std::stoll(words.at(2)), std::stoll(words.at(3)), config)
-      : seconds_of([&] {
-          if (work == "consolidate") return zs::consolidate(words.at(1), words.at(2));
-          model = work == "load" ? models::from_pretrained(words.at(1), {.build = {.config = config}})
-                                 : models::from_config(models::ModelConfig::from_file(words.at(1)), {.config = config});
-          zs::shard(model);
-        });
-  std::cout << R"({"seconds": )" << seconds << R"(, "mib": )" << peak_mib(on_host) - baseline << "}\n";
+  const double seconds =
+      work == "step"
+          ? median_step(words.at(1), std::stoll(words.at(2)), std::stoll(words.at(3)), config)
+          : seconds_of([&] {
+              if (work == "consolidate") return zs::consolidate(words.at(1), words.at(2));
+              model = work == "load"
+                          ? models::from_pretrained(words.at(1), {.build = {.config = config}})
+                          : models::from_config(models::ModelConfig::from_file(words.at(1)),
+                                                {.config = config});
+              zs::shard(model);
+            });
+  std::cout << R"({"seconds": )" << seconds << R"(, "mib": )" << peak_mib(on_host) - baseline
+            << "}\n";
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "zeroshard_bench: " << error.what() << '\n';

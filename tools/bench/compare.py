@@ -20,8 +20,14 @@ Sample = tuple[float, float]  # The slowest rank's seconds and the largest rank'
 
 _NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 _GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024, **_NO_DROPOUT}
-_LLAMA_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
-               "num_key_value_heads", "vocab_size")
+_LLAMA_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+)
 _MODELS = {
     "GPT-2 124M": {**_GPT2, "n_layer": 12, "n_embd": 768, "n_head": 12},
     "GPT-2 774M": {**_GPT2, "n_layer": 36, "n_embd": 1280, "n_head": 20},
@@ -56,15 +62,23 @@ class Bench:
         path.write_text(json.dumps(_MODELS[model]))
         return path
 
-    def row(self, title: str, peer: str, ours: Callable[[], Sample], theirs: Callable[[], Sample]) -> None:
+    def row(
+        self, title: str, peer: str, ours: Callable[[], Sample], theirs: Callable[[], Sample]
+    ) -> None:
         rounds = [(ours(), theirs()) for _ in range(self.options.repeats)]
         cells, medians = [], []
         for side in zip(*rounds):
             times = [seconds for seconds, _ in side]
             medians.append(statistics.median(times))
             memory = max(mib for _, mib in side)
-            cells.append(f"{medians[-1]:.2f} s ({min(times):.2f}-{max(times):.2f})" + (f", {memory:.0f} MiB" if memory else ""))
-        print(f"| {title} | {cells[0]} | {peer}: {cells[1]} | {medians[1] / medians[0]:.2f}x |", flush=True)
+            cells.append(
+                f"{medians[-1]:.2f} s ({min(times):.2f}-{max(times):.2f})"
+                + (f", {memory:.0f} MiB" if memory else "")
+            )
+        print(
+            f"| {title} | {cells[0]} | {peer}: {cells[1]} | {medians[1] / medians[0]:.2f}x |",
+            flush=True,
+        )
 
     def against_fsdp2(self, title: str, malloc: dict[str, str], *words: object) -> None:
         ranks, peer = self.options.ranks, Path(__file__).with_name("fsdp2.py")
@@ -78,7 +92,9 @@ class Bench:
     def saved(self) -> tuple[Path, Path]:
         checkpoint, folder = self.scratch / "checkpoint", self.scratch / "model"
         if not folder.exists():
-            self.zeroshard("init", "-n", 2, "--model", self.config("GPT-2 774M"), "--out", checkpoint)
+            self.zeroshard(
+                "init", "-n", 2, "--model", self.config("GPT-2 774M"), "--out", checkpoint
+            )
             self.zeroshard("consolidate", checkpoint, folder)
             os.sync()
         return checkpoint, folder
@@ -101,7 +117,9 @@ class Bench:
 
         def ours() -> Sample:
             out.unlink(missing_ok=True)
-            return self.sample(1, self.options.programs / "zeroshard_bench", "consolidate", checkpoint, out)
+            return self.sample(
+                1, self.options.programs / "zeroshard_bench", "consolidate", checkpoint, out
+            )
 
         def copy() -> Sample:
             out.unlink(missing_ok=True)

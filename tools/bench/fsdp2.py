@@ -57,7 +57,9 @@ def sharded(config: dict[str, Any], mesh: Any, trains: bool = False) -> Any:
 
 def load(folder: Path, mesh: Any) -> Any:
     model = sharded(json.loads((folder / "config.json").read_text()), mesh)
-    dcp.load(dict(model.named_parameters()), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    dcp.load(
+        dict(model.named_parameters()), storage_reader=dcp.HuggingFaceStorageReader(str(folder))
+    )
     return model
 
 

@@ -12,7 +12,9 @@ from torch.nn import functional
 
 def attend(query: Any, keys: Any, values: Any) -> Any:
     grouped = keys.size(1) != query.size(1)
-    mixed = functional.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=grouped)
+    mixed = functional.scaled_dot_product_attention(
+        query, keys, values, is_causal=True, enable_gqa=grouped
+    )
     return mixed.transpose(1, 2).flatten(2)
 
 
@@ -35,8 +37,12 @@ class Gpt2Block(nn.Module):
         super().__init__()
         self.head = width // heads
         self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn = nn.ModuleDict({"c_attn": Conv1D(width, 3 * width), "c_proj": Conv1D(width, width)})
-        self.mlp = nn.ModuleDict({"c_fc": Conv1D(width, 4 * width), "c_proj": Conv1D(4 * width, width)})
+        self.attn = nn.ModuleDict(
+            {"c_attn": Conv1D(width, 3 * width), "c_proj": Conv1D(width, width)}
+        )
+        self.mlp = nn.ModuleDict(
+            {"c_fc": Conv1D(width, 4 * width), "c_proj": Conv1D(4 * width, width)}
+        )
 
     def forward(self, x: Any) -> Any:
         parts = self.attn.c_attn(self.ln_1(x)).chunk(3, 2)
@@ -48,12 +54,16 @@ class Gpt2(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         width = config["n_embd"]
-        self.transformer = nn.ModuleDict({
-            "wte": nn.Embedding(config["vocab_size"], width),
-            "wpe": nn.Embedding(config["n_positions"], width),
-            "h": nn.ModuleList(Gpt2Block(width, config["n_head"]) for _ in range(config["n_layer"])),
-            "ln_f": nn.LayerNorm(width),
-        })
+        self.transformer = nn.ModuleDict(
+            {
+                "wte": nn.Embedding(config["vocab_size"], width),
+                "wpe": nn.Embedding(config["n_positions"], width),
+                "h": nn.ModuleList(
+                    Gpt2Block(width, config["n_head"]) for _ in range(config["n_layer"])
+                ),
+                "ln_f": nn.LayerNorm(width),
+            }
+        )
 
     def blocks(self) -> Any:
         return self.transformer.h
@@ -73,15 +83,20 @@ class LlamaBlock(nn.Module):
         self.head = width // config["num_attention_heads"]
         shared = self.head * config["num_key_value_heads"]
         self.query, self.key, self.value, self.out, self.gate, self.up = (
-            nn.Linear(width, size, bias=False) for size in (width, shared, shared, width, inner, inner)
+            nn.Linear(width, size, bias=False)
+            for size in (width, shared, shared, width, inner, inner)
         )
         self.down = nn.Linear(inner, width, bias=False)
         self.norm_1, self.norm_2 = nn.RMSNorm(width), nn.RMSNorm(width)
 
     def forward(self, x: Any, cosine: Any, signed_sine: Any) -> Any:
         normed = self.norm_1(x)
-        query, keys, values = (split_heads(part(normed), self.head) for part in (self.query, self.key, self.value))
-        query, keys = (torch.addcmul(y * cosine, y.roll(self.head // 2, 3), signed_sine) for y in (query, keys))
+        query, keys, values = (
+            split_heads(part(normed), self.head) for part in (self.query, self.key, self.value)
+        )
+        query, keys = (
+            torch.addcmul(y * cosine, y.roll(self.head // 2, 3), signed_sine) for y in (query, keys)
+        )
         x = x + self.out(attend(query, keys, values))
         normed = self.norm_2(x)
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))

@@ -20,8 +20,9 @@ void print_summary(const json::object& report) {
   if (training.empty()) {
     std::cout << ", step 0, weights only\n\n";
   } else {
-    std::cout << ", step " << training.at("steps") << ", stage " << training.at("stage") << ", precision "
-              << training.at("precision").as_string().c_str() << ", optimizer " << training.at("optimizer").as_string().c_str() << "\n\n";
+    std::cout << ", step " << training.at("steps") << ", stage " << training.at("stage")
+              << ", precision " << training.at("precision").as_string().c_str() << ", optimizer "
+              << training.at("optimizer").as_string().c_str() << "\n\n";
   }
   int64_t parameters = 0;
   for (const auto& [name, tensor] : report.at("tensors").as_object()) {
@@ -29,15 +30,20 @@ void print_summary(const json::object& report) {
     const int64_t count = element_count(json::value_to<Shape>(tensor.at("shape")));
     const json::value* aliases = tensor.as_object().if_contains("aliases");
     if (tensor.at("role") == "parameter") parameters += count;
-    std::cout << boost::format("%-56s %-5s %-16s %12d%s\n") % name % tensor.at("dtype").as_string().c_str() %
-                     text(tensor.at("shape")) % count % (aliases != nullptr ? text("  also ", *aliases) : "");
+    std::cout << boost::format("%-56s %-5s %-16s %12d%s\n") % name %
+                     tensor.at("dtype").as_string().c_str() % text(tensor.at("shape")) % count %
+                     (aliases != nullptr ? text("  also ", *aliases) : "");
   }
   std::map<std::string, int64_t> bytes;
-  for (const json::value& file : report.at("files").as_array()) bytes[file.at("content").as_string().c_str()] += file.at("bytes").as_int64();
-  std::cout << '\n' << parameters << " parameters. " << report.at("files").as_array().size() << " files hold "
-            << in_units(bytes["weights"]) << " of weights, " << in_units(bytes["optimizer"]) << " of optimizer state and "
-            << in_units(bytes["rank"]) << " of the ranks' own state.\n"
-            << (report.at("verified").as_bool() ? "All checksums match.\n" : "The checksums were not verified.\n");
+  for (const json::value& file : report.at("files").as_array())
+    bytes[file.at("content").as_string().c_str()] += file.at("bytes").as_int64();
+  std::cout << '\n'
+            << parameters << " parameters. " << report.at("files").as_array().size()
+            << " files hold " << in_units(bytes["weights"]) << " of weights, "
+            << in_units(bytes["optimizer"]) << " of optimizer state and " << in_units(bytes["rank"])
+            << " of the ranks' own state.\n"
+            << (report.at("verified").as_bool() ? "All checksums match.\n"
+                                                : "The checksums were not verified.\n");
 }
 
 }  // namespace
@@ -53,9 +59,11 @@ void run_consolidate(Arguments& arguments) {
   arguments.option("tag", options.tag, "Which checkpoint in the folder (default: the latest)");
   arguments.option("dtype", dtype, "fp32, bf16 or fp16");
   arguments.option("max-file-gb", gigabytes, "The size of each file of a Hugging Face folder");
-  arguments.flag("nested", options.nested, "In a .pt file, put the weights under \"state_dict\", as Lightning does");
+  arguments.flag("nested", options.nested,
+                 "In a .pt file, put the weights under \"state_dict\", as Lightning does");
   arguments.parse();
-  Arguments::expect(gigabytes > 0 && gigabytes < 1e6, "--max-file-gb must be above 0 and below a million");
+  Arguments::expect(gigabytes > 0 && gigabytes < 1e6,
+                    "--max-file-gb must be above 0 and below a million");
   options.dtype = dtype_named(dtype, "--dtype");
   options.max_file_bytes = static_cast<int64_t>(gigabytes * 1e9);
   ProgressDisplay display("Consolidating");

@@ -13,7 +13,8 @@ namespace {
 constexpr int kMostLocalRanks = 256;
 
 void check_ranks(int ranks) {
-  Arguments::expect(ranks >= 1 && ranks <= kMostLocalRanks, text("-n must be from 1 to ", kMostLocalRanks));
+  Arguments::expect(ranks >= 1 && ranks <= kMostLocalRanks,
+                    text("-n must be from 1 to ", kMostLocalRanks));
 }
 
 }  // namespace
@@ -37,9 +38,14 @@ void Arguments::positional(const char* name, std::string& value) {
 void Arguments::parse() {
   try {
     po::variables_map values;
-    const int style = po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
-    po::store(po::command_line_parser(words).options(po::options_description().add(options_).add(hidden_))
-                  .positional(positions_).style(style).run(), values);
+    const int style =
+        po::command_line_style::default_style & ~po::command_line_style::allow_guessing;
+    po::store(po::command_line_parser(words)
+                  .options(po::options_description().add(options_).add(hidden_))
+                  .positional(positions_)
+                  .style(style)
+                  .run(),
+              values);
     if (values.contains("help")) {
       std::cout << help_ << '\n' << options_;
       throw Exit{0};
@@ -63,8 +69,10 @@ void Arguments::spread_over(std::optional<int> ranks) const {
   const int present = Environment::read().size;
   if (present == *ranks) return;
   if (is_rank_) fail("this rank did not get its launcher's environment variables.");
-  expect(present == 1, text("-n is ", *ranks, ", but a launcher has started ", present, " ranks. Drop -n"));
-  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), command_, "--is-rank"};
+  expect(present == 1,
+         text("-n is ", *ranks, ", but a launcher has started ", present, " ranks. Drop -n"));
+  std::vector<std::string> command{std::filesystem::read_symlink("/proc/self/exe"), command_,
+                                   "--is-rank"};
   command.insert(command.end(), words.begin(), words.end());
   throw Exit{launch({.ranks = *ranks, .command = command, .rank0_owns_terminal = true})};
 }
@@ -73,7 +81,8 @@ void run_launch(Arguments& arguments) {
   // Everything from the program's name on is the program's own.
   auto program = arguments.words.begin();
   while (program != arguments.words.end() && program->starts_with('-') && *program != "--") {
-    const bool takes_value = (*program == "-n" || *program == "--ranks") && program + 1 != arguments.words.end();
+    const bool takes_value =
+        (*program == "-n" || *program == "--ranks") && program + 1 != arguments.words.end();
     program += takes_value ? 2 : 1;
   }
   Launch job{.command = {program, arguments.words.end()}};

@@ -33,7 +33,8 @@ class Arguments {
   }
   template <typename T>
   void option(const char* name, std::optional<T>& value, const char* help) {
-    options_.add_options()(name, po::value<T>()->notifier([&value](const T& given) { value = given; }), help);
+    options_.add_options()(
+        name, po::value<T>()->notifier([&value](const T& given) { value = given; }), help);
   }
   template <typename T>
   void required(const char* name, T& value, const char* help) {

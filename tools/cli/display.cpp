@@ -13,7 +13,8 @@ namespace zeroshard::cli {
 using namespace std::chrono_literals;
 namespace option = indicators::option;
 
-ProgressDisplay::ProgressDisplay(std::string title, bool shown) : title_(std::move(title)), shown_(shown) {}
+ProgressDisplay::ProgressDisplay(std::string title, bool shown)
+    : title_(std::move(title)), shown_(shown) {}
 
 ProgressDisplay::~ProgressDisplay() {
   if (bar_ && !bar_->is_completed()) std::cout << '\n';
@@ -28,8 +29,8 @@ void ProgressDisplay::operator()(int64_t done, int64_t total, const std::string&
     std::cout << title_ << ' ' << done * 100 / total << "%  " << status << '\n' << std::flush;
   } else if (done >= total || now - drawn_ >= 100ms) {
     if (!bar_) {
-      bar_ = std::make_unique<indicators::ProgressBar>(option::BarWidth{16}, option::PrefixText{title_ + " "},
-                                                       option::ShowPercentage{true});
+      bar_ = std::make_unique<indicators::ProgressBar>(
+          option::BarWidth{16}, option::PrefixText{title_ + " "}, option::ShowPercentage{true});
     }
     bar_->set_option(option::PostfixText{status});
     bar_->set_progress(done * 100 / total);

@@ -71,7 +71,8 @@ class Relay {
 
 std::vector<std::string> environment_for(int rank, int ranks, uint16_t port) {
   std::map<std::string, std::string> variables;
-  for (const auto& entry : process::environment::current()) variables[entry.key().string()] = entry.value().string();
+  for (const auto& entry : process::environment::current())
+    variables[entry.key().string()] = entry.value().string();
   cpu_set_t cores;
   ::sched_getaffinity(0, sizeof cores, &cores);
   variables.emplace("OMP_NUM_THREADS", text(std::max(1, CPU_COUNT(&cores) / ranks)));
@@ -102,7 +103,8 @@ class Supervisor {
       const std::vector<std::string> variables = environment_for(rank, launch.ranks, store_.port);
       process::process_environment environment(variables);
       if (rank == 0 && launch.rank0_owns_terminal) {
-        ranks_.emplace_back(context_, program, arguments, environment, process::process_stdio{.in = nullptr}, Supervised{});
+        ranks_.emplace_back(context_, program, arguments, environment,
+                            process::process_stdio{.in = nullptr}, Supervised{});
       } else {
         Relay& out = relays_.emplace_back(context_, std::cout, text("[rank ", rank, "] "));
         Relay& err = relays_.emplace_back(context_, std::cerr, text("[rank ", rank, "] "));
@@ -112,7 +114,9 @@ class Supervisor {
         err.start();
       }
       ++running_;
-      ranks_.back().async_wait([this, rank, child = &ranks_.back()](error_code, int) { ended(rank, child->native_exit_code()); });
+      ranks_.back().async_wait([this, rank, child = &ranks_.back()](error_code, int) {
+        ended(rank, child->native_exit_code());
+      });
     }
     await_signal();
   }
@@ -152,8 +156,9 @@ class Supervisor {
     if (code != 0 && result_ == 0) {
       result_ = code;
       std::cerr << text("zeroshard: rank ", rank,
-                        WIFSIGNALED(status) ? text(" was killed by a signal (", ::strsignal(WTERMSIG(status)), ")")
-                                            : text(" exited with code ", code),
+                        WIFSIGNALED(status)
+                            ? text(" was killed by a signal (", ::strsignal(WTERMSIG(status)), ")")
+                            : text(" exited with code ", code),
                         ", so the job ends.\n");
       // The others get a moment to say what they saw.
       after(2s, [this] {

@@ -12,8 +12,8 @@ struct Launch {
   bool rank0_owns_terminal = false;
 };
 
-/// Runs the ranks on this host, and ends them all when one fails or on a signal. Returns 0, the exit
-/// code of the first to fail, or 128 plus the signal that ended it.
+/// Runs the ranks on this host, and ends them all when one fails or on a signal. Returns 0, the
+/// exit code of the first to fail, or 128 plus the signal that ended it.
 int launch(const Launch& launch);
 
 }  // namespace zeroshard::cli

@@ -21,21 +21,30 @@ struct Command {
 };
 
 constexpr auto kCommands = std::to_array<Command>({
-    {"launch", run_launch, "Start several ranks of any program on this host", "-n N PROGRAM [ARGS...]", "-n 4 ./my_trainer ds_config.json"},
-    {"init", run_init, "Build or load a model as shards, and save a checkpoint", "--model M --out DIR", "-n 2 --model llama-1b --out start"},
-    {"train", run_train, "Train a language model on text or tokens", "--model M --data FILE --steps K --out DIR",
+    {"launch", run_launch, "Start several ranks of any program on this host",
+     "-n N PROGRAM [ARGS...]", "-n 4 ./my_trainer ds_config.json"},
+    {"init", run_init, "Build or load a model as shards, and save a checkpoint",
+     "--model M --out DIR", "-n 2 --model llama-1b --out start"},
+    {"train", run_train, "Train a language model on text or tokens",
+     "--model M --data FILE --steps K --out DIR",
      "-n 2 --model gpt2-tiny --data book.txt --steps 500 --out run"},
-    {"generate", run_generate, "Sample from a language model", "--model M", "--model run --prompt \"Once upon\""},
-    {"plan", run_plan, "Predict each rank's memory, and allocate nothing", "--model M -n N", "--model llama-405b -n 512"},
-    {"consolidate", run_consolidate, "Merge a checkpoint into a .safetensors file, a .pt file or a Hugging Face folder",
+    {"generate", run_generate, "Sample from a language model", "--model M",
+     "--model run --prompt \"Once upon\""},
+    {"plan", run_plan, "Predict each rank's memory, and allocate nothing", "--model M -n N",
+     "--model llama-405b -n 512"},
+    {"consolidate", run_consolidate,
+     "Merge a checkpoint into a .safetensors file, a .pt file or a Hugging Face folder",
      "CHECKPOINT OUT", "run model.safetensors"},
-    {"inspect", run_inspect, "Describe a checkpoint and verify its checksums", "CHECKPOINT", "run --json"},
+    {"inspect", run_inspect, "Describe a checkpoint and verify its checksums", "CHECKPOINT",
+     "run --json"},
 });
 
 void print_overview(std::ostream& out) {
   out << "ZeRO for LibTorch.\n\nUsage: zeroshard COMMAND [OPTIONS]\n\n";
-  for (const Command& command : kCommands) out << boost::format("  %-13s%s\n") % command.name % command.summary;
-  out << "\nEach command has --help. Exit codes: 0 done, 1 failed, 2 wrong arguments, 128+N signal N.\n";
+  for (const Command& command : kCommands)
+    out << boost::format("  %-13s%s\n") % command.name % command.summary;
+  out << "\nEach command has --help. Exit codes: 0 done, 1 failed, 2 wrong arguments, 128+N signal "
+         "N.\n";
 }
 
 int run(const std::vector<std::string>& words) {
@@ -47,7 +56,8 @@ int run(const std::vector<std::string>& words) {
   const auto* command = std::ranges::find(kCommands, first, &Command::name);
   if (command == kCommands.end()) {
     const bool asked = first == "--help" || first == "-h";
-    if (!asked && !first.empty()) std::cerr << "zeroshard: there is no command '" << first << "'.\n\n";
+    if (!asked && !first.empty())
+      std::cerr << "zeroshard: there is no command '" << first << "'.\n\n";
     print_overview(asked ? std::cout : std::cerr);
     return asked ? 0 : kUsageExit;
   }

@@ -18,8 +18,10 @@ std::vector<int64_t> parse_ids(const std::string& list) {
   std::erase(words, "");
   std::vector<int64_t> ids;
   for (const std::string& word : words) {
-    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), ids.emplace_back());
-    Arguments::expect(error == std::errc() && *end == '\0', text("--ids has '", word, "', which is not a token ID"));
+    const auto [end, error] =
+        std::from_chars(word.data(), word.data() + word.size(), ids.emplace_back());
+    Arguments::expect(error == std::errc() && *end == '\0',
+                      text("--ids has '", word, "', which is not a token ID"));
   }
   return ids;
 }
@@ -28,7 +30,8 @@ std::vector<int64_t> stop_tokens(const models::Model& model) {
   const json::object config = json::parse(model.config().json()).as_object();
   const json::value* given = config.if_contains("eos_token_id");
   if (given == nullptr) return {};
-  const auto listed = json::try_value_to<std::vector<int64_t>>(given->is_array() ? *given : json::array(1, *given));
+  const auto listed =
+      json::try_value_to<std::vector<int64_t>>(given->is_array() ? *given : json::array(1, *given));
   return listed ? *listed : std::vector<int64_t>();
 }
 
@@ -53,8 +56,10 @@ void run_generate(Arguments& arguments) {
   std::optional<std::string> prompt;
   std::optional<std::string> ids;
   models::GenerateOptions options{.max_new_tokens = 200, .temperature = 0.8};
-  arguments.option("prompt", prompt, "Text to continue, for a model whose tokens are bytes (default: a line break)");
-  arguments.option("ids", ids, "Token IDs to continue, such as \"464 3290\". The output is then IDs too");
+  arguments.option("prompt", prompt,
+                   "Text to continue, for a model whose tokens are bytes (default: a line break)");
+  arguments.option("ids", ids,
+                   "Token IDs to continue, such as \"464 3290\". The output is then IDs too");
   arguments.option("max-new-tokens", options.max_new_tokens, "The most tokens to add");
   arguments.option("temperature", options.temperature, "0 always picks the likeliest token");
   arguments.option("top-k", options.top_k, "Sample among this many tokens; 0 means all");
@@ -75,14 +80,16 @@ void run_generate(Arguments& arguments) {
   if (!ids) require_byte_vocabulary(*model, "--prompt");
   for (const int64_t token : tokens) {
     if (token >= 0 && token < model->vocabulary_size()) continue;
-    fail("the prompt has the token ", token, ", outside the model's vocabulary of ", model->vocabulary_size(), ".");
+    fail("the prompt has the token ", token, ", outside the model's vocabulary of ",
+         model->vocabulary_size(), ".");
   }
   // With nothing to train, the engine holds no optimizer state, and only prefetches.
   for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
   const Engine engine(model, Config());
   options.seed = flags.seed;
   options.stop_tokens = stop_tokens(*model);
-  const std::vector<int64_t> added = model->generate(at::tensor(tokens).unsqueeze(0), options).front();
+  const std::vector<int64_t> added =
+      model->generate(at::tensor(tokens).unsqueeze(0), options).front();
   if (rank() != 0) return;
   tokens.insert(tokens.end(), added.begin(), added.end());
   for (size_t i = 0; i < tokens.size(); ++i) {

@@ -20,7 +20,8 @@ using models::ModelConfig;
 
 // A path wins over a preset of the same name.
 bool is_preset(const std::string& model) {
-  return !fs::exists(model) && std::ranges::count(ModelConfig::preset_names(), boost::to_lower_copy(model)) > 0;
+  return !fs::exists(model) &&
+         std::ranges::count(ModelConfig::preset_names(), boost::to_lower_copy(model)) > 0;
 }
 
 }  // namespace
@@ -39,7 +40,8 @@ ModelConfig model_config_of(const std::string& model) {
 }
 
 at::ScalarType dtype_named(const std::string& name, const char* flag) {
-  const std::map<std::string, at::ScalarType> known{{"fp32", at::kFloat}, {"bf16", at::kBFloat16}, {"fp16", at::kHalf},
+  const std::map<std::string, at::ScalarType> known{
+      {"fp32", at::kFloat},    {"bf16", at::kBFloat16},     {"fp16", at::kHalf},
       {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
   const auto found = known.find(boost::to_lower_copy(name));
   Arguments::expect(found != known.end(), text(flag, " must be fp32, bf16 or fp16"));
@@ -47,10 +49,13 @@ at::ScalarType dtype_named(const std::string& name, const char* flag) {
 }
 
 ModelFlags::ModelFlags(Arguments& arguments) {
-  arguments.required("model", model, "A preset, a config.json (random weights), or a Hugging Face folder, cached model or checkpoint");
+  arguments.required("model", model,
+                     "A preset, a config.json (random weights), or a Hugging Face folder, cached "
+                     "model or checkpoint");
   arguments.option("ranks,n", ranks, "Ranks to start on this host");
   arguments.option("config", config_file, "A DeepSpeed config (default: stage 3, AdamW)");
-  arguments.option("precision", precision_name, "fp32, bf16 or fp16, where the config leaves it open");
+  arguments.option("precision", precision_name,
+                   "fp32, bf16 or fp16, where the config leaves it open");
   arguments.option("seed", seed, "For weights, batches and sampling");
 }
 
@@ -60,7 +65,8 @@ Config ModelFlags::start(const Arguments& arguments) const {
   model_config_of(model);
   const auto stated = config.settings().precision();
   if (precision() && stated && precision() != stated) {
-    fail(config.settings().origin, " sets another precision than --precision. Drop the flag, or set "
+    fail(config.settings().origin,
+         " sets another precision than --precision. Drop the flag, or set "
          "\"fp16.enabled\" and \"bf16.enabled\" to \"auto\".");
   }
   arguments.spread_over(ranks);
@@ -78,7 +84,9 @@ std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with
     return models::from_config(model_config_of(model), options);
   }
   ProgressDisplay display("Loading", rank() == 0 && ::isatty(STDOUT_FILENO) != 0);
-  return models::from_pretrained(model, {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
+  return models::from_pretrained(
+      model,
+      {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
 }
 
 void print_share(const models::Model& model) {
@@ -93,8 +101,10 @@ void print_share(const models::Model& model) {
     whole += static_cast<int64_t>(parameter.nbytes());
     own += found->numel * parameter.element_size();
   }
-  std::cout << text("Rank ", rank(), " of ", world_size(), " on ", device(), ": its shards take ", in_units(own),
-                    " of the full model's ", in_units(whole), " (", elements, " parameters)\n") << std::flush;
+  std::cout << text("Rank ", rank(), " of ", world_size(), " on ", device(), ": its shards take ",
+                    in_units(own), " of the full model's ", in_units(whole), " (", elements,
+                    " parameters)\n")
+            << std::flush;
 }
 
 void require_byte_vocabulary(const models::LanguageModel& model, const std::string& what) {

@@ -37,17 +37,25 @@ json::object predict(const Counts& counts, const Placement& placement) {
   const int64_t optimizer = own * (8 + (mixed || uploads ? 4 : 0) + (mixed && uploads ? 2 : 0));
   const int64_t host = offloaded ? optimizer + reduced + (uploads ? 0 : weights) : 0;
   const int64_t total = weights + unsent + reduced + optimizer;
-  return {{"stage", stage}, {"precision", mixed ? "16-bit" : "fp32"}, {"offload", offload},
-          {"weight_bytes", weights}, {"gradient_bytes", unsent + reduced}, {"optimizer_bytes", optimizer},
-          {"device_bytes", total - host}, {"host_bytes", host}};
+  return {{"stage", stage},
+          {"precision", mixed ? "16-bit" : "fp32"},
+          {"offload", offload},
+          {"weight_bytes", weights},
+          {"gradient_bytes", unsent + reduced},
+          {"optimizer_bytes", optimizer},
+          {"device_bytes", total - host},
+          {"host_bytes", host}};
 }
 
 void print_table(const json::array& rows) {
   boost::format line("%-7s%-11s%-12s%12s%12s%12s%12s%12s\n");
-  std::cout << line % "Stage" % "Precision" % "Offload" % "Weights" % "Gradients" % "Optimizer" % "On device" % "On host";
+  std::cout << line % "Stage" % "Precision" % "Offload" % "Weights" % "Gradients" % "Optimizer" %
+                   "On device" % "On host";
   for (const json::value& row : rows) {
-    line % row.at("stage") % row.at("precision").as_string().c_str() % row.at("offload").as_string().c_str();
-    for (const char* key : {"weight_bytes", "gradient_bytes", "optimizer_bytes", "device_bytes", "host_bytes"}) {
+    line % row.at("stage") % row.at("precision").as_string().c_str() %
+        row.at("offload").as_string().c_str();
+    for (const char* key :
+         {"weight_bytes", "gradient_bytes", "optimizer_bytes", "device_bytes", "host_bytes"}) {
       line % (row.at(key) == 0 ? "-" : in_units(row.at(key).as_int64()));
     }
     std::cout << line;
@@ -60,13 +68,15 @@ void run_plan(Arguments& arguments) {
   std::string name;
   int ranks = 1;
   bool as_json = false;
-  arguments.required("model", name, "A preset, a config.json, or a Hugging Face folder or cached model");
+  arguments.required("model", name,
+                     "A preset, a config.json, or a Hugging Face folder or cached model");
   arguments.option("ranks,n", ranks, "The number of ranks to plan for");
   arguments.flag("json", as_json, "Print JSON");
   arguments.parse();
   Arguments::expect(ranks >= 1, "-n must be at least 1");
 
-  const auto model = models::from_config(model_config_of(name), {.init = {.mesh = Mesh::solo(), .device = at::kCPU}});
+  const auto model = models::from_config(model_config_of(name),
+                                         {.init = {.mesh = Mesh::solo(), .device = at::kCPU}});
   Counts counts;
   std::set<const void*> seen;
   for (const at::Tensor& parameter : model->parameters()) {
@@ -79,17 +89,23 @@ void run_plan(Arguments& arguments) {
   for (int stage = 0; stage <= 3; ++stage) {
     for (const bool mixed : {false, true}) {
       for (const std::string_view offload : {"none", "optimizer", "parameters"}) {
-        if (stage == 3 || offload != "parameters") rows.push_back(predict(counts, {stage, mixed, offload}));
+        if (stage == 3 || offload != "parameters")
+          rows.push_back(predict(counts, {stage, mixed, offload}));
       }
     }
   }
   if (as_json) {
-    std::cout << pretty_json(json::object{{"parameters", counts.whole}, {"largest_parameter", counts.largest}, {"ranks", ranks}, {"plans", rows}});
+    std::cout << pretty_json(json::object{{"parameters", counts.whole},
+                                          {"largest_parameter", counts.largest},
+                                          {"ranks", ranks},
+                                          {"plans", rows}});
     return;
   }
-  std::cout << name << " has " << counts.whole << " parameters. Each of " << ranks << " ranks holds, with Adam:\n\n";
+  std::cout << name << " has " << counts.whole << " parameters. Each of " << ranks
+            << " ranks holds, with Adam:\n\n";
   print_table(rows);
-  std::cout << "\nActivations come on top, and so does a whole copy of each parameter in use and of its gradient.\n"
+  std::cout << "\nActivations come on top, and so does a whole copy of each parameter in use and "
+               "of its gradient.\n"
             << "The largest parameter takes " << in_units(2 * counts.largest) << " in 16 bits.\n";
 }
 

@@ -25,8 +25,10 @@ struct TrainFlags : ModelFlags {
     in.required("steps", steps, "Train up to this step");
     in.required("out", out, "The folder for checkpoints and metrics.jsonl");
     in.option("seq-len", length, "Tokens in a sequence (default: the model's limit, up to 1024)");
-    in.option("batch-size", automatic.batch_size, "Sequences in a step, over all ranks (default: 8)");
-    in.option("micro-batch-size", automatic.micro_batch_size, "Sequences that a rank takes at once");
+    in.option("batch-size", automatic.batch_size,
+              "Sequences in a step, over all ranks (default: 8)");
+    in.option("micro-batch-size", automatic.micro_batch_size,
+              "Sequences that a rank takes at once");
     in.option("lr", automatic.learning_rate, "The learning rate (default: 0.001)");
     in.option("warmup-steps", automatic.warmup_steps, "For the config's scheduler");
     in.option("val-fraction", validation_fraction, "The end of the data that is held out");
@@ -37,12 +39,16 @@ struct TrainFlags : ModelFlags {
     in.flag("activation-checkpointing", recomputes, "Recompute each block in backward");
     in.flag("resume", resume, "Go on from the latest checkpoint in --out, if there is one");
     in.parse();
-    for (const auto& [flag, value] : std::map<std::string, std::optional<int64_t>>{
-             {"--steps", steps}, {"--seq-len", length}, {"--save-every", save_every},
-             {"--keep-last", keep_last}, {"--val-sequences", validation_sequences}}) {
+    for (const auto& [flag, value] :
+         std::map<std::string, std::optional<int64_t>>{{"--steps", steps},
+                                                       {"--seq-len", length},
+                                                       {"--save-every", save_every},
+                                                       {"--keep-last", keep_last},
+                                                       {"--val-sequences", validation_sequences}}) {
       Arguments::expect(value.value_or(1) >= 1, flag + " must be at least 1");
     }
-    Arguments::expect(validation_fraction >= 0 && validation_fraction < 1, "--val-fraction must be from 0 to below 1");
+    Arguments::expect(validation_fraction >= 0 && validation_fraction < 1,
+                      "--val-fraction must be from 0 to below 1");
   }
 
   std::string data;
@@ -72,7 +78,8 @@ class Metrics {
       boost::system::error_code error;
       const json::value entry = json::parse(line, error);
       const json::value* step = entry.find_pointer("/step", error);
-      if (step != nullptr && step->is_int64() && step->get_int64() <= last_step) kept += line + '\n';
+      if (step != nullptr && step->is_int64() && step->get_int64() <= last_step)
+        kept += line + '\n';
     }
     replace_file(path_, kept);
     out_.open(path_, std::ios::app);
@@ -83,7 +90,8 @@ class Metrics {
     for (auto& [key, value] : entry) {
       if (value.is_double() && !std::isfinite(value.get_double())) value = nullptr;
     }
-    if (!(out_ << entry << '\n' << std::flush)) fail("cannot write ", path_, ". Check the disk's space.");
+    if (!(out_ << entry << '\n' << std::flush))
+      fail("cannot write ", path_, ". Check the disk's space.");
   }
 
  private:
@@ -115,9 +123,11 @@ class Trainer {
       while (!stops) {
         json::object entry = step(stops);
         const int64_t done = engine_.steps();
-        display(done, flags_.steps, text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
-                                         entry["loss"].as_double() % entry["tokens_per_second"].as_double()));
-        const bool due = done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
+        display(done, flags_.steps,
+                text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
+                     entry["loss"].as_double() % entry["tokens_per_second"].as_double()));
+        const bool due =
+            done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
         if (due && (validation_loss = validate())) entry["val_loss"] = *validation_loss;
         metrics.write(std::move(entry));
         stops = stops || done == flags_.steps;
@@ -134,9 +144,11 @@ class Trainer {
   int64_t split_point() const {
     if (data_.is_text()) require_byte_vocabulary(*model_, flags_.data);
     if (length_ > model_->max_positions()) {
-      fail("--seq-len is ", length_, ", but the model has ", model_->max_positions(), " positions. Lower it.");
+      fail("--seq-len is ", length_, ", but the model has ", model_->max_positions(),
+           " positions. Lower it.");
     }
-    const auto held_out = static_cast<int64_t>(static_cast<double>(data_.size()) * flags_.validation_fraction);
+    const auto held_out =
+        static_cast<int64_t>(static_cast<double>(data_.size()) * flags_.validation_fraction);
     const int64_t split = data_.size() - (held_out > length_ ? held_out : 0);
     if (split <= length_) {
       fail(flags_.data, " has ", split, " tokens to train on, and one sequence needs ", length_ + 1,
@@ -155,7 +167,8 @@ class Trainer {
     values.total_steps = flags_.steps;
     values.precision = flags_.precision();
     const Settings& settings = config.settings();
-    const bool mentioned = settings.batch || settings.micro_batch || settings.automatic.contains("train_batch_size") ||
+    const bool mentioned = settings.batch || settings.micro_batch ||
+                           settings.automatic.contains("train_batch_size") ||
                            settings.automatic.contains("train_micro_batch_size_per_gpu");
     if (!mentioned && !values.batch_size && !values.micro_batch_size) values.batch_size = 8;
     return values;
@@ -165,7 +178,8 @@ class Trainer {
   at::Tensor loss_at(const std::vector<int64_t>& starts) const {
     const at::Tensor tokens = at::empty({std::ssize(starts), length_ + 1}, at::kLong);
     for (int64_t row = 0; row < tokens.size(0); ++row) {
-      data_.read(starts[row], {tokens[row].data_ptr<int64_t>(), static_cast<size_t>(length_ + 1)}, model_->vocabulary_size());
+      data_.read(starts[row], {tokens[row].data_ptr<int64_t>(), static_cast<size_t>(length_ + 1)},
+                 model_->vocabulary_size());
     }
     return model_->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
   }
@@ -180,7 +194,8 @@ class Trainer {
       // The n-th sequence of a run depends on the seed alone, whichever rank takes it.
       std::vector<int64_t> starts(micro_batch);
       for (int64_t i = 0; i < micro_batch; ++i) {
-        const uint64_t draw = hash_bytes(text(sequences_ + engine_.mesh().data_rank() * micro_batch + i), flags_.seed);
+        const uint64_t draw = hash_bytes(
+            text(sequences_ + engine_.mesh().data_rank() * micro_batch + i), flags_.seed);
         starts[i] = static_cast<int64_t>(draw % (held_out_from_ - length_));
       }
       sequences_ += micro_batch * engine_.mesh().data_size();
@@ -193,14 +208,20 @@ class Trainer {
     totals = engine_.mesh().mean(totals).cpu();
     stops = totals[1].item<double>() > 0;
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-    return {{"step", engine_.steps()}, {"loss", totals[0].item<double>()}, {"lr", result.learning_rate},
-            {"grad_norm", result.gradient_norm}, {"loss_scale", result.loss_scale}, {"skipped", result.skipped},
-            {"tokens_per_second", static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
+    return {{"step", engine_.steps()},
+            {"loss", totals[0].item<double>()},
+            {"lr", result.learning_rate},
+            {"grad_norm", result.gradient_norm},
+            {"loss_scale", result.loss_scale},
+            {"skipped", result.skipped},
+            {"tokens_per_second",
+             static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
   }
 
   /// Scores consecutive sequences from the start of the held-out data.
   std::optional<double> validate() {
-    const int64_t count = std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
+    const int64_t count =
+        std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
     if (count <= 0) return std::nullopt;
     const torch::NoGradGuard no_grad;
     model_->eval();
@@ -216,16 +237,21 @@ class Trainer {
       sum += loss_at(starts).item<double>() * static_cast<double>(own.size());
     }
     model_->train();
-    return mesh.mean(at::scalar_tensor(sum, at::kDouble)).item<double>() * mesh.data_size() / static_cast<double>(count);
+    return mesh.mean(at::scalar_tensor(sum, at::kDouble)).item<double>() * mesh.data_size() /
+           static_cast<double>(count);
   }
 
-  json::object batch_order() const { return {{"seed", flags_.seed}, {"seq_len", length_}, {"training_tokens", held_out_from_}}; }
+  json::object batch_order() const {
+    return {{"seed", flags_.seed}, {"seq_len", length_}, {"training_tokens", held_out_from_}};
+  }
 
   void save() {
     json::object state = batch_order();
     state["sequences"] = sequences_;
-    engine_.save_checkpoint(flags_.out, {.user_state = json::serialize(state), .model_config = model_->config().json(),
-                                         .keep_last = flags_.keep_last, .asynchronous = flags_.asynchronous});
+    engine_.save_checkpoint(flags_.out, {.user_state = json::serialize(state),
+                                         .model_config = model_->config().json(),
+                                         .keep_last = flags_.keep_last,
+                                         .asynchronous = flags_.asynchronous});
   }
 
   void resume() {
@@ -237,7 +263,8 @@ class Trainer {
       fail(loaded.path, " was trained with ", key, " ", state.at(key), ", and this run has ", value,
            ". Resume with the same data and flags, or start a new run from it with --model.");
     }
-    if (const json::value* sequences = state.if_contains("sequences")) sequences_ = sequences->to_number<int64_t>();
+    if (const json::value* sequences = state.if_contains("sequences"))
+      sequences_ = sequences->to_number<int64_t>();
     if (rank() == 0) std::cout << "Resuming after step " << loaded.steps << '\n';
   }
 
@@ -255,9 +282,11 @@ class Trainer {
 void run_train(Arguments& arguments) {
   const TrainFlags flags(arguments);
   const TokenFile data(flags.data);
-  const bool has_checkpoint = !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
+  const bool has_checkpoint =
+      !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
   if (has_checkpoint && !flags.resume) {
-    fail(flags.out, " already holds a run. Pass --resume to go on with it, or choose another --out.");
+    fail(flags.out,
+         " already holds a run. Pass --resume to go on with it, or choose another --out.");
   }
   const Config config = flags.start(arguments);
   std::signal(SIGTERM, [](int) { asked_to_stop = 1; });

@@ -37,7 +37,6 @@ class Build:
     preset: str
     prefix: Path
     env: dict[str, str]
-    options: tuple[str, ...] = ()
 
     @property
     def folder(self) -> Path:
@@ -48,9 +47,9 @@ class Build:
 
     def configure(self) -> None:
         stamp = self.folder / "zeroshard-options.txt"
-        wanted = "\n".join([str(self.prefix), *self.options])
+        wanted = f"{self.prefix}\n{(ROOT / 'CMakePresets.json').read_text()}"
         if not stamp.exists() or stamp.read_text() != wanted:
-            command = ("cmake", "--fresh", "--preset", self.preset, *self.options)
+            command = ("cmake", "--fresh", "--preset", self.preset)
             run(*command, env=self.env, chatter=True)
             stamp.write_text(wanted)
 

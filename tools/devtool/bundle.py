@@ -24,7 +24,9 @@ def gpu_bundle(_: argparse.Namespace, __: list[str]) -> None:
     folder = BUILD / "gpu-bundle"
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "tests/fixtures", folder / "fixtures")
-    shutil.copytree(ROOT / "tools/bench", folder / "bench", ignore=shutil.ignore_patterns("*.cpp", "__*"))
+    shutil.copytree(
+        ROOT / "tools/bench", folder / "bench", ignore=shutil.ignore_patterns("*.cpp", "__*")
+    )
     shutil.copy(ROOT / "tools/gpu_run.sh", folder / "run.sh")
 
     binaries = {folder / "bin" / name: made.program(name) for name in _PROGRAMS}
@@ -44,4 +46,6 @@ def gpu_bundle(_: argparse.Namespace, __: list[str]) -> None:
     size = archive.stat().st_size
     if size >= _LIMIT:
         sys.exit(f"tools/dev: {archive} has {size >> 20} MiB, and the limit is {_LIMIT >> 20}.")
-    announce(f"Packed {size / 2**20:.1f} MiB. On the host: tar xf {archive.name} && gpu-bundle/run.sh")
+    announce(
+        f"Packed {size / 2**20:.1f} MiB. On the host: tar xf {archive.name} && gpu-bundle/run.sh"
+    )

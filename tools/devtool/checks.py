@@ -19,8 +19,17 @@ _SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examp
 
 def peers_environment() -> Path:
     """Python's PyTorch on the same LibTorch build as ours, with DeepSpeed and transformers."""
-    conda = ["python=3.13", build.LIBTORCH, "pytorch=2.14.*=cpu_*", "numpy", "ninja", "cxx-compiler"]
-    return python_environment("peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "pytest"])
+    conda = [
+        "python=3.13",
+        build.LIBTORCH,
+        "pytorch=2.14.*=cpu_*",
+        "numpy",
+        "ninja",
+        "cxx-compiler",
+    ]
+    return python_environment(
+        "peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "pytest"]
+    )
 
 
 def _files(*suffixes: str) -> list[Path]:
@@ -33,8 +42,12 @@ def _clang_tidy(tools: Path) -> None:
     made = build.cpu_build()
     made.configure()
     commands = json.loads((made.folder / "compile_commands.json").read_text())
-    flags = {word for entry in commands for word in re.findall(r"-I\S+|-D\w+(?=\s)", entry["command"])}
-    system = {word for entry in commands for word in re.findall(r"-isystem (\S+)", entry["command"])}
+    flags = {
+        word for entry in commands for word in re.findall(r"-I\S+|-D\w+(?=\s)", entry["command"])
+    }
+    system = {
+        word for entry in commands for word in re.findall(r"-isystem (\S+)", entry["command"])
+    }
     compiler = made.env["CXX"]
     gcc = Path(output(compiler, "-print-libgcc-file-name")).parent
     arguments = [
@@ -59,7 +72,9 @@ def _clang_tidy(tools: Path) -> None:
         unit.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in paths))
         vector = [f"-m{isa}" for isa in ("avx2", "avx512f") if isa[:6] in name]
         command = [tools / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit]
-        done = subprocess.run([*command, "--", *arguments, *vector], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*command, "--", *arguments, *vector], capture_output=True, text=True, check=False
+        )
         print(done.stdout, end="", flush=True)
         return done.returncode == 0
 
@@ -83,7 +98,9 @@ def lint(options: argparse.Namespace, _: list[str]) -> None:
     run(tools / "clang-format", "--dry-run", "--Werror", *native)
     run(tools / "ruff", "format", "--check", *python)
     run(tools / "ruff", "check", *python)
-    run(tools / "mypy", "--config-file", ROOT / "tools/mypy.ini", ROOT / "tools", ROOT / "tools/dev")
+    run(
+        tools / "mypy", "--config-file", ROOT / "tools/mypy.ini", ROOT / "tools", ROOT / "tools/dev"
+    )
     run(tools / "shellcheck", ROOT / ".ci/run", *_files(".sh"))
     announce("clang-tidy")
     _clang_tidy(tools)
@@ -95,31 +112,69 @@ def interop(_: argparse.Namespace, extra: list[str]) -> None:
     peers = peers_environment()
     path = os.pathsep.join([str(made.folder / "bin"), str(peers / "bin"), os.environ["PATH"]])
     env = {**os.environ, "PATH": path, "ZEROSHARD_DEVICE": "cpu"}
-    run(peers / "bin/python", "-m", "pytest", "-p", "no:cacheprovider", "tests/interop", *extra, env=env)
+    run(
+        peers / "bin/python",
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "tests/interop",
+        *extra,
+        env=env,
+    )
 
 
 def fuzz(options: argparse.Namespace, _: list[str]) -> None:
     """Run libFuzzer with ASan and UBSan on the pickle, safetensors and manifest readers."""
     made = build.cpu_build()
-    clang = conda_environment("fuzz", ["clangxx=22", "compiler-rt=22", "libstdcxx-devel_linux-64=14"])
+    clang = conda_environment(
+        "fuzz", ["clangxx=22", "compiler-rt=22", "libstdcxx-devel_linux-64=14"]
+    )
     folder = BUILD / "fuzz"
     folder.mkdir(parents=True, exist_ok=True)
-    readers = ("base/file", "base/json", "base/ranges", "formats/pickle", "formats/safetensors",
-               "formats/stored_tensor", "checkpoint/manifest")
+    readers = (
+        "base/file",
+        "base/json",
+        "base/ranges",
+        "formats/pickle",
+        "formats/safetensors",
+        "formats/stored_tensor",
+        "checkpoint/manifest",
+    )
     program = folder / "fuzzer"
     announce("Building the fuzzer")
     run(
-        clang / "bin/clang++", "-std=c++20", "-O1", "-g1", "-w", "-DXXH_INLINE_ALL",
-        "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all",
-        "-Iinclude", "-Isrc", f"-isystem{made.prefix}/include",
-        "tests/fuzz/readers.cpp", *(f"src/{name}.cpp" for name in readers),
-        f"-L{made.prefix}/lib", f"-Wl,-rpath,{made.prefix}/lib", "-Wl,--allow-shlib-undefined",
-        "-ltorch_cpu", "-lc10", "-lboost_json", "-o", program,
+        clang / "bin/clang++",
+        "-std=c++20",
+        "-O1",
+        "-g1",
+        "-w",
+        "-DXXH_INLINE_ALL",
+        "-fsanitize=fuzzer,address,undefined",
+        "-fno-sanitize-recover=all",
+        "-Iinclude",
+        "-Isrc",
+        f"-isystem{made.prefix}/include",
+        "tests/fuzz/readers.cpp",
+        *(f"src/{name}.cpp" for name in readers),
+        f"-L{made.prefix}/lib",
+        f"-Wl,-rpath,{made.prefix}/lib",
+        "-Wl,--allow-shlib-undefined",
+        "-ltorch_cpu",
+        "-lc10",
+        "-lboost_json",
+        "-o",
+        program,
     )
     for target in ("pickle", "safetensors", "manifest"):
         announce(f"Fuzzing the {target} reader")
         corpus = folder / target
         corpus.mkdir(exist_ok=True)
-        limits = (f"-max_total_time={options.seconds}", "-timeout=10", "-verbosity=0", "-print_final_stats=1")
+        limits = (
+            f"-max_total_time={options.seconds}",
+            "-timeout=10",
+            "-verbosity=0",
+            "-print_final_stats=1",
+        )
         env = {**os.environ, "ZEROSHARD_FUZZ_TARGET": target}
         run(program, *limits, corpus, ROOT / "tests/fixtures/checkpoint-v1", env=env, cwd=folder)

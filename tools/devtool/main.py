@@ -32,8 +32,18 @@ def demo(_: argparse.Namespace, extra: list[str]) -> None:
     announce("Consolidating")
     run(program, "consolidate", folder / "run", folder / "model")
     announce("A sample from build/demo/model/model.safetensors")
-    run(program, "generate", "--model", folder / "model", "--prompt", "The ", "--top-k", "10",
-        "--max-new-tokens", "120")
+    run(
+        program,
+        "generate",
+        "--model",
+        folder / "model",
+        "--prompt",
+        "The ",
+        "--top-k",
+        "10",
+        "--max-new-tokens",
+        "120",
+    )
 
 
 def test(options: argparse.Namespace, extra: list[str]) -> None:
@@ -41,7 +51,16 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
     made = build.native_build().make()
     env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
     parallel = ("--parallel", str(max(2, build.jobs() // 2)))
-    run("ctest", "--test-dir", made.folder, "--output-on-failure", "--no-tests=error", *parallel, *extra, env=env)
+    run(
+        "ctest",
+        "--test-dir",
+        made.folder,
+        "--output-on-failure",
+        "--no-tests=error",
+        *parallel,
+        *extra,
+        env=env,
+    )
 
 
 def bench(_: argparse.Namespace, extra: list[str]) -> None:
@@ -54,7 +73,9 @@ def bench(_: argparse.Namespace, extra: list[str]) -> None:
 def install(options: argparse.Namespace, _: list[str]) -> None:
     """Install the libraries, headers and programs under PREFIX."""
     made = build.native_build().make("zeroshard_cli")
-    run("cmake", "--install", made.folder, "--prefix", Path(options.prefix).absolute(), env=made.env)
+    run(
+        "cmake", "--install", made.folder, "--prefix", Path(options.prefix).absolute(), env=made.env
+    )
 
 
 def execute(command: list[str]) -> None:

@@ -50,7 +50,18 @@ def conda_environment(name: str, specs: Sequence[str]) -> Path:
         env = {**os.environ, "CONDA_PKGS_DIRS": str(_DOWNLOADS / "conda")}
         env.setdefault("MAMBA_ROOT_PREFIX", str(_DOWNLOADS / "mamba"))
         channel = ("--override-channels", "--channel", "conda-forge")
-        run(client, "create", "--yes", "--quiet", "--prefix", prefix, *channel, *specs, env=env, chatter=True)
+        run(
+            client,
+            "create",
+            "--yes",
+            "--quiet",
+            "--prefix",
+            prefix,
+            *channel,
+            *specs,
+            env=env,
+            chatter=True,
+        )
     else:
         _install_with_rattler(prefix, specs)
     _mark_current(prefix, specs)

@@ -39,12 +39,15 @@ class ZEROSHARD_API LanguageModel : public Model {
  public:
   /// Logits, [batch, positions, vocabulary].
   torch::Tensor forward(const torch::Tensor& tokens, const DecoderInputs& inputs = {});
-  /// The mean cross-entropy, where `targets[b][t]` should follow `tokens[b][t]` and -100 is skipped.
-  torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets, const DecoderInputs& inputs = {});
+  /// The mean cross-entropy, where `targets[b][t]` should follow `tokens[b][t]` and -100 is
+  /// skipped.
+  torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets,
+                     const DecoderInputs& inputs = {});
   /// The new tokens of each prompt, through its stop token. Past `max_positions()` it keeps the
   /// latest half of the context. Collective if the model is sharded, but ranks may have different
   /// prompts and finish at different lengths.
-  std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts, const GenerateOptions& options = {});
+  std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts,
+                                             const GenerateOptions& options = {});
 
   int64_t vocabulary_size() const { return head_.size(0); }
   int64_t width() const { return head_.size(1); }
@@ -53,9 +56,11 @@ class ZEROSHARD_API LanguageModel : public Model {
  protected:
   using Model::Model;
   /// The last layer's output for tokens that start at `first_position`.
-  virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) = 0;
+  virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
+                                      const DecoderInputs& inputs) = 0;
   /// Registers lm_head, as `embedding` itself if `tied`.
-  void finish_building(const torch::Tensor& embedding, bool tied, double deviation, int64_t max_positions);
+  void finish_building(const torch::Tensor& embedding, bool tied, double deviation,
+                       int64_t max_positions);
 
  private:
   torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs);
@@ -72,7 +77,8 @@ class ZEROSHARD_API Gpt2 final : public LanguageModel {
 
  private:
   struct Body;
-  torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) override;
+  torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
+                              const DecoderInputs& inputs) override;
 
   std::shared_ptr<Body> body_;
 };
@@ -87,7 +93,8 @@ class ZEROSHARD_API Llama final : public LanguageModel {
 
  private:
   struct Body;
-  torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position, const DecoderInputs& inputs) override;
+  torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
+                              const DecoderInputs& inputs) override;
 
   std::shared_ptr<Body> body_;
 };

@@ -30,7 +30,8 @@ class ZEROSHARD_API ModelConfig {
   const std::string& origin() const { return origin_; }
 
  private:
-  ModelConfig(std::string json, std::string origin) : json_(std::move(json)), origin_(std::move(origin)) {}
+  ModelConfig(std::string json, std::string origin)
+      : json_(std::move(json)), origin_(std::move(origin)) {}
 
   std::string json_;
   std::string origin_;
@@ -54,8 +55,8 @@ class ZEROSHARD_API Model : public torch::nn::Module {
   bool recomputes_ = false;
 };
 
-/// With a `config` or any of `init`, the model is built in a ZeroInit scope of its own. Otherwise it
-/// joins the caller's scope, and outside any it is an ordinary model.
+/// With a `config` or any of `init`, the model is built in a ZeroInit scope of its own. Otherwise
+/// it joins the caller's scope, and outside any it is an ordinary model.
 struct BuildOptions {
   std::optional<Config> config;
   InitOptions init;
@@ -74,7 +75,8 @@ struct PretrainedOptions {
 };
 
 /// Builds the architecture that `model_type` names, with Hugging Face's random initialization.
-ZEROSHARD_API std::shared_ptr<Model> from_config(const ModelConfig& config, const BuildOptions& options = {});
+ZEROSHARD_API std::shared_ptr<Model> from_config(const ModelConfig& config,
+                                                 const BuildOptions& options = {});
 
 /// Builds and loads from a Hugging Face folder, the local Hugging Face cache or a checkpoint.
 /// Collective if the model is sharded.

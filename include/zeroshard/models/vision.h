@@ -62,7 +62,8 @@ class ZEROSHARD_API VisionEncoderDecoder final : public Model {
   torch::Tensor forward(const torch::Tensor& images, const torch::Tensor& tokens);
   /// The decoder reads the start token and then `labels`, in which -100 is skipped.
   torch::Tensor loss(const torch::Tensor& images, const torch::Tensor& labels);
-  std::vector<std::vector<int64_t>> generate(const torch::Tensor& images, GenerateOptions options = {});
+  std::vector<std::vector<int64_t>> generate(const torch::Tensor& images,
+                                             GenerateOptions options = {});
 
   const std::shared_ptr<Vit>& encoder() const { return encoder_; }
   const std::shared_ptr<Gpt2>& decoder() const { return decoder_; }
