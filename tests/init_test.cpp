@@ -213,6 +213,8 @@ RANKS_TEST(Init, FrozenAndPlainParametersAreAdoptedByShard, 3) {
     return bag([](Bag& m) {
       m.add("frozen", torch::randn({200, 100}), false);
       m.add("joined", torch::cat({torch::ones({2, 3}) * rank(), torch::ones({3, 3})}));
+      static std::array<float, 4> blob{1, 2, 3, 4};
+      m.add("blob", torch::from_blob(blob.data(), {4}));
     });
   });
   shard(model);

@@ -100,6 +100,8 @@ RANKS_TEST(Traps, SmallTensorsAreEagerAndHaveTheSameRandomValues, 2) {
       const Tensor poked = torch::zeros({3});
       poked.accessor<float, 1>()[1] = 5;
       m.add("poked", poked);
+      m.add("scaled", torch::randn({5}) * 0.02);
+      m.add("computed", torch::arange(1.0, 9.0).log());
       for (const int64_t size : {100, 100000}) {
         torch::manual_seed(4);
         m.add(text("drawn", size), torch::randn({size}));

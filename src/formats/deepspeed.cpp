@@ -1,6 +1,7 @@
 #include "formats/deepspeed.h"
 
 #include <deque>
+#include <set>
 
 #include <ATen/ATen.h>
 
@@ -98,6 +99,7 @@ class Importer {
       const bool known = std::ranges::find(tensors_, alias, &StoredTensor::name) != tensors_.end();
       if (found != tensors_.end() && !known) found->aliases.emplace_back(alias);
     });
+    if (!by_parameter_) add_unlisted();
     return std::move(tensors_);
   }
 
@@ -146,6 +148,19 @@ class Importer {
       }
       add(name, shape_of(name, shape), chain);
     });
+  }
+
+  // Stage 1 does not list its frozen parameters, but its copy of the whole module has them.
+  void add_unlisted() {
+    std::set<std::string> known;
+    for (const StoredTensor& tensor : tensors_) {
+      known.insert(tensor.name);
+      known.insert(tensor.aliases.begin(), tensor.aliases.end());
+    }
+    const TorchFile& model = models_.front();
+    for (StoredTensor& tensor : model.tensors(model.member(model.root(), "module"))) {
+      if (!known.contains(tensor.name)) tensors_.push_back(std::move(tensor));
+    }
   }
 
   std::vector<StoredTensor> flat_groups(const TorchFile& file) const {

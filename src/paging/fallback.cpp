@@ -137,7 +137,10 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     if (home == nullptr || !defer_factory(call, *home)) call.run();
     return;
   }
-  if (call.paged.empty() || kind == Kind::kIgnoresData) return call.run();
+  if (call.paged.empty() || kind == Kind::kIgnoresData) {
+    call.run();
+    return watch_result(call);
+  }
   if (kind == Kind::kDecomposes) return call.decompose();
   if (kind == Kind::kSetData) {
     before_set_data(call.arguments()[0].toTensor(), call.arguments()[1].toTensor());
@@ -156,7 +159,9 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     }
     if (paged.page->sharded() && call.writes(paged.argument)) check_write(call, paged);
   }
-  if (!record_write(call) && !derive(call)) run_with_data(call);
+  if (record_write(call) || derive(call)) return;
+  run_with_data(call);
+  watch_result(call);
 }
 
 // Never unregistered, so that paged tensors work until the process has exited.

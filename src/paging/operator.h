@@ -57,6 +57,8 @@ class Call {
   void run() const;
   /// Runs the operator, and intercepts those that it calls.
   void decompose() const;
+  /// After `run`, for an operator with one result.
+  c10::IValue& result() const { return stack_.back(); }
   /// Returns `result` without running the operator.
   void finish(c10::IValue result) const;
 

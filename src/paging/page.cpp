@@ -84,6 +84,10 @@ void Page::make_ordinary() {
   const PlainTensors plain;
   const at::Tensor values = at::empty({numel()}, at::TensorOptions(dtype()).device(device()));
   recipe.evaluate(values, 0);
+  make_ordinary(values);
+}
+
+void Page::make_ordinary(const at::Tensor& values) {
   // The storage takes over the allocation, so that `record_stream` works as ever.
   own(values.storage().set_data_ptr(at::DataPtr(nullptr, device())));
 }

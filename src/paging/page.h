@@ -53,6 +53,8 @@ class Page final : public c10::StorageImpl {
 
   /// Replays a deferred page's recipe locally.
   void make_ordinary();
+  /// Takes the memory away from `values` instead.
+  void make_ordinary(const at::Tensor& values);
   /// Ends a page's residency. It keeps `whole` as ordinary data, or else goes back to its shard.
   void end_residency(bool keep_whole);
   /// Turns a deferred or ordinary page into a parameter in its home, and allocates nothing.

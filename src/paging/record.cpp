@@ -254,6 +254,28 @@ bool record_write(const Call& call) {
   return true;
 }
 
+void watch_result(const Call& call) {
+  const Home* home = Scope::current();
+  if (home == nullptr || call.op.schema().returns().size() != 1 || !call.result().isTensor())
+    return;
+  const at::Tensor& result = call.result().toTensor();
+  const bool fresh = result.defined() && result.use_count() == 1 &&
+                     result.layout() == at::kStrided && !result.is_nested() &&
+                     (result.is_cpu() || result.is_cuda()) && result.has_storage() &&
+                     result.storage().use_count() == 1 && Page::of(result) == nullptr;
+  if (!fresh || result.requires_grad() || !is_recordable(result.scalar_type()) ||
+      !result.is_contiguous() || result.numel() == 0 ||
+      result.nbytes() != result.storage().nbytes()) {
+    return;
+  }
+  const auto page =
+      c10::make_intrusive<Page>(Page::Kind::kDeferred, Recipe(result.scalar_type(), result.numel()),
+                                result.sizes().vec(), result.device(), *home);
+  page->make_ordinary(result);
+  call.result() = page->make_tensor();
+  Scope::watch(call.result().toTensor());
+}
+
 bool derive(const Call& call) {
   const bool converts = call.traits.kind == Kind::kConvert;
   if ((!converts && call.traits.kind != Kind::kPointwise) || call.traits.written != 0) return false;

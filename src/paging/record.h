@@ -18,4 +18,8 @@ bool record_write(const Call& call);
 /// Makes a deferred tensor whose recipe reads those of the arguments.
 bool derive(const Call& call);
 
+/// After a call has run in a scope: moves a new floating-point result onto an ordinary page, so
+/// that it is sharded should it become a parameter.
+void watch_result(const Call& call);
+
 }  // namespace zeroshard

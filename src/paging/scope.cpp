@@ -53,6 +53,7 @@ void sweep_last(std::vector<c10::weak_intrusive_ptr<Page>>& watched, size_t coun
 struct Stack {
   std::vector<const std::optional<Home>*> homes;
   std::vector<c10::weak_intrusive_ptr<Page>> watched;
+  int64_t made = 0;
 };
 
 Stack& stack() {
@@ -102,7 +103,8 @@ void Scope::watch(const at::Tensor& tensor) {
   Page& page = *Page::of(tensor);
   page.first_tensor = tensor.getIntrusivePtr();
   if (enclosing() == nullptr) return;
-  sweep_last(stack().watched, kRecentlyMade);
+  // Now and then all of them, or a program that trains in an open scope would pile up dead ones.
+  sweep_last(stack().watched, ++stack().made % 4096 == 0 ? SIZE_MAX : kRecentlyMade);
   stack().watched.emplace_back(page.share());
 }
 

@@ -31,7 +31,7 @@ def runs(run, tmp_path_factory):
         config = {
             "train_batch_size": 20,
             "train_micro_batch_size_per_gpu": 5,
-            "gradient_clipping": 3.0,
+            "gradient_clipping": 2.0,
             "optimizer": {"type": "Adam", "params": adam},
             "scheduler": {"type": schedule, "params": {"warmup_num_steps": 6, **params}},
             "zero_optimization": {
@@ -63,7 +63,7 @@ def test_losses_rates_and_clipping_match(runs, stage):
         json.loads((runs[stage] / "record.json").read_text()), dtype=torch.float64
     )
     assert ours.shape == (20, 3)
-    assert ours[:, 2].min() < 3 < ours[:, 2].max(), "some steps should clip and some should not"
+    assert ours[:, 2].min() < 2 < ours[:, 2].max(), "some steps should clip and some should not"
     print("largest relative difference", ((ours - theirs).abs() / theirs.clamp(1e-12)).amax(0))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
 

@@ -71,7 +71,12 @@ def _clang_tidy(tools: Path) -> None:
         unit.parent.mkdir(parents=True, exist_ok=True)
         unit.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in paths))
         vector = [f"-m{isa}" for isa in ("avx2", "avx512f") if isa[:6] in name]
-        command = [tools / "clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit]
+        command: list[str | Path] = [
+            tools / "clang-tidy",
+            "--quiet",
+            f"--config-file={ROOT / '.clang-tidy'}",
+            unit,
+        ]
         done = subprocess.run(
             [*command, "--", *arguments, *vector], capture_output=True, text=True, check=False
         )
