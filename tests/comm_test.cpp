@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <ranges>
 #include <thread>
 
 #include "comm/job.h"

@@ -62,6 +62,8 @@ void Engine::State::prepare_to_write(std::string_view use) {
          " while a zs::GatheredParameters guard holds it. End the guard first.");
   }
   prefetcher->drop();
+  // The device may still be reading the shards in host memory.
+  if (settings.offload_parameters == true) Fence(topology.device()).block_host();
 }
 
 void Engine::State::assign(Slot& slot, const at::Tensor& values) {

@@ -12,7 +12,8 @@ import rattler
 async def create(prefix: Path, cache: Path, specs: list[str]) -> None:
     records = await rattler.solve(
         ["conda-forge"],
-        specs,
+        # rattler wants name=version=build written with spaces.
+        [spec.replace("=", " ") if spec.count("=") == 2 else spec for spec in specs],
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
