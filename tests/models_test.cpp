@@ -37,7 +37,7 @@ Tensor tokens(int64_t length, int64_t seed) {
 template <typename Make>
 auto saved(const Make& make, const std::string& name) {
   torch::manual_seed(7);
-  const auto model = make();
+  auto model = make();
   Mesh().any(true);
   if (rank() == 0) save_pretrained(*model, scratch() / name);
   Mesh().any(true);

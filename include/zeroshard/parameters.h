@@ -57,8 +57,8 @@ class ZEROSHARD_API GatheredParameters {
   explicit GatheredParameters(ModuleRef module, std::optional<int> source_rank = std::nullopt);
   explicit GatheredParameters(const std::vector<at::Tensor>& tensors,
                               std::optional<int> source_rank = std::nullopt);
-  explicit GatheredParameters(std::initializer_list<at::Tensor> tensors,
-                              std::optional<int> source_rank = std::nullopt)
+  GatheredParameters(std::initializer_list<at::Tensor> tensors,
+                     std::optional<int> source_rank = std::nullopt)
       : GatheredParameters(std::vector(tensors), source_rank) {}
   explicit GatheredParameters(const at::Tensor& tensor,
                               std::optional<int> source_rank = std::nullopt)

@@ -44,6 +44,7 @@ class WeightLoad {
   void prepare(const fs::path& path, const LoadWeightsOptions& options) {
     source = WeightSource::open(path, options.tag);
     std::vector<Wanted> wanted;
+    wanted.reserve(parameters_.size() + buffers_.size());
     for (const Parameter& parameter : parameters_)
       wanted.push_back({parameter.names, parameter.leaves.front().sizes().vec()});
     for (const auto& [name, buffer] : buffers_) wanted.push_back({{name}, buffer.sizes().vec()});

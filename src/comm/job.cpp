@@ -18,7 +18,7 @@ namespace {
 std::optional<std::string> choice(const char* name, const std::vector<std::string>& allowed) {
   const auto value = variable(name);
   if (!value) return std::nullopt;
-  const std::string lower = boost::to_lower_copy(*value);
+  std::string lower = boost::to_lower_copy(*value);
   if (std::ranges::find(allowed, lower) != allowed.end()) return lower;
   fail(name, " is '", *value, "'. Unset it, or set it to one of: ", listing(allowed), ".");
 }

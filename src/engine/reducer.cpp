@@ -87,15 +87,16 @@ void Reducer::release(Slot& slot) {
 }
 
 void Reducer::count_down(Progress& progress) {
-  if (progress.missing > 0 && --progress.missing == 0) --buckets_[progress.bucket].waiting;
+  if (progress.missing == 1) --buckets_[progress.bucket].waiting;
+  progress.missing = std::max(0, progress.missing - 1);
   send_ready();
 }
 
 void Reducer::arrive(Slot& slot, at::Tensor gradient) {
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
-  slot.local_sum = slot.local_sum.defined() ? slot.local_sum.to(slot.exact_dtype).add_(gradient)
-                                            : std::move(gradient);
+  slot.local_sum =
+      slot.local_sum.defined() ? slot.local_sum.to(slot.exact_dtype).add_(gradient) : gradient;
   gradient.reset();
   slot.used = true;
   Progress& progress = progress_[&slot];

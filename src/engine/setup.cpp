@@ -148,6 +148,7 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
 void Engine::State::assign_groups(const std::vector<Parameter>& parameters,
                                   const EngineOptions& options) {
   std::vector<std::vector<at::Tensor>> lists;
+  lists.reserve(options.groups.size());
   for (const ParameterGroup& group : options.groups) lists.push_back(group.parameters);
   const auto found = membership(parameters, lists, "groups");
   size_t used = lists.size();

@@ -85,7 +85,7 @@ double Engine::State::survey_gradients() {
   };
   for (size_t i = 0; i < slots.size(); ++i) {
     if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
-    if (slots[i].has_gradient && slots[i].page->range().size() > 0) {
+    if (slots[i].has_gradient && !slots[i].page->range().empty()) {
       gradients.push_back(slots[i].gradient.narrow(0, 0, slots[i].page->range().size()));
     }
   }

@@ -125,7 +125,8 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
   }
   if (!config.empty()) {
     json::object parsed = parse_relaxed_json(config, "the model's config");
-    if (writer.float_dtype) set_dtype(parsed, c10::getDtypeNames(*writer.float_dtype).first.data());
+    if (writer.float_dtype)
+      set_dtype(parsed, std::string(c10::getDtypeNames(*writer.float_dtype).first));
     replace_file(staging / "config.json", pretty_json(parsed));
   }
 

@@ -52,7 +52,7 @@ class Pickle::Machine {
   template <typename Integer>
   Integer read() {
     Integer value{};
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::string_view line() {
@@ -101,7 +101,8 @@ class Pickle::Machine {
     if (target->kind == Kind::kList || target->kind == Kind::kDict) {
       target->items.insert(target->items.end(), items.begin(), items.end());
     }
-    if ((items_ += items.size()) > 4 * kMostNodes) refuse_size();
+    items_ += items.size();
+    if (items_ > 4 * kMostNodes) refuse_size();
   }
 
   void push_long(uint64_t length) {

@@ -19,7 +19,7 @@ template <typename Lanes>
 void fill_tiles(const RandomFill fill, int64_t first_tile, int64_t tiles, float* out) {
   using Generator = Philox<Lanes>;
   using Bits = typename Lanes::Bits;
-  constexpr int kWidth = sizeof(Bits) / sizeof(uint32_t);
+  constexpr int kWidth = sizeof(Bits) / sizeof(float);
   // Two short loops over a batch overlap better in the processor than one long chain does.
   constexpr int64_t kBatchTiles = 8;
   constexpr uint32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

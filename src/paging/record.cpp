@@ -108,12 +108,11 @@ struct Operands {
   }
 
   std::optional<std::vector<Operand>> of(const Call& call) {
+    if (std::ranges::any_of(call.arguments(), &c10::IValue::isList)) return std::nullopt;
     std::vector<Operand> operands;
     for (const c10::IValue& value : call.arguments()) {
       if (operands.empty() && call.traits.written != 0) {
         operands.emplace_back(Output{});
-      } else if (value.isList()) {
-        return std::nullopt;
       } else if (!value.isTensor() || !value.toTensor().defined()) {
         operands.emplace_back(value);
       } else if (const at::Tensor& tensor = value.toTensor(); is_plain_scalar(tensor)) {

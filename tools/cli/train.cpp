@@ -128,7 +128,8 @@ class Trainer {
                      entry["loss"].as_double() % entry["tokens_per_second"].as_double()));
         const bool due =
             done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
-        if (due && (validation_loss = validate())) entry["val_loss"] = *validation_loss;
+        validation_loss = due ? validate() : std::nullopt;
+        if (validation_loss) entry["val_loss"] = *validation_loss;
         metrics.write(std::move(entry));
         stops = stops || done == flags_.steps;
         if (due || stops) save();

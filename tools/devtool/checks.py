@@ -90,7 +90,7 @@ def _clang_tidy(tools: Path) -> None:
 
 def lint(options: argparse.Namespace, _: list[str]) -> None:
     """Run clang-format, ruff, mypy, shellcheck and clang-tidy."""
-    specs = ["clang-tools=22", "ruff", "mypy", "shellcheck", "python=3.13"]
+    specs = ["clang-tools=22", "clang=22", "ruff", "mypy", "shellcheck", "python=3.13"]
     tools = conda_environment("lint", specs) / "bin"
     native = _files(".h", ".cpp", ".cu")
     python = [ROOT / "tools/dev", *_files(".py")]
