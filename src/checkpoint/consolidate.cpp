@@ -3,6 +3,7 @@
 
 #include "base/dispatch.h"
 #include "base/fail.h"
+#include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/source.h"
 #include "formats/hugging_face.h"
@@ -115,7 +116,7 @@ void save_weights(ModuleRef module, const fs::path& output, const std::string& m
     if (group.rank() != 0) return;
     const auto clean_up = c10::make_scope_exit([&] {
       std::error_code ignored;
-      fs::remove_all(scratch, ignored);
+      remove_tree(scratch, ignored);
     });
     consolidate(saved, output, options);
   });

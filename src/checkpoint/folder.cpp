@@ -5,6 +5,7 @@
 #include <zeroshard/checkpoint.h>
 
 #include "base/fail.h"
+#include "base/remove_tree.h"
 #include "checkpoint/manifest.h"
 #include "formats/deepspeed.h"
 
@@ -48,9 +49,9 @@ std::multimap<int64_t, fs::path> by_sequence(const fs::path& folder) {
 // Renamed first, so that a half-deleted checkpoint never has a tag.
 void discard(const fs::path& checkpoint) {
   const fs::path doomed = checkpoint.parent_path() / text(kUnfinished, "deletion");
-  fs::remove_all(doomed);
+  remove_tree(doomed);
   fs::rename(checkpoint, doomed);
-  fs::remove_all(doomed);
+  remove_tree(doomed);
 }
 
 }  // namespace
@@ -118,7 +119,7 @@ void tidy_folder(const fs::path& folder, const std::string& job) {
   for (const auto& entry : entries_of(folder)) {
     const std::string name = entry.path().filename();
     if (name.starts_with(kUnfinished) && !name.starts_with(text(kUnfinished, job))) {
-      fs::remove_all(entry);
+      remove_tree(entry);
     } else if (name.starts_with(kReplaced)) {
       const fs::path original = folder / name.substr(kReplaced.size());
       fs::exists(original) ? discard(entry) : fs::rename(entry, original);

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/dispatch.h"
+#include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/snapshot.h"
 #include "checkpoint/training_state.h"
@@ -82,7 +83,7 @@ class Save {
       });
     } catch (...) {
       std::error_code ignored;
-      if (commits) fs::remove_all(staging, ignored);
+      if (commits) remove_tree(staging, ignored);
       throw;
     }
   }

@@ -10,6 +10,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
+#include "base/remove_tree.h"
 #include "formats/safetensors.h"
 #include "formats/torch_file.h"
 
@@ -103,11 +104,11 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
   }
   // Written aside first, so that a failure leaves an earlier model in the folder as it was.
   const fs::path staging = folder / ".partial";
-  fs::remove_all(staging);
+  remove_tree(staging);
   fs::create_directories(staging);
   const auto clean_up = c10::make_scope_exit([&] {
     std::error_code ignored;
-    fs::remove_all(staging, ignored);
+    remove_tree(staging, ignored);
   });
   json::object map;
   for (size_t i = 0; i < files.size(); ++i) {

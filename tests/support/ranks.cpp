@@ -14,6 +14,7 @@
 
 #include "base/fail.h"
 #include "base/file.h"
+#include "base/remove_tree.h"
 #include "comm/store.h"
 
 namespace zeroshard::test {
@@ -94,7 +95,7 @@ fs::path& scratch_path() {
 
 class ScratchCleaner : public testing::EmptyTestEventListener {
   void OnTestEnd(const testing::TestInfo& /*test*/) override {
-    if (!scratch_path().empty()) fs::remove_all(std::exchange(scratch_path(), {}));
+    if (!scratch_path().empty()) remove_tree(std::exchange(scratch_path(), {}));
   }
 };
 

@@ -111,6 +111,9 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
   const auto accumulation = static_cast<int>(engine.accumulation_steps());
   const int ranks = engine.mesh().data_size();
   for (int step = 0; step < options.steps; ++step) {
+    // With no masters, one rounding that falls the other way moves a weight by a whole 16-bit step.
+    // The twin keeps its own updates, but takes its gradients at the engine's weights.
+    if (!options.masters) assign(twin_model, engine.state_dict());
     StepResult result;
     for (int micro = 0; micro < accumulation; ++micro) {
       engine.backward(loss(model, {step, micro, engine.mesh().data_rank()}));
