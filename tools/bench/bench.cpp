@@ -2,7 +2,10 @@
 // Arguments: `init MODEL`, `load FOLDER`, `step MODEL BATCH LENGTH` or `consolidate CHECKPOINT
 // OUT`.
 
+#include <sys/mman.h>
+
 #include <chrono>
+#include <cstring>
 #include <fstream>
 #include <iostream>
 
@@ -29,6 +32,19 @@ double peak_mib(bool on_host) {
   double kib = 0;
   status >> kib;
   return kib / 1024;
+}
+
+/// See `warm_memory` in warm.py, which the peers call at the same point.
+void warm_memory() {
+  const char* mib = std::getenv("ZEROSHARD_BENCH_WARM_MIB");
+  const size_t bytes = mib != nullptr ? std::stoull(mib) << 20 : 0;
+  void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) return;
+  ::madvise(memory, bytes, MADV_HUGEPAGE);
+  std::memset(memory, 1, bytes);
+  zs::Mesh().any(true);
+  ::munmap(memory, bytes);
+  std::ofstream("/proc/self/clear_refs") << "5";
 }
 
 double seconds_of(const std::function<void()>& work) {
@@ -73,6 +89,7 @@ int main(int argc, char** argv) try {
                 R"({"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}})");
   zs::shard(models::from_config(models::ModelConfig::preset("llama-tiny"), {.config = config}));
   const bool on_host = zs::device().is_cpu() || work == "consolidate";
+  warm_memory();
   const double baseline = peak_mib(on_host);
 
   std::shared_ptr<models::Model> model;

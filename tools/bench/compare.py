@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from warm import warm_memory
 
 Sample = tuple[float, float]  # The slowest rank's seconds and the largest rank's MiB.
 
@@ -43,10 +44,12 @@ class Bench:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         self.cuda = torch.cuda.is_available() and os.environ.get("ZEROSHARD_DEVICE") != "cpu"
+        self.warm_mib = 0 if options.cold or self.cuda else 3500
 
     def zeroshard(self, *words: object, env: dict[str, str] | None = None) -> str:
         command = [str(word) for word in (self.options.programs / "zeroshard", *words)]
         variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
+        variables["ZEROSHARD_BENCH_WARM_MIB"] = str(self.warm_mib)
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
@@ -123,6 +126,7 @@ class Bench:
 
         def copy() -> Sample:
             out.unlink(missing_ok=True)
+            warm_memory(self.warm_mib)
             start = time.perf_counter()
             subprocess.run(["cp", "--reflink=never", folder / "model.safetensors", out], check=True)
             return time.perf_counter() - start, 0
@@ -137,6 +141,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=min(2, torch.cuda.device_count() or 2))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=works, default=works)
+    parser.add_argument("--cold", action="store_true", help="do not touch memory before a run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options, Path(scratch))

@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 from peer_models import build, initialize
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from warm import warm_memory
 
 CUDA = torch.cuda.is_available() and os.environ.get("ZEROSHARD_DEVICE") != "cpu"
 DEVICE = "cuda" if CUDA else "cpu"
@@ -86,6 +87,7 @@ def main() -> None:
     mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
     warm_up = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 8}
     initialize(sharded({**warm_up, "vocab_size": 8}, mesh))
+    warm_memory(int(os.environ.get("ZEROSHARD_BENCH_WARM_MIB", "0")), dist.barrier)
     baseline = peak_mib()
     if work == "load":
         seconds = seconds_of(lambda: load(Path(source), mesh))
