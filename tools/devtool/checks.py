@@ -37,6 +37,17 @@ def _files(*suffixes: str) -> list[Path]:
     return sorted(path for path in found if path.suffix in suffixes)
 
 
+def _clang_flags(made: build.Build) -> list[str]:
+    """Gives Clang the standard library of the build's GCC."""
+    compiler = made.env["CXX"]
+    return [
+        "-std=c++20",
+        f"--sysroot={output(compiler, '-print-sysroot')}",
+        f"--gcc-install-dir={Path(output(compiler, '-print-libgcc-file-name')).parent}",
+        f"--target={output(compiler, '-dumpmachine')}",
+    ]
+
+
 def _clang_tidy(tools: Path) -> None:
     """Checks each folder as one unit, since parsing LibTorch's headers is most of the cost."""
     made = build.cpu_build()
@@ -48,13 +59,8 @@ def _clang_tidy(tools: Path) -> None:
     system = {
         word for entry in commands for word in re.findall(r"-isystem (\S+)", entry["command"])
     }
-    compiler = made.env["CXX"]
-    gcc = Path(output(compiler, "-print-libgcc-file-name")).parent
     arguments = [
-        "-std=c++20",
-        f"--sysroot={output(compiler, '-print-sysroot')}",
-        f"--gcc-install-dir={gcc}",
-        f"--target={output(compiler, '-dumpmachine')}",
+        *_clang_flags(made),
         '-DZEROSHARD_VERSION=""',
         *sorted(flags),
         *(f"-isystem{folder}" for folder in sorted(system)),
@@ -150,8 +156,8 @@ def fuzz(options: argparse.Namespace, _: list[str]) -> None:
     announce("Building the fuzzer")
     run(
         clang / "bin/clang++",
-        "-std=c++20",
-        "-O1",
+        *_clang_flags(made),
+        "-O0",
         "-g1",
         "-w",
         "-DXXH_INLINE_ALL",
