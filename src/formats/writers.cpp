@@ -28,8 +28,8 @@ void write_whole(const fs::path& path, const Write& write) {
 }
 
 void stream(const TensorWriter& writer, const StoredTensor& tensor, File& file, int64_t offset) {
-  // Small enough to stay in cache between the read, the checksum and the write.
-  constexpr int64_t kPieceElements = int64_t{1} << 18;
+  // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
+  constexpr int64_t kPieceElements = int64_t{1} << 20;
   const at::Tensor scratch =
       at::empty({std::min(tensor.numel(), kPieceElements)}, writer.dtype_of(tensor));
   for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
