@@ -10,7 +10,7 @@ struct Sizes {
   explicit Sizes(const Fields& in)
       : layers(in.size("n_layer", 12, Fields::kMostLayers)),
         width(in.size("n_embd", 768)),
-        head(in.divide(width, "n_embd", in.size("n_head", 12), "n_head")),
+        head(in.divide(width, "n_embd", head_count(in, "n_head", 12), "n_head")),
         inner(in.size("n_inner", 4 * width)),
         deviation(in.number("initializer_range", 0.02)),
         epsilon(in.number("layer_norm_epsilon", 1e-5)),
@@ -30,47 +30,42 @@ struct Sizes {
   Activation activate;
 };
 
-/// A linear layer whose weight is [in, out].
-struct Conv1D : torch::nn::Module {
-  Conv1D(int64_t in, int64_t out, double deviation)
-      : weight(register_parameter("weight", torch::empty({in, out}))),
-        bias(register_parameter("bias", torch::empty({out}))) {
-    torch::nn::init::normal_(weight, 0, deviation);
-    torch::nn::init::zeros_(bias);
-  }
-  Tensor forward(const Tensor& x) const { return torch::linear(x, weight.t(), bias); }
-
-  Tensor weight, bias;
-};
-
-std::shared_ptr<Conv1D> add_conv(torch::nn::Module& parent, const char* name, int64_t in,
-                                 int64_t out, double deviation) {
-  return parent.register_module(name, std::make_shared<Conv1D>(in, out, deviation));
+/// Adds a linear layer whose weight is [in, out].
+template <typename Layer>
+Layer add_conv(torch::nn::Module& parent, const char* name, int64_t in, int64_t out,
+               double deviation, int64_t fused = 1) {
+  torch::nn::Module unsplit;
+  torch::nn::init::normal_(unsplit.register_parameter("weight", torch::empty({in, out})), 0, deviation);
+  torch::nn::init::zeros_(unsplit.register_parameter("bias", torch::empty({out})));
+  return parent.register_module(name, Layer(unsplit, ParallelLinearOptions{fused, /*transposed=*/true}));
 }
 
 struct Gpt2Attention : torch::nn::Module {
   Gpt2Attention(const Sizes& sizes, int64_t layer, bool cross)
       : head(sizes.head),
         dropout(sizes.attention_dropout),
-        scale(sizes.scale / static_cast<double>(sizes.scale_by_layer ? layer + 1 : 1)),
-        fused(
-            add_conv(*this, "c_attn", sizes.width, (cross ? 2 : 3) * sizes.width, sizes.deviation)),
-        query(cross ? add_conv(*this, "q_attn", sizes.width, sizes.width, sizes.deviation)
-                    : nullptr),
-        output(add_conv(*this, "c_proj", sizes.width, sizes.width, sizes.residual_deviation())) {}
+        scale(sizes.scale / static_cast<double>(sizes.scale_by_layer ? layer + 1 : 1)) {
+    const int64_t width = sizes.width;
+    const int64_t parts = cross ? 2 : 3;
+    fused = add_conv<ColumnParallelLinear>(*this, "c_attn", width, parts * width, sizes.deviation, parts);
+    if (cross) query = add_conv<ColumnParallelLinear>(*this, "q_attn", width, width, sizes.deviation);
+    output = add_conv<RowParallelLinear>(*this, "c_proj", width, width, sizes.residual_deviation());
+  }
 
   /// For self-attention `source` is `x`.
   Tensor forward(const Tensor& x, const Tensor& source, KvCache::Layer* cache) {
     std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
     if (query) parts.insert(parts.begin(), query->forward(x));
-    const Attention attend{!query, is_training() ? dropout : 0, scale, cache};
+    const Attention attend{!query, is_training() ? dropout : 0, scale, cache, &mesh};
     return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head),
                                   split_heads(parts[2], head)));
   }
 
   int64_t head;
   double dropout, scale;
-  std::shared_ptr<Conv1D> fused, query, output;
+  Mesh mesh = ZeroInit::current_mesh();
+  ColumnParallelLinear fused{nullptr}, query{nullptr};
+  RowParallelLinear output{nullptr};
 };
 
 struct Block : torch::nn::Module {
@@ -85,8 +80,8 @@ struct Block : torch::nn::Module {
       cross_norm = register_module("ln_cross_attn", layer_norm(sizes.width, sizes.epsilon));
     }
     torch::nn::Module& mlp = add_level(*this, "mlp");
-    up = add_conv(mlp, "c_fc", sizes.width, sizes.inner, sizes.deviation);
-    down = add_conv(mlp, "c_proj", sizes.inner, sizes.width, sizes.residual_deviation());
+    up = add_conv<ColumnParallelLinear>(mlp, "c_fc", sizes.width, sizes.inner, sizes.deviation);
+    down = add_conv<RowParallelLinear>(mlp, "c_proj", sizes.inner, sizes.width, sizes.residual_deviation());
   }
 
   /// `inputs` are the hidden states, and the encoder's if there are any.
@@ -106,14 +101,16 @@ struct Block : torch::nn::Module {
   Activation activate;
   torch::nn::LayerNorm attention_norm{nullptr}, cross_norm{nullptr}, mlp_norm{nullptr};
   std::shared_ptr<Gpt2Attention> attention, cross;
-  std::shared_ptr<Conv1D> up, down;
+  ColumnParallelLinear up{nullptr};
+  RowParallelLinear down{nullptr};
 };
 
 }  // namespace
 
 struct Gpt2::Body : torch::nn::Module {
   double dropout = 0;
-  torch::nn::Embedding tokens{nullptr}, positions{nullptr};
+  VocabParallelEmbedding tokens{nullptr};
+  torch::nn::Embedding positions{nullptr};
   std::vector<std::shared_ptr<Block>> blocks;
   torch::nn::LayerNorm norm{nullptr};
 };
@@ -126,15 +123,16 @@ Gpt2::Gpt2(const ModelConfig& config)
   const int64_t positions = in.size("n_positions", 1024);
   Body& body = *body_;
   body.dropout = in.number("embd_pdrop", 0.1, 1);
+  const bool tied = in.flag("tie_word_embeddings", true);
   body.tokens = body.register_module(
-      "wte", embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation));
+      "wte", token_embedding(embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation), tied));
   body.positions = body.register_module("wpe", embedding(positions, sizes.width, sizes.deviation));
   torch::nn::Module& list = add_level(body, "h");
   for (int64_t layer = 0; layer < sizes.layers; ++layer) {
     body.blocks.push_back(list.register_module(text(layer), std::make_shared<Block>(sizes, layer)));
   }
   body.norm = body.register_module("ln_f", layer_norm(sizes.width, sizes.epsilon));
-  finish_building(body.tokens->weight, in.flag("tie_word_embeddings", true), sizes.deviation,
+  finish_building(body.tokens->weight, tied, sizes.deviation,
                   positions);
 }
 

@@ -25,9 +25,18 @@ Tensor choose_tokens(const Tensor& logits, const GenerateOptions& options,
 void LanguageModel::finish_building(const Tensor& embedding, bool tied, double deviation,
                                     int64_t max_positions) {
   max_positions_ = max_positions;
+  const auto sharded = info(embedding);
+  vocabulary_ = sharded ? sharded->unsplit_shape[0] : embedding.size(0);
   head_ = add_level(*this, "lm_head")
-              .register_parameter("weight", tied ? embedding : torch::empty(embedding.sizes()));
+              .register_parameter("weight", tied ? embedding : torch::empty({vocabulary_, embedding.size(1)}));
   if (!tied) torch::nn::init::normal_(head_, 0, deviation);
+  if (vocabulary_ == embedding.size(0)) return;
+  head_mesh_ = ZeroInit::current_mesh();
+  split_parameter(head_, 0);
+}
+
+Tensor LanguageModel::logits(const Tensor& hidden) const {
+  return join_slices(torch::linear(copy_to_slices(hidden, head_mesh_), head_), vocabulary_, head_mesh_);
 }
 
 Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) {
@@ -43,15 +52,12 @@ Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) 
 }
 
 Tensor LanguageModel::forward(const Tensor& tokens, const DecoderInputs& inputs) {
-  return torch::linear(decode(tokens, inputs), head_);
+  return logits(decode(tokens, inputs));
 }
 
 Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
                            const DecoderInputs& inputs) {
-  const Tensor logits = forward(tokens, inputs).flatten(0, 1);
-  return torch::cross_entropy_loss(
-      logits.to(torch::promote_types(logits.scalar_type(), torch::kFloat)),
-      targets.to(logits.device()).flatten());
+  return linear_cross_entropy(decode(tokens, inputs), head_, targets);
 }
 
 std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
@@ -84,7 +90,7 @@ std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
     }
     const Tensor hidden = decode(context.slice(1, cache.length), {options.encoder_states, &cache});
     const Tensor next =
-        choose_tokens(torch::linear(hidden.select(1, -1), head_), options, generator);
+        choose_tokens(logits(hidden.select(1, -1)), options, generator);
     context = torch::cat({context, next.unsqueeze(1)}, 1);
     for (int64_t row = 0; row < next.size(0); ++row) {
       if (!finished(outputs[row])) outputs[row].push_back(next[row].item<int64_t>());

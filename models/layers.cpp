@@ -1,5 +1,7 @@
 #include "layers.h"
 
+#include "base/fail.h"
+
 namespace zeroshard::models {
 
 Activation activation(const Fields& fields, std::string_view key, std::string_view fallback) {
@@ -29,6 +31,23 @@ torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
   return table;
 }
 
+VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied) {
+  // Autograd then adds a few rows to the head's gradient, where it would zero and add a whole
+  // table. The sum is dense. In 16 bits or on a GPU, the dense kernel rounds better.
+  table->options.sparse(tied && info(table->weight) && table->weight.is_cpu() &&
+                        table->weight.scalar_type() == torch::kFloat);
+  return VocabParallelEmbedding(table);
+}
+
+int64_t head_count(const Fields& fields, std::string_view key, int64_t fallback) {
+  const int64_t heads = fields.size(key, fallback);
+  if (const int ranks = ZeroInit::current_mesh().tensor_size(); heads % ranks != 0) {
+    fields.refuse(key, text("Each tensor-parallel rank takes whole heads, and ", ranks,
+                            " does not divide ", heads, ". Choose a degree (--tp) that does."));
+  }
+  return heads;
+}
+
 torch::nn::LayerNorm layer_norm(int64_t width, double epsilon) {
   return torch::nn::LayerNorm(torch::nn::LayerNormOptions({width}).eps(epsilon));
 }
@@ -54,6 +73,8 @@ Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) co
     mask = torch::ones({query.size(2), keys.size(2)}, query.options().dtype(torch::kBool))
                .tril(earlier);
   }
+  std::optional<SliceRandomness> own_masks;
+  if (mesh != nullptr && dropout > 0) own_masks.emplace(*mesh);
   return torch::scaled_dot_product_attention(query, keys, values, mask, dropout,
                                              causal && earlier == 0, scale,
                                              /*enable_gqa=*/keys.size(1) != query.size(1))

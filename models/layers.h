@@ -3,6 +3,7 @@
 #include <torch/nn.h>
 
 #include <zeroshard/models/language.h>
+#include <zeroshard/tensor_parallel.h>
 
 #include "fields.h"
 
@@ -17,7 +18,12 @@ Activation activation(const Fields& fields, std::string_view key, std::string_vi
 torch::nn::Linear linear(int64_t in, int64_t out, double deviation, bool bias = true);
 torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
                                std::optional<int64_t> padding = std::nullopt);
+/// The embedding of tokens, which is split under tensor parallelism.
+VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied);
 torch::nn::LayerNorm layer_norm(int64_t width, double epsilon);
+
+/// The number of heads under `key`, which the tensor-parallel degree must divide.
+int64_t head_count(const Fields& fields, std::string_view key, int64_t fallback);
 
 /// Adds a module that only gives its children's names one more level.
 torch::nn::Module& add_level(torch::nn::Module& parent, const std::string& name);
@@ -30,6 +36,7 @@ struct Attention {
   double dropout = 0;
   std::optional<double> scale;
   KvCache::Layer* cache = nullptr;  // Is extended by the new keys and values.
+  const Mesh* mesh = nullptr;       // The ranks among which the heads are split, if they are.
 
   /// Takes split heads, of which keys and values may have fewer, and returns merged ones.
   Tensor operator()(const Tensor& query, Tensor keys, Tensor values) const;

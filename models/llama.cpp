@@ -79,26 +79,28 @@ struct LlamaLayer : torch::nn::Module {
         activate(activation(in, "hidden_act", "silu")) {
     const int64_t width = in.size("hidden_size", 4096);
     const int64_t inner = in.size("intermediate_size", 11008);
-    const int64_t heads = in.size("num_attention_heads", 32);
-    const int64_t key_heads = in.size("num_key_value_heads", heads);
+    const int64_t heads = head_count(in, "num_attention_heads", 32);
+    const int64_t key_heads = head_count(in, "num_key_value_heads", heads);
     in.divide(heads, "num_attention_heads", key_heads, "num_key_value_heads");
     const double deviation = in.number("initializer_range", 0.02);
     const bool attention_bias = in.flag("attention_bias", false);
     const bool mlp_bias = in.flag("mlp_bias", false);
 
+    const auto columns = [&](int64_t features, bool bias) {
+      return ColumnParallelLinear(linear(width, features, deviation, bias));
+    };
+    const auto rows = [&](int64_t features, bool bias) {
+      return RowParallelLinear(linear(features, width, deviation, bias));
+    };
     torch::nn::Module& attention = add_level(*this, "self_attn");
-    query =
-        attention.register_module("q_proj", linear(width, heads * head, deviation, attention_bias));
-    key = attention.register_module("k_proj",
-                                    linear(width, key_heads * head, deviation, attention_bias));
-    value = attention.register_module("v_proj",
-                                      linear(width, key_heads * head, deviation, attention_bias));
-    output =
-        attention.register_module("o_proj", linear(heads * head, width, deviation, attention_bias));
+    query = attention.register_module("q_proj", columns(heads * head, attention_bias));
+    key = attention.register_module("k_proj", columns(key_heads * head, attention_bias));
+    value = attention.register_module("v_proj", columns(key_heads * head, attention_bias));
+    output = attention.register_module("o_proj", rows(heads * head, attention_bias));
     torch::nn::Module& mlp = add_level(*this, "mlp");
-    gate = mlp.register_module("gate_proj", linear(width, inner, deviation, mlp_bias));
-    up = mlp.register_module("up_proj", linear(width, inner, deviation, mlp_bias));
-    down = mlp.register_module("down_proj", linear(inner, width, deviation, mlp_bias));
+    gate = mlp.register_module("gate_proj", columns(inner, mlp_bias));
+    up = mlp.register_module("up_proj", columns(inner, mlp_bias));
+    down = mlp.register_module("down_proj", rows(inner, mlp_bias));
     attention_norm = add_norm(*this, "input_layernorm", in);
     mlp_norm = add_norm(*this, "post_attention_layernorm", in);
   }
@@ -109,12 +111,12 @@ struct LlamaLayer : torch::nn::Module {
     const auto rotate = [&](const Tensor& x) {
       return torch::addcmul(x * cosine, x.roll(head / 2, 3), signed_sine);
     };
-    Tensor normed = attention_norm->forward(input);
+    Tensor normed = copy_to_slices(attention_norm->forward(input), mesh);
     const Tensor queries = rotate(split_heads(query(normed), head));
     const Tensor keys = rotate(split_heads(key(normed), head));
-    const Attention attend{.causal = true, .dropout = is_training() ? dropout : 0, .cache = cache};
+    const Attention attend{.causal = true, .dropout = is_training() ? dropout : 0, .cache = cache, .mesh = &mesh};
     const Tensor x = input + output(attend(queries, keys, split_heads(value(normed), head)));
-    normed = mlp_norm->forward(x);
+    normed = copy_to_slices(mlp_norm->forward(x), mesh);
     const Tensor gates = activate(gate(normed));
     return x + down(gates * up(normed));
   }
@@ -122,15 +124,16 @@ struct LlamaLayer : torch::nn::Module {
   int64_t head;
   double dropout;
   Activation activate;
-  torch::nn::Linear query{nullptr}, key{nullptr}, value{nullptr}, output{nullptr};
-  torch::nn::Linear gate{nullptr}, up{nullptr}, down{nullptr};
+  Mesh mesh = ZeroInit::current_mesh();
+  ColumnParallelLinear query{nullptr}, key{nullptr}, value{nullptr}, gate{nullptr}, up{nullptr};
+  RowParallelLinear output{nullptr}, down{nullptr};
   std::shared_ptr<RmsNorm> attention_norm, mlp_norm;
 };
 
 }  // namespace
 
 struct Llama::Body : torch::nn::Module {
-  torch::nn::Embedding tokens{nullptr};
+  VocabParallelEmbedding tokens{nullptr};
   std::vector<std::shared_ptr<LlamaLayer>> layers;
   std::shared_ptr<RmsNorm> norm;
   Tensor frequencies;  // Not a buffer, so that it is never saved, loaded or cast.
@@ -149,14 +152,15 @@ Llama::Llama(const ModelConfig& config)
   }
   Body& body = *body_;
   body.frequencies = frequencies_of(Fields(in.section("rope_parameters")), head_size(in));
+  const bool tied = in.flag("tie_word_embeddings", false);
   body.tokens = body.register_module(
-      "embed_tokens", embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding));
+      "embed_tokens", token_embedding(embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding), tied));
   torch::nn::Module& list = add_level(body, "layers");
   for (int64_t layer = 0; layer < in.size("num_hidden_layers", 32, Fields::kMostLayers); ++layer) {
     body.layers.push_back(list.register_module(text(layer), std::make_shared<LlamaLayer>(in)));
   }
   body.norm = add_norm(body, "norm", in);
-  finish_building(body.tokens->weight, in.flag("tie_word_embeddings", false), deviation,
+  finish_building(body.tokens->weight, tied, deviation,
                   in.size("max_position_embeddings", 2048));
 }
 

@@ -1,5 +1,5 @@
 # Plumbing with no global state, which the models and tools link as well.
-add_library(zeroshard_base STATIC base/file.cpp base/json.cpp base/ranges.cpp)
+add_library(zeroshard_base STATIC base/file.cpp base/json.cpp base/ranges.cpp base/split.cpp)
 zeroshard_target(zeroshard_base)
 target_include_directories(zeroshard_base PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 target_include_directories(zeroshard_base SYSTEM PUBLIC "${ZEROSHARD_XXHASH_INCLUDE_DIR}")
@@ -13,7 +13,8 @@ target_link_libraries(zeroshard_store PUBLIC zeroshard_base torch)
 
 # An object library, so that the tests can reach what the shared library hides.
 file(GLOB sources CONFIGURE_DEPENDS
-     comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp engine/*.cpp checkpoint/*.cpp)
+     comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp parallel/*.cpp
+     engine/*.cpp checkpoint/*.cpp)
 list(FILTER sources EXCLUDE REGEX "comm/(nccl|no_nccl|environment|store)\\.cpp$")
 add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/update.cpp)
 zeroshard_target(zeroshard_objects)

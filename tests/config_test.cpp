@@ -64,8 +64,8 @@ TEST(Config, WrongKeysGetTheirFullPathAndAHint) {
   EXPECT_ERROR(Config::from_json(R"({"zero_optimization": {"offload_param": {"device": "nvme"}}})"),
                "offload_param.device", "cpu");
   EXPECT_THAT(
-      Config::from_json(R"({"amp": {"enabled": false}, "steps_per_print": 5})").ignored_keys(),
-      testing::ElementsAre("steps_per_print"));
+      Config::from_json(R"({"amp": {"enabled": false}, "dump_state": true})").ignored_keys(),
+      testing::ElementsAre("dump_state"));
 }
 
 TEST(Config, TheManualListsEveryKeyThatIsIgnoredOrRefused) {
@@ -118,7 +118,7 @@ RANKS_TEST(Config, TheUsualTransformersConfigsTrain, 2) {
     const Engine again(build(make_net), config, {.automatic = given});
     const std::string notices = testing::internal::GetCapturedStderr();
     EXPECT_EQ(std::ranges::count(notices, '\n'), rank() == 0 ? 1 : 0) << notices;
-    EXPECT_EQ(has_all(notices, {"steps_per_print"}), rank() == 0);
+    EXPECT_EQ(has_all(notices, {"contiguous_gradients"}), rank() == 0);
     EXPECT_EQ(net->gain.scalar_type(), torch::kBFloat16);
     train(engine, *net, 3);
     EXPECT_DOUBLE_EQ(engine.step().learning_rate, 0.02);

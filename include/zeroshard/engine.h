@@ -45,14 +45,24 @@ struct EngineOptions {
   std::function<double(int64_t updates)> schedule;
 };
 
+/// Where this rank's time went since the last step of the optimizer, in seconds.
+struct StepTimes {
+  double compute = 0;  ///< All that is none of the others, loading data included.
+  double gather = 0;
+  double reduce = 0;
+  double update = 0;
+};
+
 /// When neither `applied` nor `skipped` is set, the step only accumulated gradients.
 struct StepResult {
   bool applied = false;
   bool skipped = false;      ///< A gradient was not finite, so nothing changed on any rank.
+  double loss = 0;  ///< The mean over the ranks and micro-batches.
   double gradient_norm = 0;  ///< Of the mean gradient, before clipping.
   double clipped_norm = 0;
   double learning_rate = 0;  ///< Of the first group, in this update.
   double loss_scale = 1;     ///< The one that this step's backward passes used.
+  std::optional<StepTimes> times;  ///< If the config has `wall_clock_breakdown`.
 };
 
 struct StateDictOptions {
@@ -81,6 +91,7 @@ struct EngineStats {
   int64_t optimizer_bytes = 0;  ///< Master weights included.
   int64_t offloaded_bytes = 0;  ///< How much of those three is in host memory by request.
   int64_t gathered_bytes = 0;   ///< Whole weights that are held for the moment.
+  int64_t peak_memory_bytes = 0;  ///< Of the whole process, on the engine's device.
   int64_t collectives = 0;      ///< On the mesh, by anyone.
   int64_t bytes_sent = 0;
 };
@@ -99,7 +110,7 @@ class ZEROSHARD_API Engine {
       : Engine(model.ptr(), config, options) {}
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
-  /// Not collective. The model stays sharded after stage 3, and is plain after the others.
+  /// Not collective. The model stays sharded after stage 3 or tensor parallelism, and is otherwise plain.
   ~Engine();
 
   /// Adds the gradient of a micro-batch's mean loss.
@@ -107,7 +118,7 @@ class ZEROSHARD_API Engine {
   /// Call it after every micro-batch. It updates the weights once in `accumulation_steps()` calls.
   StepResult step();
 
-  /// Whole weights, in fp32 under mixed precision, and rank 0's buffers. They are copies.
+  /// Whole, unsplit weights, in fp32 under mixed precision, and rank 0's buffers. They are copies.
   StateDict state_dict(const StateDictOptions& options = {});
   void load_state_dict(const StateDict& state, const LoadStateDictOptions& options = {});
   /// Not collective. Copies of this rank's shards, as vectors, and of its buffers.
@@ -139,6 +150,8 @@ class ZEROSHARD_API Engine {
   /// Empty if neither the config nor the options give a batch size.
   std::optional<int64_t> micro_batch_size() const;
   EngineStats stats() const;
+  /// Adds rank 0's value to the TensorBoard log at the present step, if the config asks for one.
+  void log(const std::string& name, double value);
 
   /// Internal.
   struct State;

@@ -34,6 +34,8 @@ struct ShardInfo {
   /// This rank's range of the parameter's elements, in row-major order.
   int64_t offset = 0;
   int64_t numel = 0;
+  /// The parameter's own shape, unless it is a slice under tensor parallelism.
+  std::vector<int64_t> unsplit_shape;
 };
 
 /// Empty for an ordinary tensor. Allocates nothing.
@@ -52,6 +54,9 @@ ZEROSHARD_API void shard(ModuleRef module);
 ///
 /// It is read-only unless it has a `source_rank`, counted in the mesh. Then it is writable, and all
 /// ranks take that rank's values at the end. Ordinary tensors are passed over.
+///
+/// Under tensor parallelism it holds the rank's slice of a split parameter. Each slice comes from
+/// the rank that has it among those that take the same batch as the source.
 class ZEROSHARD_API GatheredParameters {
  public:
   explicit GatheredParameters(ModuleRef module, std::optional<int> source_rank = std::nullopt);

@@ -29,6 +29,9 @@ class ZEROSHARD_API ZeroInit {
   ZeroInit& operator=(const ZeroInit&) = delete;
   ~ZeroInit();
 
+  /// The mesh that a module built now would be on: `Mesh::solo()` outside a scope and in a pause.
+  static Mesh current_mesh();
+
   /// While it lives, tensors and modules are ordinary again.
   class ZEROSHARD_API Pause {
    public:

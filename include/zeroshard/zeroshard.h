@@ -7,5 +7,6 @@
 #include <zeroshard/mesh.h>
 #include <zeroshard/parameters.h>
 #include <zeroshard/recompute.h>
+#include <zeroshard/tensor_parallel.h>
 #include <zeroshard/weights.h>
 #include <zeroshard/zero_init.h>

@@ -1,31 +1,32 @@
 #include <set>
 
 #include "base/dispatch.h"
+#include "checkpoint/file_share.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/source.h"
 #include "checkpoint/training_state.h"
-#include "engine/random_state.h"
+#include "base/random_state.h"
 #include "paging/steps.h"
 
 namespace zeroshard {
 namespace {
 
-Range file_range(const Page& page) {
-  return file_partition(page).range(page.home.topology->all.rank());
-}
-
 /// Collective among replicas. Fills a vector over the page's range, reading only this rank's part.
-void read_shard(const StoredTensor& tensor, const Page& page, const at::Tensor& local) {
+void read_shard(const StoredTensor& unsplit, const Page& page, const at::Tensor& local) {
+  const StoredTensor tensor = unsplit.sliced(page.split());
   Group& replicas = page.home.topology->replica;
   if (replicas.size() == 1) return tensor.read_into(local, page.range().begin);
-  const Partition partition = file_partition(page);
-  const at::Tensor all = allocate(partition.padded(), local.scalar_type(), page.device());
-  tensor.read_into(slice(all, file_range(page)), file_range(page).begin);
-  replicas
-      .all_gather(all, all.narrow(0, replicas.rank() * partition.chunk, partition.chunk),
-                  "share " + tensor.name)
+  const FileShare own(page);
+  const at::Tensor all = allocate(own.share * replicas.size(), local.scalar_type(), page.device());
+  tensor.read_into(slice(all, own.in_shard), own.range.begin);
+  replicas.all_gather(all, all.narrow(0, replicas.rank() * own.share, own.share), "share " + tensor.name)
       .wait();
   local.copy_(all.narrow(0, 0, local.numel()));
+}
+
+/// What loading will read for the page. Only an engine's replicas share the reading.
+Need need_of(const StoredTensor& tensor, const Page& page) {
+  return {tensor.name, page.owner != nullptr ? FileShare(page).range : page.range(), page.split()};
 }
 
 at::Tensor read_whole(const StoredTensor& tensor) {
@@ -46,19 +47,19 @@ class WeightLoad {
     std::vector<Wanted> wanted;
     wanted.reserve(parameters_.size() + buffers_.size());
     for (const Parameter& parameter : parameters_)
-      wanted.push_back({parameter.names, parameter.leaves.front().sizes().vec()});
+      wanted.push_back({parameter.names, parameter.split().shape});
     for (const auto& [name, buffer] : buffers_) wanted.push_back({{name}, buffer.sizes().vec()});
     matches_ = match_tensors(source, wanted, options, report);
 
-    std::vector<std::pair<std::string, Range>> needed;
+    std::vector<Need> needs;
     for (size_t i = 0; i < matches_.size(); ++i) {
       if (matches_[i] == nullptr) continue;
       const bool cut = i < parameters_.size() && group_ != nullptr;
-      if (cut) needed.emplace_back(matches_[i]->name, file_range(*parameters_[i].page));
+      if (cut) needs.push_back(need_of(*matches_[i], *parameters_[i].page));
       if (!cut && reads_whole())
-        needed.emplace_back(matches_[i]->name, Range{0, matches_[i]->numel()});
+        needs.push_back({matches_[i]->name, {0, matches_[i]->numel()}});
     }
-    source.verify(needed);
+    if (source.checkpoint) source.checkpoint->verify(needs);
   }
 
   /// Collective. Ranks with their own folders might have found different checkpoints there.
@@ -123,8 +124,8 @@ class WeightLoad {
   static void record_read(Page& page, const StoredTensor& tensor) {
     page.recipe.append(
         Region({0, page.numel()}),
-        read_step("read " + tensor.name, [tensor](const at::Tensor& out, int64_t first) {
-          tensor.read_into(out, first);
+        read_step("read " + tensor.name, [own = tensor.sliced(page.split())](const at::Tensor& out, int64_t first) {
+          own.read_into(out, first);
         }));
     page.agreed = false;
   }
@@ -166,19 +167,21 @@ class TrainingLoad {
     for (const Manifest::Tensor& tensor : reader.manifest().tensors) {
       if (tensor.value) scalars_[tensor.name] = *tensor.value;
     }
-    std::vector<std::pair<std::string, Range>> needed;
+    std::vector<Need> needs;
     for (const Slot& slot : state.slots) {
       for (const auto& [key, tensor] : entries(slot)) {
         const bool scalar = scalars_.contains(tensor->name);
-        if (!scalar && tensor->shape != slot.page->shape)
+        if (!scalar && tensor->shape != slot.split().shape)
           fail(source.path, ": ", tensor->name, " has the wrong shape.");
         const bool first = state.topology.all.rank() == 0;
-        needed.emplace_back(tensor->name,
-                            scalar ? Range{0, first ? 1 : 0} : file_range(*slot.page));
+        needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}} : need_of(*tensor, *slot.page));
       }
     }
-    source.verify(needed);
-    if (reader.manifest().world_size != state.topology.all.size()) return;
+    reader.verify(needs);
+    if (reader.manifest().world_size != state.topology.all.size() ||
+        reader.manifest().tensor_size != state.topology.tensor.size()) {
+      return;
+    }
     for (const StoredTensor& tensor : reader.private_tensors(state.topology.all.rank())) {
       own_[tensor.name] = read_whole(tensor);
     }
@@ -291,6 +294,7 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
   weights.compare_sources();
   weights.commit({});
   if (training) training->commit();
+  state.monitor.restart();
 
   LoadedCheckpoint loaded{.path = weights.source.path, .user_state = "{}"};
   if (const auto& reader = weights.source.checkpoint) {

@@ -22,14 +22,29 @@ Enum named(const std::array<std::string_view, 3>& names, const json::value& valu
   return static_cast<Enum>(found - names.begin());
 }
 
-Manifest::Tensor tensor_from_json(const std::string& name, const json::object& entry) {
+Manifest::Tensor tensor_from_json(const std::string& name, const json::object& entry, int tensor_size) {
   Manifest::Tensor tensor{.name = name,
                           .role = named<Manifest::Role>(kRoles, entry.at("role")),
                           .dtype = dtype_named(entry.at("dtype").as_string(), name),
                           .shape = json::value_to<Shape>(entry.at("shape")),
                           .chunk = entry.at("chunk").to_number<int64_t>()};
-  if (checked_bytes(tensor.shape, tensor.dtype, name) > 0 && tensor.chunk < 1)
-    fail(name, " has no chunk");
+  tensor.share = tensor.chunk;
+  if (const auto* share = entry.if_contains("share")) {
+    tensor.share = share->to_number<int64_t>();
+    tensor.shards = entry.at("shards").to_number<int>();
+  }
+  if (checked_bytes(tensor.shape, tensor.dtype, name) > 0 &&
+      (tensor.share < 1 || tensor.share > tensor.chunk || tensor.chunk > element_count(tensor.shape) || tensor.shards < 1)) {
+    fail(name, " has an impossible chunk");
+  }
+  if (const auto* split = entry.if_contains("split")) {
+    tensor.split = {tensor.shape, split->at("dim").to_number<uint8_t>(),
+                    split->at("fused").to_number<int64_t>(), tensor_size};
+    const int64_t length = tensor.split->dim < std::ssize(tensor.shape) ? tensor.shape[tensor.split->dim] : 0;
+    const int64_t fused = tensor.split->fused;
+    if (fused < 1 || length % fused != 0 || length / fused < tensor_size || length > INT64_MAX / tensor_size)
+      fail(name, " has an impossible split");
+  }
   if (const auto* aliases = entry.if_contains("aliases")) {
     tensor.aliases = json::value_to<std::vector<std::string>>(*aliases);
   }
@@ -43,8 +58,10 @@ Manifest from_json(const json::object& root) {
                     .training = root.at("training").as_object(),
                     .user_state = root.at("user_state"),
                     .model_config = std::string(root.at("model_config").as_string())};
+  if (const auto* size = root.if_contains("tensor_size")) manifest.tensor_size = size->to_number<int>();
+  if (manifest.tensor_size < 1 || manifest.tensor_size > manifest.world_size) fail("impossible tensor_size");
   for (const auto& [name, entry] : root.at("tensors").as_object()) {
-    manifest.tensors.push_back(tensor_from_json(name, entry.as_object()));
+    manifest.tensors.push_back(tensor_from_json(name, entry.as_object(), manifest.tensor_size));
   }
   for (const json::value& part : root.at("files").as_array())
     manifest.files.push_back(part_from_json(part));
@@ -76,6 +93,21 @@ Manifest::Part part_from_json(const json::value& value) {
   return part;
 }
 
+std::vector<int64_t> Manifest::writers(const Tensor& tensor, Range range) const {
+  std::vector<int64_t> ranks;
+  for (int slice = 0; slice < (tensor.split ? tensor_size : 1); ++slice) {
+    const Range own = tensor.split ? tensor.split->for_rank(slice).within(range) : range;
+    for (int64_t index = own.begin; index < own.end && std::ssize(ranks) < world_size;) {
+      const int64_t shard = index / tensor.chunk;
+      const int64_t replica = index % tensor.chunk / tensor.share;
+      if (shard >= world_size || replica * static_cast<double>(tensor.shards) >= world_size) break;
+      ranks.push_back((replica * tensor.shards + shard) * tensor_size + slice);
+      index = shard * tensor.chunk + std::min(tensor.chunk, (replica + 1) * tensor.share);
+    }
+  }
+  return ranks;
+}
+
 std::string Manifest::encode() const {
   json::object table;
   for (const Tensor& tensor : tensors) {
@@ -83,6 +115,8 @@ std::string Manifest::encode() const {
                        {"dtype", dtype_name(tensor.dtype, tensor.name)},
                        {"shape", json::value_from(tensor.shape)},
                        {"chunk", tensor.chunk}};
+    if (tensor.share != tensor.chunk) entry.insert({{"share", tensor.share}, {"shards", tensor.shards}});
+    if (tensor.split) entry["split"] = {{"dim", tensor.split->dim}, {"fused", tensor.split->fused}};
     if (!tensor.aliases.empty()) entry["aliases"] = json::value_from(tensor.aliases);
     if (tensor.value) entry["value"] = *tensor.value;
     table[tensor.name] = std::move(entry);
@@ -94,6 +128,7 @@ std::string Manifest::encode() const {
                                                 {"checksum", to_hex(0)},
                                                 {"sequence", sequence},
                                                 {"world_size", world_size},
+{"tensor_size", tensor_size},
                                                 {"training", training},
                                                 {"user_state", user_state},
                                                 {"model_config", model_config},

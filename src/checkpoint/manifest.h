@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "base/ranges.h"
+#include "base/split.h"
 
 namespace zeroshard {
 
@@ -26,7 +26,12 @@ struct Manifest {
     Role role = Role::kParameter;
     at::ScalarType dtype = at::kFloat;
     Shape shape;
-    int64_t chunk = 0;  // Rank r wrote the r-th run of this many elements.
+    // Each slice is cut into `shards` runs of `chunk` elements, and each of those among the
+    // replicas into runs of `share`.
+    int64_t chunk = 0;
+    int64_t share = 0;
+    int shards = 1;
+    std::optional<Split> split;
     std::vector<std::string> aliases;
     std::optional<double> value;  // Of a scalar of the optimizer.
   };
@@ -41,9 +46,12 @@ struct Manifest {
   static Manifest read(const fs::path& checkpoint);
   static Manifest parse(std::string source, const std::string& origin);
   std::string encode() const;
+  /// The ranks that wrote this range of the tensor.
+  std::vector<int64_t> writers(const Tensor& tensor, Range range) const;
 
   int64_t sequence = 0;  // Orders the checkpoints of one folder.
   int world_size = 1;
+  int tensor_size = 1;
   json::object training;  // The engine's counters and settings. Empty if there was no engine.
   json::value user_state;
   std::string model_config;

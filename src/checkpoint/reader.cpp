@@ -60,8 +60,6 @@ class CheckpointReader::PartReader {
 
   /// `bytes` count from the start of the piece. With an empty `out`, it only checks them.
   void read(const Piece& piece, Range bytes, std::span<char> out) {
-    // Opened for each read, since thousands of files would exhaust the process's descriptors.
-    const File file = File::open(path_);
     const int64_t start = data_start_ + piece.entry.bytes.begin;
     for (int64_t block = bytes.begin / kBlock; block * kBlock < bytes.end; ++block) {
       const Range whole{block * kBlock, std::min((block + 1) * kBlock, piece.entry.bytes.size())};
@@ -69,6 +67,9 @@ class CheckpointReader::PartReader {
       const std::span<char> target =
           out.empty() ? out : out.subspan(part.begin - bytes.begin, part.size());
       const int64_t index = piece.first_block + block;
+      if (verified_[index] && out.empty()) continue;
+      // Opened for each read, since thousands of files would exhaust the process's descriptors.
+      const File file = File::open(path_);
       if (verified_[index]) {
         file.read(start + part.begin, target);
       } else if (std::ssize(target) == whole.size()) {
@@ -126,9 +127,10 @@ std::vector<size_t> CheckpointReader::parts_for(const Manifest::Tensor& tensor, 
   const Content content =
       tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
   std::vector<size_t> parts;
-  for (auto it = parts_by_rank_.lower_bound(range.begin / tensor.chunk);
-       it != parts_by_rank_.upper_bound((range.end - 1) / tensor.chunk); ++it) {
-    if (manifest_.files[it->second].content == content) parts.push_back(it->second);
+  for (const int64_t rank : manifest_.writers(tensor, range)) {
+    for (auto [it, end] = parts_by_rank_.equal_range(rank); it != end; ++it) {
+      if (manifest_.files[it->second].content == content) parts.push_back(it->second);
+    }
   }
   return parts;
 }
@@ -197,12 +199,17 @@ StoredTensors CheckpointReader::private_tensors(int rank) {
   return all;
 }
 
-void CheckpointReader::verify(const std::string& name, Range range) {
-  const Manifest::Tensor& tensor = *by_name_.at(name);
+void CheckpointReader::verify(const std::vector<Need>& needs) {
+  require_files(needs);
   const Visit check = [](PartReader& reader, const std::string& key, Range bytes,
                          int64_t /*position*/) { reader.read(reader.pieces.at(key), bytes, {}); };
-  locate(tensor, name, range, check);
-  for (const std::string& alias : tensor.aliases) locate(tensor, alias, range, check);
+  for (const Need& need : needs) {
+    const Manifest::Tensor& tensor = *by_name_.at(need.name);
+    need.split.for_each_run(need.range, [&](Range run) {
+      locate(tensor, tensor.name, run, check);
+      for (const std::string& alias : tensor.aliases) locate(tensor, alias, run, check);
+    });
+  }
 }
 
 void CheckpointReader::verify(const Manifest::Part& part) {
@@ -211,11 +218,12 @@ void CheckpointReader::verify(const Manifest::Part& part) {
     reader.read(piece, {0, piece.entry.bytes.size()}, {});
 }
 
-void CheckpointReader::require_files(
-    const std::vector<std::pair<std::string, Range>>& needed) const {
+void CheckpointReader::require_files(const std::vector<Need>& needs) const {
   std::set<size_t> parts;
-  for (const auto& [name, range] : needed) {
-    for (const size_t part : parts_for(*by_name_.at(name), range)) parts.insert(part);
+  for (const Need& need : needs) {
+    need.split.for_each_run(need.range, [&](Range run) {
+      for (const size_t part : parts_for(*by_name_.at(need.name), run)) parts.insert(part);
+    });
   }
   std::vector<std::string> missing;
   for (const size_t part : parts) {

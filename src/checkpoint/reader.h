@@ -7,6 +7,13 @@
 
 namespace zeroshard {
 
+/// A read that is to come: a range of one slice of a tensor.
+struct Need {
+  std::string name;
+  Range range;
+  Split split;
+};
+
 /// Reads a checkpoint. It opens a file only when a read needs it, and checks each block against its
 /// checksum the first time that any of it is read.
 class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
@@ -19,18 +26,18 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
   /// What `rank` saved for itself.
   StoredTensors private_tensors(int rank);
 
-  /// Checks what a read of this range would touch, under each of the tensor's names.
-  void verify(const std::string& name, Range range);
+  /// Checks what these reads would touch, under each of a tensor's names.
+  void verify(const std::vector<Need>& needs);
   /// Checks one whole file.
   void verify(const Manifest::Part& part);
-  /// Throws, listing them, if any file that these ranges need is absent.
-  void require_files(const std::vector<std::pair<std::string, Range>>& needed) const;
 
  private:
   class PartReader;
   using Visit =
       std::function<void(PartReader&, const std::string& name, Range bytes, int64_t position)>;
 
+  /// Throws, listing them, if any file that these reads need is absent.
+  void require_files(const std::vector<Need>& needs) const;
   PartReader& open(size_t part);
   std::vector<size_t> parts_for(const Manifest::Tensor& tensor, Range range) const;
   void locate(const Manifest::Tensor& tensor, const std::string& name, Range range,

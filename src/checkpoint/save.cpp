@@ -8,7 +8,7 @@
 #include "checkpoint/snapshot.h"
 #include "checkpoint/training_state.h"
 #include "comm/job.h"
-#include "engine/random_state.h"
+#include "base/random_state.h"
 
 namespace zeroshard {
 namespace {
@@ -21,10 +21,14 @@ using Exchange =
 class Save {
  public:
   /// Collective.
-  Save(Group& group, fs::path folder, SaveOptions options, int64_t steps)
-      : snapshot(group.rank(), group.size()),
+  Save(Topology& topology, fs::path folder, SaveOptions options, int64_t steps)
+      : snapshot(topology),
         folder_(std::move(folder)),
         options_(std::move(options)) {
+    if (Job::get().environment().rehearses && topology.all.size() > 1) {
+      fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
+    }
+    Group& group = topology.all;
     if (options_.tag.empty()) options_.tag = text("step-", steps);
     static const std::string kJob = to_hex(std::mt19937_64(std::random_device()())());
     static int64_t saves = 0;
@@ -151,13 +155,11 @@ class BackgroundSave final : public Background {
 };
 
 void add_parameter(Snapshot& snapshot, const Parameter& parameter, const at::Tensor& local) {
-  const Page& page = *parameter.page;
   snapshot.add_cut({.name = parameter.names.front(),
                     .role = Role::kParameter,
                     .dtype = local.scalar_type(),
-                    .shape = page.shape,
                     .aliases = {parameter.names.begin() + 1, parameter.names.end()}},
-                   file_partition(page), slice(local, file_range_in_shard(page)));
+                   *parameter.page, local);
 }
 
 void add_buffers(Snapshot& snapshot, const torch::nn::Module& model) {
@@ -167,7 +169,6 @@ void add_buffers(Snapshot& snapshot, const torch::nn::Module& model) {
 }
 
 void add_optimizer_state(Snapshot& snapshot, const Slot& slot) {
-  const Page& page = *slot.page;
   for (const auto& [key, local] : Optimizer::state(slot)) {
     Manifest::Tensor tensor{optimizer_prefix(slot.names.front()) + key, Role::kOptimizer,
                             local.scalar_type()};
@@ -175,9 +176,7 @@ void add_optimizer_state(Snapshot& snapshot, const Slot& slot) {
       tensor.value = local.item<double>();
       snapshot.add_whole(std::move(tensor), local);
     } else {
-      tensor.shape = page.shape;
-      snapshot.add_cut(std::move(tensor), file_partition(page),
-                       slice(local, file_range_in_shard(page)));
+      snapshot.add_cut(std::move(tensor), *slot.page, local);
     }
   }
 }
@@ -194,7 +193,7 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   const PlainTensors plain;
   State& state = *state_;
   state.finish_background();
-  Save save(state.topology.all, folder, options, state.counters.steps);
+  Save save(state.topology, folder, options, state.counters.steps);
   if (state.reducer.has_gradients()) {
     fail(
         "save_checkpoint was called between a backward pass and its update, and would lose those "
@@ -220,6 +219,7 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   } else {
     run_now(save, state.topology.all);
   }
+  state.monitor.restart();
   return path;
 }
 
@@ -227,8 +227,8 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
   if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
   const std::vector<Parameter> parameters = shard_module(module.get());
   const PlainTensors plain;
-  Group& group = present_topology(parameters).all;
-  Save save(group, folder, options, 0);
+  Topology& topology = present_topology(parameters);
+  Save save(topology, folder, options, 0);
   for (const Parameter& parameter : parameters) {
     const auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
     add_parameter(save.snapshot, parameter,
@@ -236,7 +236,7 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
                                     : parameter.page->local());
   }
   add_buffers(save.snapshot, module.get());
-  run_now(save, group);
+  run_now(save, topology.all);
   return save.path();
 }
 

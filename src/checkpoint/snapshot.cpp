@@ -1,56 +1,70 @@
 #include "checkpoint/snapshot.h"
 
+#include <numeric>
+
 #include <boost/format.hpp>
 
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/memory.h"
+#include "checkpoint/file_share.h"
 #include "formats/safetensors.h"
 
 namespace zeroshard {
 
 using Content = Manifest::Content;
 
-void Snapshot::add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes,
-                          const at::Tensor& values) {
-  const Content content =
-      tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
-  int64_t offset = 0;
-  for (size_t i = 0; i < boxes.size(); ++i) {
-    const int64_t count = element_count(boxes[i].sizes);
-    auto& file = files_[{content, i}];
-    file.push_back({tensor.name, boxes[i], values_.size()});
-    // PyTorch's loader wants every name, and safetensors cannot share data between names.
-    for (const std::string& alias : tensor.aliases)
-      file.push_back({alias, boxes[i], values_.size()});
-    values_.push_back(values.reshape(-1).narrow(0, offset, count));
-    offset += count;
-  }
+Snapshot::Snapshot(const Topology& topology) : rank_(topology.all.rank()) {
+  manifest.world_size = topology.all.size();
+  manifest.tensor_size = topology.tensor.size();
 }
 
-void Snapshot::add_cut(Manifest::Tensor tensor, const Partition& partition,
-                       const at::Tensor& local) {
-  if (partition.numel == 0) return add_whole(std::move(tensor), local);
-  tensor.chunk = partition.chunk;
-  add_pieces(tensor, boxes_of(tensor.shape, partition.range(rank_)), local);
+void Snapshot::add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
+                         const at::Tensor& values) {
+  const Content content =
+      tensor.role == Manifest::Role::kOptimizer ? Content::kOptimizer : Content::kWeights;
+  auto& pieces = files_[{content, file}];
+  pieces.push_back({tensor.name, box, values_.size()});
+  // PyTorch's loader wants every name, and safetensors cannot share data between names.
+  for (const std::string& alias : tensor.aliases) pieces.push_back({alias, box, values_.size()});
+  values_.push_back(values);
+}
+
+void Snapshot::add_cut(Manifest::Tensor tensor, const Page& page, const at::Tensor& local) {
+  const Split split = page.split();
+  tensor.shape = split.shape;
+  if (page.numel() == 0) return add_whole(std::move(tensor), local);
+  const FileShare own(page);
+  tensor.chunk = own.chunk;
+  tensor.share = own.share;
+  tensor.shards = page.group().size();
+  tensor.split = page.home.split;
+  if (tensor.split || page.home.topology->tensor.rank() == 0) {
+    const Shape strides = row_major_strides(page.shape);
+    for (size_t file = 0; const Box& box : split.boxes(own.range)) {
+      const int64_t start = std::inner_product(box.offsets.begin(), box.offsets.end(), strides.begin(),
+                                               local.storage_offset() - page.range().begin);
+      add_piece(tensor, file++, split.place(box), local.as_strided(box.sizes, strides, start));
+    }
+  }
   manifest.tensors.push_back(std::move(tensor));
 }
 
 void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
-  tensor.chunk = values.numel();
-  if (rank_ == 0) add_pieces(tensor, {Box{Shape(tensor.shape.size()), tensor.shape}}, values);
+  tensor.chunk = tensor.share = values.numel();
+  if (rank_ == 0) add_piece(tensor, 0, {Shape(tensor.shape.size()), tensor.shape}, values);
   manifest.tensors.push_back(std::move(tensor));
 }
 
 void Snapshot::add_private(const std::string& name, const at::Tensor& values) {
   files_[{Content::kRank, 0}].push_back(
       {name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
-  values_.push_back(values.reshape(-1));
+  values_.push_back(values);
 }
 
 void Snapshot::detach() {
   for (at::Tensor& values : values_) {
-    values = allocate(values.numel(), values.scalar_type(), at::kCPU).copy_(values);
+    values = allocate(values.numel(), values.scalar_type(), at::kCPU).view_as(values).copy_(values);
   }
 }
 
@@ -85,7 +99,7 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
   File file = File::create(folder / part.name);
   int64_t synced = 0;
   for (const Piece& piece : pieces) {
-    const at::Tensor& values = values_[piece.values];
+    const at::Tensor values = values_[piece.values].reshape(-1);
     if (values.numel() == 0) continue;
     for (const at::Tensor& block : values.split(Manifest::kBlockBytes / values.element_size())) {
       const at::Tensor host = block.cpu().contiguous();

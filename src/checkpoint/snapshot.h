@@ -1,18 +1,17 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include "checkpoint/manifest.h"
+#include "paging/page.h"
 
 namespace zeroshard {
 
 /// What one rank contributes to a checkpoint.
 class Snapshot {
  public:
-  Snapshot(int rank, int world_size) : rank_(rank) { manifest.world_size = world_size; }
+  explicit Snapshot(const Topology& topology);
 
-  /// `local` holds this rank's chunk of a tensor that the ranks cut by `partition`.
-  void add_cut(Manifest::Tensor tensor, const Partition& partition, const at::Tensor& local);
+  /// `local` covers this rank's range of `page`: its weights, or their optimizer state.
+  void add_cut(Manifest::Tensor tensor, const Page& page, const at::Tensor& local);
   /// Rank 0 writes all of it.
   void add_whole(Manifest::Tensor tensor, const at::Tensor& values);
   /// For this rank alone, when it resumes at the same world size.
@@ -33,8 +32,8 @@ class Snapshot {
   };
   using FileKey = std::pair<Manifest::Content, size_t>;
 
-  void add_pieces(const Manifest::Tensor& tensor, const std::vector<Box>& boxes,
-                  const at::Tensor& values);
+  void add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
+                 const at::Tensor& values);
   Manifest::Part write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const;
 
   int rank_;

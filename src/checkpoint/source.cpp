@@ -19,12 +19,6 @@ WeightSource WeightSource::open(const fs::path& given, const std::string& tag) {
   return {*found, reader->tensors(/*optimizer=*/false), reader};
 }
 
-void WeightSource::verify(const std::vector<std::pair<std::string, Range>>& needed) const {
-  if (!checkpoint) return;
-  checkpoint->require_files(needed);
-  for (const auto& [name, range] : needed) checkpoint->verify(name, range);
-}
-
 std::string read_model_config(const fs::path& source) {
   const fs::path path = locate_model(source);
   if (!fs::is_directory(path)) return "";

@@ -10,13 +10,9 @@ namespace zeroshard {
 struct WeightSource {
   static WeightSource open(const fs::path& given, const std::string& tag);
 
-  /// Checks, without keeping them, the bytes that these reads will need. Only our own checkpoints
-  /// have checksums; other files were checked for size when they were opened.
-  void verify(const std::vector<std::pair<std::string, Range>>& needed) const;
-
   fs::path path;
   StoredTensors tensors;
-  std::shared_ptr<CheckpointReader> checkpoint;  // If it is one of ours.
+  std::shared_ptr<CheckpointReader> checkpoint;  // If it is one of ours, which alone have checksums.
 };
 
 /// A tensor of a module, under all its names.

@@ -2,10 +2,12 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <regex>
 
 #include <boost/algorithm/string/predicate.hpp>
 
 #include "base/fail.h"
+#include "base/hash.h"
 
 namespace zeroshard {
 namespace {
@@ -30,7 +32,74 @@ Number number(const char* name, Number least, Number most, std::optional<Number>
   return value;
 }
 
+/// For launchers that name no port. It is below the range that the kernel hands out by itself.
+uint16_t port_of_job(const char* job, const char* step) {
+  const std::string name = text(variable(job).value_or(""), ".", variable(step).value_or(""));
+  return static_cast<uint16_t>(
+      number<int>("MASTER_PORT", 1, UINT16_MAX, 20000 + hash_bytes(name) % 10000));
+}
+
+void read_place(Environment& found, const char* size, const char* rank, const char* local_rank) {
+  found.size = number(size, 1, kMostRanks);
+  found.rank = number(rank, 0, found.size - 1);
+  found.local_rank = number<int>(local_rank, 0, found.size - 1, found.rank);
+}
+
+void read_torchrun(Environment& found) {
+  read_place(found, "WORLD_SIZE", "RANK", "LOCAL_RANK");
+  if (found.size == 1) return;
+  found.master_address = required("MASTER_ADDR");
+  found.master_port = number("MASTER_PORT", 1, UINT16_MAX);
+  found.launcher_hosts_store =
+      boost::iequals(variable("TORCHELASTIC_USE_AGENT_STORE").value_or(""), "true");
+}
+
+void read_open_mpi(Environment& found) {
+  read_place(found, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK");
+  const auto address = variable("MASTER_ADDR");
+  if (!address && number<int>("OMPI_COMM_WORLD_LOCAL_SIZE", 1, found.size, found.size) < found.size) {
+    fail("mpirun has started ranks on several hosts, and does not tell them where rank 0 is. Pass "
+         "`-x MASTER_ADDR=HOST`, with the first host of the job.");
+  }
+  found.master_address = address.value_or(found.master_address);
+  found.master_port = port_of_job("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid");
+}
+
+void read_slurm(Environment& found) {
+  read_place(found, variable("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS",
+             "SLURM_PROCID", "SLURM_LOCALID");
+  const auto address = variable("MASTER_ADDR");
+  found.master_address = address ? *address : first_host(required("SLURM_STEP_NODELIST"));
+  found.master_port = port_of_job("SLURM_JOB_ID", "SLURM_STEP_ID");
+}
+
+void read_rehearsal(Environment& found, const std::string& role) {
+  std::smatch match;
+  if (std::regex_match(role, match, std::regex(R"((\d{1,7})/(\d{1,7}))"))) {
+    found.rank = std::stoi(match[1]);
+    found.size = std::stoi(match[2]);
+  }
+  if (match.empty() || found.rank >= found.size || found.size > kMostRanks) {
+    fail("ZEROSHARD_REHEARSE is '", role, "'. Set it to a rank and a larger world size of at most ",
+         kMostRanks, ", such as 0/512.");
+  }
+  found.rehearses = true;
+}
+
 }  // namespace
+
+std::string first_host(std::string_view list) {
+  std::string host;
+  while (!list.empty() && list.front() != ',') {
+    const size_t end = list.front() == '[' ? list.find(']') : 0;
+    if (end == std::string_view::npos) {
+      fail("SLURM_STEP_NODELIST has a [ with no ]. Set MASTER_ADDR to the host of rank 0.");
+    }
+    host += end == 0 ? list.substr(0, 1) : list.substr(1, list.find_first_of("-,]") - 1);
+    list.remove_prefix(end + 1);
+  }
+  return host;
+}
 
 std::optional<std::string> variable(const char* name) {
   const char* value = std::getenv(name);
@@ -42,19 +111,17 @@ Environment Environment::read() {
   Environment found;
   found.timeout = std::chrono::milliseconds(
       static_cast<int64_t>(1000 * number<double>("ZEROSHARD_TIMEOUT", 1, 1e6, 600)));
-  if (!variable("WORLD_SIZE") && !variable("RANK")) return found;
-
-  found.size = number("WORLD_SIZE", 1, kMostRanks);
-  found.rank = number("RANK", 0, found.size - 1);
-  found.local_size = number<int>("LOCAL_WORLD_SIZE", 1, found.size, found.size);
-  found.local_rank = number<int>("LOCAL_RANK", 0, found.size - 1, found.rank);
-  if (found.size == 1) return found;
-
-  found.master_address = required("MASTER_ADDR");
-  found.master_port = number("MASTER_PORT", 1, UINT16_MAX);
-  found.launcher_hosts_store =
-      boost::iequals(variable("TORCHELASTIC_USE_AGENT_STORE").value_or(""), "true");
-  found.restart = number<int>("TORCHELASTIC_RESTART_COUNT", 0, INT32_MAX, 0);
+  // Innermost launcher first: torchrun may run under mpirun, and either under Slurm.
+  if (const auto role = variable("ZEROSHARD_REHEARSE")) {
+    read_rehearsal(found, *role);
+  } else if (variable("WORLD_SIZE") || variable("RANK")) {
+    read_torchrun(found);
+  } else if (variable("OMPI_COMM_WORLD_RANK")) {
+    read_open_mpi(found);
+  } else if (variable("SLURM_STEP_NODELIST")) {
+    // A batch script has SLURM_PROCID too, but only srun's tasks are in a step.
+    read_slurm(found);
+  }
   return found;
 }
 

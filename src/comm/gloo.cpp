@@ -22,6 +22,8 @@ class GlooTransport final : public HostTransport {
           ProcessGroupGloo::createDeviceForInterface(interfaces->substr(0, interfaces->find(','))));
     } else if (is_loopback(rendezvous.environment.master_address)) {
       options->devices.push_back(ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
+    } else if (const auto address = address_facing(rendezvous.environment.master_address)) {
+      options->devices.push_back(ProcessGroupGloo::createDeviceForHostname(*address));
     } else {
       options->devices.push_back(ProcessGroupGloo::createDefaultDevice());
     }
@@ -113,21 +115,6 @@ class GlooTransport final : public HostTransport {
   void finish(const Messages& messages) const {
     for (const auto& message : messages) {
       with_peer(message.first, [&] { return message.second->wait(); });
-    }
-  }
-
-  static void sum(at::Tensor out, const std::vector<at::Tensor>& terms) {
-    if (terms.size() == 1) {
-      out.copy_(terms[0]);
-    } else if (terms.size() == 2) {
-      at::add_out(out, terms[0], terms[1]);
-    } else {
-      // 16-bit terms are rounded once, at the end.
-      const at::Tensor total =
-          terms[0].to(at::isReducedFloatingType(out.scalar_type()) ? at::kFloat : out.scalar_type(),
-                      /*non_blocking=*/false, /*copy=*/true);
-      for (size_t i = 1; i < terms.size(); ++i) total.add_(terms[i]);
-      out.copy_(total);
     }
   }
 

@@ -49,17 +49,16 @@ int64_t Group::collectives() const { return ledger_ ? ledger_->count() : 0; }
 
 void Group::guarded(const std::string& label, const std::function<void()>& blocking) {
   if (watchdog_ == nullptr) return blocking();
-  ledger_->set_waiting(true);
+  ledger_->begin_wait(label);
   try {
     blocking();
   } catch (const std::exception& error) {
-    ledger_->set_waiting(false);
     watchdog_->fail_job(
         text("rank ", ledger_->members()[rank_], " could not finish \"", label, "\": ",
              error.what(), ". Look in the other ranks' output for a crash, and check the network."),
         400ms);
   }
-  ledger_->set_waiting(false);
+  ledger_->end_wait();
   // An aborted NCCL collective returns as if it had succeeded.
   watchdog_->throw_if_failed();
 }
@@ -115,7 +114,8 @@ Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) 
 }
 
 void Group::take_from_first(const std::vector<at::Tensor>& tensors, const std::string& label) {
-  if (size_ == 1) return;
+  // In a rehearsal, which alone has no watchdog, the first rank holds what this one does.
+  if (size_ == 1 || watchdog_ == nullptr) return;
   constexpr int64_t kPieceBytes = int64_t{4} << 20;
   const PlainTensors plain;
   std::vector<at::Tensor> pieces;

@@ -27,6 +27,10 @@ class HostTransport {
   virtual void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
                               int64_t chunk) = 0;
   virtual void broadcast(uint64_t signature, const at::Tensor& data, int root) = 0;
+
+ protected:
+  /// Adds in the order given. `out` may be one of the terms.
+  static void sum(at::Tensor out, const std::vector<at::Tensor>& terms);
 };
 
 /// A c10d::Backend that runs a HostTransport on a thread, in order, as NCCL runs on a stream. It

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <iostream>
+
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -50,8 +52,7 @@ bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
            static_cast<int>(device.index()));
   c10d::Store& store = *rendezvous.store;
   if (store.add(gpu, 1) > 1) store.set("shared", "");
-  if (store.add("placed", 1) == rendezvous.size()) store.set("all placed", "");
-  store.wait({"all placed"});
+  rendezvous.barrier("placed");
   return !store.check({"shared"});
 }
 
@@ -62,7 +63,11 @@ Job& Job::get() {
   return *kJob;
 }
 
-Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {}
+Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {
+  if (!environment_.rehearses) return;
+  std::cerr << text("zeroshard: rehearsing rank ", environment_.rank, " of ", environment_.size,
+                    " with no peers. Memory is real, but results are not.\n");
+}
 
 void Job::join() {
   if (store_) return;
@@ -71,13 +76,14 @@ void Job::join() {
     environment_.master_port = server_.port;
   }
   const StorePtr store = connect_store(environment_, environment_.timeout);
-  await_ranks(*store, environment_);
+  const std::string attempt = meet_ranks(*store, environment_);
   if (environment_.size > 1) {
-    const auto patience =
-        std::min<std::chrono::milliseconds>(environment_.timeout, std::chrono::seconds(30));
-    watchdog_ = std::make_unique<Watchdog>(connect_store(environment_, patience), environment_);
+    watchdog_ = std::make_unique<Watchdog>(
+        c10::make_intrusive<c10d::PrefixStore>(attempt,
+                                               connect_store(environment_, environment_.timeout)),
+        environment_);
   }
-  store_ = store;
+  store_ = c10::make_intrusive<c10d::PrefixStore>(attempt, store);
 }
 
 void Job::leave() {
@@ -85,27 +91,35 @@ void Job::leave() {
   for (const BackendPtr& backend : std::exchange(backends_, {})) backend->shutdown();
 }
 
+void Job::await_members(const std::vector<int>& members, const std::string& key,
+                        const std::string& message, const std::string& what) {
+  store_->set(text(key, "/", environment_.rank), message);
+  const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
+  std::chrono::microseconds pause(100);
+  for (int64_t count = store_->add(key, 1); count < std::ssize(members);
+       count = store_->add(key, 0)) {
+    watchdog_->throw_if_failed();
+    for (const int member : members) {
+      if (std::chrono::steady_clock::now() < deadline) break;
+      if (store_->check({text(key, "/", member)})) continue;
+      watchdog_->fail_job(text("rank ", environment_.rank, " waited ",
+                               environment_.timeout.count() / 1000, " s for rank ", member, " to ",
+                               what, ". If it is only slow, raise ZEROSHARD_TIMEOUT."),
+                          {});
+    }
+    std::this_thread::sleep_for(pause);
+    pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(10));
+  }
+}
+
 std::vector<std::string> Job::exchange_aside(const std::vector<int>& members,
                                              const std::string& key, const std::string& message) {
   if (members.size() == 1) return {message};
-  std::vector<std::string> keys;
-  keys.reserve(members.size());
-  for (const int member : members) keys.push_back(text("aside/", key, "/", member));
-  store_->set(text("aside/", key, "/", environment_.rank), message);
-  const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
+  await_members(members, "aside/" + key, message, "finish " + key);
   std::vector<std::string> messages;
-  for (size_t i = 0; i < keys.size(); ++i) {
-    while (!store_->check({keys[i]})) {
-      watchdog_->throw_if_failed();
-      if (std::chrono::steady_clock::now() > deadline) {
-        fail("rank ", members[i], " did not finish ", key,
-             " in time. If it is only slow, raise "
-             "ZEROSHARD_TIMEOUT.");
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    messages.push_back(store_->get_to_str(keys[i]));
-  }
+  messages.reserve(members.size());
+  for (const int member : members)
+    messages.push_back(store_->get_to_str(text("aside/", key, "/", member)));
   return messages;
 }
 
@@ -122,11 +136,22 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
   if (members.size() == 1 && !(nccl_forced && environment_.size == 1)) {
     return groups_.try_emplace(name, device).first->second;
   }
+  if (environment_.rehearses) {
+    const BackendPtr pretence = rehearsal_backend(index_in(members), static_cast<int>(members.size()));
+    return groups_.try_emplace(name, device, pretence, std::make_shared<Ledger>(name, members), nullptr)
+        .first->second;
+  }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
-    const bool nccl =
-        nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device));
-    return nccl ? connect_nccl(rendezvous, device) : connect_gloo(rendezvous);
+    if (nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device))) {
+      return connect_nccl(rendezvous, device);
+    }
+    const BackendPtr shared = backend == "gloo" ? nullptr : connect_shared_memory(rendezvous);
+    return shared ? shared : connect_gloo(rendezvous);
   });
+}
+
+int Job::index_in(const std::vector<int>& members) const {
+  return static_cast<int>(std::ranges::find(members, environment_.rank) - members.begin());
 }
 
 Group& Job::new_group(const std::string& name, const std::vector<int>& members, at::Device device,
@@ -134,10 +159,13 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   const std::scoped_lock lock(mutex_);
   const PlainTensors plain;
   join();
-  const auto rank =
-      static_cast<int>(std::ranges::find(members, environment_.rank) - members.begin());
-  const BackendPtr backend =
-      connect({c10::make_intrusive<c10d::PrefixStore>(name, store_), members, rank, environment_});
+  const auto barrier = [&](const std::string& step) {
+    await_members(members, text(name, "/", step), "", text("connect to ranks ", listing(members)));
+  };
+  // The backends' own waits would not say who is missing.
+  barrier("arrived");
+  const BackendPtr backend = connect({c10::make_intrusive<c10d::PrefixStore>(name, store_), members,
+                                      index_in(members), environment_, barrier});
   backends_.push_back(backend);
   // Registered after the backend's libraries have started, so that it runs before they stop.
   std::atexit([] { get().leave(); });

@@ -34,6 +34,10 @@ class Job {
   Job();
   void join();
   void leave();
+  int index_in(const std::vector<int>& members) const;
+  /// Leaves `message` under `key`, and waits until all members have.
+  void await_members(const std::vector<int>& members, const std::string& key,
+                     const std::string& message, const std::string& what);
 
   Environment environment_;
   at::Device default_device_;

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <deque>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,6 +25,14 @@ class Ledger {
 
     int64_t first() const { return count - std::ssize(recent); }
     const Entry& at(int64_t index) const { return recent[index - first()]; }
+  };
+  /// The collective that the rank is waiting for, or else the last one that it waited for.
+  struct Activity {
+    std::string label;
+    bool waiting = false;
+    Clock::time_point since;
+
+    Clock::duration waited() const { return waiting ? Clock::now() - since : Clock::duration(); }
   };
 
   Ledger(std::string name, std::vector<int> members)
@@ -53,14 +60,18 @@ class Ledger {
     return history_.count;
   }
 
-  void set_waiting(bool waiting) {
+  void begin_wait(const std::string& label) {
     const std::scoped_lock lock(mutex_);
-    waiting_since_ = waiting ? std::optional(Clock::now()) : std::nullopt;
+    activity_ = {label, true, Clock::now()};
   }
-  /// How long the wait in progress has lasted; zero if there is none.
-  Clock::duration waited() const {
+  void end_wait() {
     const std::scoped_lock lock(mutex_);
-    return waiting_since_ ? Clock::now() - *waiting_since_ : Clock::duration::zero();
+    activity_.waiting = false;
+    activity_.since = Clock::now();
+  }
+  Activity activity() const {
+    const std::scoped_lock lock(mutex_);
+    return activity_;
   }
 
  private:
@@ -70,7 +81,7 @@ class Ledger {
   std::vector<int> members_;
   mutable std::mutex mutex_;
   History history_;
-  std::optional<Clock::time_point> waiting_since_;
+  Activity activity_;
 };
 
 }  // namespace zeroshard

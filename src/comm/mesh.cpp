@@ -11,11 +11,23 @@ namespace zeroshard {
 namespace {
 
 // Never freed: parameters refer to their mesh and may outlive every handle to it.
-std::shared_ptr<Mesh::Impl> lasting_mesh(int first, int count) {
-  auto* mesh = new Mesh::Impl;
-  mesh->members.resize(count);
-  std::iota(mesh->members.begin(), mesh->members.end(), first);
-  return {std::shared_ptr<void>(), mesh};
+Mesh lasting_mesh(int first, int count, int tensor_size) {
+  static auto* const kMeshes = new std::map<std::array<int, 3>, Mesh::Impl>;
+  static auto* const kMutex = new std::mutex;
+  const std::scoped_lock lock(*kMutex);
+  Mesh::Impl& mesh = (*kMeshes)[{first, count, tensor_size}];
+  if (mesh.members.empty()) {
+    mesh.members.resize(count);
+    std::iota(mesh.members.begin(), mesh.members.end(), first);
+    mesh.tensor_size = tensor_size;
+  }
+  return mesh.handle();
+}
+
+int dividing_the_job(int tensor_size) {
+  if (tensor_size >= 1 && world_size() % tensor_size == 0) return tensor_size;
+  fail("the tensor-parallel degree is ", tensor_size, ", which does not divide the job's ",
+       world_size(), " ranks. Change one of them.");
 }
 
 }  // namespace
@@ -35,32 +47,44 @@ at::Device resolve_device(std::optional<at::Device> wanted) {
   return wanted->has_index() ? *wanted : device();
 }
 
-Topology& Mesh::Impl::topology(at::Device device, bool replicated) {
+Topology& Mesh::Impl::topology(at::Device device, std::optional<int> shard_size) {
   const std::scoped_lock lock(mutex);
-  const std::pair key(device.str(), replicated && members.size() > 1);
+  const int data_size = handle().data_size();
+  const int shards = shard_size.value_or(data_size);
+  const std::pair key(device.str(), shards);
   if (const auto found = topologies.find(key); found != topologies.end()) return found->second;
-  Job& job = Job::get();
-  Group& all = connection != nullptr ? *connection : job.group(members, device);
-  Group& alone = solitary_groups.emplace_back(device);
-  return topologies.try_emplace(key, all, key.second ? alone : all, key.second ? all : alone, *this)
+  if (data_size % shards != 0) {
+    fail("\"zero_optimization.mics_shard_size\" is ", shards, ", which does not divide the ",
+         data_size, " data-parallel ranks. Change one of them.");
+  }
+  Group& all = connection != nullptr ? *connection : Job::get().group(members, device);
+  // The `count` ranks, `stride` apart, among which this one is.
+  const auto along = [&](int stride, int count) -> Group& {
+    if (count == all.size()) return all;
+    if (count == 1) return solitary_groups.emplace_back(device);
+    const int first = all.rank() - all.rank() / stride % count * stride;
+    std::vector<int> ranks(count);
+    for (int i = 0; i < count; ++i) ranks[i] = members[first + i * stride];
+    return Job::get().group(ranks, device);
+  };
+  return topologies
+      .try_emplace(key, Topology{*this, all, along(1, tensor_size), along(tensor_size, data_size),
+                                 along(tensor_size, shards),
+                                 along(tensor_size * shards, data_size / shards)})
       .first->second;
 }
 
-Mesh::Mesh() {
-  static const auto kWorld = lasting_mesh(0, world_size());
-  impl_ = kWorld;
-}
+Mesh::Mesh() : Mesh(MeshOptions{}) {}
 
-Mesh Mesh::solo() {
-  static const auto kSolo = lasting_mesh(rank(), 1);
-  return world_size() == 1 ? Mesh() : Mesh(kSolo);
-}
+Mesh::Mesh(const MeshOptions& options)
+    : Mesh(lasting_mesh(0, world_size(), dividing_the_job(options.tensor_size))) {}
 
-int Mesh::data_rank() const {
-  return static_cast<int>(std::ranges::find(impl_->members, rank()) - impl_->members.begin());
-}
+Mesh Mesh::solo() { return lasting_mesh(rank(), 1, 1); }
 
-int Mesh::data_size() const { return static_cast<int>(impl_->members.size()); }
+int Mesh::data_rank() const { return (rank() - impl_->members.front()) / tensor_size(); }
+int Mesh::data_size() const { return static_cast<int>(impl_->members.size()) / tensor_size(); }
+int Mesh::tensor_rank() const { return (rank() - impl_->members.front()) % tensor_size(); }
+int Mesh::tensor_size() const { return impl_->tensor_size; }
 
 at::Tensor Mesh::mean(const at::Tensor& value) const {
   const at::ScalarType dtype = value.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;

@@ -19,9 +19,13 @@ StoreServer serve_store(const std::string& address, uint16_t port);
 /// A new connection to the job's store, whose operations give up after `timeout`.
 StorePtr connect_store(const Environment& environment, std::chrono::milliseconds timeout);
 
-/// Returns once every rank has called it, or throws with the ranks that never did.
-void await_ranks(c10d::Store& store, const Environment& environment);
+/// Returns once every rank has called it, with a name that only this attempt at the job has, or
+/// throws with the ranks that never did.
+std::string meet_ranks(c10d::Store& store, const Environment& environment);
 
 bool is_loopback(const std::string& address);
+
+/// This host's address on its route to `peer`, unless that is a loopback one.
+std::optional<std::string> address_facing(const std::string& peer);
 
 }  // namespace zeroshard

@@ -1,28 +1,21 @@
 #include "comm/watchdog.h"
 
 #include <cstdlib>
+#include <future>
 #include <iostream>
 
 #include "base/fail.h"
-#include "base/json.h"
 
 namespace zeroshard {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr const char* kVerdictKey = "verdict";
 // How long a rank that is busy or stuck in the user's code outlives a failed job.
 constexpr auto kGrace = 10s;
 
-std::string history_key(const Ledger& ledger, int rank) {
-  return text("history/", ledger.name(), "/", rank);
-}
-std::string left_key(int rank) { return text("left/", rank); }
-
-std::string last_act(const Ledger::History& history) {
-  return history.recent.empty() ? "before its first collective"
-                                : text("after \"", history.recent.back().label, "\"");
+std::function<bool()> after(Ledger::Clock::duration duration) {
+  return [deadline = Ledger::Clock::now() + duration] { return Ledger::Clock::now() > deadline; };
 }
 
 std::optional<std::string> first_difference(int rank, const Ledger::History& mine, int peer,
@@ -41,10 +34,10 @@ std::optional<std::string> first_difference(int rank, const Ledger::History& min
 
 }  // namespace
 
-Watchdog::Watchdog(StorePtr store, Environment environment)
-    : store_(std::move(store)), environment_(std::move(environment)), thread_([this] { run(); }) {}
-
-Watchdog::~Watchdog() { leave(); }
+Watchdog::Watchdog(StorePtr store, const Environment& environment)
+    : environment_(environment),
+      bulletin_(std::move(store), environment.rank, environment.size),
+      thread_([this] { run(); }) {}
 
 void Watchdog::watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort) {
   const std::scoped_lock lock(mutex_);
@@ -79,154 +72,139 @@ void Watchdog::fail_job(const std::string& symptom, std::chrono::milliseconds pa
 void Watchdog::leave() {
   {
     const std::scoped_lock lock(mutex_);
-    if (std::exchange(stopping_, true)) return;
+    if (stopping_.exchange(true)) return;
   }
   changed_.notify_all();
   thread_.join();
-  if (!store_ || failed_) return;
-  try {
-    for (Watched* one : watched()) post(*one);
-    store_->set(left_key(environment_.rank), "");
-    store_->add("left", 1);
+  if (failed_) return;
+  const auto farewell = [this]() -> Verdict {
+    for (const Watched* one : watched()) bulletin_.post_history(*one->ledger);
+    bulletin_.post_activity(activity());
+    bulletin_.post_exit();
     // The store dies with the rank that serves it, so that rank lets the others finish first.
     const bool serving = environment_.rank == 0 && !environment_.launcher_hosts_store;
-    const auto deadline = Clock::now() + kGrace;
-    while (serving && store_->add("left", 0) < environment_.size && Clock::now() < deadline) {
-      if (store_->check({kVerdictKey})) {
-        publish(store_->get_to_str(kVerdictKey));
-        return;
-      }
-      std::this_thread::sleep_for(5ms);
+    for (; serving && !bulletin_.all_have_exited(); std::this_thread::sleep_for(5ms)) {
+      if (const Verdict verdict = bulletin_.verdict()) return bulletin_.agree_on(*verdict);
     }
-  } catch (const c10::Error&) {
-    store_.reset();  // Nobody is left to tell.
-  }
+    return std::nullopt;
+  };
+  with_bulletin(farewell, after(kGrace));
 }
 
 bool Watchdog::pause(Clock::duration duration) {
   std::unique_lock lock(mutex_);
-  return !changed_.wait_for(lock, duration, [&] { return stopping_; });
+  return !changed_.wait_for(lock, duration, [&] { return stopping_.load(); });
+}
+
+// On a thread of its own, because the store's calls block for good on a link that is cut.
+Watchdog::Verdict Watchdog::with_bulletin(std::function<Verdict()> work,
+                                          const std::function<bool()>& gives_up) {
+  if (bulletin_lost_) return std::nullopt;
+  std::packaged_task<Verdict()> task(std::move(work));
+  std::future<Verdict> result = task.get_future();
+  std::thread worker(std::move(task));
+  while (!bulletin_lost_ && result.wait_for(2s) == std::future_status::timeout) {
+    bulletin_lost_ = gives_up();
+  }
+  if (bulletin_lost_) {
+    worker.detach();
+    return std::nullopt;
+  }
+  worker.join();
+  try {
+    return result.get();
+  } catch (const c10::Error&) {
+    bulletin_lost_ = true;
+    return std::nullopt;
+  }
 }
 
 void Watchdog::run() {
   const auto interval = 100ms + 2ms * environment_.size;
   for (int64_t tick = 1; pause(interval); ++tick) {
-    std::optional<std::string> verdict;
-    try {
-      if (store_) verdict = consult_store(tick % 10 == 0);
-    } catch (const c10::Error&) {
-      store_.reset();
-    }
+    const auto timed_out = after(environment_.timeout);
+    Verdict verdict = with_bulletin([this, tick] { return consult_bulletin(tick % 10 == 0); },
+                                    [&] { return stopping_ || timed_out() || local_complaint(); });
     if (!verdict) verdict = local_complaint();
+    if (!verdict && timed_out() && bulletin_lost_) {
+      verdict = text("rank ", environment_.rank, " has heard nothing from the job for ",
+                     environment_.timeout.count() / 1000, " s.");
+    }
     if (verdict) return enforce(publish(*verdict));
   }
 }
 
-std::optional<std::string> Watchdog::consult_store(bool thorough) {
-  if (store_->check({kVerdictKey})) return store_->get_to_str(kVerdictKey);
+Watchdog::Verdict Watchdog::consult_bulletin(bool thorough) {
+  bulletin_.post_activity(activity());
+  if (Verdict verdict = bulletin_.verdict()) return verdict;
   {
     const std::scoped_lock lock(mutex_);
     thorough = thorough || !symptom_.empty();
   }
   for (Watched* one : watched()) {
-    if (auto verdict = diagnose(*one, thorough)) return verdict;
+    if (Verdict verdict = diagnose(*one, thorough)) return verdict;
   }
   return std::nullopt;
 }
 
-std::optional<std::string> Watchdog::diagnose(Watched& watched, bool thorough) {
+Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
   const Ledger& ledger = *watched.ledger;
   const int64_t count = ledger.count();
   if (std::exchange(watched.seen, count) != count || count == 0) return std::nullopt;
-  if (!thorough && ledger.waited() < 50ms) return std::nullopt;
-  post(watched);
+  if (!thorough && ledger.activity().waited() < 50ms) return std::nullopt;
+  bulletin_.post_history(ledger);
 
   // If any two members differ, then so do two neighbours in the ring.
   const std::vector<int>& members = ledger.members();
   const auto next = std::ranges::find(members, environment_.rank) + 1;
   const int peer = next == members.end() ? members.front() : *next;
-  const bool left = store_->check({left_key(peer)});
+  const bool exited = bulletin_.has_exited(peer);
   const Ledger::History mine = ledger.history();
-  const Ledger::History theirs = fetch(ledger, peer);
+  const Ledger::History theirs = bulletin_.history_of(ledger, peer);
   if (auto difference = first_difference(environment_.rank, mine, peer, theirs)) return difference;
-  if (left && theirs.count < mine.count) {
-    return text("rank ", peer, " exited ", last_act(theirs), ", but rank ", environment_.rank,
-                " needs it for \"", mine.at(std::max(theirs.count, mine.first())).label,
+  if (exited && theirs.count < mine.count) {
+    return text("rank ", peer, " exited, but rank ", environment_.rank, " needs it for \"",
+                mine.at(std::max(theirs.count, mine.first())).label,
                 "\". Look in the output of rank ", peer,
                 " for an error, and check that every rank makes this call.");
   }
   return std::nullopt;
 }
 
-std::optional<std::string> Watchdog::local_complaint() {
+Watchdog::Verdict Watchdog::local_complaint() {
   for (const Watched* one : watched()) {
-    if (one->ledger->waited() < environment_.timeout) continue;
+    const Ledger::Activity activity = one->ledger->activity();
+    if (activity.waited() < environment_.timeout) continue;
     return text("rank ", environment_.rank, " waited ", environment_.timeout.count() / 1000,
-                " s for \"", one->ledger->history().recent.back().label, "\". ",
-                whereabouts(*one->ledger), " If it is only slow, raise ZEROSHARD_TIMEOUT.");
+                " s for \"", activity.label, "\". Look at any rank that was not waiting, and check "
+                "the network. If it is only slow, raise ZEROSHARD_TIMEOUT.");
   }
   const std::scoped_lock lock(mutex_);
   if (!symptom_.empty() && Clock::now() >= symptom_due_) return symptom_;
   return std::nullopt;
 }
 
-std::string Watchdog::whereabouts(const Ledger& ledger) {
-  std::vector<std::string> behind;
-  try {
-    for (const int rank : ledger.members()) {
-      if (!store_) break;
-      const Ledger::History theirs = fetch(ledger, rank);
-      if (rank != environment_.rank && theirs.count < ledger.count()) {
-        behind.push_back(text("rank ", rank, " was last seen ", last_act(theirs)));
-      }
-    }
-  } catch (const c10::Error&) {
-    store_.reset();
+std::string Watchdog::activity() {
+  Ledger::Activity latest;
+  for (const Watched* one : watched()) {
+    Ledger::Activity activity = one->ledger->activity();
+    if (activity.since > latest.since) latest = std::move(activity);
   }
-  if (!store_) return text("It has lost its link to the job at ", environment_.master_address, ".");
-  if (behind.empty()) return "Every rank reached that point, so check the network between them.";
-  return text("Not there yet: ", listing(behind), ".");
-}
-
-void Watchdog::post(Watched& watched) {
-  if (watched.posted == watched.ledger->count()) return;
-  const Ledger::History history = watched.ledger->history();
-  json::array recent;
-  for (const auto& [hash, label] : history.recent) recent.push_back(json::array{hash, label});
-  store_->set(history_key(*watched.ledger, environment_.rank),
-              json::serialize(json::object{{"count", history.count}, {"recent", recent}}));
-  watched.posted = history.count;
-}
-
-Ledger::History Watchdog::fetch(const Ledger& ledger, int rank) {
-  const std::string key = history_key(ledger, rank);
-  if (!store_->check({key})) return {};
-  json::parse_options options;
-  options.allow_invalid_utf8 = true;  // Labels hold parameter names and paths.
-  const json::value posted = json::parse(store_->get_to_str(key), {}, options);
-  Ledger::History history{.count = posted.at("count").as_int64(), .recent = {}};
-  for (const json::value& entry : posted.at("recent").as_array()) {
-    history.recent.push_back(
-        {entry.at(0).to_number<uint64_t>(), std::string(entry.at(1).as_string())});
-  }
-  return history;
+  if (latest.label.empty()) return "busy before its first collective";
+  return text(latest.waiting ? "waiting for \"" : "busy after \"", latest.label, "\"");
 }
 
 std::string Watchdog::publish(const std::string& verdict) {
-  std::string first = verdict;
-  try {
-    if (!store_) return first;
-    first = store_->compareSet(kVerdictKey, "", verdict);
-    // Whoever exits first may take the store or the launcher down, so let all read it first.
-    store_->add("informed", 1);
-    const auto deadline = Clock::now() + 1s;
-    while (store_->add("informed", 0) < environment_.size && Clock::now() < deadline) {
-      std::this_thread::sleep_for(5ms);
-    }
-  } catch (const c10::Error&) {
-    store_.reset();
-  }
-  return first;
+  const auto agree = [this, verdict] {
+    bulletin_.post_activity(activity());
+    return Verdict(bulletin_.agree_on(verdict));
+  };
+  if (Verdict agreed = with_bulletin(agree, after(5s + 16ms * environment_.size))) return *agreed;
+  return text(verdict, "\nRank ", environment_.rank, " was ", activity(),
+              ", and has lost its link to ",
+              environment_.launcher_hosts_store ? "the launcher" : "rank 0", " at ",
+              environment_.master_address, ":", environment_.master_port,
+              ". Check that process, and the network.");
 }
 
 void Watchdog::enforce(const std::string& verdict) {

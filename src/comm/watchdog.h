@@ -6,20 +6,19 @@
 #include <memory>
 #include <thread>
 
-#include "comm/ledger.h"
-#include "comm/store.h"
+#include "comm/bulletin.h"
 
 namespace zeroshard {
 
 /// A thread that turns a hang into an explanation. When a rank stops making progress it posts its
-/// ledgers to the store and reads its neighbour's. The first rank to see a fault posts a verdict,
-/// and every rank then aborts its collectives and throws that verdict. A failed job stays failed.
+/// ledgers and reads its neighbour's. The first rank to see a fault posts a verdict, and every rank
+/// then aborts its collectives and throws that verdict. A failed job stays failed. A watchdog lives
+/// until the process exits.
 class Watchdog {
  public:
-  Watchdog(StorePtr store, Environment environment);
+  Watchdog(StorePtr store, const Environment& environment);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog();
 
   void watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort);
   void throw_if_failed();
@@ -30,27 +29,27 @@ class Watchdog {
 
  private:
   using Clock = Ledger::Clock;
+  using Verdict = std::optional<std::string>;
   struct Watched {
     std::shared_ptr<Ledger> ledger;
     std::function<void()> abort;
     int64_t seen = 0;
-    int64_t posted = 0;
   };
 
   void run();
   bool pause(Clock::duration duration);
-  std::optional<std::string> diagnose(Watched& watched, bool thorough);
-  std::optional<std::string> consult_store(bool thorough);
-  std::optional<std::string> local_complaint();
-  std::string whereabouts(const Ledger& ledger);
-  void post(Watched& watched);
-  Ledger::History fetch(const Ledger& ledger, int rank);
+  Verdict with_bulletin(std::function<Verdict()> work, const std::function<bool()>& gives_up);
+  Verdict consult_bulletin(bool thorough);
+  Verdict diagnose(Watched& watched, bool thorough);
+  Verdict local_complaint();
+  std::string activity();
   std::string publish(const std::string& verdict);
   void enforce(const std::string& verdict);
   std::vector<Watched*> watched();
 
-  StorePtr store_;  // Null once the connection is lost.
   Environment environment_;
+  Bulletin bulletin_;
+  bool bulletin_lost_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Watched> watched_;
@@ -59,7 +58,7 @@ class Watchdog {
   std::string verdict_;
   std::atomic<bool> failed_ = false;
   std::atomic<bool> delivered_ = false;
-  bool stopping_ = false;
+  std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };
 

@@ -1,6 +1,7 @@
 #include <zeroshard/config.h>
 
 #include "base/fail.h"
+#include "base/file.h"
 #include "config/reader.h"
 
 namespace zeroshard {
@@ -32,6 +33,10 @@ std::optional<bool> read_offload(ConfigReader& in, const std::string& section,
 void read_zero(ConfigReader& in, Settings& out) {
   const std::string zero = "zero_optimization.";
   assign(out.stage, in.integer(zero + "stage", 0, 3));
+  // DeepSpeed writes -1 for none.
+  if (const auto size = in.integer(zero + "mics_shard_size", -1, 1 << 20); size > 0) {
+    out.shard_size = static_cast<int>(*size);
+  }
   assign(out.offload_optimizer, read_offload(in, zero + "offload_optimizer", zero + "cpu_offload"));
   out.offload_parameters = read_offload(in, zero + "offload_param", zero + "cpu_offload_param");
   // As in DeepSpeed, whole parameters stay on the device.
@@ -123,6 +128,16 @@ void read_schedule(ConfigReader& in, ScheduleSettings& out) {
   }
 }
 
+void read_monitoring(ConfigReader& in, Settings& out) {
+  assign(out.wall_clock_breakdown, in.flag("wall_clock_breakdown"));
+  assign(out.steps_per_print, in.integer("steps_per_print", 1));
+  const std::string folder = in.string("tensorboard.output_path").value_or("");
+  const std::string job = in.string("tensorboard.job_name").value_or("DeepSpeedJobName");
+  if (in.flag("tensorboard.enabled") != true) return;
+  if (!job.empty()) check_file_name(job, text(out.origin, ": \"tensorboard.job_name\""));
+  out.tensorboard_folder = fs::path(folder.empty() ? "runs" : folder) / job;
+}
+
 std::shared_ptr<const Settings> read_settings(const json::object& root, std::string origin) {
   constexpr int64_t kLargestBatch = int64_t{1} << 30;
   const auto settings = std::make_shared<Settings>();
@@ -136,6 +151,7 @@ std::shared_ptr<const Settings> read_settings(const json::object& root, std::str
   read_precision(in, *settings);
   read_optimizer(in, settings->optimizer);
   read_schedule(in, settings->schedule);
+  read_monitoring(in, *settings);
   in.finish();
   return settings;
 }

@@ -8,11 +8,8 @@ namespace {
 
 // docs/configuration.md lists these, and a test keeps the two in step.
 constexpr auto kForeignKeys = std::to_array<ForeignKey>({
-    {"steps_per_print"},
-    {"wall_clock_breakdown"},
     {"dump_state"},
     {"memory_breakdown"},
-    {"tensorboard"},
     {"wandb"},
     {"comet"},
     {"csv_monitor"},
@@ -61,7 +58,6 @@ constexpr auto kForeignKeys = std::to_array<ForeignKey>({
     {"zero_optimization.enable_sanity_checks"},
     {"zero_optimization.leaf_module"},
     {"zero_optimization.zero_hpz_partition_size"},
-    {"zero_optimization.mics_shard_size"},
     {"zero_optimization.mics_hierarchical_params_gather"},
     {"zero_optimization.stage3_max_live_parameters"},
     {"zero_optimization.stage3_max_reuse_distance"},

@@ -91,6 +91,13 @@ bool ConfigReader::has_section(const std::string& section) const {
   return first != unread_.end() && first->first.starts_with(section + ".");
 }
 
+std::optional<std::string> ConfigReader::string(const std::string& key) {
+  const auto value = take(key);
+  if (!value) return std::nullopt;
+  if (!value->is_string()) refuse(key, "must be text. Put it in quotes.");
+  return std::string(value->get_string());
+}
+
 std::optional<bool> ConfigReader::flag(const std::string& key) {
   const auto value = take(key);
   if (!value) return std::nullopt;

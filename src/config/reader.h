@@ -17,6 +17,7 @@ class ConfigReader {
   std::optional<double> number(const std::string& key, double least, double most = 1e300);
   std::optional<int64_t> integer(const std::string& key, int64_t least,
                                  int64_t most = int64_t{1} << 62);
+  std::optional<std::string> string(const std::string& key);
   /// A list, or one number.
   std::vector<double> numbers(const std::string& key, double least, double most = 1e300);
   /// The one of `allowed` that the value names.

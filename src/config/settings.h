@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <filesystem>
 #include <optional>
 #include <set>
 #include <string>
@@ -56,6 +57,7 @@ struct Settings {
   std::vector<std::string> ignored;
 
   int stage = 0;
+  std::optional<int> shard_size;  // Empty means all data-parallel ranks.
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
   bool overlap = true;
@@ -78,6 +80,10 @@ struct Settings {
   double clipping = 1;
   OptimizerSettings optimizer;
   ScheduleSettings schedule;
+
+  std::optional<std::filesystem::path> tensorboard_folder;
+  bool wall_clock_breakdown = false;
+  int64_t steps_per_print = 100;
 
   /// The compute dtype, if the config settles it.
   std::optional<c10::ScalarType> precision() const {

@@ -11,6 +11,8 @@ void Engine::backward(const torch::Tensor& loss) { state_->backward(loss); }
 StepResult Engine::step() { return state_->step(); }
 void Engine::wait_for_checkpoint() { state_->finish_background(); }
 
+void Engine::log(const std::string& name, double value) { state_->monitor.log(steps(), {{name, value}}); }
+
 const Mesh& Engine::mesh() const { return state_->mesh; }
 torch::Device Engine::device() const { return state_->topology.device(); }
 int64_t Engine::steps() const { return state_->counters.steps; }
@@ -38,8 +40,9 @@ EngineStats Engine::stats() const {
       stats.gathered_bytes += bytes(page.whole);
   }
   const Topology& topology = state_->topology;
+  stats.peak_memory_bytes = peak_memory_bytes(topology.device());
   for (const Group* group :
-       std::set<const Group*>{&topology.all, &topology.shard, &topology.replica}) {
+       std::set<const Group*>{&topology.all, &topology.tensor, &topology.data, &topology.shard, &topology.replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }
@@ -85,6 +88,7 @@ void Engine::State::publish(bool trained_only) {
   for (const PagePtr& page : resident) {
     if (!trained_only || slot_index.at(page.get())->used) changed.push_back(page);
   }
+  const Stopwatch::Section timed(topology.stopwatch, &Stopwatch::gathering);
   start_refresh(changed);
   for (const PagePtr& page : changed) await_gather(*page);
 }

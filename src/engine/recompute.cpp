@@ -9,7 +9,7 @@
 #include "base/dispatch.h"
 #include "base/fail.h"
 #include "engine/graph.h"
-#include "engine/random_state.h"
+#include "base/random_state.h"
 #include "paging/owner.h"
 #include "paging/scope.h"
 

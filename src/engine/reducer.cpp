@@ -23,7 +23,7 @@ void Reducer::plan(const Graph& graph) {
     order.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
     total += slots_[i].page->numel();
   }
-  topology_.all.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
+  topology_.data.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
                                 "plan the gradient buckets");
   std::ranges::sort(order, std::greater<>());
 
@@ -42,8 +42,8 @@ void Reducer::plan(const Graph& graph) {
   for (const auto& [last_use, index] : order) {
     Slot& slot = slots_[index];
     const Page& page = *slot.page;
-    const int64_t share = ceil_div(page.numel(), topology_.all.size());
-    if (topology_.all.size() == 1 ||
+    const int64_t share = ceil_div(page.numel(), topology_.data.size());
+    if (topology_.data.size() == 1 ||
         !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())),
                        page.device())) {
       close({.slots = {&slot}, .width = page.partition.chunk});
@@ -93,6 +93,7 @@ void Reducer::count_down(Progress& progress) {
 }
 
 void Reducer::arrive(Slot& slot, at::Tensor gradient) {
+  const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
   slot.local_sum =
@@ -136,7 +137,7 @@ at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
 
 void Reducer::send(const Bucket& bucket) {
   Slot& first = *bucket.slots.front();
-  if (topology_.all.size() == 1) {
+  if (topology_.data.size() == 1) {
     if (first.local_sum.defined()) store_.add(first, std::exchange(first.local_sum, {}), true);
     return;
   }
@@ -181,6 +182,7 @@ void Reducer::land(size_t left) {
 
 void Reducer::end() {
   if (!sends_) return;
+  const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   const size_t sent = next_bucket_;
   for (size_t i = 0; i < buckets_.size(); ++i) {

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/function_hook.h>
 
 #include "base/dispatch.h"
+#include "base/random_state.h"
 #include "config/resolve.h"
 #include "engine/state.h"
 #include "paging/scope.h"
@@ -61,7 +62,7 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
   const bool stated = options.mesh && paged == parameters.end();
   Topology& present = stated ? options.mesh->impl().topology(resolve_device(options.device))
                              : present_topology(parameters);
-  const Mesh mesh = options.mesh.value_or(Mesh({std::shared_ptr<void>(), &present.mesh}));
+  const Mesh mesh = options.mesh.value_or(present.mesh.handle());
   for (const Parameter& parameter : parameters) {
     if (!parameter.page) continue;
     if (parameter.page->owner != nullptr || parameter.page->is_open()) {
@@ -76,9 +77,10 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
     }
   }
   Settings settings = resolve(config.settings(), options.automatic, mesh.data_size());
+  // Compared first, since the config decides which groups the ranks go on to form.
+  present.all.agree(settings.lines, "compare configs", "Give every rank the same config.");
   Topology& topology = mesh.impl().topology(
-      options.device ? resolve_device(options.device) : present.device(), settings.stage == 0);
-  topology.all.agree(settings.lines, "compare configs", "Give every rank the same config.");
+      options.device ? resolve_device(options.device) : present.device(), settings.stage == 0 ? 1 : settings.shard_size);
   print_notices(settings, parameters, mesh.data_size());
   return std::make_unique<Engine::State>(std::move(model), std::move(parameters), mesh,
                                          std::move(settings), topology, options);
@@ -126,7 +128,8 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
       schedule(options.schedule),
       optimizer(settings, topology, options),
       reducer(slots, topology, settings),
-      loss_scale(settings.loss_scale, settings.fp16 == true) {
+      loss_scale(settings.loss_scale, settings.fp16 == true),
+      monitor(settings, topology) {
   for (const Parameter& parameter : parameters)
     slots.emplace_back(parameter).trainable = parameter.requires_grad();
   assign_groups(parameters, options);
@@ -139,10 +142,18 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
   for (const auto& [name, buffer] : buffers) values.push_back(buffer);
   topology.all.take_from_first(values, "take rank 0's buffers");
 
+  // Ranks that take the same batch must drop out the same activations.
+  RandomState random(topology.device());
+  std::vector<at::Tensor> states{random.host};
+  if (random.accelerator.defined()) states.push_back(random.accelerator);
+  topology.tensor.take_from_first(states, "take the first tensor-parallel rank's random state");
+  random.restore();
+
   for (Slot& slot : slots) {
     if (slot.trainable) optimizer.prepare(slot);
   }
   take_ownership();
+  monitor.restart();
 }
 
 void Engine::State::assign_groups(const std::vector<Parameter>& parameters,
@@ -234,7 +245,7 @@ Engine::State::~State() {
     page.owner = nullptr;
     // Abandoned and not awaited, since the other ranks may have failed.
     page.arriving.reset();
-    if (page.resident) page.end_residency(/*keep_whole=*/settings.stage < 3);
+    if (page.resident) page.end_residency(/*keep_whole=*/settings.stage < 3 && mesh.tensor_size() == 1);
     if (page.sharded()) evict(page);
     for (const at::Tensor& leaf : slot.leaves) {
       if (!slot.trainable) continue;

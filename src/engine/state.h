@@ -4,6 +4,7 @@
 
 #include "engine/divergence_replay.h"
 #include "engine/loss_scale.h"
+#include "engine/monitor.h"
 #include "engine/optimizer.h"
 #include "engine/prefetcher.h"
 
@@ -65,7 +66,9 @@ struct Engine::State final : PageOwner {
   Reducer reducer;
   std::optional<Prefetcher> prefetcher;
   LossScale loss_scale;
+  Monitor monitor;
   Counters counters;
+  at::Tensor loss_sum;  // This rank's, since the last update.
   std::vector<std::shared_ptr<Divergence>> divergences;
   bool in_backward = false;
   std::unique_ptr<Background> background;
@@ -75,7 +78,8 @@ struct Engine::State final : PageOwner {
   void assign_groups(const std::vector<Parameter>& parameters, const EngineOptions& options);
   void take_ownership();
   void show_gradients(bool withheld);
-  double survey_gradients();
+  void survey_gradients(StepResult& result);
+  void update(StepResult& result, const std::vector<double>& rates);
   void skip_step(double norm);
 };
 

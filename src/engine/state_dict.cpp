@@ -19,10 +19,6 @@ at::Device state_device(const Engine::State& state) {
   return state.settings.offload_optimizer ? at::kCPU : state.topology.device();
 }
 
-at::Tensor whole_of(const Slot& slot, const at::Tensor& local, const std::string& what) {
-  return gather_whole(*slot.page, local, what).view(slot.page->shape);
-}
-
 /// A tied parameter may come under any of its names.
 const at::Tensor* find_any(const StateDict& dict, const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -91,7 +87,7 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
 
   std::unordered_map<std::string, at::Tensor> values;
   for (const Slot& slot : state_->slots) {
-    const at::Tensor whole = whole_of(slot, slot.weight(), slot.page->label());
+    const at::Tensor whole = gather_unsplit(*slot.page, slot.weight(), slot.page->label());
     if (!keeps) continue;
     const at::Tensor value = whole.to(device, slot.exact_dtype);
     for (const std::string& name : slot.names) values[name] = value;
@@ -124,7 +120,7 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
   const bool reads = !options.rank0_only || group.rank() == 0;
   const NamedTensors buffers = list_buffers(*state_->model);
   std::vector<Expected> expected = expected_buffers(buffers);
-  for (const Slot& slot : state_->slots) expected.push_back({slot.names, slot.page->shape});
+  for (const Slot& slot : state_->slots) expected.push_back({slot.names, slot.split().shape});
   StateDict dict;
   group.together("engine.load_state_dict", [&] {
     if (reads) check_keys(dict = plain_values(state), expected, options.strict);
@@ -152,7 +148,9 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
   }
   for (Slot& slot : state_->slots) {
     const at::Tensor value = next_value(slot.exact_dtype);
-    if (value.defined()) State::assign(slot, slice(value.reshape(-1), slot.page->range()));
+    if (!value.defined()) continue;
+    const at::Tensor own = view_of_slice(slot.split(), value.contiguous());
+    State::assign(slot, slice(own.reshape(-1), slot.page->range()));
   }
   state_->publish();
 }
@@ -210,7 +208,7 @@ torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
   const at::ScalarType dtype = at::promote_types(slot.exact_dtype, at::kFloat);
   const at::Tensor local =
       slot.has_gradient ? slot.gradient.narrow(0, 0, count).to(dtype) : at::zeros({count}, dtype);
-  return whole_of(slot, local, "the gradient of " + slot.page->label())
+  return gather_unsplit(*slot.page, local, "the gradient of " + slot.page->label())
       .mul_(state_->gradient_scale());
 }
 
@@ -221,7 +219,7 @@ StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
   for (const auto& [name, local] : Optimizer::state(slot)) {
     dict.insert(name, local.dim() == 0
                           ? local
-                          : whole_of(slot, local, text(name, " of ", slot.page->label())));
+                          : gather_unsplit(*slot.page, local, text(name, " of ", slot.page->label())));
   }
   return dict;
 }

@@ -13,6 +13,25 @@ namespace {
 // Forward passes with grad mode on and no step between them would otherwise pile these up.
 constexpr size_t kMostDivergences = 1 << 16;
 
+/// What a rank reports in a step, before one bit for each parameter that it used.
+struct Survey {
+  double sliced_squares = 0;
+  double copied_squares = 0;
+  double loss = 0;
+  double background_failures = 0;
+};
+
+/// Copies that are given different gradients would drift apart without a sign. The margin is for
+/// GPU kernels whose rounding does not repeat.
+void check_copies(const std::vector<double>& squares) {
+  for (size_t rank = 1; rank < squares.size(); ++rank) {
+    if (std::abs(squares[rank] - squares[0]) <= 0.01 * squares[0]) continue;
+    fail("tensor-parallel ranks 0 and ", rank,
+         " have different gradients for the parameters that are not split. Give them the same batch "
+         "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
+  }
+}
+
 }  // namespace
 
 void Engine::State::diverged(const std::shared_ptr<Divergence>& divergence) {
@@ -47,11 +66,13 @@ void Engine::State::backward(const at::Tensor& loss) {
   const int64_t accumulation = settings.accumulation.value_or(1);
   const at::Tensor scaled = (loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat)) *
                             (loss_scale.value / static_cast<double>(accumulation));
+  const at::Tensor share = loss.detach().to(at::kDouble) / accumulation;
+  loss_sum = reducer.has_gradients() ? loss_sum + share : share;
   const Graph graph({scaled});
   show_gradients(false);
   // Stages 0 and 1 keep whole gradients, and so need to communicate only once for each update.
   reducer.begin(graph, settings.stage >= 2 || counters.micro_steps + 1 >= accumulation ||
-                           topology.all.size() == 1);
+                           topology.data.size() == 1);
   try {
     DivergenceReplay replay(divergences, graph, topology.all, reducer, slot_index);
     for (Slot& slot : slots) {
@@ -75,39 +96,61 @@ void Engine::State::backward(const at::Tensor& loss) {
   show_gradients(true);
 }
 
-/// The one collective of a step. It returns the norm of the gradient sums, marks the slots that any
+/// The one collective of a step. It finds the loss and the gradient norm, marks the slots that any
 /// rank used, and proves that the ranks have agreed so far.
-double Engine::State::survey_gradients() {
-  std::vector<at::Tensor> gradients;
-  std::string report(sizeof(double) + 1 + ceil_div(std::ssize(slots), 8), '\0');
-  const auto flag = [](auto& bytes, size_t i) -> auto& {
-    return bytes[sizeof(double) + 1 + i / 8];
-  };
+void Engine::State::survey_gradients(StepResult& result) {
+  // The gradients of split parameters, and those of which each tensor-parallel rank has a copy.
+  std::vector<at::Tensor> sliced;
+  std::vector<at::Tensor> copied;
+  std::string report(sizeof(Survey) + ceil_div(std::ssize(slots), 8), '\0');
+  const auto flag = [](auto& bytes, size_t i) -> auto& { return bytes[sizeof(Survey) + i / 8]; };
   for (size_t i = 0; i < slots.size(); ++i) {
+    const Page& page = *slots[i].page;
     if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
-    if (slots[i].has_gradient && !slots[i].page->range().empty()) {
-      gradients.push_back(slots[i].gradient.narrow(0, 0, slots[i].page->range().size()));
+    if (slots[i].has_gradient && !page.range().empty() && topology.replica.rank() == 0) {
+      (page.home.split ? sliced : copied).push_back(slots[i].gradient.narrow(0, 0, page.range().size()));
     }
   }
-  const bool counts = topology.replica.rank() == 0;
-  const double own = counts ? topology.all.to_host(sum_of_squares(gradients)).item<double>() : 0;
+  const auto read = [&](const at::Tensor& value) { return topology.all.to_host(value).item<double>(); };
+  const Survey own{read(sum_of_squares(sliced)), read(sum_of_squares(copied)),
+                   reducer.has_gradients() ? read(loss_sum) : 0,
+                   background && background->failed() ? 1.0 : 0.0};
   std::memcpy(report.data(), &own, sizeof own);
-  report[sizeof own] = static_cast<char>(background && background->failed());
 
-  double total = 0;
-  bool background_failed = false;
-  for (const std::string& theirs :
-       topology.all.exchange(report, "engine.step", std::ssize(report))) {
-    double squares = 0;
-    std::memcpy(&squares, theirs.data(), sizeof squares);
-    total += squares;
-    background_failed = background_failed || theirs[sizeof own] != 0;
+  Survey total;
+  std::vector<double> copied_squares(topology.tensor.size());
+  for (size_t rank = 0;
+       const std::string& theirs : topology.all.exchange(report, "engine.step", std::ssize(report))) {
+    Survey survey;
+    std::memcpy(&survey, theirs.data(), sizeof survey);
+    total.sliced_squares += survey.sliced_squares;
+    total.copied_squares += survey.copied_squares / topology.tensor.size();
+    total.loss += survey.loss / topology.all.size();
+    total.background_failures += survey.background_failures;
+    copied_squares[rank++ % copied_squares.size()] += survey.copied_squares;
     for (size_t i = 0; i < slots.size(); ++i) {
       slots[i].used = slots[i].used || (flag(theirs, i) >> i % 8 & 1) != 0;
     }
   }
-  if (background_failed) finish_background();
-  return std::sqrt(total);
+  if (total.background_failures > 0) finish_background();
+  result.loss = total.loss;
+  result.gradient_norm = std::sqrt(total.sliced_squares + total.copied_squares) * gradient_scale();
+  if (std::isfinite(result.gradient_norm)) check_copies(copied_squares);
+}
+
+void Engine::State::update(StepResult& result, const std::vector<double>& rates) {
+  const Stopwatch::Section timed(topology.stopwatch, &Stopwatch::updating);
+  survey_gradients(result);
+  result.applied = std::isfinite(result.gradient_norm);
+  result.skipped = !result.applied;
+  const double divisor =
+      settings.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / settings.clipping) : 1;
+  result.clipped_norm = result.gradient_norm / divisor;
+  if (result.skipped) return;
+  for (Slot& slot : slots) {
+    if (slot.used) optimizer.update(slot, rates[slot.group], gradient_scale() / divisor);
+  }
+  optimizer.finish();
 }
 
 void Engine::State::skip_step(double norm) {
@@ -146,17 +189,8 @@ StepResult Engine::State::step() {
   const PlainTensors plain;
   prepare_to_write("engine.step");
   reducer.flush();
-  result.gradient_norm = survey_gradients() * gradient_scale();
-  result.applied = std::isfinite(result.gradient_norm);
-  result.skipped = !result.applied;
-  const double divisor =
-      settings.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / settings.clipping) : 1;
-  result.clipped_norm = result.gradient_norm / divisor;
+  update(result, rates);
   if (result.applied) {
-    for (Slot& slot : slots) {
-      if (slot.used) optimizer.update(slot, rates[slot.group], gradient_scale() / divisor);
-    }
-    optimizer.finish();
     publish(/*trained_only=*/true);
     loss_scale.succeeded();
     ++counters.updates;
@@ -166,6 +200,7 @@ StepResult Engine::State::step() {
   divergences.clear();
   counters.micro_steps = 0;
   ++counters.steps;
+  monitor.record(counters.steps, result);
   if (result.skipped) skip_step(result.gradient_norm);
   return result;
 }

@@ -20,6 +20,17 @@ void StoredTensor::read_into(const at::Tensor& out, int64_t first) const {
   }
 }
 
+StoredTensor StoredTensor::sliced(const Split& split) const {
+  if (split.ranks == 1) return *this;
+  const auto read_runs = [split, read = read, width = element_bytes()](std::span<char> out, int64_t first) {
+    split.for_each_run({first, first + std::ssize(out) / width}, [&](Range run) {
+      read(out.first(run.size() * width), run.begin);
+      out = out.subspan(run.size() * width);
+    });
+  };
+  return {name, dtype, split.slice_shape(), read_runs, aliases};
+}
+
 StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t offset,
                                        at::ScalarType dtype) {
   return [file = std::move(file), offset, width = static_cast<int64_t>(at::elementSize(dtype))](

@@ -8,7 +8,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "base/file.h"
-#include "base/ranges.h"
+#include "base/split.h"
 
 namespace zeroshard {
 
@@ -22,6 +22,8 @@ struct StoredTensor {
   /// Fills a contiguous tensor of any dtype and device with the elements from `first` on, using a
   /// few MiB of scratch at most.
   void read_into(const at::Tensor& out, int64_t first = 0) const;
+  /// One tensor-parallel rank's slice of it.
+  StoredTensor sliced(const Split& split) const;
 
   std::string name;
   at::ScalarType dtype = at::kFloat;

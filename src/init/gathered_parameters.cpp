@@ -52,7 +52,11 @@ struct GatheredParameters::Impl {
     const PlainTensors plain;
     for (const PagePtr& page : pages) {
       const at::Tensor values = page->whole.narrow(0, 0, page->numel());
-      group().broadcast(values, root, text("take rank ", root, "'s ", page->label())).wait();
+      const Topology& topology = *page->home.topology;
+      (page->home.split ? topology.data : topology.all)
+          .broadcast(values, page->home.split ? root / topology.tensor.size() : root,
+                     text("take rank ", root, "'s ", page->label()))
+          .wait();
       const at::Tensor own = slice(values, page->range());
       if (own.data_ptr() != page->local().data_ptr()) page->local().copy_(own);
       if (page->owner != nullptr) page->owner->rewritten(*page);

@@ -107,7 +107,7 @@ Home present_home(const Parameter& parameter, Topology& fallback) {
   Home home{.topology = &fallback};
   if (page != nullptr && (page->sharded() || page->undecided)) {
     home = page->home;
-  } else if (scope != nullptr && scope->topology == &fallback) {
+  } else if (scope != nullptr && &scope->topology->data == &fallback.data) {
     home = *scope;
   }
   if (parameter.beside_statistics && home.dtype && at::isReducedFloatingType(*home.dtype)) {
@@ -129,9 +129,11 @@ void adopt_parameters(std::vector<Parameter>& parameters, const NamedTensors& bu
                       const std::function<Home(const Parameter&)>& place) {
   std::vector<std::string> lines;
   for (const Parameter& parameter : parameters) {
-    const at::Tensor& leaf = parameter.leaves.front();
+    const Split split = parameter.split();
     lines.push_back(text(parameter.requires_grad() ? "the parameter " : "the frozen parameter ",
-                         listing(parameter.names), " ", leaf.scalar_type(), " ", leaf.sizes()));
+                         listing(parameter.names), " ", parameter.leaves.front().scalar_type(), " ",
+                         at::IntArrayRef(split.shape),
+                         split.ranks > 1 ? text(" split among ", split.ranks, " ranks") : ""));
   }
   for (const auto& [name, buffer] : buffers) {
     lines.push_back(text("the buffer ", name, " ", buffer.scalar_type(), " ", buffer.sizes()));

@@ -17,6 +17,9 @@ struct Parameter {
   bool beside_statistics = false;
 
   bool requires_grad() const { return std::ranges::any_of(leaves, &at::Tensor::requires_grad); }
+  Split split() const {
+    return page && page->home.split ? *page->home.split : Split{leaves.front().sizes().vec()};
+  }
 };
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;

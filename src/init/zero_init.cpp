@@ -13,8 +13,12 @@ Home home_for(const Settings& settings, const InitOptions& options) {
   Mesh::Impl& mesh = options.mesh       ? options.mesh->impl()
                      : outer != nullptr ? outer->topology->mesh
                                         : Mesh().impl();
+  std::optional<int> shard_size = settings.shard_size;
+  if (!shard_size && outer != nullptr && &outer->topology->mesh == &mesh) {
+    shard_size = outer->topology->shard.size();
+  }
   home.topology = &mesh.topology(options.device || outer == nullptr ? resolve_device(options.device)
-                                                                    : outer->topology->device());
+                                                                    : outer->topology->device(), shard_size);
   home.offloaded = settings.offload_parameters.value_or(home.offloaded);
   if (options.dtype) {
     if (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2) {
@@ -40,6 +44,11 @@ ZeroInit::ZeroInit(const InitOptions& options)
     : scope_(std::make_unique<Scope>(home_for(Settings{}, options))) {}
 
 ZeroInit::~ZeroInit() = default;
+
+Mesh ZeroInit::current_mesh() {
+  const Home* home = Scope::current();
+  return home != nullptr ? home->topology->mesh.handle() : Mesh::solo();
+}
 
 ZeroInit::Pause::Pause() : scope_(std::make_unique<Scope>(std::nullopt)) {}
 

@@ -53,6 +53,12 @@ void run_with_data(const Call& call) {
     if (page->guards == 0 && call.writes(argument)) written.push_back(page);
   }
   if (parameters.empty()) return call.run();
+  for (const PagePtr& page : written) {
+    if (!page->home.split) continue;
+    fail(call.op.schema().name(), " would write to one slice of ", page->label(),
+         " as if it were the whole. Initialize it before it is split, or write the slice inside a "
+         "writable zs::GatheredParameters guard.");
+  }
   if (!written.empty() && !written.front()->device().is_cpu()) {
     // A constructor written for the CPU goes on making its other tensors there.
     const PlainTensors plain;
@@ -90,6 +96,9 @@ void before_set_data(const at::Tensor& parameter, const at::Tensor& replacement)
     fail(old->label(), " is sharded on ", old->device(), " and cannot become a ",
          replacement.scalar_type(), " tensor on ", replacement.device(),
          ". Choose the device when you open the zs::ZeroInit scope.");
+  }
+  if (old->home.split && replacement.sizes() != old->shape) {
+    fail(old->label(), " is split, and set_data cannot give it another shape. Do that first.");
   }
   Home home = old->home;
   home.dtype = replacement.scalar_type();

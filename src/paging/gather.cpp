@@ -166,6 +166,30 @@ at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::st
   return whole.narrow(0, 0, page.numel());
 }
 
+at::Tensor gather_unsplit(const Page& page, const at::Tensor& local, const std::string& what) {
+  const PlainTensors plain;
+  const at::Tensor whole = gather_whole(page, local, what).view(page.shape);
+  return page.home.split ? join(*page.home.split, page.home.topology->tensor, whole, what) : whole;
+}
+
+at::Tensor join(const Split& split, Group& group, const at::Tensor& own, const std::string& what) {
+  const PlainTensors plain;
+  const at::Tensor slices = at::empty({split.ranks, split.chunk(1)}, own.options());
+  slices[split.rank].narrow(0, 0, own.numel()).view_as(own).copy_(own);
+  group.all_gather(slices.view(-1), slices[split.rank], "join the slices of " + what).wait();
+  const at::Tensor unsplit = at::empty(split.shape, own.options());
+  for (int rank = 0; rank < split.ranks && unsplit.numel() > 0; ++rank) {
+    const at::Tensor place = view_of_slice(split.for_rank(rank), unsplit);
+    place.copy_(slices[rank].narrow(0, 0, place.numel()).view_as(place));
+  }
+  return unsplit;
+}
+
+at::Tensor view_of_slice(const Split& split, const at::Tensor& unsplit) {
+  if (split.ranks == 1) return unsplit;
+  return unsplit.view({-1, split.width()}).narrow(1, split.columns().begin, split.columns().size());
+}
+
 void Lease::hold(const PagePtr& page) {
   await_gather(*page);
   if (!page->device().is_cpu() && page->whole.numel() > 0) {
@@ -180,6 +204,7 @@ void Lease::hold(const PagePtr& page) {
 Lease Lease::for_operation(Pages pages) {
   const std::scoped_lock lock(residency_mutex());
   settle(pages);
+  const Stopwatch::Section timed(pages.front()->home.topology->stopwatch, &Stopwatch::gathering);
   Lease lease;
   std::vector<PagePtr> unowned;
   for (const PagePtr& page : pages) {

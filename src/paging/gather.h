@@ -31,6 +31,15 @@ void evict(Page& page);
 /// Collective. The whole vector, on the page's device, of which `local` is this rank's range.
 at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::string& what);
 
+/// Collective. The same in the tensor's shape, joined with the other slices if it is split.
+at::Tensor gather_unsplit(const Page& page, const at::Tensor& local, const std::string& what);
+
+/// Collective. The unsplit tensor, given this rank's slice of it.
+at::Tensor join(const Split& split, Group& group, const at::Tensor& own, const std::string& what);
+
+/// The slice, as a matrix that shares the memory of the contiguous `unsplit`.
+at::Tensor view_of_slice(const Split& split, const at::Tensor& unsplit);
+
 [[noreturn]] inline void refuse_guarded_write(const std::string& parameter) {
   fail(parameter,
        " was written inside a read-only zs::GatheredParameters guard. Give the guard a "

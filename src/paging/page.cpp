@@ -58,7 +58,7 @@ at::Tensor Page::make_tensor() {
 }
 
 std::string Page::label() const {
-  return name.empty() ? text("parameter ", id, " ", at::IntArrayRef(shape)) : name;
+  return name.empty() ? text("parameter ", id, " ", at::IntArrayRef(split().shape)) : name;
 }
 
 // Weak pointers keep the object, but must not keep its memory.
@@ -141,7 +141,7 @@ void Page::make_sharded(std::optional<int64_t> known_id) {
 void Page::reset(Recipe values) {
   recipe = std::move(values);
   shard = whole = at::Tensor();
-  partition = Partition::of(shape, group().size());
+  partition = {numel(), std::min(numel(), split().chunk(group().size())), group().size()};
   set_nbytes(byte_size(recipe));
   hide(home.topology->device());
 }

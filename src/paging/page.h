@@ -5,6 +5,7 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include "base/split.h"
 #include "comm/topology.h"
 #include "paging/recipe.h"
 
@@ -21,6 +22,7 @@ struct Home {
   std::optional<at::ScalarType> dtype;
   bool keeps_dtype = false;  // An engine's precision does not override `dtype`.
   bool offloaded = false;    // The shard lives in pinned host memory.
+  std::optional<Split> split;  // If set, the page holds this rank's slice.
 };
 
 /// The storage of a tensor that zeroshard manages. It has the tensor's full size whether or not it
@@ -64,6 +66,8 @@ class Page final : public c10::StorageImpl {
   /// Gives a tensor on this page the dtype and device that the page has now.
   void refresh(const at::Tensor& tensor);
 
+  /// Which part of the model's tensor this page holds.
+  Split split() const { return home.split.value_or(Split{shape}); }
   Group& group() const { return home.topology->shard; }
   Range range() const { return partition.range(group().rank()); }
   /// This rank's elements, without the padding.

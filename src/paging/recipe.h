@@ -14,6 +14,8 @@ namespace zeroshard {
 struct RankInputs {
   std::vector<uint64_t*> keys;
   std::vector<at::Tensor> values;
+  std::vector<at::Tensor> unsplit_values;  // Those that a slice is taken from.
+  bool sliced = false;
 };
 
 /// One write, which can be replayed on any run of elements.
@@ -51,6 +53,7 @@ class Recipe {
   /// Whether the result is independent of what the tensor held before.
   bool overwrites() const { return overwrites_; }
   int64_t cost() const { return cost_; }
+  bool needs_alignment() const { return needs_alignment_; }
 
   /// A write that replaces everything drops those before it.
   void append(const Region& region, StepPtr step);

@@ -56,10 +56,14 @@ StepPtr fill_step(const Call& call) {
   }
 }
 
-void append_fill(const Call& call, Recipe& recipe, const at::Tensor& view) {
+void append_fill(const Call& call, Page& page, const at::Tensor& view) {
   if (call.traits.fill == Fill::kNone) return;
-  recipe.append(region_of(view), fill_step(call));
-  if (call.traits.fill == Fill::kEye) recipe.append(region_of(view.diagonal()), constant_step(1));
+  StepPtr step = fill_step(call);
+  if (const auto& split = page.home.split; split && page.sharded()) {
+    step = slice_step(Recipe(page.dtype(), element_count(split->shape), std::move(step)), *split);
+  }
+  page.recipe.append(region_of(view), std::move(step));
+  if (call.traits.fill == Fill::kEye) page.recipe.append(region_of(view.diagonal()), constant_step(1));
 }
 
 Shape eye_shape(const Call& call) {
@@ -200,7 +204,7 @@ bool defer_factory(const Call& call, const Home& home) {
   const auto page = c10::make_intrusive<Page>(
       Page::Kind::kDeferred, Recipe(dtype, static_cast<int64_t>(numel)), shape, *device, home);
   const at::Tensor tensor = page->make_tensor();
-  append_fill(call, page->recipe, tensor);
+  append_fill(call, *page, tensor);
   if (page->numel() <= kLargestEager) page->make_ordinary();
   Scope::watch(tensor);
   call.finish(tensor);
@@ -224,6 +228,8 @@ bool record_write(const Call& call) {
       !region_of(target).regular() || !is_recordable(page.dtype())) {
     return false;
   }
+  // Only a write to all of a slice means the same as it would on the unsplit tensor.
+  if (page.home.split && (!fills_page(target, page) || call.traits.fill == Fill::kEye)) return false;
   const c10::IValue& value = call.named("value");
   if (kind == Kind::kInitializer &&
       ((value.isTensor() && !is_plain_scalar(value.toTensor())) ||
@@ -236,11 +242,11 @@ bool record_write(const Call& call) {
   }
 
   const PlainTensors plain;
-  Operands operands{target, target.storage_offset(), page.sharded()};
+  Operands operands{target, target.storage_offset(), page.sharded() && !page.home.split};
   if (small_and_random) {
     Recipe(page.dtype(), page.numel(), fill_step(call)).evaluate(target.view(-1), 0);
   } else if (kind == Kind::kInitializer) {
-    append_fill(call, page.recipe, target);
+    append_fill(call, page, target);
   } else if (const StepPtr step = write_step(call, operands)) {
     page.recipe.append(region_of(target), step);
   } else {
@@ -303,10 +309,11 @@ bool derive(const Call& call) {
       step = pointwise_step(call.op, std::move(*found));
     }
     if (!step || !is_recordable(dtype)) return false;
-    const Home* home = Scope::current();
+    Home home = Scope::current() != nullptr ? *Scope::current() : model->page->home;
+    home.split.reset();
     page = c10::make_intrusive<Page>(
         Page::Kind::kDeferred, Recipe(dtype, model->tensor.numel(), std::move(step)),
-        model->tensor.sizes().vec(), *device, home != nullptr ? *home : model->page->home);
+        model->tensor.sizes().vec(), *device, home);
   }
   // The result may be replayed locally, so the parameters that it reads need rank 0's keys now.
   for (const Call::Paged& paged : call.paged) {

@@ -28,20 +28,33 @@ void take_keys(Group& group, const std::vector<uint64_t*>& keys) {
   for (size_t i = 0; i < keys.size(); ++i) *keys[i] = values[i];
 }
 
-void agree_in(Group& group, Pages pages) {
+void agree_in(Topology& topology, Pages pages) {
   std::vector<std::string> lines;
-  RankInputs inputs;
+  std::vector<uint64_t*> keys;
+  std::vector<at::Tensor> common_values;
+  std::vector<at::Tensor> slice_values;
+  const auto append = [](auto& to, const auto& from) { to.insert(to.end(), from.begin(), from.end()); };
   for (const PagePtr& page : pages) {
     lines.push_back(text(page->label(), " (ID ", page->id, ", ", page->dtype(), " ",
-                         at::IntArrayRef(page->shape), ") written by ", page->recipe.describe()));
+                         at::IntArrayRef(page->split().shape), ") written by ",
+                         page->recipe.describe()));
+    RankInputs inputs;
     page->recipe.collect(inputs);
+    if (inputs.sliced && !page->home.split) {
+      fail(page->label(), " was computed from a split parameter, and so differs between the "
+           "tensor-parallel ranks. Compute it from the unsplit one, and then split both.");
+    }
+    append(keys, inputs.keys);
+    append(common_values, inputs.unsplit_values);
+    append(page->home.split ? slice_values : common_values, inputs.values);
   }
-  group.agree(lines,
+  topology.all.agree(lines,
               pages.size() == 1 ? "initialize " + pages[0]->label() : "initialize parameters",
               "Build and initialize the model alike on every rank. For a write on one rank alone, "
               "use a writable zs::GatheredParameters guard.");
-  if (!inputs.keys.empty()) take_keys(group, inputs.keys);
-  group.take_from_first(inputs.values, "take rank 0's initial values");
+  if (!keys.empty()) take_keys(topology.all, keys);
+  topology.all.take_from_first(common_values, "take rank 0's initial values");
+  topology.data.take_from_first(slice_values, "take the first rank's initial slices");
 }
 
 void run_recipe(Page& page) {
@@ -74,10 +87,10 @@ void agree_on(Pages pages) {
     if (!page->agreed && seen.insert(page.get()).second) waiting.push_back(page);
   }
   while (!waiting.empty()) {
-    Group& group = waiting.front()->home.topology->all;
+    Topology& topology = *waiting.front()->home.topology;
     const auto same = std::ranges::stable_partition(
-        waiting, [&](const PagePtr& page) { return &page->home.topology->all != &group; });
-    if (group.size() > 1) agree_in(group, same);
+        waiting, [&](const PagePtr& page) { return page->home.topology != &topology; });
+    if (topology.all.size() > 1) agree_in(topology, same);
     for (const PagePtr& page : same) page->agreed = true;
     waiting.erase(same.begin(), same.end());
   }
@@ -135,6 +148,7 @@ void note_held_values(Page& page, int64_t bytes) {
     const PagePtr holder = weak.lock();
     RankInputs inputs;
     if (holder && holder->sharded()) holder->recipe.collect(inputs);
+    inputs.values.insert(inputs.values.end(), inputs.unsplit_values.begin(), inputs.unsplit_values.end());
     if (!inputs.values.empty()) holders.push_back(holder);
     for (const at::Tensor& values : inputs.values)
       held.bytes += static_cast<int64_t>(values.nbytes());

@@ -80,6 +80,50 @@ class Copy final : public Step {
   Source source_;
 };
 
+class Slice final : public Step {
+ public:
+  Slice(Recipe unsplit, Split split) : unsplit_(std::move(unsplit)), split_(std::move(split)) {}
+
+  void run(const at::Tensor& out, int64_t first) const override {
+    constexpr int64_t kScratchElements = int64_t{1} << 20;
+    const Range columns = split_.columns();
+    const int64_t width = split_.width();
+    // Where a call costs more than the neighbours' columns do, whole rows are computed at once.
+    const int64_t shortest_run = out.is_cpu() && !unsplit_.needs_alignment() ? 1024 : 1 << 16;
+    const int64_t most_rows = columns.size() < shortest_run ? kScratchElements / width : 0;
+    for (int64_t done = 0; done < out.numel();) {
+      const int64_t column = (first + done) % columns.size();
+      const int64_t row_start = (first + done) / columns.size() * width;
+      const int64_t left = out.numel() - done;
+      const int64_t rows = column == 0 ? std::min(most_rows, left / columns.size()) : 0;
+      const at::Tensor target = out.narrow(
+          0, done, rows > 1 ? rows * columns.size() : std::min(left, columns.size() - column));
+      if (rows > 1) {
+        const at::Tensor scratch = at::empty({rows, width}, out.options());
+        unsplit_.evaluate(scratch.view(-1), row_start);
+        target.view({rows, -1}).copy_(scratch.narrow(1, columns.begin, columns.size()));
+      } else {
+        unsplit_.evaluate(target, row_start + columns.begin + column);
+      }
+      done += target.numel();
+    }
+  }
+  std::string describe() const override {
+    return text("slice(", unsplit_.describe(), ", of ", split_.fused, " parts along ", split_.dim, ")");
+  }
+  void collect(RankInputs& inputs) override {
+    std::swap(inputs.values, inputs.unsplit_values);
+    unsplit_.collect(inputs);
+    std::swap(inputs.values, inputs.unsplit_values);
+    inputs.sliced = true;
+  }
+  int64_t cost() const override { return 1 + unsplit_.cost(); }
+
+ private:
+  Recipe unsplit_;
+  Split split_;
+};
+
 class Values final : public Step {
  public:
   explicit Values(const at::Tensor& values) : values_(values.view(-1)) {}
@@ -88,7 +132,7 @@ class Values final : public Step {
     out.copy_(values_.narrow(0, first, out.numel()));
   }
   std::string describe() const override {
-    return text(values_.numel(), " given ", values_.scalar_type(), " values");
+    return text("given ", values_.scalar_type(), " values");
   }
   void collect(RankInputs& inputs) override { inputs.values.push_back(values_); }
 
@@ -179,6 +223,10 @@ StepPtr normal_step(double mean, double deviation, const std::optional<at::Gener
 }
 
 StepPtr copy_step(Source source) { return std::make_shared<Copy>(std::move(source)); }
+
+StepPtr slice_step(Recipe unsplit, Split split) {
+  return std::make_shared<Slice>(std::move(unsplit), std::move(split));
+}
 
 StepPtr values_step(const at::Tensor& values) { return std::make_shared<Values>(values); }
 

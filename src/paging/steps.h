@@ -7,6 +7,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "base/split.h"
 #include "paging/recipe.h"
 
 namespace zeroshard {
@@ -29,6 +30,9 @@ StepPtr normal_step(double mean, double deviation, const std::optional<at::Gener
 
 /// Copies, with a cast if the dtypes differ.
 StepPtr copy_step(Source source);
+
+/// Takes a slice of what `unsplit` gives.
+StepPtr slice_step(Recipe unsplit, Split split);
 
 /// Holds a whole contiguous tensor, which it keeps and does not copy.
 StepPtr values_step(const at::Tensor& values);

@@ -147,6 +147,7 @@ def fuzz(options: argparse.Namespace, _: list[str]) -> None:
         "base/file",
         "base/json",
         "base/ranges",
+        "base/split",
         "formats/pickle",
         "formats/safetensors",
         "formats/stored_tensor",

@@ -40,16 +40,16 @@ class ZEROSHARD_API LanguageModel : public Model {
   /// Logits, [batch, positions, vocabulary].
   torch::Tensor forward(const torch::Tensor& tokens, const DecoderInputs& inputs = {});
   /// The mean cross-entropy, where `targets[b][t]` should follow `tokens[b][t]` and -100 is
-  /// skipped.
+  /// skipped. It never holds more logits than the head has weights, and has no second derivative.
   torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets,
                      const DecoderInputs& inputs = {});
   /// The new tokens of each prompt, through its stop token. Past `max_positions()` it keeps the
   /// latest half of the context. Collective if the model is sharded, but ranks may have different
-  /// prompts and finish at different lengths.
+  /// prompts and finish at different lengths, unless they are tensor-parallel with each other.
   std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts,
                                              const GenerateOptions& options = {});
 
-  int64_t vocabulary_size() const { return head_.size(0); }
+  int64_t vocabulary_size() const { return vocabulary_; }
   int64_t width() const { return head_.size(1); }
   int64_t max_positions() const { return max_positions_; }
 
@@ -58,14 +58,18 @@ class ZEROSHARD_API LanguageModel : public Model {
   /// The last layer's output for tokens that start at `first_position`.
   virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
                                       const DecoderInputs& inputs) = 0;
-  /// Registers lm_head, as `embedding` itself if `tied`.
+  /// Registers lm_head, as `embedding` itself if `tied`. It is split if the embedding is.
   void finish_building(const torch::Tensor& embedding, bool tied, double deviation,
                        int64_t max_positions);
 
  private:
   torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs);
 
+  torch::Tensor logits(const torch::Tensor& hidden) const;
+
   torch::Tensor head_;
+  Mesh head_mesh_ = Mesh::solo();  // The ranks among which the head is split.
+  int64_t vocabulary_ = 0;
   int64_t max_positions_ = 0;
 };
 

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <map>
+
+#include "comm/ledger.h"
+#include "comm/store.h"
+
+namespace zeroshard {
+
+/// What the ranks' watchdogs tell each other through the store. Calls throw c10::Error if the store
+/// has gone, and block if the link to it is cut.
+class Bulletin {
+ public:
+  Bulletin(StorePtr store, int rank, int size) : store_(std::move(store)), rank_(rank), size_(size) {}
+
+  void post_history(const Ledger& ledger);
+  Ledger::History history_of(const Ledger& ledger, int rank);
+  /// `activity` completes "rank 3 was ...".
+  void post_activity(const std::string& activity);
+
+  void post_exit();
+  bool has_exited(int rank);
+  bool all_have_exited();
+
+  std::optional<std::string> verdict();
+  /// Posts `verdict` unless a rank was earlier. Returns the one that stands, followed by what each
+  /// rank was doing.
+  std::string agree_on(const std::string& verdict);
+
+ private:
+  std::string roll_call();
+
+  StorePtr store_;
+  int rank_;
+  int size_;
+  std::map<std::string, int64_t> posted_counts_;
+  std::string posted_activity_;
+};
+
+}  // namespace zeroshard

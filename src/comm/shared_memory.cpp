@@ -1,0 +1,188 @@
+#include <cstring>
+#include <thread>
+
+#include <ATen/ATen.h>
+
+#include "base/fail.h"
+#include "base/memory.h"
+#include "comm/shared_segment.h"
+
+namespace zeroshard {
+namespace {
+
+/// Collectives between the ranks of one host. Each is a series of rounds, in which every rank fills
+/// one of its slots and reads one of everyone else's. A rank that must wait sleeps and never spins,
+/// because its core is needed for computing, or by other ranks.
+class SharedMemoryTransport final : public HostTransport {
+ public:
+  SharedMemoryTransport(std::unique_ptr<SharedSegment> segment, const Rendezvous& rendezvous)
+      : segment_(std::move(segment)),
+        members_(rendezvous.members),
+        rank_(rendezvous.rank),
+        size_(rendezvous.size()) {}
+
+  void all_gather(uint64_t signature, const at::Tensor& whole, const at::Tensor& own,
+                  int64_t chunk) override {
+    const Pieces pieces(whole, chunk, size_, segment_->slot_bytes());
+    const auto post = [&](int64_t index, char* slot) {
+      const std::span<char> place = pieces.of(rank_, index);
+      if (place.empty()) return;
+      const char* source = bytes_of(own).data() + index * pieces.stride;
+      std::memcpy(slot, source, place.size());
+      if (source != place.data()) std::memcpy(place.data(), source, place.size());
+    };
+    run(signature, pieces.count(), post, [&](int64_t index) {
+      for (int peer = 0; peer < size_; ++peer) {
+        const std::span<char> place = pieces.of(peer, index);
+        if (peer != rank_) std::memcpy(place.data(), slot_of(peer), place.size());
+      }
+    });
+  }
+
+  void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
+                      int64_t chunk) override {
+    // A slot has a compartment for each peer.
+    const Pieces pieces(whole, chunk, size_, segment_->slot_bytes() / (size_ - 1) / 64 * 64);
+    const auto compartment = [&](int from, int to) {
+      return (to - from - 1 + size_) % size_ * pieces.stride;
+    };
+    const auto post = [&](int64_t index, char* slot) {
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer != rank_) std::ranges::copy(pieces.of(peer, index), slot + compartment(rank_, peer));
+      }
+    };
+    run(signature, pieces.count(), post, [&](int64_t index) {
+      const std::span<char> mine = pieces.of(rank_, index);
+      if (mine.empty()) return;
+      const auto values = [&](char* start) {
+        return at::from_blob(start, {std::ssize(mine) / whole.element_size()}, whole.options());
+      };
+      std::vector<at::Tensor> terms(size_);
+      for (int peer = 0; peer < size_; ++peer) {
+        terms[peer] = values(peer == rank_ ? mine.data() : slot_of(peer) + compartment(peer, rank_));
+      }
+      sum(values(bytes_of(own).data() + index * pieces.stride), terms);
+    });
+  }
+
+  void broadcast(uint64_t signature, const at::Tensor& data, int root) override {
+    const Pieces pieces(data, data.numel(), 1, segment_->slot_bytes());
+    const auto post = [&](int64_t index, char* slot) {
+      if (rank_ == root) std::ranges::copy(pieces.of(0, index), slot);
+    };
+    run(signature, pieces.count(), post, [&](int64_t index) {
+      const std::span<char> place = pieces.of(0, index);
+      if (rank_ != root) std::memcpy(place.data(), slot_of(root), place.size());
+    });
+  }
+
+ private:
+  /// The bytes of each rank's chunk, in pieces of at most `stride`.
+  struct Pieces {
+    Pieces(const at::Tensor& whole, int64_t chunk, int ranks, int64_t stride)
+        : bytes(bytes_of(whole)),
+          chunks{std::ssize(bytes), chunk * whole.element_size(), ranks},
+          stride(stride) {}
+
+    int64_t count() const { return ceil_div(chunks.chunk, stride); }
+    std::span<char> of(int rank, int64_t index) const {
+      const Range chunk = chunks.range(rank);
+      const int64_t begin = std::min(chunk.end, chunk.begin + index * stride);
+      return bytes.subspan(begin, std::min(stride, chunk.end - begin));
+    }
+
+    std::span<char> bytes;
+    Partition chunks;
+    int64_t stride;
+  };
+  using Counter = std::atomic<int64_t> SharedSegment::Member::*;
+
+  SharedSegment::Member& self() const { return segment_->member(rank_); }
+  /// The peer's slot for the round that is being read.
+  char* slot_of(int peer) const { return segment_->slot(peer, self().consumed); }
+
+  /// A rank whose counter is below `least`.
+  std::optional<int> behind(Counter counter, int64_t least) const {
+    for (int peer = 0; peer < size_; ++peer) {
+      if (segment_->member(peer).*counter < least) return peer;
+    }
+    return std::nullopt;
+  }
+
+  template <typename Post, typename Consume>
+  void run(uint64_t signature, int64_t rounds, const Post& post, const Consume& consume) {
+    using Member = SharedSegment::Member;
+    Member& own = self();
+    const int64_t first = own.consumed;
+    const int64_t end = first + rounds;
+    const auto reading = [&] {
+      return behind(&Member::consumed, own.posted + 1 - SharedSegment::kSlots);
+    };
+    const auto writing = [&] { return behind(&Member::posted, own.consumed + 1); };
+    const auto can_post = [&] { return own.posted < end && !reading(); };
+    while (own.consumed < end) {
+      if (can_post()) {
+        post(own.posted - first, segment_->slot(rank_, own.posted));
+        own.signatures.at(own.posted % SharedSegment::kSlots) = signature;
+        ++own.posted;
+      } else if (!writing()) {
+        await_verdict_unless_all_signed(signature);
+        consume(own.consumed - first);
+        ++own.consumed;
+      } else {
+        sleep([&] { return can_post() ? std::nullopt : own.posted > own.consumed ? writing() : reading(); });
+        continue;
+      }
+      wake_peers();
+    }
+  }
+
+  /// Ranks that have diverged must not mix their data. The watchdog will say where they did.
+  void await_verdict_unless_all_signed(uint64_t signature) const {
+    for (int peer = 0; peer < size_; ++peer) {
+      const auto& signatures = segment_->member(peer).signatures;
+      while (signatures.at(self().consumed % SharedSegment::kSlots) != signature) {
+        std::this_thread::sleep_for(std::chrono::hours(1));
+      }
+    }
+  }
+
+  void wake_peers() const {
+    for (int peer = 0; peer < size_; ++peer) {
+      SharedSegment::Member& member = segment_->member(peer);
+      if (member.asleep && member.asleep.exchange(false)) member.bell.post();
+    }
+  }
+
+  /// `awaited` gives a rank that this one is waiting for, if there still is one.
+  template <typename Awaited>
+  void sleep(const Awaited& awaited) const {
+    using namespace std::chrono_literals;
+    self().asleep = true;
+    const std::optional<int> peer = awaited();
+    const bool silent = peer && !self().bell.timed_wait(std::chrono::system_clock::now() + 50ms);
+    self().asleep = false;
+    if (silent && !segment_->is_alive(*peer) && awaited() == peer) {
+      fail("the process of rank ", members_[*peer], " has ended");
+    }
+  }
+
+  std::unique_ptr<SharedSegment> segment_;
+  std::vector<int> members_;
+  int rank_;
+  int size_;
+};
+
+}  // namespace
+
+BackendPtr connect_shared_memory(const Rendezvous& rendezvous) {
+  // Past this, the slots that a reduction needs would take more than 128 MiB.
+  constexpr int kMostMembers = 128;
+  auto segment = rendezvous.size() <= kMostMembers ? SharedSegment::connect(rendezvous) : nullptr;
+  if (!segment) return nullptr;
+  return c10::make_intrusive<HostBackend>(
+      std::make_shared<SharedMemoryTransport>(std::move(segment), rendezvous), "shared memory",
+      rendezvous.rank, rendezvous.size());
+}
+
+}  // namespace zeroshard

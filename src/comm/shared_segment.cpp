@@ -1,0 +1,77 @@
+#include "comm/shared_segment.h"
+
+#include <fcntl.h>
+
+#include <random>
+
+#include <c10/util/ScopeExit.h>
+
+#include "base/fail.h"
+
+namespace zeroshard {
+namespace {
+
+namespace interprocess = boost::interprocess;
+
+// Small enough to stay in cache, and large enough that a rank seldom has to wait for room.
+constexpr int64_t kSegmentBytes = int64_t{8} << 20;
+
+/// A member holds a lock on its own byte, which the kernel drops when the process ends.
+struct flock life_lock(int rank) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
+}
+
+}  // namespace
+
+SharedSegment::SharedSegment(const std::string& name, int rank, int size)
+    : size_(size),
+      slot_bytes_(std::max<int64_t>(kSegmentBytes / kSlots / size / 64 * 64, 1024 * size)) {
+  if (rank == 0) {
+    object_ = {interprocess::create_only, name.c_str(), interprocess::read_write,
+               interprocess::permissions(0600)};
+    const int64_t bytes = size * (static_cast<int64_t>(sizeof(Member)) + kSlots * slot_bytes_);
+    // Reserved now, since touching a page that a full /dev/shm cannot supply ends the process.
+    if (::posix_fallocate(object_.get_mapping_handle().handle, 0, bytes) != 0) {
+      throw interprocess::interprocess_exception("too little shared memory");
+    }
+  } else {
+    object_ = {interprocess::open_only, name.c_str(), interprocess::read_write};
+  }
+  region_ = {object_, interprocess::read_write};
+  new (&member(rank)) Member;
+  if (struct flock lock = life_lock(rank);
+      ::fcntl(object_.get_mapping_handle().handle, F_SETLK, &lock) != 0) {
+    throw interprocess::interprocess_exception("shared memory cannot be locked");
+  }
+}
+
+bool SharedSegment::is_alive(int rank) const {
+  struct flock lock = life_lock(rank);
+  return ::fcntl(object_.get_mapping_handle().handle, F_GETLK, &lock) != 0 ||
+         lock.l_type != F_UNLCK;
+}
+
+std::unique_ptr<SharedSegment> SharedSegment::connect(const Rendezvous& rendezvous) {
+  c10d::Store& store = *rendezvous.store;
+  const std::string name = store.compareSet(
+      "segment", "", text("zeroshard-", std::mt19937_64(std::random_device()())()));
+  // Every member removes the name, so that it goes even if the one that made it is killed.
+  const auto unlink =
+      c10::make_scope_exit([&] { interprocess::shared_memory_object::remove(name.c_str()); });
+  std::unique_ptr<SharedSegment> segment;
+  // A member on another host finds no such name.
+  for (const bool creates : {true, false}) {
+    rendezvous.barrier(text("before mapping ", creates));
+    try {
+      if (creates == (rendezvous.rank == 0) && !store.check({"unmapped"})) {
+        segment.reset(new SharedSegment(name, rendezvous.rank, rendezvous.size()));
+      }
+    } catch (const interprocess::interprocess_exception&) {
+      store.set("unmapped", "");
+    }
+  }
+  rendezvous.barrier("mapped");
+  return store.check({"unmapped"}) ? nullptr : std::move(segment);
+}
+
+}  // namespace zeroshard

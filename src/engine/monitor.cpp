@@ -1,0 +1,77 @@
+#include "engine/monitor.h"
+
+#include <iostream>
+
+#include <boost/format.hpp>
+
+#include "base/fail.h"
+
+namespace zeroshard {
+
+Monitor::Monitor(const Settings& settings, Topology& topology)
+    : settings_(settings), topology_(topology) {
+  if (!settings.tensorboard_folder) return;
+  topology.all.together("open the TensorBoard log", [&] {
+    if (topology.all.rank() == 0) events_.emplace(*settings.tensorboard_folder);
+  });
+}
+
+Monitor::~Monitor() {
+  if (settings_.wall_clock_breakdown) topology_.stopwatch.running = false;
+  print_times();
+}
+
+void Monitor::restart() {
+  if (!settings_.wall_clock_breakdown) return;
+  Stopwatch& watch = topology_.stopwatch;
+  watch.running = true;
+  watch.gathering = watch.reducing = watch.updating = 0;
+  began_ = watch.now();
+}
+
+void Monitor::print_times() {
+  const double scale = 1000.0 / static_cast<double>(unprinted_steps_);
+  if (unprinted_steps_ > 0 && topology_.all.rank() == 0) {
+    std::cerr << text(boost::format("zeroshard: mean of %d steps, in ms: compute %.1f, waiting for "
+                                    "gathers %.1f, reduction %.1f, update %.1f\n") %
+                      unprinted_steps_ % (unprinted_.compute * scale) % (unprinted_.gather * scale) %
+                      (unprinted_.reduce * scale) % (unprinted_.update * scale));
+  }
+  unprinted_ = {};
+  unprinted_steps_ = 0;
+}
+
+void Monitor::record(int64_t step, StepResult& result) {
+  if (settings_.wall_clock_breakdown) {
+    const Stopwatch& watch = topology_.stopwatch;
+    const double total = std::chrono::duration<double>(watch.now() - began_).count();
+    result.times = {total - watch.gathering - watch.reducing - watch.updating, watch.gathering,
+                    watch.reducing, watch.updating};
+    for (const auto part :
+         {&StepTimes::compute, &StepTimes::gather, &StepTimes::reduce, &StepTimes::update}) {
+      unprinted_.*part += (*result.times).*part;
+    }
+    if (++unprinted_steps_ >= settings_.steps_per_print) print_times();
+    restart();
+  }
+  if (!events_) return;
+  EventFile::Scalars scalars{
+      {"loss", result.loss},
+      {"lr", result.learning_rate},
+      {"grad_norm", result.gradient_norm},
+      {"loss_scale", result.loss_scale},
+      {"peak_memory_bytes", static_cast<double>(peak_memory_bytes(topology_.device()))}};
+  if (const auto& times = result.times) {
+    scalars.insert(scalars.end(), {{"compute_seconds", times->compute},
+                                   {"gather_seconds", times->gather},
+                                   {"reduce_seconds", times->reduce},
+                                   {"update_seconds", times->update}});
+  }
+  log(step, scalars);
+}
+
+void Monitor::log(int64_t step, const EventFile::Scalars& scalars) {
+  if (events_) events_->write(step, scalars);
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "base/file.h"
+
+namespace zeroshard {
+
+/// A new TensorBoard event file in a folder. Its first step supersedes that step and all later ones
+/// in the folder's earlier files, so that a resumed run shows as one curve.
+class EventFile {
+ public:
+  using Scalars = std::vector<std::pair<std::string, double>>;
+
+  explicit EventFile(const fs::path& folder);
+  void write(int64_t step, const Scalars& scalars);
+
+ private:
+  void append(int64_t step, const std::string& fields);
+
+  File file_;
+  int64_t size_ = 0;
+  bool started_ = false;
+};
+
+}  // namespace zeroshard

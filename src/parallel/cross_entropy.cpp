@@ -1,0 +1,179 @@
+// Cross-entropy needs two numbers from each row of logits: their log-sum-exp, and the target's
+// logit. Both can be put together from pieces of the vocabulary, on one rank or on several.
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <zeroshard/tensor_parallel.h>
+
+#include "base/dispatch.h"
+#include "paging/gather.h"
+#include "paging/scope.h"
+
+namespace zeroshard {
+namespace {
+
+constexpr int64_t kSkipped = -100;
+
+at::ScalarType wide_dtype(const at::Tensor& tensor) {
+  return at::promote_types(tensor.scalar_type(), at::kFloat);
+}
+
+/// The targets' columns in a piece of the vocabulary. Others' are clamped into it, and masked.
+struct Hits {
+  Hits(const at::Tensor& targets, Range piece) {
+    const at::Tensor shifted = (targets - piece.begin).unsqueeze(1);
+    columns = shifted.clamp(0, piece.size() - 1);
+    misses = columns != shifted;
+  }
+  at::Tensor pick(const at::Tensor& logits) const {
+    return logits.gather(1, columns).masked_fill(misses, 0);
+  }
+
+  at::Tensor columns;
+  at::Tensor misses;
+};
+
+/// Keeps the tensors' data in place, so that a weight is gathered once for all its pieces.
+std::optional<Lease> hold_data(std::initializer_list<at::Tensor> tensors) {
+  std::vector<PagePtr> pages;
+  for (const at::Tensor& tensor : tensors) {
+    Page* page = Page::of(tensor);
+    if (page == nullptr) continue;
+    notice(tensor, *page);
+    if (page->kind() == Page::Kind::kDeferred) page->make_ordinary();
+    if (page->sharded()) pages.push_back(page->share());
+  }
+  return pages.empty() ? std::nullopt : std::optional(Lease::for_operation(pages));
+}
+
+std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabulary) {
+  // A piece stays in a CPU's cache, or is large enough to hide a GPU's launches.
+  const int64_t elements = int64_t{1} << (hidden.is_cpu() ? 19 : 26);
+  const int64_t columns = round_up(elements / std::max<int64_t>(1, hidden.size(0)) + 1, 1024);
+  std::vector<Range> pieces;
+  for (int64_t begin = 0; begin < vocabulary; begin += columns)
+    pieces.push_back({begin, std::min(vocabulary, begin + columns)});
+  return pieces;
+}
+
+/// Both numbers, as two columns, for the logits `hidden` x `weight`. Backward reuses as many logits
+/// as the weight has elements, or 2^24, and computes the rest again.
+struct LogitSummary : torch::autograd::Function<LogitSummary> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
+                            const at::Tensor& weight, const at::Tensor& targets, bool trains) {
+    const auto lease = hold_data({hidden, weight});
+    const PlainTensors plain;
+    std::vector<at::Tensor> saved{hidden, weight, targets, at::Tensor()};
+    int64_t room = trains ? std::max<int64_t>(weight.numel(), 1 << 24) : 0;
+    at::Tensor total;
+    at::Tensor picked;
+    for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
+      const at::Tensor logits = at::mm(hidden, slice(weight, piece).t());
+      // log_softmax is one kernel, where logsumexp is several.
+      const at::Tensor own = logits.narrow(1, 0, 1) -
+                             at::log_softmax(logits, 1, wide_dtype(logits)).narrow(1, 0, 1);
+      const at::Tensor hit = Hits(targets, piece).pick(logits).to(own.scalar_type());
+      total = total.defined() ? at::logaddexp(total, own) : own;
+      picked = picked.defined() ? picked + hit : hit;
+      if ((room -= logits.numel()) >= 0) saved.push_back(logits);
+    }
+    saved[3] = total;
+    context->save_for_backward(saved);
+    return at::cat({total, picked}, 1);
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    if (at::GradMode::is_enabled()) {
+      fail("zs::linear_cross_entropy has no second derivative. Compute the logits for create_graph.");
+    }
+    const auto saved = context->get_saved_variables();
+    const auto& [hidden, weight, targets, total] = std::tie(saved[0], saved[1], saved[2], saved[3]);
+    const auto lease = hold_data({hidden, weight});
+    const PlainTensors plain;
+    at::Tensor to_hidden;
+    at::Tensor to_weight;
+    if (hidden.requires_grad()) to_hidden = at::zeros_like(hidden, total.scalar_type());
+    if (weight.requires_grad()) {
+      const Page* page = Page::of(weight);
+      to_weight = page != nullptr && page->owner != nullptr
+                      ? page->home.topology->pool->take(weight.numel(), weight.scalar_type())
+                      : allocate(weight.numel(), weight.scalar_type(), weight.device());
+      to_weight.resize_(weight.sizes());
+    }
+    auto kept = saved.begin() + 4;
+    for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
+      const at::Tensor rows = slice(weight, piece);
+      const Hits hits(targets, piece);
+      const at::Tensor to_logits =
+          ((kept != saved.end() ? *kept++ : at::mm(hidden, rows.t())) - total)
+              .exp_()
+              .mul_(gradients[0].narrow(1, 0, 1))
+              .scatter_add_(1, hits.columns, gradients[0].narrow(1, 1, 1).masked_fill(hits.misses, 0))
+              .to(weight.scalar_type());
+      if (to_hidden.defined()) to_hidden.add_(at::mm(to_logits, rows));
+      if (!to_weight.defined()) continue;
+      at::Tensor place = slice(to_weight, piece);
+      at::mm_out(place, to_logits.t(), hidden);
+    }
+    return {to_hidden, to_weight, at::Tensor(), at::Tensor()};
+  }
+};
+
+/// As a vector on the device of `rows`, which has a row for each.
+at::Tensor checked_targets(const at::Tensor& targets, const at::Tensor& rows, int64_t vocabulary) {
+  if (targets.numel() != rows.size(0) || targets.is_floating_point()) {
+    fail("the cross-entropy has ", rows.size(0), " positions, but ", targets.scalar_type(),
+         " targets of shape ", targets.sizes(), ". Give one integer for each position.");
+  }
+  at::Tensor flat = targets.to(rows.device(), at::kLong).reshape(-1);
+  at::_assert_async((flat >= 0).logical_and_(flat < vocabulary).logical_or_(flat == kSkipped).all(),
+                    "a target is outside the vocabulary, and is not -100");
+  return flat;
+}
+
+at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const Mesh& mesh) {
+  at::Tensor losses;
+  if (mesh.tensor_size() == 1) {
+    losses = summary.select(1, 0) - summary.select(1, 1);
+  } else {
+    const at::Tensor all = join_slices(summary.unsqueeze(2), mesh.tensor_size(), mesh);
+    losses = all.select(1, 0).logsumexp(1) - all.select(1, 1).sum(1);
+  }
+  const at::Tensor skipped = targets == kSkipped;
+  return losses.masked_fill(skipped, 0).sum() / skipped.logical_not().sum();
+}
+
+}  // namespace
+
+at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                                        int64_t vocabulary, const Mesh& mesh) {
+  const Range own = Split{{vocabulary}, 0, 1, mesh.tensor_size(), mesh.tensor_rank()}.span();
+  if (logits.size(-1) != own.size()) {
+    fail("the logits have ", logits.size(-1), " entries, but this rank's slice of a vocabulary of ",
+         vocabulary, " has ", own.size(), ". Give the size of the unsplit vocabulary.");
+  }
+  const at::Tensor rows = logits.reshape({-1, own.size()}).to(wide_dtype(logits));
+  const at::Tensor flat = checked_targets(targets, rows, vocabulary);
+  return mean_loss(at::cat({rows.logsumexp(1, true), Hits(flat, own).pick(rows)}, 1), flat, mesh);
+}
+
+at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weight,
+                                const at::Tensor& targets) {
+  const Page* page = Page::sharded_of(weight);
+  const bool is_split = page != nullptr && page->home.split;
+  const Split split = is_split ? page->split() : Split{weight.sizes().vec()};
+  if (weight.dim() != 2 || weight.numel() == 0 || weight.size(1) != hidden.size(-1) ||
+      split.dim != 0 || split.fused != 1 || split.slice_shape() != weight.sizes()) {
+    fail("zs::linear_cross_entropy needs a weight of shape [vocabulary, ", hidden.size(-1),
+         "] that is whole or split by rows, but got ", weight.sizes(), ".");
+  }
+  const Mesh mesh = is_split ? page->home.topology->mesh.handle() : Mesh::solo();
+  const at::Tensor rows = hidden.reshape({-1, weight.size(1)}).to(weight.scalar_type());
+  const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);
+  const at::Tensor summary = LogitSummary::apply(copy_to_slices(rows, mesh), weight,
+                                                 flat - split.span().begin, at::GradMode::is_enabled());
+  return mean_loss(summary, flat, mesh);
+}
+
+}  // namespace zeroshard
