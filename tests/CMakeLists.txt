@@ -26,7 +26,7 @@ function(add_program name source)
 endfunction()
 
 add_program(zeroshard_interop tests/interop/driver.cpp zeroshard_objects zeroshard_models_objects)
-add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models)
+add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models Boost::json)
 add_program(zeroshard_caption examples/caption.cpp zeroshard::models)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)
 set_tests_properties(Example.CaptionsHeldOutImages PROPERTIES TIMEOUT 600)

@@ -34,24 +34,26 @@ finish() {
 
 if ((gpus > 0)); then
   # The 200 kill points would spend their time starting CUDA, and test only the file system.
-  suite gloo 8 270 "${FILTER:-*}:-Crash.None*" ZEROSHARD_DEVICE=cuda ZEROSHARD_BACKEND=gloo
-  suite kills 1 270 'Crash.None*' ZEROSHARD_DEVICE=cpu
+  suite gloo 8 220 "${FILTER:-*}:-Crash.None*" ZEROSHARD_DEVICE=cuda ZEROSHARD_BACKEND=gloo
+  suite kills 1 220 'Crash.None*' ZEROSHARD_DEVICE=cpu
   finish
   # These have a world of one as well, where forcing NCCL makes a real communicator.
-  suite nccl 3 80 'Comm.CollectivesConform:Engine.StageThree*:Engine.Stock*' \
+  suite nccl 3 60 'Comm.CollectivesConform:Engine.StageThree*:Engine.Stock*' \
     ZEROSHARD_DEVICE=cuda ZEROSHARD_BACKEND=nccl ZEROSHARD_TEST_SHARE_GPU=1
   finish
-  ranks=1
+  size=(--ranks 1)
 else
   echo "No GPU here, so this runs on the CPU."
-  suite cpu "$(nproc)" 350 "${FILTER:-*}" ZEROSHARD_DEVICE=cpu
+  suite cpu "$(nproc)" 280 "${FILTER:-*}" ZEROSHARD_DEVICE=cpu
   finish
-  ranks=2
+  size=(--ranks 2 --small)
 fi
 grep -h -A12 -E 'Failure$' "$out"/*-*.log | head -n 80
 passed=$(cat "$out"/*-*.log | grep -c '^\[       OK \]')
 echo "$passed passed, $(($(cat "$out"/*-*.log | grep -c '^\[ RUN      \]') - passed)) failed"
 
-timeout 120 "$python" "$bundle/bench/compare.py" "$bundle/bin" --ranks "$ranks" --repeats 1 --only init step |
-  tee "$out/benchmarks.txt" || status=1
+for work in gpu_init:30 gpu_step:75 gpu_offload:90; do
+  timeout "${work#*:}" "$python" "$bundle/bench/compare.py" "$bundle/bin" "${size[@]}" --repeats 1 --only "${work%:*}" |
+    tee -a "$out/benchmarks.txt" || status=1
+done
 exit "$status"

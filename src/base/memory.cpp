@@ -1,10 +1,8 @@
 #include "base/memory.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <ATen/ATen.h>
-#include <ATen/DeviceAccelerator.h>
 
 #include "base/fail.h"
 
@@ -38,13 +36,6 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device) {
   if (device.is_cpu()) return allocate(numel, dtype, device);
   return at::empty({numel}, at::TensorOptions(dtype).pinned_memory(true));
-}
-
-int64_t peak_memory_bytes(at::Device device) {
-  if (!device.is_cpu()) return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss << 10;
 }
 
 at::Tensor BufferPool::take(int64_t numel, at::ScalarType dtype) {

@@ -17,9 +17,6 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
 /// An uninitialized host vector that `device` can copy to and from without blocking.
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);
 
-/// The most that this process has held on the device, or in the host's memory.
-int64_t peak_memory_bytes(at::Device device);
-
 /// The bytes of a contiguous host tensor.
 inline std::span<char> bytes_of(const at::Tensor& tensor) {
   return {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()};

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <iostream>
-
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -63,11 +61,7 @@ Job& Job::get() {
   return *kJob;
 }
 
-Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {
-  if (!environment_.rehearses) return;
-  std::cerr << text("zeroshard: rehearsing rank ", environment_.rank, " of ", environment_.size,
-                    " with no peers. Memory is real, but results are not.\n");
-}
+Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {}
 
 void Job::join() {
   if (store_) return;

@@ -1,3 +1,6 @@
+#include <iostream>
+#include <mutex>
+
 #include <ATen/ATen.h>
 
 #include "comm/backends.h"
@@ -15,27 +18,35 @@ class RehearsalBackend final : public c10d::Backend {
   WorkPtr _allgather_base(at::Tensor& whole, at::Tensor& own,
                           const c10d::AllgatherOptions& /*options*/) override {
     whole.view({size_, -1}).copy_(own.is_alias_of(whole) ? own.clone() : own);
-    return c10::make_intrusive<Finished>();
+    return finished();
   }
   WorkPtr _reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                const c10d::ReduceScatterOptions& /*options*/) override {
     own.copy_(whole.view({size_, -1})[rank_]).mul_(size_);
-    return c10::make_intrusive<Finished>();
+    return finished();
   }
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
                     const c10d::AllreduceOptions& /*options*/) override {
     tensors.front().mul_(size_);
-    return c10::make_intrusive<Finished>();
+    return finished();
   }
   WorkPtr broadcast(std::vector<at::Tensor>& /*tensors*/,
                     const c10d::BroadcastOptions& /*options*/) override {
-    return c10::make_intrusive<Finished>();
+    return finished();
   }
 
  private:
   struct Finished final : c10d::Work {
     bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
   };
+
+  static WorkPtr finished() {
+    static std::once_flag warned;
+    std::call_once(warned, [] {
+      std::cerr << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
+    });
+    return c10::make_intrusive<Finished>();
+  }
 };
 
 }  // namespace

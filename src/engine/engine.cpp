@@ -1,4 +1,7 @@
+#include <set>
+
 #include "base/dispatch.h"
+#include "base/peak_memory.h"
 #include "engine/state.h"
 
 namespace zeroshard {
@@ -27,7 +30,7 @@ EngineStats Engine::stats() const {
   EngineStats stats;
   for (const Slot& slot : state_->slots) {
     const Page& page = *slot.page;
-    int64_t optimizer = bytes(slot.master) + bytes(slot.rounded);
+    int64_t optimizer = bytes(slot.master);
     for (const auto& [name, state] : Optimizer::state(slot))
       optimizer += state.dim() > 0 ? bytes(state) : 0;
     stats.weight_bytes += bytes(page.resident ? page.whole : page.shard);

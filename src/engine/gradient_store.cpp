@@ -2,15 +2,14 @@
 
 namespace zeroshard {
 
-void GradientStore::provide(Slot& slot) const {
+void GradientStore::provide(Slot& slot, at::ScalarType dtype) const {
   if (slot.gradient.defined()) return;
-  slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk,
-                                                            slot.exact_dtype, topology_.device());
+  slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk, dtype, topology_.device());
 }
 
 at::Tensor GradientStore::claim(Slot& slot, at::ScalarType dtype) {
   if (slot.has_gradient || offloaded_ || dtype != slot.exact_dtype) return {};
-  provide(slot);
+  provide(slot, dtype);
   slot.has_gradient = true;
   return slot.gradient;
 }
@@ -24,15 +23,23 @@ void GradientStore::add(Slot& slot, const at::Tensor& piece, bool disposable) {
   } else if (disposable) {
     slot.gradient = piece;
   } else {
-    provide(slot);
+    provide(slot, slot.exact_dtype);
     slot.gradient.copy_(piece);
   }
   slot.has_gradient = true;
 }
 
 void GradientStore::download(Slot& slot, const at::Tensor& piece) {
-  provide(slot);
-  Download next{.source = piece.to(slot.exact_dtype), .slot = &slot};
+  // With nothing to add to it, a 16-bit gradient loses nothing by staying so.
+  const bool narrow = !accumulates_ && piece.scalar_type() == slot.page->dtype();
+  provide(slot, narrow ? piece.scalar_type() : slot.exact_dtype);
+  if (slot.has_gradient && slot.gradient.scalar_type() != slot.exact_dtype) {
+    finish();
+    const at::Tensor earlier = std::exchange(slot.gradient, {});
+    provide(slot, slot.exact_dtype);
+    slot.gradient.copy_(earlier);
+  }
+  Download next{.source = piece.to(slot.gradient.scalar_type()), .slot = &slot};
   if (slot.has_gradient) {
     next.staging = allocate_pinned(piece.numel(), slot.exact_dtype, topology_.device());
   }

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "config/settings.h"
 #include "engine/slot.h"
 
 namespace zeroshard {
@@ -9,7 +10,8 @@ namespace zeroshard {
 /// Adds reduced gradients into the slots' shards, on the device or, under offload, on the host.
 class GradientStore {
  public:
-  GradientStore(Topology& topology, bool offloaded) : topology_(topology), offloaded_(offloaded) {}
+  GradientStore(Topology& topology, const Settings& settings)
+      : topology_(topology), offloaded_(settings.offload_optimizer), accumulates_(settings.accumulation.value_or(1) > 1) {}
 
   /// The slot's own buffer, if a reduction in `dtype` can write straight into it.
   at::Tensor claim(Slot& slot, at::ScalarType dtype);
@@ -26,12 +28,13 @@ class GradientStore {
     Slot* slot;
   };
 
-  void provide(Slot& slot) const;
+  void provide(Slot& slot, at::ScalarType dtype) const;
   void download(Slot& slot, const at::Tensor& piece);
   void finish_downloads(size_t left);
 
   Topology& topology_;
   bool offloaded_;
+  bool accumulates_;
   std::deque<Download> downloads_;
 };
 

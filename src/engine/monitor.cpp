@@ -5,6 +5,7 @@
 #include <boost/format.hpp>
 
 #include "base/fail.h"
+#include "base/peak_memory.h"
 
 namespace zeroshard {
 

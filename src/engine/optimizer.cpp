@@ -95,7 +95,6 @@ void Optimizer::prepare(Slot& slot) const {
   if (mixed || uploads) {
     slot.master = vector(slot.exact_dtype).copy_(page.local());
   }
-  if (mixed && uploads) slot.rounded = vector(page.dtype());
   if (factory_) return plug_in(slot);
 
   std::vector<std::string> names;
@@ -137,8 +136,10 @@ void Optimizer::update(Slot& slot, double rate, double scale) {
   const at::Tensor shard = slot.page->local();
   UpdateTensors tensors{.weight = slot.weight(),
                         .gradient = slot.gradient.narrow(0, 0, shard.numel())};
+  const bool uploads = settings_.offload_optimizer && !slot.page->home.offloaded;
   if (slot.exact_dtype != shard.scalar_type()) {
-    tensors.rounded = slot.rounded.defined() ? slot.rounded : shard;
+    // LibTorch reuses pinned memory once the copy from it is over, so few of these exist at a time.
+    tensors.rounded = uploads ? allocate_pinned(shard.numel(), shard.scalar_type(), topology_.device()) : shard;
   }
   if (slot.plugin) {
     auto& group = slot.plugin->param_groups().front();
@@ -152,7 +153,7 @@ void Optimizer::update(Slot& slot, double rate, double scale) {
     if (slot.moments.size() > 1) tensors.second = slot.moments.back().second;
     fused_update(rule(slot, rate, scale), tensors);
   }
-  if (settings_.offload_optimizer && !slot.page->home.offloaded) {
+  if (uploads) {
     // The copy runs while the CPU updates the next parameter.
     uploaded_ = topology_.copies.run([&] {
       shard.copy_(tensors.rounded.defined() ? tensors.rounded : tensors.weight,

@@ -11,7 +11,7 @@ Reducer::Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& se
     : slots_(slots),
       topology_(topology),
       settings_(settings),
-      store_(topology, settings.offload_optimizer) {}
+      store_(topology, settings) {}
 
 // The order in which rank 0's first backward pass completes the gradients.
 void Reducer::plan(const Graph& graph) {

@@ -22,7 +22,6 @@ struct Slot : Parameter {
   at::ScalarType exact_dtype = at::kFloat;  // Of the master, gradient sum, moments and state dicts.
 
   at::Tensor master;   // In fp32 under mixed precision, and on the host under offload.
-  at::Tensor rounded;  // Pinned 16-bit copy of an offloaded master, on its way to the device.
   NamedTensors moments;
   int64_t updates = 0;
   std::unique_ptr<torch::optim::Optimizer> plugin;

@@ -1,6 +1,5 @@
-// zeroshard's side of tools/bench/compare.py. Each rank prints one line of JSON.
-// Arguments: `init MODEL`, `load FOLDER`, `step MODEL BATCH LENGTH` or `consolidate CHECKPOINT
-// OUT`.
+// zeroshard's side of the benchmarks. Its argument is a task in JSON, which runner.py describes.
+// Each rank prints one line of JSON.
 
 #include <sys/mman.h>
 
@@ -10,6 +9,7 @@
 #include <iostream>
 
 #include <ATen/DeviceAccelerator.h>
+#include <boost/json.hpp>
 #include <torch/cuda.h>
 #include <torch/utils.h>
 
@@ -18,6 +18,7 @@
 
 namespace {
 
+namespace json = boost::json;
 namespace zs = zeroshard;
 namespace models = zs::models;
 
@@ -34,78 +35,102 @@ double peak_mib(bool on_host) {
   return kib / 1024;
 }
 
-/// See `warm_memory` in warm.py, which the peers call at the same point.
-void warm_memory() {
-  const char* mib = std::getenv("ZEROSHARD_BENCH_WARM_MIB");
-  const size_t bytes = mib != nullptr ? std::stoull(mib) << 20 : 0;
-  void* memory = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+void reset_peak() { std::ofstream("/proc/self/clear_refs") << "5"; }
+
+/// See `warm_memory` in measure.py, which the peers call at the same points.
+void warm_memory(size_t mib) {
+  void* memory = ::mmap(nullptr, mib << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return;
-  ::madvise(memory, bytes, MADV_HUGEPAGE);
-  std::memset(memory, 1, bytes);
+  ::madvise(memory, mib << 20, MADV_HUGEPAGE);
+  std::memset(memory, 1, mib << 20);
   zs::Mesh().any(true);
-  ::munmap(memory, bytes);
-  std::ofstream("/proc/self/clear_refs") << "5";
+  ::munmap(memory, mib << 20);
+  reset_peak();
 }
 
-double seconds_of(const std::function<void()>& work) {
-  const auto settle = [] {
-    if (zs::device().is_cuda()) torch::cuda::synchronize();
-    return std::chrono::steady_clock::now();
-  };
-  zs::Mesh().any(true);
-  const auto start = settle();
-  work();
-  return std::chrono::duration<double>(settle() - start).count();
-}
+class Side {
+ public:
+  explicit Side(json::object task)
+      : task_(std::move(task)), config_(zs::Config::from_json(json::serialize(task_.at("config")))) {}
 
-double median_step(const std::string& name, int64_t batch, int64_t length,
-                   const zs::Config& config) {
-  const auto model = models::as<models::LanguageModel>(
-      models::from_config(models::ModelConfig::from_file(name), {.config = config}));
-  zs::Engine engine(model, config);
-  const torch::Tensor tokens =
-      torch::randint(model->vocabulary_size(), {batch, length + 1}).to(zs::device());
-  std::vector<double> times(5);
-  for (double& time : times) {
-    time = seconds_of([&] {
-      engine.backward(model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1)));
-      engine.step();
+  json::object run() {
+    const std::string work = word("work");
+    zs::shard(models::from_config(models::ModelConfig::preset("llama-tiny"), {.config = config_}));
+    const bool on_host = zs::device().is_cpu() || work == "consolidate";
+    warm_memory(number("warm_mib"));
+    const double baseline = peak_mib(on_host);
+    if (work == "consolidate") {
+      time([&] { zs::consolidate(word("model"), word("folder")); });
+    } else if (work == "init" || work == "load") {
+      time([&] { zs::shard(model_ = build(zs::Mesh())); });
+    } else {
+      train(work);
+    }
+    return {{"seconds", seconds_}, {"mib", peak_mib(on_host) - baseline}, {"losses", losses_}, {"parts", parts_}};
+  }
+
+ private:
+  std::string word(const char* key) const { return std::string(task_.at(key).as_string()); }
+  int64_t number(const char* key) const { return task_.at(key).as_int64(); }
+
+  void time(const std::function<void()>& work) {
+    const auto settle = [] {
+      if (zs::device().is_cuda()) torch::cuda::synchronize();
+      return std::chrono::steady_clock::now();
+    };
+    zs::Mesh().any(true);
+    const auto start = settle();
+    work();
+    seconds_.emplace_back(std::chrono::duration<double>(settle() - start).count());
+  }
+
+  std::shared_ptr<models::Model> build(const zs::Mesh& mesh) const {
+    const std::string source = word("model");
+    const models::BuildOptions options{.config = config_, .init = {.mesh = mesh}};
+    return std::filesystem::is_directory(source) ? models::from_pretrained(source, {.build = options})
+                                                 : models::from_config(models::ModelConfig::from_file(source), options);
+  }
+
+  void train(const std::string& work) {
+    const auto model = models::as<models::LanguageModel>(build(task_.at("side") == "floor" ? zs::Mesh::solo() : zs::Mesh()));
+    zs::Engine engine(model, config_);
+    const int64_t count = number("batch") * (number("length") + 1);
+    for (int64_t step = 0; step < number("steps"); ++step) {
+      const int64_t first = (step * zs::world_size() + zs::rank()) * count;
+      const torch::Tensor tokens = (torch::arange(first, first + count, zs::device()).square() % model->vocabulary_size())
+                                       .view({number("batch"), -1});
+      torch::Tensor loss;
+      zs::StepResult result;
+      time([&] {
+        loss = model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+        engine.backward(loss);
+        result = engine.step();
+      });
+      losses_.emplace_back(loss.item<double>());
+      if (const auto& times = result.times) parts_ = {times->compute, times->gather, times->reduce, times->update};
+    }
+    if (work == "step") return;
+    seconds_.clear();
+    warm_memory(number("warm_mib"));
+    time([&] {
+      if (work == "save") engine.save_checkpoint(word("folder"));
+      if (work == "resume") engine.load_checkpoint(word("folder"));
     });
   }
-  // The first two steps learn the order of use.
-  std::sort(times.begin() + 2, times.end());
-  return times[3];
-}
+
+  json::object task_;
+  zs::Config config_;
+  std::shared_ptr<models::Model> model_;
+  json::array seconds_;
+  json::array losses_;
+  json::array parts_;
+};
 
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
-  const std::string& work = words.at(0);
-  const zs::Config config =
-      zs::device().is_cpu()
-          ? zs::Config()
-          : zs::Config::from_json(
-                R"({"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}})");
-  zs::shard(models::from_config(models::ModelConfig::preset("llama-tiny"), {.config = config}));
-  const bool on_host = zs::device().is_cpu() || work == "consolidate";
-  warm_memory();
-  const double baseline = peak_mib(on_host);
-
-  std::shared_ptr<models::Model> model;
-  const double seconds =
-      work == "step"
-          ? median_step(words.at(1), std::stoll(words.at(2)), std::stoll(words.at(3)), config)
-          : seconds_of([&] {
-              if (work == "consolidate") return zs::consolidate(words.at(1), words.at(2));
-              model = work == "load"
-                          ? models::from_pretrained(words.at(1), {.build = {.config = config}})
-                          : models::from_config(models::ModelConfig::from_file(words.at(1)),
-                                                {.config = config});
-              zs::shard(model);
-            });
-  std::cout << R"({"seconds": )" << seconds << R"(, "mib": )" << peak_mib(on_host) - baseline
-            << "}\n";
+  std::cout << Side(json::parse(words.at(0)).as_object()).run() << '\n';
   return 0;
 } catch (const std::exception& error) {
   std::cerr << "zeroshard_bench: " << error.what() << '\n';

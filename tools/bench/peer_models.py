@@ -1,8 +1,11 @@
-"""GPT-2 and Llama in plain PyTorch, since a GPU host may have nothing else."""
+"""GPT-2 and Llama with Hugging Face's names in plain PyTorch, since a GPU host may have nothing else."""
 
 # mypy: allow-subclassing-any
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,11 +25,43 @@ def split_heads(x: Any, size: int) -> Any:
     return x.unflatten(2, (-1, size)).transpose(1, 2)
 
 
-class Conv1D(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+_INITIALIZES: ContextVar[bool] = ContextVar("initializes", default=True)
+
+
+@contextmanager
+def no_initializers() -> Iterator[None]:
+    token = _INITIALIZES.set(False)
+    yield
+    _INITIALIZES.reset(token)
+
+
+class Matrix(nn.Module):
+    """It is initialized once, and not first by PyTorch's default and then again."""
+
+    def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(inputs, outputs))
-        self.bias = nn.Parameter(torch.empty(outputs))
+        self.weight = nn.Parameter(torch.empty(rows, columns))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if _INITIALIZES.get():
+            nn.init.normal_(self.weight, std=0.02)
+
+
+class Embedding(Matrix):
+    def forward(self, tokens: Any) -> Any:
+        return functional.embedding(tokens, self.weight)
+
+
+class Linear(Matrix):
+    def forward(self, x: Any) -> Any:
+        return functional.linear(x, self.weight)
+
+
+class Conv1D(Matrix):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Any) -> Any:
         return functional.linear(x, self.weight.t(), self.bias)
@@ -56,8 +91,8 @@ class Gpt2(nn.Module):
         width = config["n_embd"]
         self.transformer = nn.ModuleDict(
             {
-                "wte": nn.Embedding(config["vocab_size"], width),
-                "wpe": nn.Embedding(config["n_positions"], width),
+                "wte": Embedding(config["vocab_size"], width),
+                "wpe": Embedding(config["n_positions"], width),
                 "h": nn.ModuleList(
                     Gpt2Block(width, config["n_head"]) for _ in range(config["n_layer"])
                 ),
@@ -82,57 +117,50 @@ class LlamaBlock(nn.Module):
         width, inner = config["hidden_size"], config["intermediate_size"]
         self.head = width // config["num_attention_heads"]
         shared = self.head * config["num_key_value_heads"]
-        self.query, self.key, self.value, self.out, self.gate, self.up = (
-            nn.Linear(width, size, bias=False)
-            for size in (width, shared, shared, width, inner, inner)
-        )
-        self.down = nn.Linear(inner, width, bias=False)
-        self.norm_1, self.norm_2 = nn.RMSNorm(width), nn.RMSNorm(width)
+        outputs = {"q_proj": width, "k_proj": shared, "v_proj": shared, "o_proj": width}
+        self.self_attn = nn.ModuleDict({key: Linear(size, width) for key, size in outputs.items()})
+        self.mlp = nn.ModuleDict({key: Linear(inner, width) for key in ("gate_proj", "up_proj")})
+        self.mlp["down_proj"] = Linear(width, inner)
+        self.input_layernorm = nn.RMSNorm(width, 1e-6)
+        self.post_attention_layernorm = nn.RMSNorm(width, 1e-6)
 
     def forward(self, x: Any, cosine: Any, signed_sine: Any) -> Any:
-        normed = self.norm_1(x)
+        normed = self.input_layernorm(x)
         query, keys, values = (
-            split_heads(part(normed), self.head) for part in (self.query, self.key, self.value)
+            split_heads(self.self_attn[f"{part}_proj"](normed), self.head) for part in "qkv"
         )
         query, keys = (
             torch.addcmul(y * cosine, y.roll(self.head // 2, 3), signed_sine) for y in (query, keys)
         )
-        x = x + self.out(attend(query, keys, values))
-        normed = self.norm_2(x)
-        return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        x = x + self.self_attn.o_proj(attend(query, keys, values))
+        normed, mlp = self.post_attention_layernorm(x), self.mlp
+        return x + mlp.down_proj(functional.silu(mlp.gate_proj(normed)) * mlp.up_proj(normed))
 
 
 class Llama(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        width = config["hidden_size"]
-        self.tokens = nn.Embedding(config["vocab_size"], width)
-        self.layers = nn.ModuleList(LlamaBlock(config) for _ in range(config["num_hidden_layers"]))
-        self.norm = nn.RMSNorm(width)
-        self.head = nn.Linear(width, config["vocab_size"], bias=False)
+        size = (config["vocab_size"], config["hidden_size"])
+        layers = nn.ModuleList(LlamaBlock(config) for _ in range(config["num_hidden_layers"]))
+        self.model = nn.ModuleDict(
+            {"embed_tokens": Embedding(*size), "layers": layers, "norm": nn.RMSNorm(size[1], 1e-6)}
+        )
+        self.lm_head = None if config.get("tie_word_embeddings") else Linear(*size)
 
     def blocks(self) -> Any:
-        return self.layers
+        return self.model.layers
 
     def forward(self, tokens: Any) -> Any:
-        x, head = self.tokens(tokens), self.layers[0].head
+        body = self.model
+        x, head = body.embed_tokens(tokens), body.layers[0].head
         rates = 10000 ** -(torch.arange(0, head, 2, device=x.device) / head)
         angles = torch.arange(x.size(1), device=x.device)[:, None] * rates
         cosine = angles.cos().repeat(1, 2).to(x.dtype)
         signed_sine = torch.cat([-angles.sin(), angles.sin()], 1).to(x.dtype)
-        for layer in self.layers:
+        for layer in body.layers:
             x = layer(x, cosine, signed_sine)
-        return self.head(self.norm(x))
+        return functional.linear(body.norm(x), (self.lm_head or body.embed_tokens).weight)
 
 
 def build(config: dict[str, Any]) -> Any:
     return Gpt2(config) if config["model_type"] == "gpt2" else Llama(config)
-
-
-def initialize(model: Any) -> Any:
-    for name, parameter in model.named_parameters():
-        if parameter.dim() > 1:
-            nn.init.normal_(parameter, std=0.02)
-        else:
-            nn.init.constant_(parameter, 0 if name.endswith("bias") else 1)
-    return model

@@ -8,6 +8,8 @@
 #include <boost/format.hpp>
 #include <indicators/progress_bar.hpp>
 
+#include "base/fail.h"
+
 namespace zeroshard::cli {
 
 using namespace std::chrono_literals;
@@ -17,20 +19,20 @@ ProgressDisplay::ProgressDisplay(std::string title, bool shown)
     : title_(std::move(title)), shown_(shown) {}
 
 ProgressDisplay::~ProgressDisplay() {
-  if (bar_ && !bar_->is_completed()) std::cout << '\n';
+  if (bar_ && !bar_->is_completed()) std::cerr << '\n';
 }
 
 void ProgressDisplay::operator()(int64_t done, int64_t total, const std::string& status) {
   if (!shown_ || total <= 0) return;
   const auto now = std::chrono::steady_clock::now();
-  if (::isatty(STDOUT_FILENO) == 0) {
+  if (::isatty(STDERR_FILENO) == 0) {
     if (done * 10 / total == tenth_ || (status.empty() && now - drawn_ < 1s)) return;
     tenth_ = done * 10 / total;
-    std::cout << title_ << ' ' << done * 100 / total << "%  " << status << '\n' << std::flush;
+    std::cerr << text(title_, ' ', done * 100 / total, "%  ", status, '\n');
   } else if (done >= total || now - drawn_ >= 100ms) {
     if (!bar_) {
       bar_ = std::make_unique<indicators::ProgressBar>(
-          option::BarWidth{16}, option::PrefixText{title_ + " "}, option::ShowPercentage{true});
+          option::BarWidth{16}, option::PrefixText{title_ + " "}, option::ShowPercentage{true}, option::Stream{std::cerr});
     }
     bar_->set_option(option::PostfixText{status});
     bar_->set_progress(done * 100 / total);

@@ -10,7 +10,7 @@ class ProgressBar;
 
 namespace zeroshard::cli {
 
-/// A bar on a terminal. Elsewhere, a plain line for each tenth of the work, if that is slow enough
+/// Progress on stderr: a bar on a terminal. Elsewhere, a plain line for each tenth of the work, if that is slow enough
 /// to be worth watching or has a status to show.
 class ProgressDisplay {
  public:

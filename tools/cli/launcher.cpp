@@ -161,7 +161,7 @@ class Supervisor {
                             : text(" exited with code ", code),
                         ", so the job ends.\n");
       // The others get a moment to say what they saw.
-      after(2s, [this] {
+      after(3s, [this] {
         signal_all(SIGTERM);
         after(3s, [this] { signal_all(SIGKILL); });
       });

@@ -4,9 +4,13 @@
 #include <iostream>
 
 #include <boost/algorithm/string.hpp>
+#include <boost/format.hpp>
 
 #include "base/fail.h"
 #include "base/json.h"
+#include "base/peak_memory.h"
+#include "base/side_stream.h"
+#include "display.h"
 #include "model_flags.h"
 
 namespace zeroshard::cli {
@@ -40,15 +44,27 @@ std::vector<int64_t> stop_tokens(const models::Model& model) {
 void run_init(Arguments& arguments) {
   ModelFlags flags(arguments);
   std::string out;
-  arguments.required("out", out, "The folder for the checkpoint");
+  arguments.option("out", out, "The folder for the checkpoint");
   arguments.parse();
+  Arguments::expect(!out.empty() || flags.rehearsed_rank || rehearsing(), "--out is missing");
   for (const auto& checkpoint : list_checkpoints(out)) {
     if (checkpoint.filename() != "step-0") fail(out, " already holds a run. Choose another --out.");
   }
-  const auto model = flags.build(flags.start(arguments));
-  const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});
+  const Config config = flags.start(arguments);
+  const int64_t bytes_before = peak_memory_bytes(device());
+  const auto began = std::chrono::steady_clock::now();
+  const auto model = flags.build(config);
+  shard(model);
+  Fence(device()).block_host();
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   print_share(*model);
-  if (rank() == 0) std::cout << "Saved " << saved.string() << '\n';
+  if (speaks()) {
+    std::cout << boost::format("Building took %.2f s, and raised the peak of memory by %s\n") % took.count() %
+                     in_units(peak_memory_bytes(device()) - bytes_before);
+  }
+  if (rehearsing()) return;
+  const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});
+  if (speaks()) std::cout << "Saved " << saved.string() << '\n';
 }
 
 void run_generate(Arguments& arguments) {
@@ -90,7 +106,7 @@ void run_generate(Arguments& arguments) {
   options.stop_tokens = stop_tokens(*model);
   const std::vector<int64_t> added =
       model->generate(at::tensor(tokens).unsqueeze(0), options).front();
-  if (rank() != 0) return;
+  if (!speaks()) return;
   tokens.insert(tokens.end(), added.begin(), added.end());
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (ids) std::cout << (i > 0 ? " " : "") << tokens[i];

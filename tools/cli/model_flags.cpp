@@ -1,7 +1,6 @@
 #include "model_flags.h"
 
-#include <unistd.h>
-
+#include <cstdlib>
 #include <iostream>
 #include <set>
 
@@ -10,6 +9,8 @@
 
 #include "base/fail.h"
 #include "base/file.h"
+#include "base/ranges.h"
+#include "comm/environment.h"
 #include "config/settings.h"
 #include "display.h"
 
@@ -48,11 +49,22 @@ at::ScalarType dtype_named(const std::string& name, const char* flag) {
   return found->second;
 }
 
+void check_degree(int tensor_size, int ranks) {
+  Arguments::expect(tensor_size >= 1 && ranks % tensor_size == 0,
+                    text("--tp is ", tensor_size, ", and must divide the number of ranks (-n), which is ", ranks));
+}
+
+void rehearse(int rank, int ranks) { ::setenv("ZEROSHARD_REHEARSE", text(rank, "/", ranks).c_str(), 1); }
+bool rehearsing() { return Environment::read().rehearses; }
+bool speaks() { return rank() == 0 || rehearsing(); }
+
 ModelFlags::ModelFlags(Arguments& arguments) {
   arguments.required("model", model,
                      "A preset, a config.json (random weights), or a Hugging Face folder, cached "
                      "model or checkpoint");
   arguments.option("ranks,n", ranks, "Ranks to start on this host");
+  arguments.option("tp", tensor_size, "The tensor-parallel degree: so many ranks split each layer");
+  arguments.option("rehearse", rehearsed_rank, "Play this rank of -n alone, and write no files");
   arguments.option("config", config_file, "A DeepSpeed config (default: stage 3, AdamW)");
   arguments.option("precision", precision_name,
                    "fp32, bf16 or fp16, where the config leaves it open");
@@ -69,7 +81,13 @@ Config ModelFlags::start(const Arguments& arguments) const {
          " sets another precision than --precision. Drop the flag, or set "
          "\"fp16.enabled\" and \"bf16.enabled\" to \"auto\".");
   }
-  arguments.spread_over(ranks);
+  check_degree(tensor_size, ranks.value_or(Environment::read().size));
+  if (rehearsed_rank) {
+    Arguments::expect(*rehearsed_rank >= 0 && *rehearsed_rank < ranks.value_or(0), "--rehearse takes a rank below -n");
+    rehearse(*rehearsed_rank, ranks.value_or(0));
+  } else {
+    arguments.spread_over(ranks);
+  }
   return config;
 }
 
@@ -79,11 +97,11 @@ std::optional<at::ScalarType> ModelFlags::precision() const {
 
 std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with_weights) const {
   torch::manual_seed(seed);
-  const models::BuildOptions options{.config = config, .init = {.dtype = precision()}};
+  const models::BuildOptions options{.config = config, .init = {.mesh = Mesh({tensor_size}), .dtype = precision()}};
   if (!with_weights || is_preset(model) || fs::is_regular_file(model)) {
     return models::from_config(model_config_of(model), options);
   }
-  ProgressDisplay display("Loading", rank() == 0 && ::isatty(STDOUT_FILENO) != 0);
+  ProgressDisplay display("Loading", speaks());
   return models::from_pretrained(
       model,
       {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
@@ -97,8 +115,8 @@ void print_share(const models::Model& model) {
   for (const at::Tensor& parameter : model.parameters()) {
     const auto found = info(parameter);
     if (!found || !seen.insert(found->id).second) continue;
-    elements += parameter.numel();
-    whole += static_cast<int64_t>(parameter.nbytes());
+    elements += element_count(found->unsplit_shape);
+    whole += element_count(found->unsplit_shape) * parameter.element_size();
     own += found->numel * parameter.element_size();
   }
   std::cout << text("Rank ", rank(), " of ", world_size(), " on ", device(), ": its shards take ",

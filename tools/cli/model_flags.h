@@ -12,6 +12,15 @@ models::ModelConfig model_config_of(const std::string& model);
 
 at::ScalarType dtype_named(const std::string& name, const char* flag);
 
+/// Throws unless `--tp` suits the number of ranks.
+void check_degree(int tensor_size, int ranks);
+
+/// Makes this process play one rank with no peers. Call it before anything asks for the rank.
+void rehearse(int rank, int ranks);
+bool rehearsing();
+/// Whether this is the one process that prints results.
+bool speaks();
+
 /// The flags of the commands that build a model on several ranks.
 struct ModelFlags {
   explicit ModelFlags(Arguments& arguments);
@@ -24,6 +33,8 @@ struct ModelFlags {
 
   std::string model;
   std::optional<int> ranks;
+  int tensor_size = 1;
+  std::optional<int> rehearsed_rank;
   std::optional<std::string> config_file;
   std::optional<std::string> precision_name;
   uint64_t seed = 0;

@@ -13,6 +13,7 @@ namespace {
 
 /// Elements of all parameters together, on the rank that holds the most.
 struct Counts {
+  int64_t unsplit = 0;
   int64_t whole = 0;
   int64_t chunks = 0;
   int64_t largest = 0;
@@ -34,7 +35,7 @@ json::object predict(const Counts& counts, const Placement& placement) {
   const int64_t weights = width * (stage == 3 ? own : counts.whole);
   const int64_t unsent = stage < 2 ? 4 * counts.whole : 0;
   const int64_t reduced = stage >= 2 || offloaded ? 4 * own : 0;
-  const int64_t optimizer = own * (8 + (mixed || uploads ? 4 : 0) + (mixed && uploads ? 2 : 0));
+  const int64_t optimizer = own * (8 + (mixed || uploads ? 4 : 0));
   const int64_t host = offloaded ? optimizer + reduced + (uploads ? 0 : weights) : 0;
   const int64_t total = weights + unsent + reduced + optimizer;
   return {{"stage", stage},
@@ -67,22 +68,29 @@ void print_table(const json::array& rows) {
 void run_plan(Arguments& arguments) {
   std::string name;
   int ranks = 1;
+  int tensor_size = 1;
   bool as_json = false;
   arguments.required("model", name,
                      "A preset, a config.json, or a Hugging Face folder or cached model");
   arguments.option("ranks,n", ranks, "The number of ranks to plan for");
+  arguments.option("tp", tensor_size, "The tensor-parallel degree");
   arguments.flag("json", as_json, "Print JSON");
   arguments.parse();
   Arguments::expect(ranks >= 1, "-n must be at least 1");
+  check_degree(tensor_size, ranks);
 
+  // The last tensor-parallel rank has the largest slices.
+  rehearse(tensor_size - 1, tensor_size);
   const auto model = models::from_config(model_config_of(name),
-                                         {.init = {.mesh = Mesh::solo(), .device = at::kCPU}});
+                                         {.init = {.mesh = Mesh({tensor_size}), .device = at::kCPU}});
   Counts counts;
   std::set<const void*> seen;
   for (const at::Tensor& parameter : model->parameters()) {
     if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
+    const auto sharded = info(parameter);
+    counts.unsplit += sharded ? element_count(sharded->unsplit_shape) : parameter.numel();
     counts.whole += parameter.numel();
-    counts.chunks += Partition::of(parameter.sizes(), ranks).chunk;
+    counts.chunks += Partition::of(parameter.sizes(), ranks / tensor_size).chunk;
     counts.largest = std::max(counts.largest, parameter.numel());
   }
   json::array rows;
@@ -95,13 +103,13 @@ void run_plan(Arguments& arguments) {
     }
   }
   if (as_json) {
-    std::cout << pretty_json(json::object{{"parameters", counts.whole},
+    std::cout << pretty_json(json::object{{"parameters", counts.unsplit},
                                           {"largest_parameter", counts.largest},
                                           {"ranks", ranks},
                                           {"plans", rows}});
     return;
   }
-  std::cout << name << " has " << counts.whole << " parameters. Each of " << ranks
+  std::cout << name << " has " << counts.unsplit << " parameters. Each of " << ranks
             << " ranks holds, with Adam:\n\n";
   print_table(rows);
   std::cout << "\nActivations come on top, and so does a whole copy of each parameter in use and "

@@ -1,5 +1,4 @@
 #include <csignal>
-#include <fstream>
 #include <iostream>
 
 #include <boost/format.hpp>
@@ -8,9 +7,11 @@
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/json.h"
+#include "base/peak_memory.h"
 #include "base/ranges.h"
 #include "config/settings.h"
 #include "display.h"
+#include "metrics.h"
 #include "model_flags.h"
 #include "token_file.h"
 
@@ -65,40 +66,6 @@ struct TrainFlags : ModelFlags {
   bool resume = false;
 };
 
-/// metrics.jsonl, which rank 0 writes.
-class Metrics {
- public:
-  /// Drops the lines after `last_step`, which a resumed run will write again.
-  Metrics(const fs::path& folder, int64_t last_step) : path_(folder / "metrics.jsonl") {
-    if (rank() != 0) return;
-    fs::create_directories(folder);
-    std::string kept;
-    std::ifstream earlier(path_);
-    for (std::string line; std::getline(earlier, line);) {
-      boost::system::error_code error;
-      const json::value entry = json::parse(line, error);
-      const json::value* step = entry.find_pointer("/step", error);
-      if (step != nullptr && step->is_int64() && step->get_int64() <= last_step)
-        kept += line + '\n';
-    }
-    replace_file(path_, kept);
-    out_.open(path_, std::ios::app);
-  }
-
-  void write(json::object entry) {
-    if (rank() != 0) return;
-    for (auto& [key, value] : entry) {
-      if (value.is_double() && !std::isfinite(value.get_double())) value = nullptr;
-    }
-    if (!(out_ << entry << '\n' << std::flush))
-      fail("cannot write ", path_, ". Check the disk's space.");
-  }
-
- private:
-  fs::path path_;
-  std::ofstream out_;
-};
-
 class Trainer {
  public:
   Trainer(const TrainFlags& flags, const Config& config, const TokenFile& data, bool resumes)
@@ -109,17 +76,18 @@ class Trainer {
         held_out_from_(split_point()),
         engine_(announced(), config, {.automatic = automatic_values(config)}) {
     model_->set_activation_checkpointing(flags.recomputes);
-    // Ranks need different dropout. Resuming at the same world size restores each one's state.
-    torch::manual_seed(hash_bytes(text("dropout ", rank(), resumes ? " again" : ""), flags.seed));
+    // Different batches need different dropout. Resuming at the same world size restores each one's state.
+    torch::manual_seed(hash_bytes(text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
     if (resumes) resume();
   }
 
   void run() {
-    Metrics metrics(flags_.out, engine_.steps());
+    std::optional<Metrics> metrics;
+    if (rank() == 0 && !rehearsing()) metrics.emplace(flags_.out, engine_.steps());
     std::optional<double> validation_loss;
     bool stops = engine_.steps() >= flags_.steps;
     {
-      ProgressDisplay display("Training", rank() == 0);
+      ProgressDisplay display("Training", speaks());
       while (!stops) {
         json::object entry = step(stops);
         const int64_t done = engine_.steps();
@@ -130,13 +98,18 @@ class Trainer {
             done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
         validation_loss = due ? validate() : std::nullopt;
         if (validation_loss) entry["val_loss"] = *validation_loss;
-        metrics.write(std::move(entry));
+        for (const char* key : {"tokens_per_second", "val_loss"}) {
+          if (entry.contains(key)) engine_.log(key, entry[key].as_double());
+        }
+        if (metrics) metrics->write(std::move(entry));
         stops = stops || done == flags_.steps;
-        if (due || stops) save();
+        if ((due || stops) && !rehearsing()) save();
       }
     }
     engine_.wait_for_checkpoint();
-    if (rank() != 0) return;
+    if (!speaks()) return;
+    std::cout << "Memory peaked at " << in_units(peak_memory_bytes(device())) << '\n';
+    if (rehearsing()) return;
     if (validation_loss) std::cout << boost::format("Validation loss %.4f\n") % *validation_loss;
     std::cout << "Step " << engine_.steps() << " is saved in " << flags_.out << '\n';
   }
@@ -189,7 +162,6 @@ class Trainer {
     const auto began = std::chrono::steady_clock::now();
     const int64_t first_sequence = sequences_;
     const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
-    at::Tensor totals = at::zeros({2}, at::TensorOptions(at::kDouble).device(device()));
     StepResult result;
     while (!result.applied && !result.skipped) {
       // The n-th sequence of a run depends on the seed alone, whichever rank takes it.
@@ -200,23 +172,25 @@ class Trainer {
         starts[i] = static_cast<int64_t>(draw % (held_out_from_ - length_));
       }
       sequences_ += micro_batch * engine_.mesh().data_size();
-      const at::Tensor loss = loss_at(starts);
-      engine_.backward(loss);
+      engine_.backward(loss_at(starts));
       result = engine_.step();
-      totals[0] += loss.detach() / engine_.accumulation_steps();
     }
-    totals[1] = static_cast<int>(asked_to_stop);
-    totals = engine_.mesh().mean(totals).cpu();
-    stops = totals[1].item<double>() > 0;
+    stops = engine_.mesh().any(asked_to_stop != 0);
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-    return {{"step", engine_.steps()},
-            {"loss", totals[0].item<double>()},
+    json::object entry{{"step", engine_.steps()},
+            {"loss", result.loss},
             {"lr", result.learning_rate},
             {"grad_norm", result.gradient_norm},
             {"loss_scale", result.loss_scale},
             {"skipped", result.skipped},
             {"tokens_per_second",
-             static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
+             static_cast<double>((sequences_ - first_sequence) * length_) / took.count()},
+            {"peak_memory_bytes", peak_memory_bytes(device())}};
+    if (const auto& times = result.times) {
+      entry.insert({{"compute_seconds", times->compute}, {"gather_seconds", times->gather},
+                    {"reduce_seconds", times->reduce}, {"update_seconds", times->update}});
+    }
+    return entry;
   }
 
   /// Scores consecutive sequences from the start of the held-out data.
@@ -266,7 +240,7 @@ class Trainer {
     }
     if (const json::value* sequences = state.if_contains("sequences"))
       sequences_ = sequences->to_number<int64_t>();
-    if (rank() == 0) std::cout << "Resuming after step " << loaded.steps << '\n';
+    if (speaks()) std::cout << "Resuming after step " << loaded.steps << '\n';
   }
 
   const TrainFlags& flags_;
@@ -285,13 +259,13 @@ void run_train(Arguments& arguments) {
   const TokenFile data(flags.data);
   const bool has_checkpoint =
       !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
-  if (has_checkpoint && !flags.resume) {
+  if (has_checkpoint && !flags.resume && !flags.rehearsed_rank) {
     fail(flags.out,
          " already holds a run. Pass --resume to go on with it, or choose another --out.");
   }
   const Config config = flags.start(arguments);
   std::signal(SIGTERM, [](int) { asked_to_stop = 1; });
-  Trainer(flags, config, data, Mesh().any(has_checkpoint)).run();
+  Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
 }
 
 }  // namespace zeroshard::cli

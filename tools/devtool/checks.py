@@ -18,7 +18,7 @@ _SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examp
 
 
 def peers_environment() -> Path:
-    """Python's PyTorch on the same LibTorch build as ours, with DeepSpeed and transformers."""
+    """Python's PyTorch on the same LibTorch build as ours, with the peers and launchers."""
     conda = [
         "python=3.13",
         build.LIBTORCH,
@@ -26,6 +26,9 @@ def peers_environment() -> Path:
         "numpy",
         "ninja",
         "cxx-compiler",
+        "matplotlib-base",
+        "openmpi",
+        "tensorboard",
     ]
     return python_environment(
         "peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "pytest"]

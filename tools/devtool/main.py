@@ -64,10 +64,18 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
 
 
 def bench(_: argparse.Namespace, extra: list[str]) -> None:
-    """Compare speed and memory with FSDP2, in one run."""
+    """Compare speed and memory with DeepSpeed, FSDP2 and DDP, in one run."""
     made = build.native_build().make("zeroshard_cli", "zeroshard_bench")
-    python = (made.prefix if made.preset == "cuda" else checks.peers_environment()) / "bin/python"
-    run(python, ROOT / "tools/bench/compare.py", made.folder / "bin", *extra)
+    peers = made.prefix if made.preset == "cuda" else checks.peers_environment()
+    env = {**os.environ, "PATH": f"{peers}/bin{os.pathsep}{os.environ['PATH']}"}
+    script, chart = ROOT / "tools/bench/compare.py", ("--chart", BUILD / "benchmarks.svg")
+    run(peers / "bin/python", script, made.folder / "bin", *chart, *extra, env=env, cwd=None)
+
+
+def resume_matrix(_: argparse.Namespace, extra: list[str]) -> None:
+    """Save and resume across stages, world sizes and tensor-parallel degrees. Needs --data."""
+    program = build.native_build().make("zeroshard_cli").program("zeroshard")
+    run(sys.executable, ROOT / "tools/resume_matrix.py", program, *extra, cwd=None)
 
 
 def install(options: argparse.Namespace, _: list[str]) -> None:
@@ -90,11 +98,12 @@ _COMMANDS: dict[str, Command] = {
     "lint": checks.lint,
     "interop": checks.interop,
     "bench": bench,
+    "resume-matrix": resume_matrix,
     "gpu-bundle": bundle.gpu_bundle,
     "fuzz": checks.fuzz,
     "install": install,
 }
-_PASS_ARGUMENTS_ON = ("demo", "test", "interop", "bench")
+_PASS_ARGUMENTS_ON = ("demo", "test", "interop", "bench", "resume-matrix")
 
 
 def _parser() -> argparse.ArgumentParser:

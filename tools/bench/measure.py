@@ -1,0 +1,74 @@
+"""How a Python rank measures itself. bench.cpp does the same."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+CUDA = torch.cuda.is_available() and os.environ.get("ZEROSHARD_DEVICE") != "cpu"
+DEVICE = "cuda" if CUDA else "cpu"
+
+
+def touched(size: int) -> mmap.mmap:
+    """New memory in huge pages, with every byte written."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    torch.frombuffer(memory, dtype=torch.uint8).fill_(1)
+    return memory
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+    if CUDA:
+        torch.cuda.reset_peak_memory_stats()
+
+
+def warm_memory(mib: int) -> None:
+    """Touches and frees memory, and resets the process's peak.
+
+    A virtual machine may hand free memory back to its host within seconds. Touching it again then
+    costs more than the work under test, by an amount that depends on what ran before.
+    """
+    if mib > 0:
+        with touched(mib << 20):
+            dist.barrier()
+        reset_peak()
+
+
+def _peak_mib() -> float:
+    if CUDA:
+        return float(torch.cuda.max_memory_allocated() / 2**20)
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _settle() -> float:
+    if CUDA:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.baseline = _peak_mib()
+        self.seconds: list[float] = []
+        self.losses: list[float] = []
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        dist.barrier()
+        start = _settle()
+        yield
+        self.seconds.append(_settle() - start)
+
+    def report(self) -> None:
+        mib = _peak_mib() - self.baseline
+        print(json.dumps({"seconds": self.seconds, "mib": mib, "losses": self.losses}), flush=True)

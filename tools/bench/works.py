@@ -1,0 +1,184 @@
+"""The comparisons. Each yields tables whose first side is zeroshard."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner import FAST_MALLOC, LEAN_MALLOC, Json, Runner, Side, loss_gap
+
+_H100_BF16_FLOPS = 989.5e12
+
+
+@dataclass
+class Table:
+    title: str
+    sides: list[Side]
+    note: str = ""
+    charted: bool = False
+
+
+def _config(stage: int = 3, bf16: bool = False, **zero: object) -> Json:
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+        "bf16": {"enabled": bf16},
+        "zero_optimization": {"stage": stage, **zero},
+    }
+
+
+def _side(side: str, task: Json, name: str = "", **changes: object) -> Side:
+    return Side(name or side, {"side": side, "config": _config(), **task, **changes})
+
+
+def _steps(model: Path, batch: int, length: int, steps: int) -> Json:
+    return {"work": "step", "model": model, "batch": batch, "length": length, "steps": steps}
+
+
+def _agreement(sides: list[Side]) -> str:
+    return f"The losses agree within {loss_gap(sides):.0e} of their value."
+
+
+def init(runner: Runner) -> Iterator[Table]:
+    task = {"work": "init", "model": runner.config_file("Llama 1.1B")}
+    sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
+    size = 4 * runner.parameters("Llama 1.1B")
+    sides.append(_side("bytes", task, "Floor: touching the bytes", bytes=size))
+    yield Table("Random init, Llama 1.1B", runner.time(sides, LEAN_MALLOC), charted=True)
+
+    # A rehearsal gives the one rank a core to itself, however many ranks it stands among.
+    sides = [_side("zeroshard", task, f"Rank 0 of {size}") for size in (2, 4, 8, 16)]
+    for side in sides:
+        size_text = side.name.split()[-1]
+        side.ranks, side.env = 1, {"ZEROSHARD_REHEARSE": f"0/{size_text}", "OMP_NUM_THREADS": "1"}
+    yield Table("The same for one rehearsed rank", runner.time(sides, LEAN_MALLOC))
+
+
+def load(runner: Runner) -> Iterator[Table]:
+    task = {"work": "load", "model": runner.folder("GPT-2 774M")}
+    sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
+    shard = 4 * runner.parameters("GPT-2 774M") / runner.options.ranks / 2**20
+    note = f"A shard is {shard:.0f} MiB."
+    yield Table("Load GPT-2 774M", runner.time(sides, LEAN_MALLOC), note, charted=True)
+
+
+def _stage_three(task: Json) -> list[Side]:
+    gloo = _side("zeroshard", task, "zeroshard over Gloo")
+    gloo.env = {"ZEROSHARD_BACKEND": "gloo"}
+    return [
+        _side("zeroshard", task),
+        gloo,
+        _side("floor", task, "Floor: zeroshard, no communication", config=_config(0)),
+        _side("plain", task, "Floor: PyTorch, no communication"),
+        *(_side(name, task) for name in ("DDP", "FSDP2", "DeepSpeed")),
+    ]
+
+
+def step(runner: Runner) -> Iterator[Table]:
+    task = {**_steps(runner.folder("GPT-2 124M"), 1, 128, 6), "warm_mib": 0}
+    sides = runner.time(_stage_three(task), FAST_MALLOC)
+    runner.weigh([sides[0], *sides[-3:]])
+    timed = _side("zeroshard", task, config={**_config(), "wall_clock_breakdown": True})
+    parts = zip(runner.run(timed, FAST_MALLOC)[0]["parts"], ("computing", "gathers", "reduction", "the update"))
+    spent = ", ".join(f"{seconds:.2f} s on {part}" for seconds, part in parts)
+    note = f"{_agreement(sides)} A rank of zeroshard spends {spent}."
+    yield Table("Stage 3 step, GPT-2 124M, 1 x 128 tokens a rank", sides, note, charted=True)
+
+    for stage in (0, 1, 2):
+        pair = [_side(name, task, config=_config(stage)) for name in ("zeroshard", "DeepSpeed")]
+        rivals = [*runner.time(pair, FAST_MALLOC), sides[-3]]
+        yield Table(f"The same at stage {stage}", rivals, _agreement(rivals))
+
+
+def small_step(runner: Runner) -> Iterator[Table]:
+    task = {**_steps(runner.folder("GPT-2 tiny"), 4, 256, 25), "warm_mib": 0}
+    sides = runner.time(_stage_three(task), FAST_MALLOC)
+    title = "Stage 3 step, 2 layers of width 128, 4 x 256 tokens a rank"
+    yield Table(title, sides, _agreement(sides))
+
+
+def _drop_from_cache(folder: Path) -> None:
+    for path in folder.glob("*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def checkpoint(runner: Runner) -> Iterator[Table]:
+    folder = runner.scratch / "saved"
+    task = {**_steps(runner.config_file("GPT-2 124M"), 1, 8, 1), "folder": folder}
+
+    def pair(work: str, floor: str) -> list[Side]:
+        return [_side("zeroshard", task, work=work), _side("bytes", task, floor, work=work)]
+
+    sides = pair("save", "Floor: write and fsync")
+    sides[0].prepare = lambda: shutil.rmtree(folder, ignore_errors=True)
+    yield Table("Save GPT-2 124M with its optimizer", runner.time(sides, FAST_MALLOC))
+    sides = pair("resume", "Floor: read")
+    for side in sides:
+        side.prepare = lambda: _drop_from_cache(folder)
+    yield Table("Load that checkpoint from disk", runner.time(sides, FAST_MALLOC))
+    sides = runner.time(pair("resume", "Floor: read"), FAST_MALLOC)
+    yield Table("Load it from the page cache", sides)
+
+
+def consolidate(runner: Runner) -> Iterator[Table]:
+    out = runner.scratch / "out.safetensors"
+    task = {"work": "consolidate", "folder": out}
+    sides = [
+        _side("zeroshard", task, model=runner.checkpoint("GPT-2 774M")),
+        _side("bytes", task, "Floor: `cp`", model=runner.folder("GPT-2 774M") / "model.safetensors"),
+    ]
+    for side in sides:
+        side.ranks, side.prepare = 1, lambda: out.unlink(missing_ok=True)
+    yield Table("Consolidate GPT-2 774M", runner.time(sides, LEAN_MALLOC))
+
+
+def scaling(runner: Runner) -> Iterator[Table]:
+    for models in (("13M parameters", "126M parameters"), ("1,000 tensors", "10,000 tensors")):
+        for work, title in (("init", "Random init"), ("step", "A step"), ("save", "Saving")):
+            sides = []
+            for model in models:
+                task = _steps(runner.config_file(model), 1, 32, 5 if work == "step" else 1)
+                folder = runner.scratch / "scaling"
+                sides.append(_side("zeroshard", task, model, work=work, folder=folder, warm_mib=1500))
+            yield Table(f"{title}, at ten times the size", runner.time(sides, LEAN_MALLOC))
+
+
+def gpu_init(runner: Runner) -> Iterator[Table]:
+    task = {"work": "init", "model": runner.config_file("Llama 8B"), "config": _config(bf16=True)}
+    sides = [_side(name, task) for name in ("zeroshard", "FSDP2")]
+    yield Table("Random init, Llama 8B, bf16", runner.time(sides, LEAN_MALLOC))
+
+
+def _throughput(runner: Runner, model: str, side: Side) -> str:
+    shape, length = runner.shape(model), side.task["length"]
+    attention = 12 * shape["num_hidden_layers"] * shape["hidden_size"] * length
+    rate = side.task["batch"] * length / side.median
+    use = rate * (6 * runner.parameters(model) + attention) / _H100_BF16_FLOPS
+    return f"{side.name}: {rate:.0f} tokens a second a rank, MFU {use:.1%} of an H100 SXM."
+
+
+def gpu_step(runner: Runner) -> Iterator[Table]:
+    length = 32 if runner.options.small else 2048
+    task = {**_steps(runner.folder("Llama 1B"), 4, length, 8), "config": _config(bf16=True)}
+    sides = runner.time([_side(name, task) for name in ("zeroshard", "FSDP2")], LEAN_MALLOC)
+    notes = [_agreement(sides), *(_throughput(runner, "Llama 1B", side) for side in sides)]
+    yield Table(f"Step, Llama 1B, bf16, 4 x {length} tokens a rank", sides, " ".join(notes))
+
+
+def gpu_offload(runner: Runner) -> Iterator[Table]:
+    length = 32 if runner.options.small else 2048
+    config = _config(bf16=True, offload_optimizer={"device": "cpu"})
+    task = _steps(runner.config_file("Llama 8B"), 1, length, 3)
+    sides = runner.time([_side("zeroshard", task, config=config)], LEAN_MALLOC)
+    title = f"Step, Llama 8B, bf16, optimizer offload, 1 x {length} tokens a rank"
+    yield Table(title, sides, _throughput(runner, "Llama 8B", sides[0]))
+
+
+Work = Callable[[Runner], Iterator[Table]]
+CPU_WORKS: tuple[Work, ...] = (init, load, step, small_step, checkpoint, consolidate, scaling)
+GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_offload)
