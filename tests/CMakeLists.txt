@@ -1,11 +1,21 @@
 find_package(GTest CONFIG REQUIRED)
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
 # One program, because each would parse and link LibTorch again.
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp support/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp cluster/*.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
 zeroshard_target(zeroshard_tests)
 zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h gmock/gmock.h boost/json.hpp)
+set_target_properties(zeroshard_tests PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  # By folder, and the top one in two halves.
+  string(REGEX REPLACE ".*/(cluster|support)/.*|.*/[a-f][^/]*_test.cpp" "of_\\1" group "${source}")
+  if(group STREQUAL source)
+    set(group rest)
+  endif()
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+endforeach()
 # It declares functions of the C library in its own way.
 set_source_files_properties(support/faults.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(zeroshard_tests PRIVATE -O0)
@@ -30,3 +40,18 @@ add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models Boost::json)
 add_program(zeroshard_caption examples/caption.cpp zeroshard::models)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)
 set_tests_properties(Example.CaptionsHeldOutImages PROPERTIES TIMEOUT 600)
+
+add_test(NAME Resume.EveryCaseOfTheMatrixForAFewSteps
+         COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/tools/resume_matrix.py" $<TARGET_FILE:zeroshard_cli>
+                 --data "${PROJECT_SOURCE_DIR}/LICENSE" --steps 6 --save-at 3 --seq-len 16)
+set_tests_properties(Resume.EveryCaseOfTheMatrixForAFewSteps PROPERTIES TIMEOUT 900)
+
+# The manual's code must compile.
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
+add_custom_command(OUTPUT manual.cpp DEPENDS manual/extract.py ${pages}
+                   COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/manual/extract.py" manual.cpp ${pages})
+add_library(zeroshard_manual OBJECT manual.cpp)
+target_include_directories(zeroshard_manual PRIVATE manual)
+target_compile_options(zeroshard_manual PRIVATE -O0)
+target_link_libraries(zeroshard_manual PRIVATE zeroshard::models)
+set_target_properties(zeroshard_manual PROPERTIES CXX_SCAN_FOR_MODULES OFF)

@@ -1,90 +1,15 @@
 #include <csignal>
-#include <fstream>
-#include <thread>
 
 #include <boost/algorithm/string.hpp>
-#include <boost/asio/io_context.hpp>
-#include <boost/process/v2/process.hpp>
-#include <boost/process/v2/start_dir.hpp>
-#include <boost/process/v2/stdio.hpp>
 
 #include <zeroshard/models.h>
 
 #include "base/json.h"
+#include "support/program.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
-
-namespace process = boost::process::v2;
-using Words = std::vector<std::string>;
-
-/// The real program, running in the scratch folder.
-class Running {
- public:
-  explicit Running(const Words& words)
-      : log_(std::fopen((scratch() / "output").c_str(), "w"), &std::fclose),
-        child_(context_, (fs::read_symlink("/proc/self/exe").parent_path() / "zeroshard").string(),
-               words, process::process_stdio{nullptr, log_.get(), log_.get()},
-               process::process_start_dir(scratch().string())) {}
-
-  void signal(int number) { ::kill(child_.id(), number); }
-  Ended wait() {
-    EXPECT_TRUE(eventually([&] { return !child_.running(); }));
-    return {child_.exit_code(), read_file(scratch() / "output", 1 << 30)};
-  }
-
-  static bool eventually(const std::function<bool()>& holds) {
-    for (int i = 0; i < 12000 && !holds(); ++i)
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    return holds();
-  }
-
- private:
-  boost::asio::io_context context_;
-  std::unique_ptr<FILE, int (*)(FILE*)> log_;
-  process::process child_;
-};
-
-Words split(const std::string& line) {
-  Words words;
-  return boost::split(words, line, boost::is_space());
-}
-
-std::string succeeds(const std::string& line) {
-  const Ended ended = Running(split(line)).wait();
-  EXPECT_EQ(ended.code, 0) << line << "\n" << ended.output;
-  return ended.output;
-}
-
-void expect_failure(const std::string& line, int code, const Words& parts) {
-  const Ended ended = Running(split(line)).wait();
-  EXPECT_EQ(ended.code, code) << line;
-  EXPECT_TRUE(has_all(ended.output, parts));
-}
-
-std::vector<double> losses(const std::string& folder) {
-  std::vector<double> all;
-  std::ifstream in(scratch() / folder / "metrics.jsonl");
-  for (std::string line; std::getline(in, line) && !in.eof();) {
-    const json::value entry = json::parse(line);
-    all.push_back(entry.at("loss").as_double());
-    EXPECT_EQ(entry.at("step"), all.size());
-  }
-  return all;
-}
-
-/// Writes a small model and some text, and returns the command that trains on them.
-std::string training(const std::string& data = "text.txt") {
-  write(
-      "model.json",
-      R"({"model_type": "gpt2", "n_layer": 1, "n_embd": 24, "n_head": 3, "n_positions": 32, "vocab_size": 256,
-      "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0})");
-  std::string lines;
-  for (int i = 0; i < 400; ++i) lines += text("line ", i % 7, " of the text\n");
-  write("text.txt", lines);
-  return "train --model model.json --lr 0.01 --batch-size 6 --data " + data;
-}
 
 bool is_alive(const std::string& id_file) {
   std::error_code error;
@@ -142,6 +67,28 @@ TEST(Cli, EveryFormOfTheSameTokensGivesTheSameLosses) {
   }
 }
 
+TEST(Cli, ConfigsAsPeopleSaveThemGiveTheSameLosses) {
+  const std::string command = training() + " --steps 3 --config ds.json --out ";
+  write("ds.json", R"({"gradient_clipping": 0.05, "zero_optimization": {"stage": 2}})");
+  succeeds(command + "clean");
+  write("ds.json", "\xEF\xBB\xBF{ // café\r\n \"Gradient_Clipping\": 5e-2,\r\n zero_optimization: {stage: 2,},}\r\n");
+  write("model.json", "\xEF\xBB\xBF/* Mine */\r\n" + boost::replace_all_copy(read_file(scratch() / "model.json", 999), "\n", "\r\n"));
+  succeeds(command + "résumé");
+  EXPECT_EQ(losses("résumé"), losses("clean"));
+  EXPECT_EQ(losses("clean").size(), 3);
+}
+
+TEST(Cli, MetricsHaveMemoryAndTheWallClockBreakdown) {
+  write("ds.json", R"({"wall_clock_breakdown": true, "zero_optimization": {"stage": 3}})");
+  EXPECT_TRUE(has_all(succeeds(training() + " --steps 1 --config ds.json --out run -n 2"), {"waiting for gathers", "Training 100%"}));
+  const json::value entry = json::parse(read_file(scratch() / "run/metrics.jsonl", 9999));
+  for (const char* part : {"compute", "gather", "reduce", "update"}) {
+    EXPECT_GT(entry.at(text(part, "_seconds")).as_double(), 0) << part;
+  }
+  EXPECT_GT(entry.at("peak_memory_bytes").as_int64(), 0);
+  EXPECT_GT(entry.at("tokens_per_second").as_double(), 0);
+}
+
 TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
   expect_failure("trian", 2, {"trian", "train"});
   expect_failure(training() + " --out run", 2, {"--steps", "--help"});
@@ -153,6 +100,9 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
   write("large.bin", std::string(1000, '\x01'));
   expect_failure(training("large.bin") + " --steps 1 --out run", 1, {"large.bin", "257", "256"});
   expect_failure("launch -n 2 ./absent", 1, {"absent"});
+  expect_failure(training() + " --steps 1 --out run -n 3 --tp 2", 2, {"--tp is 2", "3"});
+  expect_failure(training() + " --steps 1 --out run -n 2 --tp 2", 1, {"n_head", "--tp"});
+  EXPECT_THAT(succeeds("--version"), testing::MatchesRegex("zeroshard [0-9]+\\.[0-9]+\\.[0-9]+\n"));
   for (const char* command :
        {"launch", "init", "train", "generate", "plan", "consolidate", "inspect"}) {
     EXPECT_TRUE(
@@ -162,7 +112,7 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
 
 TEST(Cli, SigtermSavesAndExitsCleanly) {
   Running job(split(training() + " --steps 1000000 --out run -n 2"));
-  ASSERT_TRUE(Running::eventually([] { return losses("run").size() > 3; }));
+  ASSERT_TRUE(eventually([] { return losses("run").size() > 3; }));
   job.signal(SIGTERM);
   const Ended ended = job.wait();
   EXPECT_EQ(ended.code, 0) << ended.output;
@@ -187,13 +137,13 @@ TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
     Running job({"launch", "-n", "2", "sh", "-c",
                  "trap '' TERM INT; sleep 999 & echo $! > $RANK; if [ $RANK = 1 ]; then " + rank1 +
                      "; fi; wait"});
-    ASSERT_TRUE(Running::eventually(
+    ASSERT_TRUE(eventually(
         [] { return fs::exists(scratch() / "0") && fs::file_size(scratch() / "0") > 0; }));
     if (interrupts) job.signal(SIGINT);
     const Ended ended = job.wait();
     EXPECT_EQ(ended.code, interrupts ? 128 + SIGINT : 7);
     EXPECT_EQ(has_all(ended.output, {"rank 1 exited with code 7"}), !interrupts);
-    EXPECT_TRUE(Running::eventually([] { return !is_alive("0") && !is_alive("1"); }));
+    EXPECT_TRUE(eventually([] { return !is_alive("0") && !is_alive("1"); }));
   }
 }
 

@@ -1,4 +1,4 @@
-#include <unistd.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <ranges>
@@ -46,7 +46,39 @@ void expect_conformance(Group& group) {
     EXPECT_EQ(messages[owner], std::string(owner * 100, 'x'));
 }
 
-RANKS_TEST(Comm, CollectivesConform, 1, 2, 3, 4) { expect_conformance(world()); }
+RANKS_TEST(Comm, CollectivesConform, 1, 2, 3, 7) {
+  expect_conformance(world());
+  if (world_size() > 1 && !variable("ZEROSHARD_BACKEND") && device().is_cpu()) {
+    EXPECT_EQ(world().backend_name(), "shared memory");
+  }
+}
+
+RANKS_TEST(Comm, GlooConforms, 2, 3, 4) {
+  ::setenv("ZEROSHARD_BACKEND", "gloo", 1);
+  expect_conformance(world());
+  EXPECT_EQ(world().backend_name(), "Gloo");
+}
+
+RANKS_TEST(Comm, TooLittleSharedMemoryFallsBackToGloo, 3) {
+  ::unsetenv("ZEROSHARD_BACKEND");
+  ::setenv("ZEROSHARD_DEVICE", "cpu", 1);
+  const rlimit limit{1 << 20, 1 << 20};
+  ::setrlimit(RLIMIT_FSIZE, &limit);
+  std::signal(SIGXFSZ, SIG_IGN);
+  EXPECT_EQ(Mesh().mean(torch::tensor(rank())).item<double>(), 1);
+  EXPECT_EQ(world().backend_name(), "Gloo");
+}
+
+RANKS_TEST(Comm, ARankThatWaitsLeavesItsCoreToOthers, 3) {
+  Mesh().any(true);
+  const std::clock_t before = std::clock();
+  if (rank() == 0) std::this_thread::sleep_for(std::chrono::seconds(2));
+  Mesh().any(true);
+  // Processor time, which a spinning wait would use all of.
+  if (device().is_cpu()) {
+    EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
+  }
+}
 
 RANKS_TEST(Comm, WithNoLauncherTheWorldIsOne, 1) {
   ::unsetenv("RANK");
@@ -70,38 +102,6 @@ RANKS_TEST(Comm, BadVariablesAreNamed, 1) {
   ::setenv("RANK", "1", 1);
   ::unsetenv("MASTER_PORT");
   EXPECT_ERROR(rank(), "MASTER_PORT", "zeroshard launch");
-}
-
-RANKS_TEST(Comm, ARankThatNeverJoinsIsNamed, 3) {
-  ::setenv("ZEROSHARD_TIMEOUT", "2", 1);
-  if (rank() != 1) {
-    EXPECT_ERROR(ZeroInit{}, "rank 1 of 3 never joined");
-  }
-}
-
-RANKS_TEST(Comm, DifferentModelsOrConfigsAreNamed, 3) {
-  EXPECT_ERROR(Engine(build([] { return nn::Linear(3, rank() == 2 ? 5 : 4); }), Config()), "rank 2",
-               "weight", "[4, 3]", "[5, 3]");
-  EXPECT_ERROR(Engine(build(make_net), config_of(rank() == 1 ? 2 : 3)), "rank 1",
-               "zero_optimization.stage = 2");
-}
-
-TEST(Comm, ARankThatDiesOrStallsIsNamedOnTheOthers) {
-  for (const bool stalls : {false, true}) {
-    const auto ended = run_ranks(3, [&] {
-      if (stalls) ::setenv("ZEROSHARD_TIMEOUT", "4", 1);
-      const auto net = build(make_net);
-      Engine engine(net, Config());
-      train(engine, *net, 1);
-      if (rank() == 1) stalls ? ::pause() : std::raise(SIGKILL);
-      train(engine, *net, 1);
-    });
-    EXPECT_EQ(ended[1].code, stalls ? 1 : 128 + SIGKILL);
-    for (const int survivor : {0, 2}) {
-      EXPECT_EQ(ended[survivor].code, 2);
-      EXPECT_TRUE(has_all(ended[survivor].output, {"rank 1", "gather"}));
-    }
-  }
 }
 
 /// Pairs calls by their order alone, as NCCL does. It also finishes each as late as it may, reads

@@ -28,10 +28,9 @@ def peers_environment() -> Path:
         "cxx-compiler",
         "matplotlib-base",
         "openmpi",
-        "tensorboard",
     ]
     return python_environment(
-        "peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "pytest"]
+        "peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "tensorboard", "pytest"]
     )
 
 

@@ -1,0 +1,86 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+constexpr int kThrew = 2;
+
+/// Three ranks train and save, rank 1 meets with `fault`, and all try to go on. On each backend,
+/// the others must end with these words, and the checkpoint must be whole.
+void expect_explained(const std::function<void()>& fault, int code, const char* timeout,
+                      const std::vector<std::string>& words) {
+  for (const bool over_gloo : {false, true}) {
+    const auto ended = run_ranks(3, [&] {
+      if (over_gloo) ::setenv("ZEROSHARD_BACKEND", "gloo", 1);
+      ::setenv("ZEROSHARD_TIMEOUT", timeout, 1);
+      const auto net = build(make_net);
+      Engine engine(net, Config());
+      train(engine, *net, 1);
+      engine.save_checkpoint(scratch() / "run");
+      if (rank() == 1) fault();
+      train(engine, *net, 1);
+      engine.save_checkpoint(scratch() / "run");
+    });
+    EXPECT_EQ(ended[1].code, code) << ended[1].output;
+    for (const int survivor : {0, 2}) {
+      EXPECT_EQ(ended[survivor].code, kThrew);
+      EXPECT_TRUE(has_all(ended[survivor].output, words));
+      EXPECT_TRUE(has_all(ended[survivor].output, {"What the ranks were doing", "rank 0, 2: waiting for \"gather"}));
+    }
+    EXPECT_TRUE(has_all(inspect_checkpoint(scratch() / "run"), {"step-1", "\"verified\": true"}));
+  }
+}
+
+// With a timeout far beyond the harness's, these pass only if the fault itself is seen.
+TEST(Failure, ARankThatDiesIsNamedAtOnce) {
+  expect_explained([] { std::raise(SIGKILL); }, 128 + SIGKILL, "9999", {"rank 1: no answer"});
+}
+
+TEST(Failure, ARankThatThrowsIsNamedAtOnce) {
+  expect_explained([] { throw std::runtime_error("bad data"); }, kThrew, "9999", {"rank 1 exited"});
+}
+
+TEST(Failure, ARankThatStallsIsNamedAndEndsToo) {
+  expect_explained([] { ::pause(); }, 1, "5", {"waited 5 s", "ZEROSHARD_TIMEOUT", "rank 1: busy after \"commit"});
+}
+
+RANKS_TEST(Failure, ARankThatNeverJoinsIsNamed, 3) {
+  ::setenv("ZEROSHARD_TIMEOUT", "3", 1);
+  if (rank() != 1) {
+    EXPECT_ERROR(ZeroInit{}, "rank 1 of 3 never joined");
+  }
+}
+
+RANKS_TEST(Failure, DifferentModelsOrConfigsAreNamed, 4) {
+  EXPECT_ERROR(Engine(build([] { return nn::Linear(3, rank() == 2 ? 5 : 4); }), Config()), "rank 2",
+               "weight", "[4, 3]", "[5, 3]");
+  EXPECT_ERROR(Engine(build(make_net), config_of(rank() == 1 ? 2 : 3)), "rank 1",
+               "zero_optimization.stage = 2");
+  EXPECT_ERROR(Engine(build(make_net), config_of(3, "", rank() == 3 ? R"("mics_shard_size": 2,)" : "")),
+               "rank 3", "mics_shard_size");
+}
+
+RANKS_TEST(Failure, ARankOnAnotherMeshIsNamedAtOnce, 4) {
+  ::setenv("ZEROSHARD_TIMEOUT", "9999", 1);
+  EXPECT_ERROR(ZeroInit({.mesh = Mesh({rank() == 3 ? 1 : 2})}), "rank 3", "tensor-parallel degree");
+}
+
+RANKS_TEST(Failure, SharedMemoryHasNoNameThatCouldOutliveTheJob, 3) {
+  ::unsetenv("ZEROSHARD_BACKEND");
+  ::setenv("ZEROSHARD_DEVICE", "cpu", 1);
+  Mesh().any(true);
+  std::vector<std::string> mapped;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find("/dev/shm/zeroshard-") != std::string::npos) mapped.push_back(line);
+  }
+  EXPECT_THAT(mapped, testing::ElementsAre(testing::EndsWith("(deleted)")));
+}
+
+}  // namespace
+}  // namespace zeroshard::test
