@@ -9,3 +9,12 @@ configure_file(cmake/zeroshardConfig.cmake.in zeroshardConfig.cmake @ONLY)
 write_basic_package_version_file(zeroshardConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/zeroshardConfig.cmake" "${PROJECT_BINARY_DIR}/zeroshardConfigVersion.cmake"
         DESTINATION "${package_folder}")
+install(FILES LICENSE TYPE DOC)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_SYSTEM_NAME "torch${Torch_VERSION}-${CMAKE_SYSTEM_PROCESSOR}")
+  set(CPACK_RESOURCE_FILE_LICENSE "${PROJECT_SOURCE_DIR}/LICENSE")
+  include(CPack)
+endif()

@@ -22,12 +22,7 @@ zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.
 target_link_libraries(zeroshard_objects
                       PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX)
 
-set_target_properties(zeroshard_objects PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source IN LISTS sources)
-  cmake_path(GET source PARENT_PATH folder)
-  cmake_path(GET folder FILENAME layer)
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${layer})
-endforeach()
+zeroshard_unite_by_folder(zeroshard_objects ${sources})
 
 # Random fills give the same bits everywhere only if no compiler fuses a multiply with an add.
 function(add_kernel source)
@@ -51,11 +46,8 @@ else()
 endif()
 
 # One shared library: a second copy could not register its fallback with the dispatcher.
-add_library(zeroshard SHARED)
+zeroshard_shared_library(zeroshard)
 add_library(zeroshard::zeroshard ALIAS zeroshard)
-zeroshard_target(zeroshard)
-set_target_properties(zeroshard PROPERTIES VERSION ${PROJECT_VERSION}
-                                           SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_include_directories(zeroshard PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                             "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_link_libraries(zeroshard PUBLIC torch PRIVATE zeroshard_objects)

@@ -2,6 +2,7 @@ find_package(indicators CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(zeroshard_cli ${sources})
+add_executable(zeroshard::cli ALIAS zeroshard_cli)
 zeroshard_target(zeroshard_cli)
 zeroshard_precompile(zeroshard_cli torch/nn/module.h boost/json.hpp boost/program_options.hpp)
 set_target_properties(zeroshard_cli PROPERTIES OUTPUT_NAME zeroshard EXPORT_NAME cli)

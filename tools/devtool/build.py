@@ -1,9 +1,10 @@
-"""The two builds: against conda-forge's CPU LibTorch, and against PyTorch's CUDA wheel."""
+"""The builds: against conda-forge's CPU LibTorch, and against PyTorch's CUDA wheels."""
 
 from __future__ import annotations
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from .packages import conda_environment, python_environment
 from .process import BUILD, ROOT, TOOLCHAIN, announce, output, run
 
 LIBTORCH = "libtorch=2.14.*=cpu_*"
-TORCH_WHEEL = "torch==2.11.0"
+CUDA_TORCH = "2.11.0"
 
 _ARCH = {"x86_64": "64"}.get(platform.machine(), platform.machine())
 # The old sysroot lets the binaries run on any distribution with glibc 2.28.
@@ -37,10 +38,11 @@ class Build:
     preset: str
     prefix: Path
     env: dict[str, str]
+    variant: str = ""
 
     @property
     def folder(self) -> Path:
-        return BUILD / self.preset
+        return BUILD / (self.preset + self.variant)
 
     def program(self, name: str) -> Path:
         return self.folder / "bin" / name
@@ -49,12 +51,12 @@ class Build:
         stamp = self.folder / "zeroshard-options.txt"
         wanted = f"{self.prefix}\n{(ROOT / 'CMakePresets.json').read_text()}"
         if not stamp.exists() or stamp.read_text() != wanted:
-            command = ("cmake", "--fresh", "--preset", self.preset)
+            command = ("cmake", "--fresh", "--preset", self.preset, "-B", self.folder)
             run(*command, env=self.env, chatter=True)
             stamp.write_text(wanted)
 
     def make(self, *targets: str) -> Build:
-        announce(f"Building {', '.join(targets) or 'everything'} in build/{self.preset}")
+        announce(f"Building {', '.join(targets) or 'everything'} in build/{self.folder.name}")
         self.configure()
         command = ("cmake", "--build", self.folder, "--parallel", str(jobs()))
         run(*command, "--target", *(targets or ("all",)), env=self.env, chatter=True)
@@ -94,19 +96,32 @@ def cpu_build() -> Build:
     return Build("cpu", prefix, _environment(prefix, "cpu"))
 
 
-def cuda_build() -> Build:
+def sanitized_build(sanitizer: str) -> Build:
+    prefix = cpu_build().prefix
+    suppressions = ROOT / "tests/support/tsan.supp"
+    options = {
+        # LibTorch leaks its singletons by design, and so does the job.
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "TSAN_OPTIONS": f'suppressions="{suppressions}" report_thread_leaks=0',
+    }
+    return Build(sanitizer, prefix, {**_environment(prefix, sanitizer), **options})
+
+
+def wheel_build(version: str = CUDA_TORCH) -> Build:
     """Needs no GPU. It uses the CUDA 13 toolkit on PATH, or else installs one."""
     nvcc = shutil.which("nvcc")
     own_toolkit = not nvcc or "release 13." not in output(nvcc, "--version")
     toolkit = ("cuda-version=13.0", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
     specs = [*_TOOLS, "python=3.13", "patchelf", *(toolkit if own_toolkit else ())]
-    prefix = python_environment("cuda", specs, [TORCH_WHEEL])
-    env = _environment(prefix, "cuda", prefix / "lib/python3.13/site-packages/torch")
+    variant = "" if version == CUDA_TORCH else "-" + re.sub(r"[^\w.]", "_", version)
+    prefix = python_environment(f"cuda{variant}", specs, [f"torch=={version}"])
+    env = _environment(prefix, f"cuda{variant}", prefix / "lib/python3.13/site-packages/torch")
     env["CUDACXX"] = str(prefix / "bin/nvcc" if own_toolkit else nvcc)
     env["CUDAHOSTCXX"] = env["CXX"]
     env.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
-    return Build("cuda", prefix, env)
+    return Build("cuda", prefix, env, variant)
 
 
 def native_build() -> Build:
-    return cuda_build() if has_gpu() else cpu_build()
+    return wheel_build() if has_gpu() else cpu_build()

@@ -20,7 +20,7 @@ _CARRIED = re.compile(r"lib(zeroshard|boost|icu|gtest|gmock|stdc\+\+|gcc_s)")
 
 def gpu_bundle(_: argparse.Namespace, __: list[str]) -> None:
     """Build against PyTorch's CUDA wheel, and pack the tests and benchmarks for a GPU host."""
-    made = build.cuda_build().make()
+    made = build.wheel_build().make()
     folder = BUILD / "gpu-bundle"
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "tests/fixtures", folder / "fixtures")

@@ -9,8 +9,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import build, bundle, checks
+from . import build, bundle, checks, package
 from .process import BUILD, ROOT, announce, run
+
+
+_SANITIZED_TESTS = {
+    # The example is not built, and ASan's own memory would count against the bounds.
+    "address": ("-E", "Example"),
+    "thread": ("-R", r"Comm\.|Failure\.|Async"),
+}
 
 
 def demo(_: argparse.Namespace, extra: list[str]) -> None:
@@ -48,7 +55,11 @@ def demo(_: argparse.Namespace, extra: list[str]) -> None:
 
 def test(options: argparse.Namespace, extra: list[str]) -> None:
     """Run the tests. Other arguments go to ctest, as in `-R Engine`."""
-    made = build.native_build().make()
+    if options.sanitize:
+        made = build.sanitized_build(options.sanitize).make("zeroshard_tests")
+        extra = [*_SANITIZED_TESTS[options.sanitize], *extra]
+    else:
+        made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
     env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
     parallel = ("--parallel", str(max(2, build.jobs() // 2)))
     run(
@@ -102,6 +113,7 @@ _COMMANDS: dict[str, Command] = {
     "gpu-bundle": bundle.gpu_bundle,
     "fuzz": checks.fuzz,
     "install": install,
+    "package": package.package,
 }
 _PASS_ARGUMENTS_ON = ("demo", "test", "interop", "bench", "resume-matrix")
 
@@ -116,8 +128,12 @@ def _parser() -> argparse.ArgumentParser:
         for name, command in _COMMANDS.items()
     }
     each["test"].add_argument("--full", action="store_true", help="run matrices whole")
+    other = each["test"].add_mutually_exclusive_group()
+    other.add_argument("--sanitize", choices=_SANITIZED_TESTS, help="address includes UBSan")
+    other.add_argument("--torch", metavar="VERSION", help="against that wheel from PyPI")
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
+    each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")
     each["install"].add_argument("prefix", metavar="PREFIX")
     running = commands.add_parser("exec", help="Run a command in the build environment.")
     running.add_argument("words", metavar="CMD", nargs="+")
