@@ -35,9 +35,11 @@ template <typename Layer>
 Layer add_conv(torch::nn::Module& parent, const char* name, int64_t in, int64_t out,
                double deviation, int64_t fused = 1) {
   torch::nn::Module unsplit;
-  torch::nn::init::normal_(unsplit.register_parameter("weight", torch::empty({in, out})), 0, deviation);
+  torch::nn::init::normal_(unsplit.register_parameter("weight", torch::empty({in, out})), 0,
+                           deviation);
   torch::nn::init::zeros_(unsplit.register_parameter("bias", torch::empty({out})));
-  return parent.register_module(name, Layer(unsplit, ParallelLinearOptions{fused, /*transposed=*/true}));
+  return parent.register_module(name,
+                                Layer(unsplit, ParallelLinearOptions{fused, /*transposed=*/true}));
 }
 
 struct Gpt2Attention : torch::nn::Module {
@@ -47,8 +49,10 @@ struct Gpt2Attention : torch::nn::Module {
         scale(sizes.scale / static_cast<double>(sizes.scale_by_layer ? layer + 1 : 1)) {
     const int64_t width = sizes.width;
     const int64_t parts = cross ? 2 : 3;
-    fused = add_conv<ColumnParallelLinear>(*this, "c_attn", width, parts * width, sizes.deviation, parts);
-    if (cross) query = add_conv<ColumnParallelLinear>(*this, "q_attn", width, width, sizes.deviation);
+    fused = add_conv<ColumnParallelLinear>(*this, "c_attn", width, parts * width, sizes.deviation,
+                                           parts);
+    if (cross)
+      query = add_conv<ColumnParallelLinear>(*this, "q_attn", width, width, sizes.deviation);
     output = add_conv<RowParallelLinear>(*this, "c_proj", width, width, sizes.residual_deviation());
   }
 
@@ -81,7 +85,8 @@ struct Block : torch::nn::Module {
     }
     torch::nn::Module& mlp = add_level(*this, "mlp");
     up = add_conv<ColumnParallelLinear>(mlp, "c_fc", sizes.width, sizes.inner, sizes.deviation);
-    down = add_conv<RowParallelLinear>(mlp, "c_proj", sizes.inner, sizes.width, sizes.residual_deviation());
+    down = add_conv<RowParallelLinear>(mlp, "c_proj", sizes.inner, sizes.width,
+                                       sizes.residual_deviation());
   }
 
   /// `inputs` are the hidden states, and the encoder's if there are any.
@@ -125,15 +130,15 @@ Gpt2::Gpt2(const ModelConfig& config)
   body.dropout = in.number("embd_pdrop", 0.1, 1);
   const bool tied = in.flag("tie_word_embeddings", true);
   body.tokens = body.register_module(
-      "wte", token_embedding(embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation), tied));
+      "wte",
+      token_embedding(embedding(in.size("vocab_size", 50257), sizes.width, sizes.deviation), tied));
   body.positions = body.register_module("wpe", embedding(positions, sizes.width, sizes.deviation));
   torch::nn::Module& list = add_level(body, "h");
   for (int64_t layer = 0; layer < sizes.layers; ++layer) {
     body.blocks.push_back(list.register_module(text(layer), std::make_shared<Block>(sizes, layer)));
   }
   body.norm = body.register_module("ln_f", layer_norm(sizes.width, sizes.epsilon));
-  finish_building(body.tokens->weight, tied, sizes.deviation,
-                  positions);
+  finish_building(body.tokens->weight, tied, sizes.deviation, positions);
 }
 
 Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,

@@ -28,7 +28,8 @@ void LanguageModel::finish_building(const Tensor& embedding, bool tied, double d
   const auto sharded = info(embedding);
   vocabulary_ = sharded ? sharded->unsplit_shape[0] : embedding.size(0);
   head_ = add_level(*this, "lm_head")
-              .register_parameter("weight", tied ? embedding : torch::empty({vocabulary_, embedding.size(1)}));
+              .register_parameter(
+                  "weight", tied ? embedding : torch::empty({vocabulary_, embedding.size(1)}));
   if (!tied) torch::nn::init::normal_(head_, 0, deviation);
   if (vocabulary_ == embedding.size(0)) return;
   head_mesh_ = ZeroInit::current_mesh();
@@ -36,7 +37,8 @@ void LanguageModel::finish_building(const Tensor& embedding, bool tied, double d
 }
 
 Tensor LanguageModel::logits(const Tensor& hidden) const {
-  return join_slices(torch::linear(copy_to_slices(hidden, head_mesh_), head_), vocabulary_, head_mesh_);
+  return join_slices(torch::linear(copy_to_slices(hidden, head_mesh_), head_), vocabulary_,
+                     head_mesh_);
 }
 
 Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) {
@@ -89,8 +91,7 @@ std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
       cache = {};
     }
     const Tensor hidden = decode(context.slice(1, cache.length), {options.encoder_states, &cache});
-    const Tensor next =
-        choose_tokens(logits(hidden.select(1, -1)), options, generator);
+    const Tensor next = choose_tokens(logits(hidden.select(1, -1)), options, generator);
     context = torch::cat({context, next.unsqueeze(1)}, 1);
     for (int64_t row = 0; row < next.size(0); ++row) {
       if (!finished(outputs[row])) outputs[row].push_back(next[row].item<int64_t>());

@@ -114,7 +114,8 @@ struct LlamaLayer : torch::nn::Module {
     Tensor normed = copy_to_slices(attention_norm->forward(input), mesh);
     const Tensor queries = rotate(split_heads(query(normed), head));
     const Tensor keys = rotate(split_heads(key(normed), head));
-    const Attention attend{.causal = true, .dropout = is_training() ? dropout : 0, .cache = cache, .mesh = &mesh};
+    const Attention attend{
+        .causal = true, .dropout = is_training() ? dropout : 0, .cache = cache, .mesh = &mesh};
     const Tensor x = input + output(attend(queries, keys, split_heads(value(normed), head)));
     normed = copy_to_slices(mlp_norm->forward(x), mesh);
     const Tensor gates = activate(gate(normed));
@@ -154,14 +155,15 @@ Llama::Llama(const ModelConfig& config)
   body.frequencies = frequencies_of(Fields(in.section("rope_parameters")), head_size(in));
   const bool tied = in.flag("tie_word_embeddings", false);
   body.tokens = body.register_module(
-      "embed_tokens", token_embedding(embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding), tied));
+      "embed_tokens",
+      token_embedding(embedding(vocabulary, in.size("hidden_size", 4096), deviation, padding),
+                      tied));
   torch::nn::Module& list = add_level(body, "layers");
   for (int64_t layer = 0; layer < in.size("num_hidden_layers", 32, Fields::kMostLayers); ++layer) {
     body.layers.push_back(list.register_module(text(layer), std::make_shared<LlamaLayer>(in)));
   }
   body.norm = add_norm(body, "norm", in);
-  finish_building(body.tokens->weight, tied, deviation,
-                  in.size("max_position_embeddings", 2048));
+  finish_building(body.tokens->weight, tied, deviation, in.size("max_position_embeddings", 2048));
 }
 
 Tensor Llama::rotary_frequencies() const { return body_->frequencies; }

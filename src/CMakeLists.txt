@@ -20,7 +20,7 @@ add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
 target_link_libraries(zeroshard_objects
-                      PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX)
+                      PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX rt)
 
 zeroshard_unite_by_folder(zeroshard_objects ${sources})
 

@@ -71,8 +71,12 @@ TEST(Cli, ConfigsAsPeopleSaveThemGiveTheSameLosses) {
   const std::string command = training() + " --steps 3 --config ds.json --out ";
   write("ds.json", R"({"gradient_clipping": 0.05, "zero_optimization": {"stage": 2}})");
   succeeds(command + "clean");
-  write("ds.json", "\xEF\xBB\xBF{ // café\r\n \"Gradient_Clipping\": 5e-2,\r\n zero_optimization: {stage: 2,},}\r\n");
-  write("model.json", "\xEF\xBB\xBF/* Mine */\r\n" + boost::replace_all_copy(read_file(scratch() / "model.json", 999), "\n", "\r\n"));
+  write("ds.json",
+        "\xEF\xBB\xBF{ // café\r\n \"Gradient_Clipping\": 5e-2,\r\n zero_optimization: {stage: "
+        "2,},}\r\n");
+  write("model.json",
+        "\xEF\xBB\xBF/* Mine */\r\n" +
+            boost::replace_all_copy(read_file(scratch() / "model.json", 999), "\n", "\r\n"));
   succeeds(command + "résumé");
   EXPECT_EQ(losses("résumé"), losses("clean"));
   EXPECT_EQ(losses("clean").size(), 3);
@@ -80,7 +84,8 @@ TEST(Cli, ConfigsAsPeopleSaveThemGiveTheSameLosses) {
 
 TEST(Cli, MetricsHaveMemoryAndTheWallClockBreakdown) {
   write("ds.json", R"({"wall_clock_breakdown": true, "zero_optimization": {"stage": 3}})");
-  EXPECT_TRUE(has_all(succeeds(training() + " --steps 1 --config ds.json --out run -n 2"), {"waiting for gathers", "Training 100%"}));
+  EXPECT_TRUE(has_all(succeeds(training() + " --steps 1 --config ds.json --out run -n 2"),
+                      {"waiting for gathers", "Training 100%"}));
   const json::value entry = json::parse(read_file(scratch() / "run/metrics.jsonl", 9999));
   for (const char* part : {"compute", "gather", "reduce", "update"}) {
     EXPECT_GT(entry.at(text(part, "_seconds")).as_double(), 0) << part;

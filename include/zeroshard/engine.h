@@ -57,11 +57,11 @@ struct StepTimes {
 struct StepResult {
   bool applied = false;
   bool skipped = false;      ///< A gradient was not finite, so nothing changed on any rank.
-  double loss = 0;  ///< The mean over the ranks and micro-batches.
+  double loss = 0;           ///< The mean over the ranks and micro-batches.
   double gradient_norm = 0;  ///< Of the mean gradient, before clipping.
   double clipped_norm = 0;
-  double learning_rate = 0;  ///< Of the first group, in this update.
-  double loss_scale = 1;     ///< The one that this step's backward passes used.
+  double learning_rate = 0;        ///< Of the first group, in this update.
+  double loss_scale = 1;           ///< The one that this step's backward passes used.
   std::optional<StepTimes> times;  ///< If the config has `wall_clock_breakdown`.
 };
 
@@ -88,11 +88,11 @@ struct LocalStateDictOptions {
 struct EngineStats {
   int64_t weight_bytes = 0;
   int64_t gradient_bytes = 0;
-  int64_t optimizer_bytes = 0;  ///< Master weights included.
-  int64_t offloaded_bytes = 0;  ///< How much of those three is in host memory by request.
-  int64_t gathered_bytes = 0;   ///< Whole weights that are held for the moment.
+  int64_t optimizer_bytes = 0;    ///< Master weights included.
+  int64_t offloaded_bytes = 0;    ///< How much of those three is in host memory by request.
+  int64_t gathered_bytes = 0;     ///< Whole weights that are held for the moment.
   int64_t peak_memory_bytes = 0;  ///< Of the whole process, on the engine's device.
-  int64_t collectives = 0;      ///< On the mesh, by anyone.
+  int64_t collectives = 0;        ///< On the mesh, by anyone.
   int64_t bytes_sent = 0;
 };
 
@@ -110,7 +110,8 @@ class ZEROSHARD_API Engine {
       : Engine(model.ptr(), config, options) {}
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
-  /// Not collective. The model stays sharded after stage 3 or tensor parallelism, and is otherwise plain.
+  /// Not collective. The model stays sharded after stage 3 or tensor parallelism, and is otherwise
+  /// plain.
   ~Engine();
 
   /// Adds the gradient of a micro-batch's mean loss.

@@ -8,7 +8,8 @@ namespace zeroshard {
 
 /// The most that this process has held on the device, or in the host's memory.
 inline int64_t peak_memory_bytes(at::Device device) {
-  if (!device.is_cpu()) return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+  if (!device.is_cpu())
+    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss << 10;

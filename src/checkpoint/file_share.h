@@ -10,7 +10,9 @@ struct FileShare {
     const Group& replicas = page.home.topology->replica;
     const Shape shape = page.split().for_rank(page.split().ranks - 1).slice_shape();
     const int64_t row = chunk > 0 && !shape.empty() ? element_count(shape) / shape[0] : 1;
-    share = Partition::of(chunk % row == 0 ? Shape{chunk / row, row} : Shape{chunk}, replicas.size()).chunk;
+    share =
+        Partition::of(chunk % row == 0 ? Shape{chunk / row, row} : Shape{chunk}, replicas.size())
+            .chunk;
     in_shard = Partition{page.range().size(), share, replicas.size()}.range(replicas.rank());
     range = {page.range().begin + in_shard.begin, page.range().begin + in_shard.end};
   }

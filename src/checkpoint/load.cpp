@@ -1,11 +1,11 @@
 #include <set>
 
 #include "base/dispatch.h"
+#include "base/random_state.h"
 #include "checkpoint/file_share.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/source.h"
 #include "checkpoint/training_state.h"
-#include "base/random_state.h"
 #include "paging/steps.h"
 
 namespace zeroshard {
@@ -19,7 +19,9 @@ void read_shard(const StoredTensor& unsplit, const Page& page, const at::Tensor&
   const FileShare own(page);
   const at::Tensor all = allocate(own.share * replicas.size(), local.scalar_type(), page.device());
   tensor.read_into(slice(all, own.in_shard), own.range.begin);
-  replicas.all_gather(all, all.narrow(0, replicas.rank() * own.share, own.share), "share " + tensor.name)
+  replicas
+      .all_gather(all, all.narrow(0, replicas.rank() * own.share, own.share),
+                  "share " + tensor.name)
       .wait();
   local.copy_(all.narrow(0, 0, local.numel()));
 }
@@ -56,8 +58,7 @@ class WeightLoad {
       if (matches_[i] == nullptr) continue;
       const bool cut = i < parameters_.size() && group_ != nullptr;
       if (cut) needs.push_back(need_of(*matches_[i], *parameters_[i].page));
-      if (!cut && reads_whole())
-        needs.push_back({matches_[i]->name, {0, matches_[i]->numel()}});
+      if (!cut && reads_whole()) needs.push_back({matches_[i]->name, {0, matches_[i]->numel()}});
     }
     if (source.checkpoint) source.checkpoint->verify(needs);
   }
@@ -122,11 +123,11 @@ class WeightLoad {
   bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
 
   static void record_read(Page& page, const StoredTensor& tensor) {
-    page.recipe.append(
-        Region({0, page.numel()}),
-        read_step("read " + tensor.name, [own = tensor.sliced(page.split())](const at::Tensor& out, int64_t first) {
-          own.read_into(out, first);
-        }));
+    page.recipe.append(Region({0, page.numel()}),
+                       read_step("read " + tensor.name, [own = tensor.sliced(page.split())](
+                                                            const at::Tensor& out, int64_t first) {
+                         own.read_into(out, first);
+                       }));
     page.agreed = false;
   }
 
@@ -174,7 +175,8 @@ class TrainingLoad {
         if (!scalar && tensor->shape != slot.split().shape)
           fail(source.path, ": ", tensor->name, " has the wrong shape.");
         const bool first = state.topology.all.rank() == 0;
-        needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}} : need_of(*tensor, *slot.page));
+        needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}}
+                               : need_of(*tensor, *slot.page));
       }
     }
     reader.verify(needs);

@@ -22,7 +22,8 @@ Enum named(const std::array<std::string_view, 3>& names, const json::value& valu
   return static_cast<Enum>(found - names.begin());
 }
 
-Manifest::Tensor tensor_from_json(const std::string& name, const json::object& entry, int tensor_size) {
+Manifest::Tensor tensor_from_json(const std::string& name, const json::object& entry,
+                                  int tensor_size) {
   Manifest::Tensor tensor{.name = name,
                           .role = named<Manifest::Role>(kRoles, entry.at("role")),
                           .dtype = dtype_named(entry.at("dtype").as_string(), name),
@@ -34,15 +35,18 @@ Manifest::Tensor tensor_from_json(const std::string& name, const json::object& e
     tensor.shards = entry.at("shards").to_number<int>();
   }
   if (checked_bytes(tensor.shape, tensor.dtype, name) > 0 &&
-      (tensor.share < 1 || tensor.share > tensor.chunk || tensor.chunk > element_count(tensor.shape) || tensor.shards < 1)) {
+      (tensor.share < 1 || tensor.share > tensor.chunk ||
+       tensor.chunk > element_count(tensor.shape) || tensor.shards < 1)) {
     fail(name, " has an impossible chunk");
   }
   if (const auto* split = entry.if_contains("split")) {
     tensor.split = {tensor.shape, split->at("dim").to_number<uint8_t>(),
                     split->at("fused").to_number<int64_t>(), tensor_size};
-    const int64_t length = tensor.split->dim < std::ssize(tensor.shape) ? tensor.shape[tensor.split->dim] : 0;
+    const int64_t length =
+        tensor.split->dim < std::ssize(tensor.shape) ? tensor.shape[tensor.split->dim] : 0;
     const int64_t fused = tensor.split->fused;
-    if (fused < 1 || length % fused != 0 || length / fused < tensor_size || length > INT64_MAX / tensor_size)
+    if (fused < 1 || length % fused != 0 || length / fused < tensor_size ||
+        length > INT64_MAX / tensor_size)
       fail(name, " has an impossible split");
   }
   if (const auto* aliases = entry.if_contains("aliases")) {
@@ -58,8 +62,10 @@ Manifest from_json(const json::object& root) {
                     .training = root.at("training").as_object(),
                     .user_state = root.at("user_state"),
                     .model_config = std::string(root.at("model_config").as_string())};
-  if (const auto* size = root.if_contains("tensor_size")) manifest.tensor_size = size->to_number<int>();
-  if (manifest.tensor_size < 1 || manifest.tensor_size > manifest.world_size) fail("impossible tensor_size");
+  if (const auto* size = root.if_contains("tensor_size"))
+    manifest.tensor_size = size->to_number<int>();
+  if (manifest.tensor_size < 1 || manifest.tensor_size > manifest.world_size)
+    fail("impossible tensor_size");
   for (const auto& [name, entry] : root.at("tensors").as_object()) {
     manifest.tensors.push_back(tensor_from_json(name, entry.as_object(), manifest.tensor_size));
   }
@@ -115,7 +121,8 @@ std::string Manifest::encode() const {
                        {"dtype", dtype_name(tensor.dtype, tensor.name)},
                        {"shape", json::value_from(tensor.shape)},
                        {"chunk", tensor.chunk}};
-    if (tensor.share != tensor.chunk) entry.insert({{"share", tensor.share}, {"shards", tensor.shards}});
+    if (tensor.share != tensor.chunk)
+      entry.insert({{"share", tensor.share}, {"shards", tensor.shards}});
     if (tensor.split) entry["split"] = {{"dim", tensor.split->dim}, {"fused", tensor.split->fused}};
     if (!tensor.aliases.empty()) entry["aliases"] = json::value_from(tensor.aliases);
     if (tensor.value) entry["value"] = *tensor.value;
@@ -128,7 +135,7 @@ std::string Manifest::encode() const {
                                                 {"checksum", to_hex(0)},
                                                 {"sequence", sequence},
                                                 {"world_size", world_size},
-{"tensor_size", tensor_size},
+                                                {"tensor_size", tensor_size},
                                                 {"training", training},
                                                 {"user_state", user_state},
                                                 {"model_config", model_config},

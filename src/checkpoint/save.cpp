@@ -3,12 +3,12 @@
 #include <random>
 
 #include "base/dispatch.h"
+#include "base/random_state.h"
 #include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/snapshot.h"
 #include "checkpoint/training_state.h"
 #include "comm/job.h"
-#include "base/random_state.h"
 
 namespace zeroshard {
 namespace {
@@ -22,9 +22,7 @@ class Save {
  public:
   /// Collective.
   Save(Topology& topology, fs::path folder, SaveOptions options, int64_t steps)
-      : snapshot(topology),
-        folder_(std::move(folder)),
-        options_(std::move(options)) {
+      : snapshot(topology), folder_(std::move(folder)), options_(std::move(options)) {
     if (Job::get().environment().rehearses && topology.all.size() > 1) {
       fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
     }

@@ -42,8 +42,9 @@ void Snapshot::add_cut(Manifest::Tensor tensor, const Page& page, const at::Tens
   if (tensor.split || page.home.topology->tensor.rank() == 0) {
     const Shape strides = row_major_strides(page.shape);
     for (size_t file = 0; const Box& box : split.boxes(own.range)) {
-      const int64_t start = std::inner_product(box.offsets.begin(), box.offsets.end(), strides.begin(),
-                                               local.storage_offset() - page.range().begin);
+      const int64_t start =
+          std::inner_product(box.offsets.begin(), box.offsets.end(), strides.begin(),
+                             local.storage_offset() - page.range().begin);
       add_piece(tensor, file++, split.place(box), local.as_strided(box.sizes, strides, start));
     }
   }

@@ -12,7 +12,8 @@ struct WeightSource {
 
   fs::path path;
   StoredTensors tensors;
-  std::shared_ptr<CheckpointReader> checkpoint;  // If it is one of ours, which alone have checksums.
+  std::shared_ptr<CheckpointReader>
+      checkpoint;  // If it is one of ours, which alone have checksums.
 };
 
 /// A tensor of a module, under all its names.

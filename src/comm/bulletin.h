@@ -11,7 +11,8 @@ namespace zeroshard {
 /// has gone, and block if the link to it is cut.
 class Bulletin {
  public:
-  Bulletin(StorePtr store, int rank, int size) : store_(std::move(store)), rank_(rank), size_(size) {}
+  Bulletin(StorePtr store, int rank, int size)
+      : store_(std::move(store)), rank_(rank), size_(size) {}
 
   void post_history(const Ledger& ledger);
   Ledger::History history_of(const Ledger& ledger, int rank);

@@ -57,9 +57,11 @@ void read_torchrun(Environment& found) {
 void read_open_mpi(Environment& found) {
   read_place(found, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK");
   const auto address = variable("MASTER_ADDR");
-  if (!address && number<int>("OMPI_COMM_WORLD_LOCAL_SIZE", 1, found.size, found.size) < found.size) {
-    fail("mpirun has started ranks on several hosts, and does not tell them where rank 0 is. Pass "
-         "`-x MASTER_ADDR=HOST`, with the first host of the job.");
+  if (!address &&
+      number<int>("OMPI_COMM_WORLD_LOCAL_SIZE", 1, found.size, found.size) < found.size) {
+    fail(
+        "mpirun has started ranks on several hosts, and does not tell them where rank 0 is. Pass "
+        "`-x MASTER_ADDR=HOST`, with the first host of the job.");
   }
   found.master_address = address.value_or(found.master_address);
   found.master_port = port_of_job("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid");

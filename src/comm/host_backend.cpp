@@ -25,19 +25,19 @@ void require_sum(const c10d::ReduceOp& operation) {
 }  // namespace
 
 void HostTransport::sum(at::Tensor out, const std::vector<at::Tensor>& terms) {
-    if (terms.size() == 1) {
-      out.copy_(terms[0]);
-    } else if (terms.size() == 2) {
-      at::add_out(out, terms[0], terms[1]);
-    } else {
-      // 16-bit terms are rounded once, at the end.
-      const at::Tensor total =
-          terms[0].to(at::isReducedFloatingType(out.scalar_type()) ? at::kFloat : out.scalar_type(),
-                      /*non_blocking=*/false, /*copy=*/true);
-      for (size_t i = 1; i < terms.size(); ++i) total.add_(terms[i]);
-      out.copy_(total);
-    }
+  if (terms.size() == 1) {
+    out.copy_(terms[0]);
+  } else if (terms.size() == 2) {
+    at::add_out(out, terms[0], terms[1]);
+  } else {
+    // 16-bit terms are rounded once, at the end.
+    const at::Tensor total =
+        terms[0].to(at::isReducedFloatingType(out.scalar_type()) ? at::kFloat : out.scalar_type(),
+                    /*non_blocking=*/false, /*copy=*/true);
+    for (size_t i = 1; i < terms.size(); ++i) total.add_(terms[i]);
+    out.copy_(total);
   }
+}
 
 // Shared with the thread, which is detached because a dead peer can leave it blocked for good.
 struct HostBackend::Queue {

@@ -72,10 +72,10 @@ void Job::join() {
   const StorePtr store = connect_store(environment_, environment_.timeout);
   const std::string attempt = meet_ranks(*store, environment_);
   if (environment_.size > 1) {
-    watchdog_ = std::make_unique<Watchdog>(
-        c10::make_intrusive<c10d::PrefixStore>(attempt,
-                                               connect_store(environment_, environment_.timeout)),
-        environment_);
+    watchdog_ =
+        std::make_unique<Watchdog>(c10::make_intrusive<c10d::PrefixStore>(
+                                       attempt, connect_store(environment_, environment_.timeout)),
+                                   environment_);
   }
   store_ = c10::make_intrusive<c10d::PrefixStore>(attempt, store);
 }
@@ -131,8 +131,10 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
     return groups_.try_emplace(name, device).first->second;
   }
   if (environment_.rehearses) {
-    const BackendPtr pretence = rehearsal_backend(index_in(members), static_cast<int>(members.size()));
-    return groups_.try_emplace(name, device, pretence, std::make_shared<Ledger>(name, members), nullptr)
+    const BackendPtr pretence =
+        rehearsal_backend(index_in(members), static_cast<int>(members.size()));
+    return groups_
+        .try_emplace(name, device, pretence, std::make_shared<Ledger>(name, members), nullptr)
         .first->second;
   }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {

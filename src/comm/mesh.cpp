@@ -58,8 +58,9 @@ Topology& Mesh::Impl::topology(at::Device device, std::optional<int> shard_size)
          data_size, " data-parallel ranks. Change one of them.");
   }
   Group& all = connection != nullptr ? *connection : Job::get().group(members, device);
-  all.agree({text("a tensor-parallel degree of ", tensor_size), text("shards over ", shards, " ranks")},
-            "form a mesh", "Give every rank the same mesh, ZeRO stage and mics_shard_size.");
+  all.agree(
+      {text("a tensor-parallel degree of ", tensor_size), text("shards over ", shards, " ranks")},
+      "form a mesh", "Give every rank the same mesh, ZeRO stage and mics_shard_size.");
   // The `count` ranks, `stride` apart, among which this one is.
   const auto along = [&](int stride, int count) -> Group& {
     if (count == all.size()) return all;

@@ -43,7 +43,8 @@ class RehearsalBackend final : public c10d::Backend {
   static WorkPtr finished() {
     static std::once_flag warned;
     std::call_once(warned, [] {
-      std::cerr << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
+      std::cerr
+          << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
     });
     return c10::make_intrusive<Finished>();
   }

@@ -48,7 +48,8 @@ class SharedMemoryTransport final : public HostTransport {
     };
     const auto post = [&](int64_t index, char* slot) {
       for (int peer = 0; peer < size_; ++peer) {
-        if (peer != rank_) std::ranges::copy(pieces.of(peer, index), slot + compartment(rank_, peer));
+        if (peer != rank_)
+          std::ranges::copy(pieces.of(peer, index), slot + compartment(rank_, peer));
       }
     };
     run(signature, pieces.count(), post, [&](int64_t index) {
@@ -59,7 +60,8 @@ class SharedMemoryTransport final : public HostTransport {
       };
       std::vector<at::Tensor> terms(size_);
       for (int peer = 0; peer < size_; ++peer) {
-        terms[peer] = values(peer == rank_ ? mine.data() : slot_of(peer) + compartment(peer, rank_));
+        terms[peer] =
+            values(peer == rank_ ? mine.data() : slot_of(peer) + compartment(peer, rank_));
       }
       sum(values(bytes_of(own).data() + index * pieces.stride), terms);
     });
@@ -130,7 +132,9 @@ class SharedMemoryTransport final : public HostTransport {
         consume(own.consumed - first);
         ++own.consumed;
       } else {
-        sleep([&] { return can_post() ? std::nullopt : own.posted > own.consumed ? writing() : reading(); });
+        sleep([&] {
+          return can_post() ? std::nullopt : own.posted > own.consumed ? writing() : reading();
+        });
         continue;
       }
       wake_peers();

@@ -96,7 +96,8 @@ std::string meet_ranks(c10d::Store& store, const Environment& environment) {
          ". Give each its own RANK, and each job its own MASTER_PORT.");
   }
   int64_t answered = std::max<int64_t>(0, ticket - environment.size);
-  for (int64_t joined = store.add(name, 1); joined < environment.size; joined = store.add(name, 0)) {
+  for (int64_t joined = store.add(name, 1); joined < environment.size;
+       joined = store.add(name, 0)) {
     if (environment.rank == 0) {
       for (const int64_t drawn = store.add(kTickets, 0); answered < drawn;) {
         store.set(answer(++answered), name);
@@ -130,7 +131,8 @@ std::optional<std::string> address_facing(const std::string& peer) {
   ::close(socket);
   ::freeaddrinfo(found);
   const std::string address = name.data();
-  return routed && !is_loopback(address) && address != "::1" ? std::optional(address) : std::nullopt;
+  return routed && !is_loopback(address) && address != "::1" ? std::optional(address)
+                                                             : std::nullopt;
 }
 
 }  // namespace zeroshard

@@ -176,7 +176,8 @@ Watchdog::Verdict Watchdog::local_complaint() {
     const Ledger::Activity activity = one->ledger->activity();
     if (activity.waited() < environment_.timeout) continue;
     return text("rank ", environment_.rank, " waited ", environment_.timeout.count() / 1000,
-                " s for \"", activity.label, "\". Look at any rank that was not waiting, and check "
+                " s for \"", activity.label,
+                "\". Look at any rank that was not waiting, and check "
                 "the network. If it is only slow, raise ZEROSHARD_TIMEOUT.");
   }
   const std::scoped_lock lock(mutex_);

@@ -14,7 +14,9 @@ void Engine::backward(const torch::Tensor& loss) { state_->backward(loss); }
 StepResult Engine::step() { return state_->step(); }
 void Engine::wait_for_checkpoint() { state_->finish_background(); }
 
-void Engine::log(const std::string& name, double value) { state_->monitor.log(steps(), {{name, value}}); }
+void Engine::log(const std::string& name, double value) {
+  state_->monitor.log(steps(), {{name, value}});
+}
 
 const Mesh& Engine::mesh() const { return state_->mesh; }
 torch::Device Engine::device() const { return state_->topology.device(); }
@@ -44,8 +46,8 @@ EngineStats Engine::stats() const {
   }
   const Topology& topology = state_->topology;
   stats.peak_memory_bytes = peak_memory_bytes(topology.device());
-  for (const Group* group :
-       std::set<const Group*>{&topology.all, &topology.tensor, &topology.data, &topology.shard, &topology.replica}) {
+  for (const Group* group : std::set<const Group*>{&topology.all, &topology.tensor, &topology.data,
+                                                   &topology.shard, &topology.replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }

@@ -4,7 +4,8 @@ namespace zeroshard {
 
 void GradientStore::provide(Slot& slot, at::ScalarType dtype) const {
   if (slot.gradient.defined()) return;
-  slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk, dtype, topology_.device());
+  slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk, dtype,
+                                                            topology_.device());
 }
 
 at::Tensor GradientStore::claim(Slot& slot, at::ScalarType dtype) {

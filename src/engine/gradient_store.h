@@ -11,7 +11,9 @@ namespace zeroshard {
 class GradientStore {
  public:
   GradientStore(Topology& topology, const Settings& settings)
-      : topology_(topology), offloaded_(settings.offload_optimizer), accumulates_(settings.accumulation.value_or(1) > 1) {}
+      : topology_(topology),
+        offloaded_(settings.offload_optimizer),
+        accumulates_(settings.accumulation.value_or(1) > 1) {}
 
   /// The slot's own buffer, if a reduction in `dtype` can write straight into it.
   at::Tensor claim(Slot& slot, at::ScalarType dtype);

@@ -35,8 +35,9 @@ void Monitor::print_times() {
   if (unprinted_steps_ > 0 && topology_.all.rank() == 0) {
     std::cerr << text(boost::format("zeroshard: mean of %d steps, in ms: compute %.1f, waiting for "
                                     "gathers %.1f, reduction %.1f, update %.1f\n") %
-                      unprinted_steps_ % (unprinted_.compute * scale) % (unprinted_.gather * scale) %
-                      (unprinted_.reduce * scale) % (unprinted_.update * scale));
+                      unprinted_steps_ % (unprinted_.compute * scale) %
+                      (unprinted_.gather * scale) % (unprinted_.reduce * scale) %
+                      (unprinted_.update * scale));
   }
   unprinted_ = {};
   unprinted_steps_ = 0;

@@ -139,7 +139,8 @@ void Optimizer::update(Slot& slot, double rate, double scale) {
   const bool uploads = settings_.offload_optimizer && !slot.page->home.offloaded;
   if (slot.exact_dtype != shard.scalar_type()) {
     // LibTorch reuses pinned memory once the copy from it is over, so few of these exist at a time.
-    tensors.rounded = uploads ? allocate_pinned(shard.numel(), shard.scalar_type(), topology_.device()) : shard;
+    tensors.rounded =
+        uploads ? allocate_pinned(shard.numel(), shard.scalar_type(), topology_.device()) : shard;
   }
   if (slot.plugin) {
     auto& group = slot.plugin->param_groups().front();

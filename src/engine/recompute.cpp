@@ -8,8 +8,8 @@
 
 #include "base/dispatch.h"
 #include "base/fail.h"
-#include "engine/graph.h"
 #include "base/random_state.h"
+#include "engine/graph.h"
 #include "paging/owner.h"
 #include "paging/scope.h"
 

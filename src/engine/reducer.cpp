@@ -8,10 +8,7 @@
 namespace zeroshard {
 
 Reducer::Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& settings)
-    : slots_(slots),
-      topology_(topology),
-      settings_(settings),
-      store_(topology, settings) {}
+    : slots_(slots), topology_(topology), settings_(settings), store_(topology, settings) {}
 
 // The order in which rank 0's first backward pass completes the gradients.
 void Reducer::plan(const Graph& graph) {
@@ -24,7 +21,7 @@ void Reducer::plan(const Graph& graph) {
     total += slots_[i].page->numel();
   }
   topology_.data.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
-                                "plan the gradient buckets");
+                                 "plan the gradient buckets");
   std::ranges::sort(order, std::greater<>());
 
   const int64_t capacity = settings_.bucket_elements.value_or(

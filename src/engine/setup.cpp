@@ -79,8 +79,9 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
   Settings settings = resolve(config.settings(), options.automatic, mesh.data_size());
   // Compared first, since the config decides which groups the ranks go on to form.
   present.all.agree(settings.lines, "compare configs", "Give every rank the same config.");
-  Topology& topology = mesh.impl().topology(
-      options.device ? resolve_device(options.device) : present.device(), settings.stage == 0 ? 1 : settings.shard_size);
+  Topology& topology =
+      mesh.impl().topology(options.device ? resolve_device(options.device) : present.device(),
+                           settings.stage == 0 ? 1 : settings.shard_size);
   print_notices(settings, parameters, mesh.data_size());
   return std::make_unique<Engine::State>(std::move(model), std::move(parameters), mesh,
                                          std::move(settings), topology, options);
@@ -245,7 +246,8 @@ Engine::State::~State() {
     page.owner = nullptr;
     // Abandoned and not awaited, since the other ranks may have failed.
     page.arriving.reset();
-    if (page.resident) page.end_residency(/*keep_whole=*/settings.stage < 3 && mesh.tensor_size() == 1);
+    if (page.resident)
+      page.end_residency(/*keep_whole=*/settings.stage < 3 && mesh.tensor_size() == 1);
     if (page.sharded()) evict(page);
     for (const at::Tensor& leaf : slot.leaves) {
       if (!slot.trainable) continue;

@@ -21,7 +21,7 @@ struct Slot : Parameter {
   size_t group = 0;
   at::ScalarType exact_dtype = at::kFloat;  // Of the master, gradient sum, moments and state dicts.
 
-  at::Tensor master;   // In fp32 under mixed precision, and on the host under offload.
+  at::Tensor master;  // In fp32 under mixed precision, and on the host under offload.
   NamedTensors moments;
   int64_t updates = 0;
   std::unique_ptr<torch::optim::Optimizer> plugin;

@@ -217,9 +217,9 @@ StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
   const Slot& slot = state_->slot_of(parameter, "engine.optimizer_state");
   StateDict dict;
   for (const auto& [name, local] : Optimizer::state(slot)) {
-    dict.insert(name, local.dim() == 0
-                          ? local
-                          : gather_unsplit(*slot.page, local, text(name, " of ", slot.page->label())));
+    dict.insert(name, local.dim() == 0 ? local
+                                       : gather_unsplit(*slot.page, local,
+                                                        text(name, " of ", slot.page->label())));
   }
   return dict;
 }

@@ -26,9 +26,10 @@ struct Survey {
 void check_copies(const std::vector<double>& squares) {
   for (size_t rank = 1; rank < squares.size(); ++rank) {
     if (std::abs(squares[rank] - squares[0]) <= 0.01 * squares[0]) continue;
-    fail("tensor-parallel ranks 0 and ", rank,
-         " have different gradients for the parameters that are not split. Give them the same batch "
-         "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
+    fail(
+        "tensor-parallel ranks 0 and ", rank,
+        " have different gradients for the parameters that are not split. Give them the same batch "
+        "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
   }
 }
 
@@ -108,10 +109,13 @@ void Engine::State::survey_gradients(StepResult& result) {
     const Page& page = *slots[i].page;
     if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
     if (slots[i].has_gradient && !page.range().empty() && topology.replica.rank() == 0) {
-      (page.home.split ? sliced : copied).push_back(slots[i].gradient.narrow(0, 0, page.range().size()));
+      (page.home.split ? sliced : copied)
+          .push_back(slots[i].gradient.narrow(0, 0, page.range().size()));
     }
   }
-  const auto read = [&](const at::Tensor& value) { return topology.all.to_host(value).item<double>(); };
+  const auto read = [&](const at::Tensor& value) {
+    return topology.all.to_host(value).item<double>();
+  };
   const Survey own{read(sum_of_squares(sliced)), read(sum_of_squares(copied)),
                    reducer.has_gradients() ? read(loss_sum) : 0,
                    background && background->failed() ? 1.0 : 0.0};
@@ -119,8 +123,8 @@ void Engine::State::survey_gradients(StepResult& result) {
 
   Survey total;
   std::vector<double> copied_squares(topology.tensor.size());
-  for (size_t rank = 0;
-       const std::string& theirs : topology.all.exchange(report, "engine.step", std::ssize(report))) {
+  for (size_t rank = 0; const std::string& theirs :
+                        topology.all.exchange(report, "engine.step", std::ssize(report))) {
     Survey survey;
     std::memcpy(&survey, theirs.data(), sizeof survey);
     total.sliced_squares += survey.sliced_squares;

@@ -51,7 +51,8 @@ File create_in(const fs::path& folder) {
     fail("cannot create ", folder, ": ", error.message(), ". Change \"tensorboard.output_path\".");
   }
   // TensorBoard reads a folder's files in the order of their names.
-  return File::create(folder / text("events.out.tfevents.", std::fixed, unix_seconds(), ".zeroshard"));
+  return File::create(folder /
+                      text("events.out.tfevents.", std::fixed, unix_seconds(), ".zeroshard"));
 }
 
 }  // namespace
@@ -62,7 +63,8 @@ EventFile::EventFile(const fs::path& folder) : file_(create_in(folder)) {
 
 void EventFile::append(int64_t step, const std::string& fields) {
   const std::string event = kWallTime + fixed_width(unix_seconds()) + kStep + varint(step) + fields;
-  const std::string record = with_masked_crc(fixed_width<uint64_t>(event.size())) + with_masked_crc(event);
+  const std::string record =
+      with_masked_crc(fixed_width<uint64_t>(event.size())) + with_masked_crc(event);
   file_.write(size_, record);
   size_ += std::ssize(record);
 }
@@ -72,8 +74,8 @@ void EventFile::write(int64_t step, const Scalars& scalars) {
   if (!std::exchange(started_, true)) append(step, nested(kSessionLog, kStatusStart));
   std::string summary;
   for (const auto& [name, value] : scalars) {
-    summary += nested(kSummaryValue,
-                      nested(kValueTag, name) + kSimpleValue + fixed_width(static_cast<float>(value)));
+    summary += nested(kSummaryValue, nested(kValueTag, name) + kSimpleValue +
+                                         fixed_width(static_cast<float>(value)));
   }
   append(step, nested(kSummary, summary));
 }

@@ -22,7 +22,8 @@ void StoredTensor::read_into(const at::Tensor& out, int64_t first) const {
 
 StoredTensor StoredTensor::sliced(const Split& split) const {
   if (split.ranks == 1) return *this;
-  const auto read_runs = [split, read = read, width = element_bytes()](std::span<char> out, int64_t first) {
+  const auto read_runs = [split, read = read, width = element_bytes()](std::span<char> out,
+                                                                       int64_t first) {
     split.for_each_run({first, first + std::ssize(out) / width}, [&](Range run) {
       read(out.first(run.size() * width), run.begin);
       out = out.subspan(run.size() * width);

@@ -12,7 +12,10 @@ std::optional<ShardInfo> info(const at::Tensor& tensor) {
   if (Page* page = Page::of(tensor)) notice(tensor, *page);
   const Page* page = Page::sharded_of(tensor);
   if (page == nullptr) return std::nullopt;
-  return ShardInfo{.id = page->id, .offset = page->range().begin, .numel = page->range().size(), .unsplit_shape = page->split().shape};
+  return ShardInfo{.id = page->id,
+                   .offset = page->range().begin,
+                   .numel = page->range().size(),
+                   .unsplit_shape = page->split().shape};
 }
 
 at::Tensor local_shard(const at::Tensor& parameter) {

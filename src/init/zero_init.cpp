@@ -18,7 +18,8 @@ Home home_for(const Settings& settings, const InitOptions& options) {
     shard_size = outer->topology->shard.size();
   }
   home.topology = &mesh.topology(options.device || outer == nullptr ? resolve_device(options.device)
-                                                                    : outer->topology->device(), shard_size);
+                                                                    : outer->topology->device(),
+                                 shard_size);
   home.offloaded = settings.offload_parameters.value_or(home.offloaded);
   if (options.dtype) {
     if (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2) {

@@ -20,8 +20,8 @@ using PagePtr = c10::intrusive_ptr<Page>;
 struct Home {
   Topology* topology = nullptr;
   std::optional<at::ScalarType> dtype;
-  bool keeps_dtype = false;  // An engine's precision does not override `dtype`.
-  bool offloaded = false;    // The shard lives in pinned host memory.
+  bool keeps_dtype = false;    // An engine's precision does not override `dtype`.
+  bool offloaded = false;      // The shard lives in pinned host memory.
   std::optional<Split> split;  // If set, the page holds this rank's slice.
 };
 

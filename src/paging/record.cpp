@@ -63,7 +63,8 @@ void append_fill(const Call& call, Page& page, const at::Tensor& view) {
     step = slice_step(Recipe(page.dtype(), element_count(split->shape), std::move(step)), *split);
   }
   page.recipe.append(region_of(view), std::move(step));
-  if (call.traits.fill == Fill::kEye) page.recipe.append(region_of(view.diagonal()), constant_step(1));
+  if (call.traits.fill == Fill::kEye)
+    page.recipe.append(region_of(view.diagonal()), constant_step(1));
 }
 
 Shape eye_shape(const Call& call) {
@@ -229,7 +230,8 @@ bool record_write(const Call& call) {
     return false;
   }
   // Only a write to all of a slice means the same as it would on the unsplit tensor.
-  if (page.home.split && (!fills_page(target, page) || call.traits.fill == Fill::kEye)) return false;
+  if (page.home.split && (!fills_page(target, page) || call.traits.fill == Fill::kEye))
+    return false;
   const c10::IValue& value = call.named("value");
   if (kind == Kind::kInitializer &&
       ((value.isTensor() && !is_plain_scalar(value.toTensor())) ||
@@ -311,9 +313,9 @@ bool derive(const Call& call) {
     if (!step || !is_recordable(dtype)) return false;
     Home home = Scope::current() != nullptr ? *Scope::current() : model->page->home;
     home.split.reset();
-    page = c10::make_intrusive<Page>(
-        Page::Kind::kDeferred, Recipe(dtype, model->tensor.numel(), std::move(step)),
-        model->tensor.sizes().vec(), *device, home);
+    page = c10::make_intrusive<Page>(Page::Kind::kDeferred,
+                                     Recipe(dtype, model->tensor.numel(), std::move(step)),
+                                     model->tensor.sizes().vec(), *device, home);
   }
   // The result may be replayed locally, so the parameters that it reads need rank 0's keys now.
   for (const Call::Paged& paged : call.paged) {

@@ -33,7 +33,9 @@ void agree_in(Topology& topology, Pages pages) {
   std::vector<uint64_t*> keys;
   std::vector<at::Tensor> common_values;
   std::vector<at::Tensor> slice_values;
-  const auto append = [](auto& to, const auto& from) { to.insert(to.end(), from.begin(), from.end()); };
+  const auto append = [](auto& to, const auto& from) {
+    to.insert(to.end(), from.begin(), from.end());
+  };
   for (const PagePtr& page : pages) {
     lines.push_back(text(page->label(), " (ID ", page->id, ", ", page->dtype(), " ",
                          at::IntArrayRef(page->split().shape), ") written by ",
@@ -41,17 +43,18 @@ void agree_in(Topology& topology, Pages pages) {
     RankInputs inputs;
     page->recipe.collect(inputs);
     if (inputs.sliced && !page->home.split) {
-      fail(page->label(), " was computed from a split parameter, and so differs between the "
+      fail(page->label(),
+           " was computed from a split parameter, and so differs between the "
            "tensor-parallel ranks. Compute it from the unsplit one, and then split both.");
     }
     append(keys, inputs.keys);
     append(common_values, inputs.unsplit_values);
     append(page->home.split ? slice_values : common_values, inputs.values);
   }
-  topology.all.agree(lines,
-              pages.size() == 1 ? "initialize " + pages[0]->label() : "initialize parameters",
-              "Build and initialize the model alike on every rank. For a write on one rank alone, "
-              "use a writable zs::GatheredParameters guard.");
+  topology.all.agree(
+      lines, pages.size() == 1 ? "initialize " + pages[0]->label() : "initialize parameters",
+      "Build and initialize the model alike on every rank. For a write on one rank alone, "
+      "use a writable zs::GatheredParameters guard.");
   if (!keys.empty()) take_keys(topology.all, keys);
   topology.all.take_from_first(common_values, "take rank 0's initial values");
   topology.data.take_from_first(slice_values, "take the first rank's initial slices");
@@ -148,7 +151,8 @@ void note_held_values(Page& page, int64_t bytes) {
     const PagePtr holder = weak.lock();
     RankInputs inputs;
     if (holder && holder->sharded()) holder->recipe.collect(inputs);
-    inputs.values.insert(inputs.values.end(), inputs.unsplit_values.begin(), inputs.unsplit_values.end());
+    inputs.values.insert(inputs.values.end(), inputs.unsplit_values.begin(),
+                         inputs.unsplit_values.end());
     if (!inputs.values.empty()) holders.push_back(holder);
     for (const at::Tensor& values : inputs.values)
       held.bytes += static_cast<int64_t>(values.nbytes());

@@ -109,7 +109,8 @@ class Slice final : public Step {
     }
   }
   std::string describe() const override {
-    return text("slice(", unsplit_.describe(), ", of ", split_.fused, " parts along ", split_.dim, ")");
+    return text("slice(", unsplit_.describe(), ", of ", split_.fused, " parts along ", split_.dim,
+                ")");
   }
   void collect(RankInputs& inputs) override {
     std::swap(inputs.values, inputs.unsplit_values);
@@ -131,9 +132,7 @@ class Values final : public Step {
   void run(const at::Tensor& out, int64_t first) const override {
     out.copy_(values_.narrow(0, first, out.numel()));
   }
-  std::string describe() const override {
-    return text("given ", values_.scalar_type(), " values");
-  }
+  std::string describe() const override { return text("given ", values_.scalar_type(), " values"); }
   void collect(RankInputs& inputs) override { inputs.values.push_back(values_); }
 
  private:

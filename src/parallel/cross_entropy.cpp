@@ -70,8 +70,8 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
     for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
       const at::Tensor logits = at::mm(hidden, slice(weight, piece).t());
       // log_softmax is one kernel, where logsumexp is several.
-      const at::Tensor own = logits.narrow(1, 0, 1) -
-                             at::log_softmax(logits, 1, wide_dtype(logits)).narrow(1, 0, 1);
+      const at::Tensor own =
+          logits.narrow(1, 0, 1) - at::log_softmax(logits, 1, wide_dtype(logits)).narrow(1, 0, 1);
       const at::Tensor hit = Hits(targets, piece).pick(logits).to(own.scalar_type());
       total = total.defined() ? at::logaddexp(total, own) : own;
       picked = picked.defined() ? picked + hit : hit;
@@ -85,7 +85,9 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& gradients) {
     if (at::GradMode::is_enabled()) {
-      fail("zs::linear_cross_entropy has no second derivative. Compute the logits for create_graph.");
+      fail(
+          "zs::linear_cross_entropy has no second derivative. Compute the logits for "
+          "create_graph.");
     }
     const auto saved = context->get_saved_variables();
     const auto& [hidden, weight, targets, total] = std::tie(saved[0], saved[1], saved[2], saved[3]);
@@ -109,7 +111,8 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
           ((kept != saved.end() ? *kept++ : at::mm(hidden, rows.t())) - total)
               .exp_()
               .mul_(gradients[0].narrow(1, 0, 1))
-              .scatter_add_(1, hits.columns, gradients[0].narrow(1, 1, 1).masked_fill(hits.misses, 0))
+              .scatter_add_(1, hits.columns,
+                            gradients[0].narrow(1, 1, 1).masked_fill(hits.misses, 0))
               .to(weight.scalar_type());
       if (to_hidden.defined()) to_hidden.add_(at::mm(to_logits, rows));
       if (!to_weight.defined()) continue;
@@ -171,8 +174,8 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
   const Mesh mesh = is_split ? page->home.topology->mesh.handle() : Mesh::solo();
   const at::Tensor rows = hidden.reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);
-  const at::Tensor summary = LogitSummary::apply(copy_to_slices(rows, mesh), weight,
-                                                 flat - split.span().begin, at::GradMode::is_enabled());
+  const at::Tensor summary = LogitSummary::apply(
+      copy_to_slices(rows, mesh), weight, flat - split.span().begin, at::GradMode::is_enabled());
   return mean_loss(summary, flat, mesh);
 }
 

@@ -39,7 +39,8 @@ at::Tensor ColumnParallelLinearImpl::forward(const at::Tensor& input) {
   return at::linear(copy_to_slices(input, mesh_), transposed_ ? weight.t() : weight, bias);
 }
 
-RowParallelLinearImpl::RowParallelLinearImpl(ModuleRef unsplit, const ParallelLinearOptions& options)
+RowParallelLinearImpl::RowParallelLinearImpl(ModuleRef unsplit,
+                                             const ParallelLinearOptions& options)
     : mesh_(ZeroInit::current_mesh()), transposed_(options.transposed) {
   std::tie(weight, bias) = take_over(*this, unsplit.get());
   split_parameter(weight, transposed_ ? 0 : 1, options.fused);
@@ -65,7 +66,8 @@ VocabParallelEmbeddingImpl::VocabParallelEmbeddingImpl(const torch::nn::Embeddin
 at::Tensor VocabParallelEmbeddingImpl::forward(const at::Tensor& tokens) {
   const int64_t vocabulary = options_.num_embeddings();
   const int64_t padding = options_.padding_idx().value_or(-1);
-  if (mesh_.tensor_size() == 1) return at::embedding(weight, tokens, padding, false, options_.sparse());
+  if (mesh_.tensor_size() == 1)
+    return at::embedding(weight, tokens, padding, false, options_.sparse());
   at::_assert_async((tokens >= 0).logical_and_(tokens < vocabulary).all(),
                     "a token is outside the vocabulary");
   const Range own = Split{{vocabulary}, 0, 1, mesh_.tensor_size(), mesh_.tensor_rank()}.span();

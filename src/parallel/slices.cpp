@@ -68,8 +68,9 @@ struct JoinSlices : torch::autograd::Function<JoinSlices> {
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const at::Tensor whole = copy_to_slices(gradients[0], Ranks::kept(*context));
-    return {whole.slice(-1, context->saved_data["begin"].toInt(), context->saved_data["end"].toInt()),
-            at::Tensor(), at::Tensor()};
+    return {
+        whole.slice(-1, context->saved_data["begin"].toInt(), context->saved_data["end"].toInt()),
+        at::Tensor(), at::Tensor()};
   }
 };
 

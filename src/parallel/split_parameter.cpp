@@ -17,16 +17,18 @@ void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused) {
   if (known && Page::of(parameter)->home.split == split) return;  // It is tied to an earlier layer.
   if (split.shape.empty() || parameter.numel() == 0 || fused < 1 ||
       split.shape[split.dim] % fused != 0 || split.shape[split.dim] / fused < split.ranks) {
-    fail("dimension ", dim, " of a parameter of shape ", at::IntArrayRef(split.shape), " in ", fused,
-         " fused parts cannot be split among ", split.ranks,
+    fail("dimension ", dim, " of a parameter of shape ", at::IntArrayRef(split.shape), " in ",
+         fused, " fused parts cannot be split among ", split.ranks,
          " ranks. Give equal parts, and no more tensor-parallel ranks than a part has entries.");
   }
   const bool has_views = parameter.storage().use_count() > 1;
   const PagePtr unsplit = adopt(parameter, *scope);
   if (has_views || unsplit->home.split || unsplit->owner != nullptr || unsplit->is_open() ||
       &unsplit->home.topology->mesh != &scope->topology->mesh) {
-    fail(unsplit->label(), " cannot be split: it is split another way, has a view, is held by an "
-         "engine or a guard, or was built on another mesh. Split it right after it is initialized.");
+    fail(
+        unsplit->label(),
+        " cannot be split: it is split another way, has a view, is held by an "
+        "engine or a guard, or was built on another mesh. Split it right after it is initialized.");
   }
 
   const PlainTensors plain;
@@ -46,8 +48,9 @@ void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused) {
   home.split = split;
   const Shape shape = split.slice_shape();
   const auto page = c10::make_intrusive<Page>(
-      Page::Kind::kDeferred, Recipe(values.dtype(), element_count(shape), slice_step(values, split)),
-      shape, unsplit->device(), home);
+      Page::Kind::kDeferred,
+      Recipe(values.dtype(), element_count(shape), slice_step(values, split)), shape,
+      unsplit->device(), home);
   page->first_tensor = parameter.getIntrusivePtr();
   page->make_sharded(unsplit->id);
   parameter.set_data(page->make_tensor());

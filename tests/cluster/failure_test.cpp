@@ -30,7 +30,8 @@ void expect_explained(const std::function<void()>& fault, int code, const char* 
     for (const int survivor : {0, 2}) {
       EXPECT_EQ(ended[survivor].code, kThrew);
       EXPECT_TRUE(has_all(ended[survivor].output, words));
-      EXPECT_TRUE(has_all(ended[survivor].output, {"What the ranks were doing", "rank 0, 2: waiting for \"gather"}));
+      EXPECT_TRUE(has_all(ended[survivor].output,
+                          {"What the ranks were doing", "rank 0, 2: waiting for \"gather"}));
     }
     EXPECT_TRUE(has_all(inspect_checkpoint(scratch() / "run"), {"step-1", "\"verified\": true"}));
   }
@@ -46,7 +47,8 @@ TEST(Failure, ARankThatThrowsIsNamedAtOnce) {
 }
 
 TEST(Failure, ARankThatStallsIsNamedAndEndsToo) {
-  expect_explained([] { ::pause(); }, 1, "5", {"waited 5 s", "ZEROSHARD_TIMEOUT", "rank 1: busy after \"commit"});
+  expect_explained([] { ::pause(); }, 1, "5",
+                   {"waited 5 s", "ZEROSHARD_TIMEOUT", "rank 1: busy after \"commit"});
 }
 
 RANKS_TEST(Failure, ARankThatNeverJoinsIsNamed, 3) {
@@ -61,8 +63,9 @@ RANKS_TEST(Failure, DifferentModelsOrConfigsAreNamed, 4) {
                "weight", "[4, 3]", "[5, 3]");
   EXPECT_ERROR(Engine(build(make_net), config_of(rank() == 1 ? 2 : 3)), "rank 1",
                "zero_optimization.stage = 2");
-  EXPECT_ERROR(Engine(build(make_net), config_of(3, "", rank() == 3 ? R"("mics_shard_size": 2,)" : "")),
-               "rank 3", "mics_shard_size");
+  EXPECT_ERROR(
+      Engine(build(make_net), config_of(3, "", rank() == 3 ? R"("mics_shard_size": 2,)" : "")),
+      "rank 3", "mics_shard_size");
 }
 
 RANKS_TEST(Failure, ARankOnAnotherMeshIsNamedAtOnce, 4) {

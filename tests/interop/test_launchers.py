@@ -60,7 +60,9 @@ def start():
                 start_new_session=True,
             )
             stack.enter_context(process)
-            stack.callback(lambda: process.poll() is None and os.killpg(process.pid, signal.SIGKILL))
+            stack.callback(
+                lambda: process.poll() is None and os.killpg(process.pid, signal.SIGKILL)
+            )
             return process
 
         yield start
@@ -115,7 +117,13 @@ def hosts(run, start):
 def test_torchrun_on_two_hosts_with_tensor_parallelism(start, hosts, tmp_path, expected):
     launcher = ("torchrun", "--nnodes=2", "--nproc-per-node=2", f"--master-addr={ADDRESSES[0]}")
     jobs = [
-        start(*host, *launcher, f"--node-rank={node}", "--no-python", *training(tmp_path, 20, "--tp=2"))
+        start(
+            *host,
+            *launcher,
+            f"--node-rank={node}",
+            "--no-python",
+            *training(tmp_path, 20, "--tp=2"),
+        )
         for node, host in enumerate(hosts)
     ]
     for job in jobs:

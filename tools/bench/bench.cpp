@@ -39,7 +39,8 @@ void reset_peak() { std::ofstream("/proc/self/clear_refs") << "5"; }
 
 /// See `warm_memory` in measure.py, which the peers call at the same points.
 void warm_memory(size_t mib) {
-  void* memory = ::mmap(nullptr, mib << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* memory =
+      ::mmap(nullptr, mib << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return;
   ::madvise(memory, mib << 20, MADV_HUGEPAGE);
   std::memset(memory, 1, mib << 20);
@@ -51,7 +52,8 @@ void warm_memory(size_t mib) {
 class Side {
  public:
   explicit Side(json::object task)
-      : task_(std::move(task)), config_(zs::Config::from_json(json::serialize(task_.at("config")))) {}
+      : task_(std::move(task)),
+        config_(zs::Config::from_json(json::serialize(task_.at("config")))) {}
 
   json::object run() {
     const std::string work = word("work");
@@ -66,7 +68,10 @@ class Side {
     } else {
       train(work);
     }
-    return {{"seconds", seconds_}, {"mib", peak_mib(on_host) - baseline}, {"losses", losses_}, {"parts", parts_}};
+    return {{"seconds", seconds_},
+            {"mib", peak_mib(on_host) - baseline},
+            {"losses", losses_},
+            {"parts", parts_}};
   }
 
  private:
@@ -87,18 +92,21 @@ class Side {
   std::shared_ptr<models::Model> build(const zs::Mesh& mesh) const {
     const std::string source = word("model");
     const models::BuildOptions options{.config = config_, .init = {.mesh = mesh}};
-    return std::filesystem::is_directory(source) ? models::from_pretrained(source, {.build = options})
-                                                 : models::from_config(models::ModelConfig::from_file(source), options);
+    return std::filesystem::is_directory(source)
+               ? models::from_pretrained(source, {.build = options})
+               : models::from_config(models::ModelConfig::from_file(source), options);
   }
 
   void train(const std::string& work) {
-    const auto model = models::as<models::LanguageModel>(build(task_.at("side") == "floor" ? zs::Mesh::solo() : zs::Mesh()));
+    const auto model = models::as<models::LanguageModel>(
+        build(task_.at("side") == "floor" ? zs::Mesh::solo() : zs::Mesh()));
     zs::Engine engine(model, config_);
     const int64_t count = number("batch") * (number("length") + 1);
     for (int64_t step = 0; step < number("steps"); ++step) {
       const int64_t first = (step * zs::world_size() + zs::rank()) * count;
-      const torch::Tensor tokens = (torch::arange(first, first + count, zs::device()).square() % model->vocabulary_size())
-                                       .view({number("batch"), -1});
+      const torch::Tensor tokens =
+          (torch::arange(first, first + count, zs::device()).square() % model->vocabulary_size())
+              .view({number("batch"), -1});
       torch::Tensor loss;
       zs::StepResult result;
       time([&] {
@@ -107,7 +115,8 @@ class Side {
         result = engine.step();
       });
       losses_.emplace_back(loss.item<double>());
-      if (const auto& times = result.times) parts_ = {times->compute, times->gather, times->reduce, times->update};
+      if (const auto& times = result.times)
+        parts_ = {times->compute, times->gather, times->reduce, times->update};
     }
     if (work == "step") return;
     seconds_.clear();

@@ -1,4 +1,4 @@
-"""GPT-2 and Llama with Hugging Face's names in plain PyTorch, since a GPU host may have nothing else."""
+"""GPT-2 and Llama with Hugging Face's names, in plain PyTorch: a GPU host may have no more."""
 
 # mypy: allow-subclassing-any
 from __future__ import annotations

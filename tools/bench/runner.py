@@ -134,7 +134,9 @@ def loss_gap(sides: list[Side]) -> float:
         count = 1 if side.task["side"] in ("floor", "plain") else None
         pairs = list(zip(side.losses, sides[0].losses, strict=True))[:count]
         gaps = [abs(theirs / ours - 1) for theirs, ours in pairs]
-        if not all(each < (2e-2 if side.task["config"]["bf16"]["enabled"] else 1e-4) for each in gaps):
+        if not all(
+            each < (2e-2 if side.task["config"]["bf16"]["enabled"] else 1e-4) for each in gaps
+        ):
             sys.exit(f"The losses of {side.name} and {sides[0].name} differ: {pairs}")
         gap = max(gap, *gaps)
     return gap

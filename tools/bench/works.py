@@ -83,7 +83,10 @@ def step(runner: Runner) -> Iterator[Table]:
     sides = runner.time(_stage_three(task), FAST_MALLOC)
     runner.weigh([sides[0], *sides[-3:]])
     timed = _side("zeroshard", task, config={**_config(), "wall_clock_breakdown": True})
-    parts = zip(runner.run(timed, FAST_MALLOC)[0]["parts"], ("computing", "gathers", "reduction", "the update"))
+    parts = zip(
+        runner.run(timed, FAST_MALLOC)[0]["parts"],
+        ("computing", "gathers", "reduction", "the update"),
+    )
     spent = ", ".join(f"{seconds:.2f} s on {part}" for seconds, part in parts)
     note = f"{_agreement(sides)} A rank of zeroshard spends {spent}."
     yield Table("Stage 3 step, GPT-2 124M, 1 x 128 tokens a rank", sides, note, charted=True)
@@ -130,7 +133,9 @@ def consolidate(runner: Runner) -> Iterator[Table]:
     task = {"work": "consolidate", "folder": out}
     sides = [
         _side("zeroshard", task, model=runner.checkpoint("GPT-2 774M")),
-        _side("bytes", task, "Floor: `cp`", model=runner.folder("GPT-2 774M") / "model.safetensors"),
+        _side(
+            "bytes", task, "Floor: `cp`", model=runner.folder("GPT-2 774M") / "model.safetensors"
+        ),
     ]
     for side in sides:
         side.ranks, side.prepare = 1, lambda: out.unlink(missing_ok=True)
@@ -144,7 +149,9 @@ def scaling(runner: Runner) -> Iterator[Table]:
             for model in models:
                 task = _steps(runner.config_file(model), 1, 32, 5 if work == "step" else 1)
                 folder = runner.scratch / "scaling"
-                sides.append(_side("zeroshard", task, model, work=work, folder=folder, warm_mib=1500))
+                sides.append(
+                    _side("zeroshard", task, model, work=work, folder=folder, warm_mib=1500)
+                )
             yield Table(f"{title}, at ten times the size", runner.time(sides, LEAN_MALLOC))
 
 

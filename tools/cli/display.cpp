@@ -32,7 +32,8 @@ void ProgressDisplay::operator()(int64_t done, int64_t total, const std::string&
   } else if (done >= total || now - drawn_ >= 100ms) {
     if (!bar_) {
       bar_ = std::make_unique<indicators::ProgressBar>(
-          option::BarWidth{16}, option::PrefixText{title_ + " "}, option::ShowPercentage{true}, option::Stream{std::cerr});
+          option::BarWidth{16}, option::PrefixText{title_ + " "}, option::ShowPercentage{true},
+          option::Stream{std::cerr});
     }
     bar_->set_option(option::PostfixText{status});
     bar_->set_progress(done * 100 / total);

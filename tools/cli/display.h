@@ -10,8 +10,8 @@ class ProgressBar;
 
 namespace zeroshard::cli {
 
-/// Progress on stderr: a bar on a terminal. Elsewhere, a plain line for each tenth of the work, if that is slow enough
-/// to be worth watching or has a status to show.
+/// Progress on stderr: a bar on a terminal. Elsewhere, a plain line for each tenth of the work, if
+/// that is slow enough to be worth watching or has a status to show.
 class ProgressDisplay {
  public:
   explicit ProgressDisplay(std::string title, bool shown = true);

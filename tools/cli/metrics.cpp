@@ -24,7 +24,8 @@ void Metrics::write(json::object entry) {
   for (auto& [key, value] : entry) {
     if (value.is_double() && !std::isfinite(value.get_double())) value = nullptr;
   }
-  if (!(out_ << entry << '\n' << std::flush)) fail("cannot write ", path_, ". Check the disk's space.");
+  if (!(out_ << entry << '\n' << std::flush))
+    fail("cannot write ", path_, ". Check the disk's space.");
 }
 
 }  // namespace zeroshard::cli

@@ -59,8 +59,8 @@ void run_init(Arguments& arguments) {
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   print_share(*model);
   if (speaks()) {
-    std::cout << boost::format("Building took %.2f s, and raised the peak of memory by %s\n") % took.count() %
-                     in_units(peak_memory_bytes(device()) - bytes_before);
+    std::cout << boost::format("Building took %.2f s, and raised the peak of memory by %s\n") %
+                     took.count() % in_units(peak_memory_bytes(device()) - bytes_before);
   }
   if (rehearsing()) return;
   const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});

@@ -51,10 +51,13 @@ at::ScalarType dtype_named(const std::string& name, const char* flag) {
 
 void check_degree(int tensor_size, int ranks) {
   Arguments::expect(tensor_size >= 1 && ranks % tensor_size == 0,
-                    text("--tp is ", tensor_size, ", and must divide the number of ranks (-n), which is ", ranks));
+                    text("--tp is ", tensor_size,
+                         ", and must divide the number of ranks (-n), which is ", ranks));
 }
 
-void rehearse(int rank, int ranks) { ::setenv("ZEROSHARD_REHEARSE", text(rank, "/", ranks).c_str(), 1); }
+void rehearse(int rank, int ranks) {
+  ::setenv("ZEROSHARD_REHEARSE", text(rank, "/", ranks).c_str(), 1);
+}
 bool rehearsing() { return Environment::read().rehearses; }
 bool speaks() { return rank() == 0 || rehearsing(); }
 
@@ -83,7 +86,8 @@ Config ModelFlags::start(const Arguments& arguments) const {
   }
   check_degree(tensor_size, ranks.value_or(Environment::read().size));
   if (rehearsed_rank) {
-    Arguments::expect(*rehearsed_rank >= 0 && *rehearsed_rank < ranks.value_or(0), "--rehearse takes a rank below -n");
+    Arguments::expect(*rehearsed_rank >= 0 && *rehearsed_rank < ranks.value_or(0),
+                      "--rehearse takes a rank below -n");
     rehearse(*rehearsed_rank, ranks.value_or(0));
   } else {
     arguments.spread_over(ranks);
@@ -97,7 +101,8 @@ std::optional<at::ScalarType> ModelFlags::precision() const {
 
 std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with_weights) const {
   torch::manual_seed(seed);
-  const models::BuildOptions options{.config = config, .init = {.mesh = Mesh({tensor_size}), .dtype = precision()}};
+  const models::BuildOptions options{.config = config,
+                                     .init = {.mesh = Mesh({tensor_size}), .dtype = precision()}};
   if (!with_weights || is_preset(model) || fs::is_regular_file(model)) {
     return models::from_config(model_config_of(model), options);
   }

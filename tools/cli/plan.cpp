@@ -81,8 +81,8 @@ void run_plan(Arguments& arguments) {
 
   // The last tensor-parallel rank has the largest slices.
   rehearse(tensor_size - 1, tensor_size);
-  const auto model = models::from_config(model_config_of(name),
-                                         {.init = {.mesh = Mesh({tensor_size}), .device = at::kCPU}});
+  const auto model = models::from_config(
+      model_config_of(name), {.init = {.mesh = Mesh({tensor_size}), .device = at::kCPU}});
   Counts counts;
   std::set<const void*> seen;
   for (const at::Tensor& parameter : model->parameters()) {

@@ -76,8 +76,10 @@ class Trainer {
         held_out_from_(split_point()),
         engine_(announced(), config, {.automatic = automatic_values(config)}) {
     model_->set_activation_checkpointing(flags.recomputes);
-    // Different batches need different dropout. Resuming at the same world size restores each one's state.
-    torch::manual_seed(hash_bytes(text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
+    // Different batches need different dropout. Resuming at the same world size restores each one's
+    // state.
+    torch::manual_seed(hash_bytes(
+        text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
     if (resumes) resume();
   }
 
@@ -177,18 +179,21 @@ class Trainer {
     }
     stops = engine_.mesh().any(asked_to_stop != 0);
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
-    json::object entry{{"step", engine_.steps()},
-            {"loss", result.loss},
-            {"lr", result.learning_rate},
-            {"grad_norm", result.gradient_norm},
-            {"loss_scale", result.loss_scale},
-            {"skipped", result.skipped},
-            {"tokens_per_second",
-             static_cast<double>((sequences_ - first_sequence) * length_) / took.count()},
-            {"peak_memory_bytes", peak_memory_bytes(device())}};
+    json::object entry{
+        {"step", engine_.steps()},
+        {"loss", result.loss},
+        {"lr", result.learning_rate},
+        {"grad_norm", result.gradient_norm},
+        {"loss_scale", result.loss_scale},
+        {"skipped", result.skipped},
+        {"tokens_per_second",
+         static_cast<double>((sequences_ - first_sequence) * length_) / took.count()},
+        {"peak_memory_bytes", peak_memory_bytes(device())}};
     if (const auto& times = result.times) {
-      entry.insert({{"compute_seconds", times->compute}, {"gather_seconds", times->gather},
-                    {"reduce_seconds", times->reduce}, {"update_seconds", times->update}});
+      entry.insert({{"compute_seconds", times->compute},
+                    {"gather_seconds", times->gather},
+                    {"reduce_seconds", times->reduce},
+                    {"update_seconds", times->update}});
     }
     return entry;
   }

@@ -12,7 +12,6 @@ from pathlib import Path
 from . import build, bundle, checks, package
 from .process import BUILD, ROOT, announce, run
 
-
 _SANITIZED_TESTS = {
     # The example is not built, and ASan's own memory would count against the bounds.
     "address": ("-E", "Example"),
