@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <csignal>
 
 #include <boost/algorithm/string.hpp>
@@ -45,6 +47,11 @@ TEST(Cli, TrainingLearnsAlikeAtAnyWorldSizeAndResumes) {
       succeeds("generate --model folder --prompt lin --temperature 0 --max-new-tokens 50");
   EXPECT_TRUE(has_all(sample, {"line "}));
   EXPECT_EQ(succeeds("generate --model many -n 2 --prompt lin --temperature 0 --max-new-tokens 50"),
+            sample);
+  write("ds.json", R"({"train_batch_size": "auto", "zero_optimization": {"stage": 3,
+      "mics_shard_size": 1, "offload_param": {"device": "cpu"}}})");
+  EXPECT_EQ(succeeds("generate --model many -n 2 --config ds.json --prompt lin --temperature 0 "
+                     "--max-new-tokens 50"),
             sample);
   EXPECT_EQ(succeeds("generate --model folder --ids 108,105 --temperature 0 --max-new-tokens 2"),
             "108 105 110 101\n");
@@ -104,6 +111,7 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
                  {"text.txt", "tools/tokens.py"});
   write("large.bin", std::string(1000, '\x01'));
   expect_failure(training("large.bin") + " --steps 1 --out run", 1, {"large.bin", "257", "256"});
+  expect_failure(training() + " --steps 1 --out run -n 4", 1, {"multiple of 4", "--batch-size"});
   expect_failure("launch -n 2 ./absent", 1, {"absent"});
   expect_failure(training() + " --steps 1 --out run -n 3 --tp 2", 2, {"--tp is 2", "3"});
   expect_failure(training() + " --steps 1 --out run -n 2 --tp 2", 1, {"n_head", "--tp"});
@@ -135,6 +143,20 @@ TEST(Cli, LaunchLabelsOutputAndPassesArgumentsAsTheyAre) {
                                      "[rank 1] 1/2 127.0.0.1 -n $(x); y\n", "[rank 1] half\n"}));
 }
 
+TEST(Cli, LaunchListensOnLoopbackOnly) {
+  const char* listeners =
+      R"(grep -h ":$(printf %04X "$MASTER_PORT") [0:]* 0A " /proc/net/tcp* | awk '{print $2}')";
+  EXPECT_THAT(Running({"launch", "-n", "1", "sh", "-c", listeners}).wait().output,
+              testing::MatchesRegex("(.rank 0. )?0100007F:[0-9A-F]+\n"));
+}
+
+TEST(Cli, LaunchOutlivesAHangupUnderNohup) {
+  const auto usual = std::signal(SIGHUP, SIG_IGN);
+  Running job({"launch", "-n", "1", "sh", "-c", "sleep 0.5; kill -HUP $PPID; sleep 0.5"});
+  std::signal(SIGHUP, usual);
+  EXPECT_EQ(job.wait().code, 0);
+}
+
 TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
   for (const bool interrupts : {false, true}) {
     fs::remove(scratch() / "0");
@@ -150,6 +172,20 @@ TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
     EXPECT_EQ(has_all(ended.output, {"rank 1 exited with code 7"}), !interrupts);
     EXPECT_TRUE(eventually([] { return !is_alive("0") && !is_alive("1"); }));
   }
+}
+
+TEST(Cli, PlanningLlama405BAllocatesNoWeights) {
+  const auto peak_mib_after = [](const std::string& line) {
+    succeeds(line);
+    rusage usage{};
+    ::getrusage(RUSAGE_CHILDREN, &usage);
+    return usage.ru_maxrss / 1024;
+  };
+  // In a process of its own, whose children are these two alone.
+  on_ranks(1, [&] {
+    const int64_t start_up = peak_mib_after("plan --model llama-tiny");
+    EXPECT_LE(peak_mib_after("plan --model llama-405b -n 512"), start_up + 100);
+  });
 }
 
 TEST(Cli, PlanIsWithinFivePercentOfMeasuredModelState) {

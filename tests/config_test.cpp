@@ -64,7 +64,7 @@ TEST(Config, WrongKeysGetTheirFullPathAndAHint) {
   EXPECT_ERROR(Config::from_json(R"({"zero_optimization": {"offload_param": {"device": "nvme"}}})"),
                "offload_param.device", "cpu");
   EXPECT_THAT(
-      Config::from_json(R"({"amp": {"enabled": false}, "dump_state": true})").ignored_keys(),
+      Config::from_json(R"({"amp": {"enabled": false}, "dump_state": true})").settings().ignored,
       testing::ElementsAre("dump_state"));
 }
 

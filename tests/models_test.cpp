@@ -48,6 +48,16 @@ std::shared_ptr<Model> saved(const ModelConfig& config, const std::string& name)
   return saved([&] { return from_config(config); }, name);
 }
 
+RANKS_TEST(Models, TheVitPoolerTakesTheFirstPosition, 2) {
+  const auto vit = as<Vit>(from_config(tiny_vit(), kSharded));
+  const StateDict weights = whole(vit);
+  const Tensor hidden = vit->forward(data({2, 3, 8, 8}, 0));
+  EXPECT_TRUE(close(vit->pool(hidden),
+                    torch::linear(hidden.select(1, 0).cpu(), weights["pooler.dense.weight"],
+                                  weights["pooler.dense.bias"])
+                        .tanh()));
+}
+
 RANKS_TEST(Models, AnEncoderDecoderLoadsUnderNestedScopesFromOneFolderOrTwo, 1, 2, 3) {
   const auto reference = saved(
       [] {

@@ -1,4 +1,5 @@
 #include "comm/topology.h"
+#include "paging/page.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -196,6 +197,46 @@ RANKS_TEST(RunTime, GatheredWeightsStayWithinThePrefetchWindow, 2) {
   // The window of 8 MB, one weight beyond it and the one in use, of 64 MiB in all.
   EXPECT_LE(meter.peak(), 8 + 4 + 4 + 2);
   EXPECT_LE(engine.stats().gathered_bytes, 12 << 20);
+}
+
+RANKS_TEST(RunTime, GradientsThatShareMemoryStayApart, 1, 2) {
+  // Too large to be packed with others.
+  constexpr int64_t kSize = 700'001;
+  const auto make = [] {
+    return bag([](Bag& m) {
+      for (const char* name : {"scale", "a", "b"}) m.add(name, torch::randn({kSize}));
+    });
+  };
+  const auto loss = [](Bag& m, Turn turn) {
+    const Tensor x = data({1, kSize}, turn.seed());
+    return ((m["scale"] * x + m["a"].unsqueeze(0) + m["b"].unsqueeze(0)) * x).sum() / 100;
+  };
+  for (const auto& row : combinations({4, 2})) {
+    const std::string batch =
+        text(R"("gradient_clipping": 0, "train_micro_batch_size_per_gpu": 1,)",
+             R"("gradient_accumulation_steps": )", 1 + row[1], ",");
+    expect_twin(make, loss, config_of(row[0], kSgd + batch), {.sgd = true, .clipping = 0});
+  }
+}
+
+RANKS_TEST(RunTime, ASteadyStepAllocatesNoBuffers, 1, 3) {
+  const auto model = build([] { return std::make_shared<Stack>(6, 701); });
+  // Without overlap, so that which buffers are free does not depend on timing.
+  Engine engine(model, config_of(3, "", R"("overlap_comm": false,)"));
+  const auto allocations_after = [&](int steps) {
+    for (int step = 0; step < steps; ++step) {
+      engine.backward(model->run(data({1, 701}, 0), {0, 1, 2, 3, 4, 5}).sum());
+      engine.step();
+    }
+    return Mesh().impl().topology(device()).pool->allocations();
+  };
+  const int64_t settled = allocations_after(3);
+  EXPECT_EQ(allocations_after(5), settled);
+  // One rank's shard is the whole, so its gathers take no buffer and copy nothing.
+  EXPECT_EQ(settled > 0, world_size() > 1 && device().is_cpu());
+  const GatheredParameters guard(model);
+  const Tensor weight = model->layers[0]->weight;
+  EXPECT_EQ(weight.data_ptr() == Page::of(weight)->shard.data_ptr(), world_size() == 1);
 }
 
 TEST(RunTime, EverySplitOfTheSameSamplesGivesTheSameWeights) {

@@ -34,6 +34,7 @@ struct LoadOptions {
   std::string tag;
   /// Leaves the optimizer state, the counters and the random state as they are.
   bool weights_only = false;
+  Progress progress;
 };
 
 struct LoadedCheckpoint {

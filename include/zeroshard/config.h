@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <c10/core/ScalarType.h>
 
@@ -34,9 +33,6 @@ class ZEROSHARD_API Config {
   Config();
   static Config from_file(const std::filesystem::path& path);
   static Config from_json(std::string_view text);
-
-  /// The DeepSpeed keys in it that only tune or log there, and do nothing here.
-  const std::vector<std::string>& ignored_keys() const;
 
   /// Internal.
   const Settings& settings() const { return *settings_; }

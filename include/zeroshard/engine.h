@@ -156,7 +156,6 @@ class ZEROSHARD_API Engine {
 
   /// Internal.
   struct State;
-  State& state() const { return *state_; }
 
  private:
   std::unique_ptr<State> state_;

@@ -94,7 +94,8 @@ class ZEROSHARD_API SliceRandomness {
 ZEROSHARD_API void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused = 1);
 
 /// The input, whose gradient will be summed over the slices. Column-parallel layers call it. To let
-/// several share one sum, call it first and give the result to them alone.
+/// several share one sum, call it first and give the result to them alone and directly: not
+/// through a view, a cast or `recompute`, after which they would sum it again.
 ZEROSHARD_API at::Tensor copy_to_slices(const at::Tensor& input, const Mesh& mesh);
 
 /// The sum of the ranks' terms.

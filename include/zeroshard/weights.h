@@ -40,6 +40,7 @@ ZEROSHARD_API LoadReport load_weights(ModuleRef module, const std::filesystem::p
 
 /// Writes the module as `consolidate` would. `model_config` becomes a folder's config.json.
 /// Collective if the module is sharded, and then all ranks must see the same file system.
+/// There is no checkpoint to choose, so `options.tag` must be empty.
 ZEROSHARD_API void save_weights(ModuleRef module, const std::filesystem::path& output,
                                 const std::string& model_config = {},
                                 const ConsolidateOptions& options = {});

@@ -11,6 +11,7 @@
 
 #include "base/fail.h"
 #include "base/file.h"
+#include "base/file_kinds.h"
 
 namespace zeroshard {
 namespace {
@@ -146,11 +147,7 @@ json::value parse_json(std::string_view source, std::string_view origin) {
 }
 
 json::object parse_relaxed_json(std::string_view source, std::string_view origin) {
-  if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) {
-    fail(origin, " is encoded as UTF-16. Save it as UTF-8.");
-  }
-  if (source.starts_with("\xEF\xBB\xBF")) source.remove_prefix(3);
-  json::value value = parse(Normalizer(source, origin).run(), origin, true);
+  json::value value = parse(Normalizer(utf8_text(source, origin), origin).run(), origin, true);
   if (!value.is_object()) fail(origin, " must hold one JSON object, in braces.");
   return std::move(value.get_object());
 }

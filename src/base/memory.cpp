@@ -10,6 +10,8 @@ namespace zeroshard {
 namespace {
 
 constexpr int64_t kHugePage = int64_t{2} << 20;
+// In malloc's heap, shards of this size would leave holes between them that add a tenth.
+constexpr int64_t kSmallestMapped = int64_t{128} << 10;
 // Below this, malloc recycles memory well by itself.
 constexpr int64_t kSmallestPooled = int64_t{64} << 10;
 
@@ -18,18 +20,19 @@ constexpr int64_t kSmallestPooled = int64_t{64} << 10;
 at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
   const auto options = at::TensorOptions(dtype).device(device);
   const int64_t bytes = numel * static_cast<int64_t>(at::elementSize(dtype));
-  if (!device.is_cpu() || bytes < kHugePage) return at::empty({numel}, options);
+  if (!device.is_cpu() || bytes < kSmallestMapped) return at::empty({numel}, options);
 
-  const size_t mapped = bytes + kHugePage;
+  const size_t mapped = bytes < kHugePage ? bytes : bytes + kHugePage;
   void* base = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) {
     fail("out of host memory while allocating ", bytes >> 20, " MiB. Use more ranks or hosts.");
   }
   void* start = base;
-  size_t room = mapped;
-  std::align(kHugePage, bytes, start, room);
-  // Only the whole huge pages, so that the last, partial one costs no extra memory.
-  ::madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (size_t room = mapped; bytes >= kHugePage) {
+    std::align(kHugePage, bytes, start, room);
+    // Only the whole huge pages, so that the last, partial one costs no extra memory.
+    ::madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
   return at::from_blob(start, {numel}, [base, mapped](void*) { ::munmap(base, mapped); }, options);
 }
 
@@ -60,6 +63,7 @@ at::Tensor BufferPool::take(int64_t numel, at::ScalarType dtype) {
       idle_.pop_front();
     }
     buffer = allocate(bytes, at::kByte, device_);
+    ++allocations_;
   }
   lent_bytes_ += buffer.numel();
   most_lent_bytes_ = std::max(most_lent_bytes_, lent_bytes_);

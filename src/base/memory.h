@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -35,6 +36,8 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   at::Tensor take(int64_t numel, at::ScalarType dtype);
   /// Frees the idle buffers.
   void trim();
+  /// How many buffers it has had to allocate.
+  int64_t allocations() const { return allocations_; }
 
  private:
   at::Device device_;
@@ -43,6 +46,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   int64_t idle_bytes_ = 0;
   int64_t lent_bytes_ = 0;
   int64_t most_lent_bytes_ = 0;
+  std::atomic<int64_t> allocations_ = 0;
 };
 
 }  // namespace zeroshard

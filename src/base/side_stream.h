@@ -29,6 +29,14 @@ class Fence {
   void block_host() const {
     if (event_) event_->synchronize();
   }
+  /// Also after an error on the device, which the thread that computes will meet and report.
+  bool is_over() const {
+    try {
+      return !event_ || event_->query();
+    } catch (const c10::Error&) {
+      return true;
+    }
+  }
 
  private:
   c10::Device device_ = c10::kCPU;

@@ -98,6 +98,7 @@ void consolidate(const fs::path& checkpoint, const fs::path& output,
 
 void save_weights(ModuleRef module, const fs::path& output, const std::string& model_config,
                   const ConsolidateOptions& options) {
+  if (!options.tag.empty()) fail("save_weights saves the module as it is now. Give it no tag.");
   const std::vector<Parameter> parameters = list_parameters(module.get());
   if (is_plain(parameters)) {
     WeightSource source;

@@ -174,6 +174,7 @@ class TrainingLoad {
         const bool scalar = scalars_.contains(tensor->name);
         if (!scalar && tensor->shape != slot.split().shape)
           fail(source.path, ": ", tensor->name, " has the wrong shape.");
+        bytes += tensor->bytes();
         const bool first = state.topology.all.rank() == 0;
         needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}}
                                : need_of(*tensor, *slot.page));
@@ -189,12 +190,15 @@ class TrainingLoad {
     }
   }
 
-  void commit() {
+  void commit(const Progress& progress) {
     restore_counters_();
     state_.reducer.clear();
     state_.divergences.clear();
+    int64_t done = 0;
     for (Slot& slot : state_.slots) {
       if (slot.trainable) restore_optimizer(slot);
+      for (const auto& [key, tensor] : entries(slot)) done += tensor->bytes();
+      progress(done, bytes);
     }
     for (const auto& [name, buffer] : list_buffers(*state_.model)) {
       if (const auto found = own_.find(kOwnBufferPrefix + name); found != own_.end())
@@ -206,6 +210,8 @@ class TrainingLoad {
       random.accelerator = own_[kDeviceRandomKey];
     random.restore();
   }
+
+  int64_t bytes = 0;  // Of the optimizer state, on all ranks.
 
  private:
   std::vector<std::pair<std::string, const StoredTensor*>> entries(const Slot& slot) const {
@@ -294,8 +300,15 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
     if (!options.weights_only) training.emplace(state, weights.source);
   });
   weights.compare_sources();
-  weights.commit({});
-  if (training) training->commit();
+  int64_t weight_bytes = 0;
+  const auto report = [&](int64_t done) {
+    if (options.progress) options.progress(done, weight_bytes + (training ? training->bytes : 0));
+  };
+  weights.commit([&](int64_t done, int64_t total) {
+    weight_bytes = total;
+    report(done);
+  });
+  if (training) training->commit([&](int64_t done, int64_t) { report(weight_bytes + done); });
   state.monitor.restart();
 
   LoadedCheckpoint loaded{.path = weights.source.path, .user_state = "{}"};

@@ -1,6 +1,5 @@
 #include <future>
 #include <iostream>
-#include <random>
 
 #include "base/dispatch.h"
 #include "base/random_state.h"
@@ -28,7 +27,7 @@ class Save {
     }
     Group& group = topology.all;
     if (options_.tag.empty()) options_.tag = text("step-", steps);
-    static const std::string kJob = to_hex(std::mt19937_64(std::random_device()())());
+    static const std::string kJob = unique_name();
     static int64_t saves = 0;
     // Rank 0 names the save, and its state is the one that is kept.
     const std::string offer = text(kJob, " ", ++saves);
@@ -98,6 +97,8 @@ class Save {
     std::string report;
     try {
       report = "+" + work();
+    } catch (const c10::Error& error) {
+      report = text("-", error.what_without_backtrace());
     } catch (const std::exception& error) {
       report = text("-", error.what());
     }

@@ -70,7 +70,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
 
   if (!differences.empty() && !options.allow_mismatched) {
     fail(source.path, " does not fit the model: ", listing(differences),
-         ". Build the model that was saved, or load its weights with allow_mismatched.");
+         ". Build the model that was saved, or call zs::load_weights with allow_mismatched.");
   }
   const bool nothing_fits = recognized.empty() && !wanted.empty();
   if (nothing_fits || (!report.missing.empty() && !options.allow_missing) ||
@@ -78,7 +78,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
     fail(source.path, " does not fit the model. Missing from it: [", listing(report.missing),
          "]. Not in the model: [", listing(report.unexpected),
          "]. Build the model that was saved, or "
-         "load its weights with rename, allow_missing or allow_unexpected.");
+         "call zs::load_weights with rename, allow_missing or allow_unexpected.");
   }
   return matches;
 }

@@ -103,12 +103,6 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
-std::optional<std::string> variable(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
-}
-
 Environment Environment::read() {
   Environment found;
   found.timeout = std::chrono::milliseconds(

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "base/process.h"
+
 namespace zeroshard {
 
 /// What the launcher's environment variables say about this process.
@@ -24,8 +26,5 @@ struct Environment {
 
 /// The first host in one of Slurm's lists, such as "gpu[07-09,12],login".
 std::string first_host(std::string_view list);
-
-/// The value of a variable that is set and not empty.
-std::optional<std::string> variable(const char* name);
 
 }  // namespace zeroshard

@@ -8,6 +8,7 @@
 #include "base/dispatch.h"
 #include "base/fail.h"
 #include "base/memory.h"
+#include "base/side_stream.h"
 #include "comm/host_backend.h"
 #include "comm/watchdog.h"
 
@@ -28,6 +29,9 @@ void Pending::wait() {
   if (!work_) return;
   const PlainTensors plain;
   group_->guarded(label_, [work = std::exchange(work_, nullptr)] { work->wait(); });
+  if (group_->watchdog_ != nullptr && group_->device_.is_cuda()) {
+    group_->ledger_->queue_wait(label_, [end = Fence(group_->device_)] { return end.is_over(); });
+  }
 }
 
 Group::Group(at::Device device) : device_(device) {}
@@ -198,7 +202,7 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,
                   std::string_view remedy) {
-  if (size_ == 1) return;
+  if (size_ == 1 || watchdog_ == nullptr) return;
   const std::string joined = boost::join(lines, std::string(1, '\0'));
   const auto hashes = exchange(text(hash_bytes(joined)), label);
   const auto other = std::ranges::find_if(hashes, [&](const auto& h) { return h != hashes[0]; });

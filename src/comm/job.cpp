@@ -1,6 +1,6 @@
 #include "comm/job.h"
 
-#include <unistd.h>
+#include <iostream>
 
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
@@ -10,6 +10,7 @@
 
 #include "base/dispatch.h"
 #include "base/fail.h"
+#include "comm/run_within.h"
 #include "kernels/cuda.h"
 
 namespace zeroshard {
@@ -43,15 +44,15 @@ at::Device choose_device(const Environment& environment) {
 
 // NCCL refuses two ranks on one GPU, and every member must make the same choice.
 bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  const std::string gpu =
-      text("gpu/", host.data(), "/", variable("CUDA_VISIBLE_DEVICES").value_or(""), "/",
-           static_cast<int>(device.index()));
+  const std::string gpu = text("gpu/", hash_bytes(cuda::uuid(device)));
   c10d::Store& store = *rendezvous.store;
   if (store.add(gpu, 1) > 1) store.set("shared", "");
   rendezvous.barrier("placed");
-  return !store.check({"shared"});
+  const bool shared = store.check({"shared"});
+  if (shared && rendezvous.environment.rank == 0) {
+    std::cerr << "zeroshard: some ranks share a GPU, so their traffic goes through the host.\n";
+  }
+  return !shared;
 }
 
 }  // namespace
@@ -82,7 +83,11 @@ void Job::join() {
 
 void Job::leave() {
   if (watchdog_) watchdog_->leave();
-  for (const BackendPtr& backend : std::exchange(backends_, {})) backend->shutdown();
+  if (backends_.empty()) return;
+  const auto shut_down = [backends = std::exchange(backends_, {})] {
+    for (const BackendPtr& backend : backends) backend->shutdown();
+  };
+  run_within(std::chrono::seconds(30), {shut_down});
 }
 
 void Job::await_members(const std::vector<int>& members, const std::string& key,
@@ -126,6 +131,11 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
          " and cannot also use ", device, ". Start one rank for each GPU.");
   }
   const auto backend = choice("ZEROSHARD_BACKEND", {"gloo", "nccl"});
+  if (backend == "nccl" && default_device_.is_cpu()) {
+    fail(
+        "ZEROSHARD_BACKEND is nccl, but this rank is on the CPU. Unset it, or give the rank a "
+        "GPU.");
+  }
   const bool nccl_forced = backend == "nccl" && device.is_cuda();
   if (members.size() == 1 && !(nccl_forced && environment_.size == 1)) {
     return groups_.try_emplace(name, device).first->second;

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <deque>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -69,19 +70,38 @@ class Ledger {
     activity_.waiting = false;
     activity_.since = Clock::now();
   }
+  /// For a wait that a GPU's stream does while the host goes on, to block at some other place.
+  void queue_wait(std::string label, std::function<bool()> is_over) {
+    const std::scoped_lock lock(mutex_);
+    forget_finished_waits();
+    queued_.push_back({{std::move(label), true, Clock::now()}, std::move(is_over)});
+  }
   Activity activity() const {
     const std::scoped_lock lock(mutex_);
-    return activity_;
+    forget_finished_waits();
+    return queued_.empty() ? activity_ : queued_.front().activity;
   }
 
  private:
   static constexpr size_t kRemembered = 512;
+  struct QueuedWait {
+    Activity activity;
+    std::function<bool()> is_over;
+  };
+
+  void forget_finished_waits() const {
+    while (!queued_.empty() && queued_.front().is_over()) {
+      queued_.pop_front();
+      if (!queued_.empty()) queued_.front().activity.since = Clock::now();
+    }
+  }
 
   std::string name_;
   std::vector<int> members_;
   mutable std::mutex mutex_;
   History history_;
   Activity activity_;
+  mutable std::deque<QueuedWait> queued_;
 };
 
 }  // namespace zeroshard

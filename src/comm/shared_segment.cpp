@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <random>
-
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
@@ -53,8 +51,7 @@ bool SharedSegment::is_alive(int rank) const {
 
 std::unique_ptr<SharedSegment> SharedSegment::connect(const Rendezvous& rendezvous) {
   c10d::Store& store = *rendezvous.store;
-  const std::string name = store.compareSet(
-      "segment", "", text("zeroshard-", std::mt19937_64(std::random_device()())()));
+  const std::string name = store.compareSet("segment", "", text("zeroshard-", unique_name()));
   // Every member removes the name, so that it goes even if the one that made it is killed.
   const auto unlink =
       c10::make_scope_exit([&] { interprocess::shared_memory_object::remove(name.c_str()); });

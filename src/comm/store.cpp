@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <random>
 #include <system_error>
 #include <thread>
 
@@ -84,7 +83,7 @@ std::string meet_ranks(c10d::Store& store, const Environment& environment) {
   constexpr const char* kTickets = "zeroshard/tickets";
 
   const int64_t ticket = store.add(kTickets, 1);
-  std::string name = text("zeroshard/", std::mt19937_64(std::random_device()())());
+  std::string name = text("zeroshard/", unique_name());
   if (environment.rank != 0) {
     while (!store.check({answer(ticket)})) keep_waiting([] { return std::vector{0}; });
     name = store.get_to_str(answer(ticket));

@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "base/fail.h"
+#include "comm/run_within.h"
 
 namespace zeroshard {
 namespace {
@@ -215,7 +216,9 @@ void Watchdog::enforce(const std::string& verdict) {
     failed_ = true;
   }
   changed_.notify_all();
-  for (const Watched* one : watched()) one->abort();
+  std::vector<std::function<void()>> aborts;
+  for (const Watched* one : watched()) aborts.push_back(one->abort);
+  run_within(kGrace, std::move(aborts));
   const bool outlived_grace = pause(kGrace);
   if (delivered_) return;
   std::cerr << "zeroshard: " << verdict << '\n';

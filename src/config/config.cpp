@@ -169,6 +169,4 @@ Config Config::from_json(std::string_view text) {
   return Config(read_settings(parse_relaxed_json(text, kOrigin), kOrigin));
 }
 
-const std::vector<std::string>& Config::ignored_keys() const { return settings_->ignored; }
-
 }  // namespace zeroshard

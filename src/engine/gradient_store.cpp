@@ -2,6 +2,11 @@
 
 namespace zeroshard {
 
+void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term) {
+  sum = sum.to(dtype);
+  sum = sum.storage().use_count() == 1 ? sum.add_(term) : sum + term.to(dtype);
+}
+
 void GradientStore::provide(Slot& slot, at::ScalarType dtype) const {
   if (slot.gradient.defined()) return;
   slot.gradient = (offloaded_ ? allocate_pinned : allocate)(slot.page->partition.chunk, dtype,
@@ -20,7 +25,7 @@ void GradientStore::add(Slot& slot, const at::Tensor& piece, bool disposable) {
   if (offloaded_) {
     download(slot, piece);
   } else if (slot.has_gradient) {
-    slot.gradient = slot.gradient.to(slot.exact_dtype).add_(piece);
+    accumulate(slot.gradient, slot.exact_dtype, piece);
   } else if (disposable) {
     slot.gradient = piece;
   } else {

@@ -7,6 +7,10 @@
 
 namespace zeroshard {
 
+/// Adds in place only to memory that `sum` alone holds. Autograd hands over views, so a parameter's
+/// gradient may also be another's, or one that backward has yet to read.
+void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term);
+
 /// Adds reduced gradients into the slots' shards, on the device or, under offload, on the host.
 class GradientStore {
  public:

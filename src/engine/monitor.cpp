@@ -5,13 +5,14 @@
 #include <boost/format.hpp>
 
 #include "base/fail.h"
-#include "base/peak_memory.h"
+#include "comm/job.h"
+#include "engine/step_scalars.h"
 
 namespace zeroshard {
 
 Monitor::Monitor(const Settings& settings, Topology& topology)
     : settings_(settings), topology_(topology) {
-  if (!settings.tensorboard_folder) return;
+  if (!settings.tensorboard_folder || Job::get().environment().rehearses) return;
   topology.all.together("open the TensorBoard log", [&] {
     if (topology.all.rank() == 0) events_.emplace(*settings.tensorboard_folder);
   });
@@ -56,20 +57,7 @@ void Monitor::record(int64_t step, StepResult& result) {
     if (++unprinted_steps_ >= settings_.steps_per_print) print_times();
     restart();
   }
-  if (!events_) return;
-  EventFile::Scalars scalars{
-      {"loss", result.loss},
-      {"lr", result.learning_rate},
-      {"grad_norm", result.gradient_norm},
-      {"loss_scale", result.loss_scale},
-      {"peak_memory_bytes", static_cast<double>(peak_memory_bytes(topology_.device()))}};
-  if (const auto& times = result.times) {
-    scalars.insert(scalars.end(), {{"compute_seconds", times->compute},
-                                   {"gather_seconds", times->gather},
-                                   {"reduce_seconds", times->reduce},
-                                   {"update_seconds", times->update}});
-  }
-  log(step, scalars);
+  if (events_) log(step, step_scalars(result, topology_.device()));
 }
 
 void Monitor::log(int64_t step, const EventFile::Scalars& scalars) {

@@ -86,14 +86,14 @@ void Optimizer::plug_in(Slot& slot) const {
 void Optimizer::prepare(Slot& slot) const {
   const Page& page = *slot.page;
   const int64_t count = page.range().size();
-  const auto vector = [&](at::ScalarType dtype) {
-    return (settings_.offload_optimizer ? allocate_pinned : allocate)(count, dtype,
-                                                                      topology_.device());
-  };
   const bool mixed = slot.exact_dtype != page.dtype();
   const bool uploads = settings_.offload_optimizer && !page.home.offloaded;
-  if (mixed || uploads) {
-    slot.master = vector(slot.exact_dtype).copy_(page.local());
+  const at::Device place = settings_.offload_optimizer ? at::kCPU : topology_.device();
+  // LibTorch rounds pinned memory up to a power of two, so only what is uploaded is pinned.
+  if (mixed) {
+    slot.master = allocate(count, slot.exact_dtype, place).copy_(page.local());
+  } else if (uploads) {
+    slot.master = allocate_pinned(count, slot.exact_dtype, topology_.device()).copy_(page.local());
   }
   if (factory_) return plug_in(slot);
 
@@ -101,7 +101,7 @@ void Optimizer::prepare(Slot& slot) const {
   if (settings_.optimizer.kind == Kind::kAdam) names = {"exp_avg", "exp_avg_sq"};
   if (settings_.optimizer.momentum != 0) names = {"momentum_buffer"};
   for (const std::string& name : names)
-    slot.moments.emplace_back(name, vector(slot.exact_dtype).zero_());
+    slot.moments.emplace_back(name, allocate(count, slot.exact_dtype, place).zero_());
 }
 
 UpdateRule Optimizer::rule(const Slot& slot, double rate, double scale) const {
@@ -145,7 +145,7 @@ void Optimizer::update(Slot& slot, double rate, double scale) {
   if (slot.plugin) {
     auto& group = slot.plugin->param_groups().front();
     group.options().set_lr(rate);
-    group.params().front().mutable_grad() = tensors.gradient.to(slot.exact_dtype).mul_(scale);
+    group.params().front().mutable_grad() = tensors.gradient.to(slot.exact_dtype) * scale;
     slot.plugin->step();
     group.params().front().mutable_grad().reset();
     if (tensors.rounded.defined()) tensors.rounded.copy_(tensors.weight);

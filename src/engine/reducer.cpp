@@ -93,8 +93,11 @@ void Reducer::arrive(Slot& slot, at::Tensor gradient) {
   const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
-  slot.local_sum =
-      slot.local_sum.defined() ? slot.local_sum.to(slot.exact_dtype).add_(gradient) : gradient;
+  if (slot.local_sum.defined()) {
+    accumulate(slot.local_sum, slot.exact_dtype, gradient);
+  } else {
+    slot.local_sum = gradient;
+  }
   gradient.reset();
   slot.used = true;
   Progress& progress = progress_[&slot];
@@ -110,7 +113,10 @@ void Reducer::send_ready() {
 
 at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
   const int ranks = topology_.shard.size();
-  if (Slot& only = *bucket.slots.front(); bucket.slots.size() == 1 && only.local_sum.defined()) {
+  // A reduce-scatter only reads its input. An all-reduce would write to memory that autograd
+  // shares.
+  Slot& only = *bucket.slots.front();
+  if (ranks > 1 && bucket.slots.size() == 1 && only.local_sum.defined()) {
     return std::exchange(only.local_sum, {}).to(dtype);
   }
   const at::Tensor packed = topology_.pool->take(bucket.width * ranks, dtype);

@@ -10,6 +10,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
+#include "base/process.h"
 #include "base/remove_tree.h"
 #include "formats/safetensors.h"
 #include "formats/torch_file.h"
@@ -60,8 +61,7 @@ fs::path hub_cache() {
                                     {"HF_HOME", "hub"},
                                     {"XDG_CACHE_HOME", "huggingface/hub"},
                                     {"HOME", ".cache/huggingface/hub"}}) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+    if (const auto value = variable(name)) return fs::path(*value) / below;
   }
   return {};
 }

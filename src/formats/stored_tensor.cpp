@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "base/fail.h"
+#include "base/file_kinds.h"
 #include "base/memory.h"
 
 namespace zeroshard {
@@ -54,9 +54,7 @@ int64_t checked_bytes(const Shape& shape, at::ScalarType dtype, const std::strin
 std::shared_ptr<const File> open_weights_file(const fs::path& path) {
   auto file = std::make_shared<const File>(File::open(path));
   const std::string start = file->read(0, std::min<int64_t>(file->size(), 64));
-  if (start.starts_with("version https://git-lfs")) {
-    fail(path, " is a Git LFS pointer and not the weights. Run `git lfs pull` in its repository.");
-  }
+  refuse_lfs_pointer(start, path.string());
   if (start.size() < 8)
     fail(path, " is truncated: it has ", start.size(), " bytes. Copy it again.");
   return file;

@@ -55,6 +55,12 @@ struct DeviceUpdate {
 
 bool built() { return true; }
 
+std::string uuid(c10::Device device) {
+  cudaDeviceProp properties{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
+  return {properties.uuid.bytes, sizeof properties.uuid.bytes};
+}
+
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device) {
   if (count == 0) return;
   const c10::cuda::CUDAGuard guard(device);

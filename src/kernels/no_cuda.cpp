@@ -12,6 +12,8 @@ namespace {
 
 bool built() { return false; }
 
+std::string uuid(c10::Device device) { refuse(device); }
+
 void fill(const RandomFill&, int64_t, int64_t, float*, c10::Device device) { refuse(device); }
 
 void update(const UpdateRule&, const UpdateBuffers&, c10::Device device) { refuse(device); }

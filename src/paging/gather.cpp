@@ -46,15 +46,26 @@ at::Tensor buffer(Topology& topology, int64_t numel, at::ScalarType dtype, Buffe
                                        : allocate(numel, dtype, topology.device());
 }
 
+/// The buffer must outlive the work of whichever stream uses it.
+void use_on_current_stream(const at::Tensor& buffer) {
+  if (buffer.is_cpu() || buffer.numel() == 0) return;
+  c10::impl::VirtualGuardImpl(buffer.device().type())
+      .recordDataPtrOnStream(buffer.storage().data_ptr(), current_stream(buffer.device()));
+}
+
 template <typename Launch>
-void launch(Gather& gather, const Page& page, const Launch& work) {
+void launch(Gather& gather, const Page& page, const at::Tensor& target, const Launch& work) {
   if (!page.home.offloaded) return work();
-  gather.uploaded = page.home.topology->copies.run(work);
+  gather.uploaded = page.home.topology->copies.run([&] {
+    // A gather that is abandoned frees its buffer without waiting for the upload.
+    use_on_current_stream(target);
+    work();
+  });
 }
 
 void start_direct(Page& page) {
   page.arriving = std::make_shared<Gather>();
-  launch(*page.arriving, page, [&] {
+  launch(*page.arriving, page, page.whole, [&] {
     at::Tensor own = page.shard;
     if (page.home.offloaded) {
       own = page.whole.narrow(0, page.group().rank() * own.numel(), own.numel());
@@ -88,7 +99,7 @@ void start_packed(Pages pack, Buffers buffers) {
     offset += round_up(bytes, kAlignment);
     ids = (ids * 31 + page->id) % 999983;
   }
-  launch(*gather, *pack.front(), [&] {
+  launch(*gather, *pack.front(), all, [&] {
     at::_foreach_copy_(slots, shards, /*non_blocking=*/true);
     gather->pending =
         topology.shard.all_gather(all, gather->sent, text("gather ", names_of(pack), " #", ids));
@@ -192,11 +203,7 @@ at::Tensor view_of_slice(const Split& split, const at::Tensor& unsplit) {
 
 void Lease::hold(const PagePtr& page) {
   await_gather(*page);
-  if (!page->device().is_cpu() && page->whole.numel() > 0) {
-    // The buffer must outlive the work of whichever stream uses it.
-    c10::impl::VirtualGuardImpl(page->device().type())
-        .recordDataPtrOnStream(page->whole.storage().data_ptr(), current_stream(page->device()));
-  }
+  use_on_current_stream(page->whole);
   page->open();
   pages_.push_back(page);
 }

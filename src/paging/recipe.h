@@ -16,6 +16,7 @@ struct RankInputs {
   std::vector<at::Tensor> values;
   std::vector<at::Tensor> unsplit_values;  // Those that a slice is taken from.
   bool sliced = false;
+  bool random_unsliced = false;  // Some random values do not depend on the slice.
 };
 
 /// One write, which can be replayed on any run of elements.

@@ -47,6 +47,11 @@ void agree_in(Topology& topology, Pages pages) {
            " was computed from a split parameter, and so differs between the "
            "tensor-parallel ranks. Compute it from the unsplit one, and then split both.");
     }
+    if (inputs.random_unsliced && page->home.split) {
+      fail(page->label(),
+           " is split, and was given a random tensor of the size of one slice, which would make "
+           "all slices alike. Initialize it before it is split, or with normal_ or uniform_.");
+    }
     append(keys, inputs.keys);
     append(common_values, inputs.unsplit_values);
     append(page->home.split ? slice_values : common_values, inputs.values);

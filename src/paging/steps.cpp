@@ -53,7 +53,10 @@ class Random final : public Step {
     return text(std::setprecision(9), fill_.normal ? "normal(" : "uniform(", fill_.shift, ", ",
                 fill_.normal ? fill_.scale : fill_.shift + fill_.scale, ")");
   }
-  void collect(RankInputs& inputs) override { inputs.keys.push_back(&fill_.key); }
+  void collect(RankInputs& inputs) override {
+    inputs.keys.push_back(&fill_.key);
+    inputs.random_unsliced = true;
+  }
 
  private:
   RandomFill fill_;
@@ -113,8 +116,10 @@ class Slice final : public Step {
                 ")");
   }
   void collect(RankInputs& inputs) override {
+    const bool random_unsliced = inputs.random_unsliced;
     std::swap(inputs.values, inputs.unsplit_values);
     unsplit_.collect(inputs);
+    inputs.random_unsliced = random_unsliced;
     std::swap(inputs.values, inputs.unsplit_values);
     inputs.sliced = true;
   }

@@ -140,7 +140,13 @@ at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const
   if (mesh.tensor_size() == 1) {
     losses = summary.select(1, 0) - summary.select(1, 1);
   } else {
-    const at::Tensor all = join_slices(summary.unsqueeze(2), mesh.tensor_size(), mesh);
+    // The targets go along, since the sums over slices would hide a difference from all else.
+    const at::Tensor own = targets.to(summary.scalar_type()).unsqueeze(1);
+    const at::Tensor all =
+        join_slices(at::cat({summary, own}, 1).unsqueeze(2), mesh.tensor_size(), mesh);
+    at::_assert_async((all.select(1, 2) == own).all(),
+                      "the tensor-parallel ranks have different targets. Give them the same "
+                      "batch: choose it by mesh.data_rank(), and not by zs::rank()");
     losses = all.select(1, 0).logsumexp(1) - all.select(1, 1).sum(1);
   }
   const at::Tensor skipped = targets == kSkipped;
@@ -172,10 +178,11 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
          "] that is whole or split by rows, but got ", weight.sizes(), ".");
   }
   const Mesh mesh = is_split ? page->home.topology->mesh.handle() : Mesh::solo();
-  const at::Tensor rows = hidden.reshape({-1, weight.size(1)}).to(weight.scalar_type());
+  const at::Tensor rows =
+      copy_to_slices(hidden, mesh).reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);
-  const at::Tensor summary = LogitSummary::apply(
-      copy_to_slices(rows, mesh), weight, flat - split.span().begin, at::GradMode::is_enabled());
+  const at::Tensor summary =
+      LogitSummary::apply(rows, weight, flat - split.span().begin, at::GradMode::is_enabled());
   return mean_loss(summary, flat, mesh);
 }
 

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <fstream>
 
+#include "comm/ledger.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -49,6 +50,17 @@ TEST(Failure, ARankThatThrowsIsNamedAtOnce) {
 TEST(Failure, ARankThatStallsIsNamedAndEndsToo) {
   expect_explained([] { ::pause(); }, 1, "5",
                    {"waited 5 s", "ZEROSHARD_TIMEOUT", "rank 1: busy after \"commit"});
+}
+
+TEST(Failure, AWaitLeftToAStreamCountsUntilItIsOver) {
+  Ledger ledger("all", {0, 1});
+  int finished = 0;
+  for (const int i : {0, 1}) ledger.queue_wait(text("gather ", i), [&, i] { return finished > i; });
+  for (; finished < 2; ++finished) {
+    EXPECT_TRUE(ledger.activity().waiting);
+    EXPECT_EQ(ledger.activity().label, text("gather ", finished));
+  }
+  EXPECT_FALSE(ledger.activity().waiting);
 }
 
 RANKS_TEST(Failure, ARankThatNeverJoinsIsNamed, 3) {

@@ -93,6 +93,9 @@ TEST(Rehearsal, ARankAloneHoldsWhatItHoldsAmongItsPeers) {
 
 RANKS_TEST(Rehearsal, RankZeroOf512AllocatesItsShareOfLlama405B, 1) {
   ::setenv("ZEROSHARD_REHEARSE", "0/512", 1);
+  // So that LibTorch's code, which is read in at its first use, does not count.
+  shard(models::from_config(models::ModelConfig::preset("llama-tiny"),
+                            {.init = {.dtype = torch::kBFloat16}}));
   const MemoryMeter memory;
   const auto model = models::from_config(models::ModelConfig::preset("llama-405b"),
                                          {.init = {.dtype = torch::kBFloat16}});

@@ -191,9 +191,19 @@ RANKS_TEST(TensorParallel, MistakesAreExplained, 2) {
   const auto layer =
       build([] { return ColumnParallelLinear(nn::Linear(4, 6)); }, Config(), {.mesh = Mesh({2})});
   EXPECT_ERROR(nn::init::orthogonal_(layer->weight), "before it is split");
+  const auto alike = [] {
+    ColumnParallelLinear wide(nn::Linear(400, 600));
+    wide->weight.detach().copy_(torch::randn_like(wide->weight));
+    return wide;
+  };
+  EXPECT_ERROR(shard(build(alike, Config(), {.mesh = Mesh({2})})), "all slices alike");
   const auto model = build_on(Mesh({2}), odd_model(false));
   Engine engine(model, Config());
-  engine.backward(language_loss(*model, {}) * (1 + rank()));
+  if (device().is_cpu()) {
+    EXPECT_ERROR(language_loss(*model, {.rank = rank()}), "different targets", "data_rank");
+  }
+  const Tensor unsplit = model->named_parameters()["transformer.ln_f.bias"];
+  engine.backward(language_loss(*model, {}) + rank() * unsplit.sum());
   EXPECT_ERROR(engine.step(), "different gradients", "data_rank");
   EXPECT_ERROR(ZeroInit(config_of(3, "", shards_over(3))), "mics_shard_size",
                "2 data-parallel ranks");
@@ -241,7 +251,12 @@ TEST(MeshCheckpoint, LoadsAtAnyDegreeAndConsolidatesUnsplit) {
           EXPECT_TRUE(same(whole(models::from_pretrained(folder / "model")), engine.state_dict()));
           return;
         }
-        engine.load_checkpoint(folder);
+        std::vector<double> progress;
+        engine.load_checkpoint(folder, {.progress = [&](int64_t done, int64_t total) {
+                                 progress.push_back(static_cast<double>(done) / total);
+                               }});
+        EXPECT_TRUE(std::ranges::is_sorted(progress) && progress.size() > 2 &&
+                    progress.back() == 1);
         std::vector<Tensor> expected;
         torch::load(expected, (folder / "expected").string());
         for (size_t i = 0; const auto& item : everything(engine, *model))

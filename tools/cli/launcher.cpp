@@ -118,6 +118,10 @@ class Supervisor {
         ended(rank, child->native_exit_code());
       });
     }
+    // Under nohup, a hangup stays ignored.
+    struct sigaction inherited{};
+    ::sigaction(SIGHUP, nullptr, &inherited);
+    if (inherited.sa_handler != SIG_IGN) signals_.add(SIGHUP);
     await_signal();
   }
 
@@ -140,7 +144,7 @@ class Supervisor {
 
   void await_signal() {
     signals_.async_wait([this](error_code error, int signal) {
-      if (error) return;
+      if (error || running_ == 0) return;
       signal_all(signal);
       // SIGTERM asks for a last checkpoint, which may take long. Whoever sent it keeps the time.
       if (signal != SIGTERM && result_ == 0) {
@@ -173,7 +177,7 @@ class Supervisor {
   }
 
   asio::io_context context_;
-  asio::signal_set signals_{context_, SIGINT, SIGTERM, SIGHUP};
+  asio::signal_set signals_{context_, SIGINT, SIGTERM};
   asio::steady_timer timer_{context_};
   StoreServer store_ = serve_store("127.0.0.1", 0);
   std::list<Relay> relays_;

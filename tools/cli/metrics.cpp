@@ -23,6 +23,7 @@ Metrics::Metrics(const fs::path& folder, int64_t last_step) : path_(folder / "me
 void Metrics::write(json::object entry) {
   for (auto& [key, value] : entry) {
     if (value.is_double() && !std::isfinite(value.get_double())) value = nullptr;
+    if (key.ends_with("_bytes")) value = value.to_number<int64_t>();
   }
   if (!(out_ << entry << '\n' << std::flush))
     fail("cannot write ", path_, ". Check the disk's space.");

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/peak_memory.h"
 #include "base/side_stream.h"
+#include "config/settings.h"
 #include "display.h"
 #include "model_flags.h"
 
@@ -37,6 +38,14 @@ std::vector<int64_t> stop_tokens(const models::Model& model) {
   const auto listed =
       json::try_value_to<std::vector<int64_t>>(given->is_array() ? *given : json::array(1, *given));
   return listed ? *listed : std::vector<int64_t>();
+}
+
+/// Stage 3, with the weights where a training config puts them and none of its other demands.
+Config placement_of(const Settings& settings) {
+  json::object zero{{"stage", 3}};
+  if (settings.shard_size) zero["mics_shard_size"] = *settings.shard_size;
+  if (settings.offload_parameters == true) zero["offload_param"] = {{"device", "cpu"}};
+  return Config::from_json(json::serialize(json::object{{"zero_optimization", zero}}));
 }
 
 }  // namespace
@@ -101,7 +110,7 @@ void run_generate(Arguments& arguments) {
   }
   // With nothing to train, the engine holds no optimizer state, and only prefetches.
   for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
-  const Engine engine(model, Config());
+  const Engine engine(model, placement_of(config.settings()));
   options.seed = flags.seed;
   options.stop_tokens = stop_tokens(*model);
   const std::vector<int64_t> added =

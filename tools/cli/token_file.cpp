@@ -5,7 +5,7 @@
 
 #include <boost/algorithm/string.hpp>
 
-#include "base/fail.h"
+#include "base/file_kinds.h"
 
 namespace zeroshard::cli {
 
@@ -15,8 +15,7 @@ TokenFile::TokenFile(const fs::path& path) : path_(path) {
   mapped_ = file.map(0, size);
   bytes_ = {mapped_.get(), static_cast<size_t>(size)};
   const std::string suffix = boost::to_lower_copy(path.extension().string());
-  if (bytes_.starts_with("version https://git-lfs"))
-    fail(path, " is a Git LFS pointer. Run `git lfs pull`.");
+  refuse_lfs_pointer(bytes_, path.string());
   if (suffix == ".npy" || bytes_.starts_with("\x93NUMPY")) {
     open_npy();
   } else if (suffix == ".bin") {
@@ -52,9 +51,7 @@ void TokenFile::open_npy() {
 
 void TokenFile::open_text() {
   is_text_ = true;
-  if (bytes_.starts_with("\xFF\xFE") || bytes_.starts_with("\xFE\xFF"))
-    fail(path_, " is encoded as UTF-16. Save it as UTF-8.");
-  if (bytes_.starts_with("\xEF\xBB\xBF")) bytes_.remove_prefix(3);
+  bytes_ = utf8_text(bytes_, path_.string());
   // Only the start is examined, so that a large file with plain line feeds is never read whole.
   const std::string_view start = bytes_.substr(0, 1 << 20);
   if (start.find('\0') != std::string_view::npos) {

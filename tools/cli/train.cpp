@@ -11,6 +11,7 @@
 #include "base/ranges.h"
 #include "config/settings.h"
 #include "display.h"
+#include "engine/step_scalars.h"
 #include "metrics.h"
 #include "model_flags.h"
 #include "token_file.h"
@@ -147,6 +148,11 @@ class Trainer {
                            settings.automatic.contains("train_batch_size") ||
                            settings.automatic.contains("train_micro_batch_size_per_gpu");
     if (!mentioned && !values.batch_size && !values.micro_batch_size) values.batch_size = 8;
+    if (const int ranks = world_size() / flags_.tensor_size;
+        values.batch_size.value_or(0) % ranks != 0) {
+      fail("a batch of ", *values.batch_size, " sequences cannot be divided among ", ranks,
+           " data-parallel ranks. Give a multiple of ", ranks, " as --batch-size.");
+    }
     return values;
   }
 
@@ -181,20 +187,10 @@ class Trainer {
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
     json::object entry{
         {"step", engine_.steps()},
-        {"loss", result.loss},
-        {"lr", result.learning_rate},
-        {"grad_norm", result.gradient_norm},
-        {"loss_scale", result.loss_scale},
         {"skipped", result.skipped},
         {"tokens_per_second",
-         static_cast<double>((sequences_ - first_sequence) * length_) / took.count()},
-        {"peak_memory_bytes", peak_memory_bytes(device())}};
-    if (const auto& times = result.times) {
-      entry.insert({{"compute_seconds", times->compute},
-                    {"gather_seconds", times->gather},
-                    {"reduce_seconds", times->reduce},
-                    {"update_seconds", times->update}});
-    }
+         static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
+    for (const auto& [name, value] : step_scalars(result, device())) entry[name] = value;
     return entry;
   }
 
@@ -235,7 +231,9 @@ class Trainer {
   }
 
   void resume() {
-    const LoadedCheckpoint loaded = engine_.load_checkpoint(flags_.out);
+    ProgressDisplay display("Loading", speaks());
+    const LoadedCheckpoint loaded = engine_.load_checkpoint(
+        flags_.out, {.progress = [&](int64_t done, int64_t total) { display(done, total); }});
     const json::value parsed = parse_json(loaded.user_state, loaded.path.string());
     const json::object state = parsed.is_object() ? parsed.get_object() : json::object();
     for (const auto& [key, value] : batch_order()) {
@@ -264,7 +262,7 @@ void run_train(Arguments& arguments) {
   const TokenFile data(flags.data);
   const bool has_checkpoint =
       !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
-  if (has_checkpoint && !flags.resume && !flags.rehearsed_rank) {
+  if (has_checkpoint && !flags.resume && !flags.rehearsed_rank && !rehearsing()) {
     fail(flags.out,
          " already holds a run. Pass --resume to go on with it, or choose another --out.");
   }

@@ -4,7 +4,7 @@
 
 namespace zeroshard::models {
 
-/// The keys and values of the tokens so far. Start with an empty one.
+/// The keys and values of the tokens so far. Start with an empty one. Its members are Internal.
 struct KvCache {
   struct Layer {
     torch::Tensor keys;
@@ -54,6 +54,7 @@ class ZEROSHARD_API LanguageModel : public Model {
   int64_t max_positions() const { return max_positions_; }
 
  protected:
+  // Internal.
   using Model::Model;
   /// The last layer's output for tokens that start at `first_position`.
   virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
@@ -92,7 +93,7 @@ class ZEROSHARD_API Llama final : public LanguageModel {
  public:
   explicit Llama(const ModelConfig& config);
   std::string name_of_saved(const std::string& saved) const override;
-  /// RoPE's angles per position, in fp32 whatever the model's precision.
+  /// Internal. RoPE's angles per position, in fp32 whatever the model's precision.
   torch::Tensor rotary_frequencies() const;
 
  private:

@@ -43,10 +43,11 @@ class ZEROSHARD_API Model : public torch::nn::Module {
   const ModelConfig& config() const { return config_; }
   /// Recomputes each block in backward rather than keeping its activations.
   virtual void set_activation_checkpointing(bool enabled) { recomputes_ = enabled; }
-  /// This model's name for a tensor in a file, or nothing for one that it has no use for.
+  /// Internal. This model's name for a tensor in a file, or nothing for one that it has no use for.
   virtual std::string name_of_saved(const std::string& saved) const = 0;
 
  protected:
+  // Internal.
   explicit Model(ModelConfig config) : config_(std::move(config)) {}
   bool recomputes() const { return recomputes_; }
 
