@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "checkpoint/snapshot.h"
 #include "formats/safetensors.h"
+#include "kernels/checksum.h"
 
 namespace zeroshard {
 namespace {
@@ -95,7 +96,7 @@ class CheckpointReader::PartReader {
 
   void check(int64_t block, std::span<char> bytes, const Piece& piece) {
     if (checksums_.compare(block * kDigits, kDigits,
-                           to_hex(hash_bytes({bytes.data(), bytes.size()}))) != 0) {
+                           to_hex(checksum_block({bytes.data(), bytes.size()}))) != 0) {
       fail(path_, " does not match its checksum, in ", piece.entry.name, ": it is damaged.",
            kRemedy);
     }

@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "checkpoint/file_share.h"
 #include "formats/safetensors.h"
+#include "kernels/checksum.h"
 
 namespace zeroshard {
 
@@ -105,7 +106,7 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
     for (const at::Tensor& block : values.split(Manifest::kBlockBytes / values.element_size())) {
       const at::Tensor host = block.cpu().contiguous();
       const std::string_view bytes(bytes_of(host).data(), host.nbytes());
-      checksums += to_hex(hash_bytes(bytes));
+      checksums += to_hex(checksum_block(bytes));
       file.write(part.bytes, bytes);
       part.bytes += std::ssize(bytes);
       if (part.bytes - synced < kSyncBytes) continue;

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import time
@@ -159,3 +160,15 @@ def test_tensorboard_reads_the_metrics(run, tmp_path):
         written = {line["step"]: line[key] for line in lines if key in line}
         assert {event.step: event.value for event in events.Scalars(key)} == pytest.approx(written)
     assert all(event.value > 1e6 for event in events.Scalars("peak_memory_bytes"))
+
+
+def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(start, tmp_path):
+    screen, terminal = pty.openpty()
+    command = [str(word) for word in training(tmp_path / "terminal", 5, "-n", 2)]
+    subprocess.run(command, stdout=terminal, stderr=terminal, timeout=180, check=True)
+    os.close(terminal)
+    with open(screen, "rb", buffering=0) as shown:
+        assert b"[================] 100%" in shown.read(4096)
+    piped = finish(start(*training(tmp_path / "pipe", 5, "-n", 2)))
+    assert "100%" in piped
+    assert "[=" not in piped

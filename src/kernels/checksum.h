@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/hash.h"
+
+namespace zeroshard {
+
+uint64_t hash_bytes_avx2(const char* bytes, size_t count);
+
+/// `hash_bytes` for long inputs. xxHash picks its instructions when it is compiled, and is three
+/// times as fast with AVX2.
+inline uint64_t checksum_block(std::string_view bytes) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return hash_bytes_avx2(bytes.data(), bytes.size());
+#endif
+  return hash_bytes(bytes);
+}
+
+}  // namespace zeroshard
