@@ -29,7 +29,7 @@ function(zeroshard_shared_library target)
   zeroshard_target(${target})
   set_target_properties(${target} PROPERTIES VERSION ${PROJECT_VERSION}
                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-  target_link_options(${target} PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/hide_boost.map")
+  target_link_options(${target} PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/hidden_symbols.map")
 endfunction()
 
 # Under CMAKE_UNITY_BUILD, the sources of each folder are compiled as one unit.

@@ -41,6 +41,11 @@ at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device devic
   return at::empty({numel}, at::TensorOptions(dtype).pinned_memory(true));
 }
 
+at::Tensor scratch_vector(int64_t numel, at::ScalarType dtype, at::Device device) {
+  static const auto kHostPool = std::make_shared<BufferPool>(at::kCPU);
+  return device.is_cpu() ? kHostPool->take(numel, dtype) : allocate(numel, dtype, device);
+}
+
 at::Tensor BufferPool::take(int64_t numel, at::ScalarType dtype) {
   const int64_t bytes = numel * static_cast<int64_t>(at::elementSize(dtype));
   if (!device_.is_cpu() || bytes < kSmallestPooled) return allocate(numel, dtype, device_);

@@ -18,6 +18,10 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
 /// An uninitialized host vector that `device` can copy to and from without blocking.
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);
 
+/// An uninitialized vector for a moment's use. Taken from malloc, each would leave a hole between
+/// long-lived objects that the next cannot use, and a thousand parameters would add 250 MiB.
+at::Tensor scratch_vector(int64_t numel, at::ScalarType dtype, at::Device device);
+
 /// The bytes of a contiguous host tensor.
 inline std::span<char> bytes_of(const at::Tensor& tensor) {
   return {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()};

@@ -5,6 +5,7 @@
 
 #include <ATen/ATen.h>
 
+#include "base/memory.h"
 #include "kernels/cuda.h"
 
 namespace zeroshard {
@@ -42,7 +43,8 @@ std::vector<FillPath> fill_paths() {
 }
 
 void fill_random(const RandomFill& fill, int64_t first, const at::Tensor& out) {
-  const at::Tensor floats = out.scalar_type() == at::kFloat ? out : at::empty_like(out, at::kFloat);
+  const at::Tensor floats =
+      out.scalar_type() == at::kFloat ? out : scratch_vector(out.numel(), at::kFloat, out.device());
   if (out.is_cpu()) {
     fill_host(fill, first, out.numel(), floats.data_ptr<float>());
   } else {

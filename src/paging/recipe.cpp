@@ -53,7 +53,9 @@ void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const 
     if (from_zero && !overwrites_) target.zero_();
     // Every rank that owns a part of the block computes all of it, and so gets the same bits.
     const Range window = needs_alignment_ ? block : part;
-    const at::Tensor work = window == part ? target : at::zeros({window.size()}, out.options());
+    const at::Tensor work =
+        window == part ? target
+                       : scratch_vector(window.size(), out.scalar_type(), out.device()).zero_();
     const at::Tensor kept = work.narrow(0, part.begin - window.begin, part.size());
     if (window != part && !overwrites_) kept.copy_(target);
     for (const Write& write : writes_) {

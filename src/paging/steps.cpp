@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "base/fail.h"
+#include "base/memory.h"
 #include "kernels/fill.h"
 
 namespace zeroshard {
@@ -26,7 +27,7 @@ uint64_t draw_key(const std::optional<at::Generator>& given) {
 }
 
 at::Tensor read_source(const Source& source, const at::Tensor& like, int64_t first) {
-  at::Tensor values = at::empty_like(like, source.recipe.dtype());
+  at::Tensor values = scratch_vector(like.numel(), source.recipe.dtype(), like.device());
   source.recipe.evaluate(values, first + source.shift);
   return values;
 }
@@ -102,9 +103,10 @@ class Slice final : public Step {
       const at::Tensor target = out.narrow(
           0, done, rows > 1 ? rows * columns.size() : std::min(left, columns.size() - column));
       if (rows > 1) {
-        const at::Tensor scratch = at::empty({rows, width}, out.options());
-        unsplit_.evaluate(scratch.view(-1), row_start);
-        target.view({rows, -1}).copy_(scratch.narrow(1, columns.begin, columns.size()));
+        const at::Tensor wide = scratch_vector(rows * width, out.scalar_type(), out.device());
+        unsplit_.evaluate(wide, row_start);
+        target.view({rows, -1})
+            .copy_(wide.view({rows, -1}).narrow(1, columns.begin, columns.size()));
       } else {
         unsplit_.evaluate(target, row_start + columns.begin + column);
       }

@@ -16,7 +16,9 @@ from pathlib import Path
 from . import build
 from .process import BUILD, ROOT, announce, output, run
 
-_INTERNAL = re.compile(r"boost::|zeroshard::(Page|Group|Job|Recipe|Manifest|Engine::State)::")
+_INTERNAL = re.compile(
+    r"boost::|zeroshard::(Page|Group|Job|Recipe|Manifest|Engine::State|Mesh::Impl)::"
+)
 
 
 @contextmanager
