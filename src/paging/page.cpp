@@ -34,7 +34,7 @@ Page::Page(Kind kind, Recipe recipe, Shape shape, at::Device device, Home home)
     : StorageImpl(use_byte_size_t(), static_cast<int64_t>(byte_size(recipe)),
                   at::DataPtr(nullptr, device), nullptr, /*resizable=*/false),
       shape(std::move(shape)),
-      home(home),
+      home(std::move(home)),
       recipe(std::move(recipe)),
       first_tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()),
       kind_(kind) {

@@ -69,7 +69,7 @@ void update_dispatch() {
 
 }  // namespace
 
-Scope::Scope(std::optional<Home> home) : home_(home) {
+Scope::Scope(std::optional<Home> home) : home_(std::move(home)) {
   stack().homes.push_back(&home_);
   update_dispatch();
 }

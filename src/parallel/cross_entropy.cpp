@@ -75,7 +75,8 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
       const at::Tensor hit = Hits(targets, piece).pick(logits).to(own.scalar_type());
       total = total.defined() ? at::logaddexp(total, own) : own;
       picked = picked.defined() ? picked + hit : hit;
-      if ((room -= logits.numel()) >= 0) saved.push_back(logits);
+      room -= logits.numel();
+      if (room >= 0) saved.push_back(logits);
     }
     saved[3] = total;
     context->save_for_backward(saved);
