@@ -140,8 +140,12 @@ def test_a_cut_link_ends_the_job_on_both_hosts(run, start, hosts, tmp_path):
         for rank, host in enumerate(hosts)
     ]
     wait_until(lambda: len(losses(tmp_path)) > 7)
-    rule = "table inet cut { chain all { type filter hook input priority 0; policy drop; }; }"
-    run(*hosts[1], "nft", "-f", "-", stdin=rule + "\n")
+    run(*hosts[1], "nft", "add table inet cut")
+    run(
+        *hosts[1],
+        "nft",
+        "add chain inet cut door { type filter hook input priority 0; policy drop; }",
+    )
     first, second = (finish(rank, code=1) for rank in ranks)
     assert "rank 1: no answer" in first
     assert "lost its link to rank 0" in second
