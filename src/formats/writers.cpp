@@ -3,6 +3,7 @@
 #include <caffe2/serialize/inline_container.h>
 
 #include <bit>
+#include <future>
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
@@ -27,19 +28,42 @@ void write_whole(const fs::path& path, const Write& write) {
   fs::rename(partial, path);
 }
 
-void stream(const TensorWriter& writer, const StoredTensor& tensor, File& file, int64_t offset) {
-  // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
-  constexpr int64_t kPieceElements = int64_t{1} << 20;
-  const at::Tensor scratch =
-      at::empty({std::min(tensor.numel(), kPieceElements)}, writer.dtype_of(tensor));
-  for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
-    const at::Tensor piece = scratch.narrow(0, 0, std::min(kPieceElements, tensor.numel() - first));
-    tensor.read_into(piece, first);
-    const std::span<char> bytes = zeroshard::bytes_of(piece);
-    file.write(offset + first * piece.element_size(), {bytes.data(), bytes.size()});
-    if (writer.wrote) writer.wrote(std::ssize(bytes));
+/// Copies tensors into a file piece by piece, and writes each piece while it reads the next.
+class PieceCopier {
+ public:
+  PieceCopier(const TensorWriter& writer, File& file) : writer_(writer), file_(file) {}
+
+  void copy(const StoredTensor& tensor, int64_t offset) {
+    // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
+    constexpr int64_t kPieceElements = int64_t{1} << 20;
+    constexpr size_t kWorthAThread = size_t{1} << 19;
+    for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
+      at::Tensor piece =
+          pool_->take(std::min(kPieceElements, tensor.numel() - first), writer_.dtype_of(tensor));
+      tensor.read_into(piece, first);
+      finish();
+      piece_ = std::move(piece);
+      const std::span<char> bytes = bytes_of(piece_);
+      writing_ =
+          std::async(bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async,
+                     &File::write, &file_, offset + first * piece_.element_size(),
+                     std::string_view(bytes.data(), bytes.size()));
+    }
   }
-}
+
+  void finish() {
+    if (!writing_.valid()) return;
+    writing_.get();
+    if (writer_.wrote) writer_.wrote(static_cast<int64_t>(piece_.nbytes()));
+  }
+
+ private:
+  const TensorWriter& writer_;
+  File& file_;
+  std::shared_ptr<BufferPool> pool_ = std::make_shared<BufferPool>(at::kCPU);
+  at::Tensor piece_;
+  std::future<void> writing_;  // After the piece, so that an exception waits for its write.
+};
 
 /// Emits protocol 2, using only what `weights_only=True` allows. LibTorch's own pickler does not.
 class Pickler {
@@ -162,9 +186,11 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
   const std::string encoded = header.encode();
   write_whole(path, [&](File& file) {
     file.write(0, encoded);
+    PieceCopier copier(*this, file);
     for (size_t i = 0; i < ordered.size(); ++i) {
-      stream(*this, ordered[i], file, std::ssize(encoded) + header.entries[i].bytes.begin);
+      copier.copy(ordered[i], std::ssize(encoded) + header.entries[i].bytes.begin);
     }
+    copier.finish();
   });
 }
 
@@ -195,7 +221,9 @@ void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& t
   }
   zip.writeEndOfFile();
   write_whole(path, [&](File& file) {
-    for (size_t i = 0; i < tensors.size(); ++i) stream(*this, tensors[i], file, holes[i]);
+    PieceCopier copier(*this, file);
+    for (size_t i = 0; i < tensors.size(); ++i) copier.copy(tensors[i], holes[i]);
+    copier.finish();
     for (const auto& [offset, bytes] : fragments) file.write(offset, bytes);
   });
 }

@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from runner import FAST_MALLOC, LEAN_MALLOC, Json, Runner, Side, loss_gap
@@ -43,6 +44,14 @@ def _agreement(sides: list[Side]) -> str:
     return f"The losses agree within {loss_gap(sides):.0e} of their value."
 
 
+def _read_into_cache(source: Path) -> None:
+    """Otherwise a side's time depends on what the kernel dropped while the last side ran."""
+    for path in [source] if source.is_file() else source.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def init(runner: Runner) -> Iterator[Table]:
     task = {"work": "init", "model": runner.config_file("Llama 1.1B")}
     sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
@@ -61,6 +70,8 @@ def init(runner: Runner) -> Iterator[Table]:
 def load(runner: Runner) -> Iterator[Table]:
     task = {"work": "load", "model": runner.folder("GPT-2 774M")}
     sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
+    for side in sides:
+        side.prepare = partial(_read_into_cache, side.task["model"])
     shard = 4 * runner.parameters("GPT-2 774M") / runner.options.ranks / 2**20
     note = f"A shard is {shard:.0f} MiB."
     yield Table("Load GPT-2 774M", runner.time(sides, LEAN_MALLOC), note, charted=True)
@@ -124,8 +135,10 @@ def checkpoint(runner: Runner) -> Iterator[Table]:
     for side in sides:
         side.prepare = lambda: _drop_from_cache(folder)
     yield Table("Load that checkpoint from disk", runner.time(sides, FAST_MALLOC))
-    sides = runner.time(pair("resume", "Floor: read"), FAST_MALLOC)
-    yield Table("Load it from the page cache", sides)
+    sides = pair("resume", "Floor: read")
+    for side in sides:
+        side.prepare = partial(_read_into_cache, folder)
+    yield Table("Load it from the page cache", runner.time(sides, FAST_MALLOC))
 
 
 def consolidate(runner: Runner) -> Iterator[Table]:
@@ -137,8 +150,13 @@ def consolidate(runner: Runner) -> Iterator[Table]:
             "bytes", task, "Floor: `cp`", model=runner.folder("GPT-2 774M") / "model.safetensors"
         ),
     ]
+
+    def prepare(source: Path) -> None:
+        out.unlink(missing_ok=True)
+        _read_into_cache(source)
+
     for side in sides:
-        side.ranks, side.prepare = 1, lambda: out.unlink(missing_ok=True)
+        side.ranks, side.prepare = 1, partial(prepare, side.task["model"])
     yield Table("Consolidate GPT-2 774M", runner.time(sides, LEAN_MALLOC))
 
 

@@ -13,7 +13,7 @@ from . import build, bundle, checks, package
 from .process import BUILD, ROOT, announce, run
 
 _SANITIZED_TESTS = {
-    # The example is not built, and ASan's own memory would count against the bounds.
+    # The example is not built.
     "address": ("-E", "Example"),
     "thread": ("-R", r"Comm\.|Failure\.|Async"),
 }
