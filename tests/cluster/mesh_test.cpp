@@ -135,7 +135,9 @@ RANKS_TEST(TensorParallel, CrossEntropyInPiecesEqualsTheWhole, 1) {
   const Tensor weight = data({17001, 3}, 2).requires_grad_();
   Tensor targets = torch::arange(1100, device()) * 37 % 17001;
   targets = targets.masked_fill(targets % 5 == 0, -100);
-  const Tensor expected = torch::cross_entropy_loss(torch::linear(hidden, weight), targets);
+  // In fp64, since some BLAS builds round fp32 sums of this length by more than the tolerance.
+  const Tensor expected = torch::cross_entropy_loss(
+      torch::linear(hidden.to(torch::kDouble), weight.to(torch::kDouble)), targets);
   const Tensor loss = linear_cross_entropy(hidden, weight, targets);
   EXPECT_TRUE(close(loss, expected));
   const auto ours = torch::autograd::grad({loss}, {hidden, weight});
