@@ -16,7 +16,7 @@ file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
 list(FILTER sources EXCLUDE REGEX "comm/(nccl|no_nccl|environment|store)\\.cpp$")
-add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/update.cpp)
+add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
 target_link_libraries(zeroshard_objects
@@ -39,7 +39,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
 endif()
 
 if(ZEROSHARD_CUDA)
-  target_sources(zeroshard_objects PRIVATE kernels/cuda.cu comm/nccl.cpp)
+  target_sources(zeroshard_objects PRIVATE kernels/cuda.cu kernels/logits.cu comm/nccl.cpp)
   target_compile_features(zeroshard_objects PRIVATE cuda_std_20)
   set_source_files_properties(kernels/cuda.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()

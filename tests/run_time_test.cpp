@@ -239,6 +239,29 @@ RANKS_TEST(RunTime, ASteadyStepAllocatesNoBuffers, 1, 3) {
   EXPECT_EQ(weight.data_ptr() == Page::of(weight)->shard.data_ptr(), world_size() == 1);
 }
 
+RANKS_TEST(RunTime, AHeadsGradientTakesThePlaceOfItsGatheredWeight, 3) {
+  const auto make = [] { return bag([](Bag& m) { m.add("head", torch::randn({40009, 127})); }); };
+  const Tensor targets = torch::arange(16, device()) * 2503;
+  const auto model = build(make);
+  const Tensor head = (*model)["head"];
+  const Tensor twin = whole(head).to(device()).requires_grad_();
+  Engine engine(model, config_of(3, kAdamW));
+  engine.backward(linear_cross_entropy(data({16, 127}, 1), head, targets));
+  linear_cross_entropy(data({16, 127}, 1), twin, targets).backward();
+  EXPECT_EQ(Mesh().impl().topology(device()).pool->allocations(), device().is_cpu() ? 1 : 0);
+  // Two uses in a row: the second must not find the first one's gradient in place of the weight.
+  const auto loss = [&](const Tensor& weight) {
+    const Tensor hidden = torch::embedding(weight, targets.flip(0)) / 9;
+    return linear_cross_entropy(hidden, weight, targets) +
+           linear_cross_entropy(hidden.sin(), weight, targets);
+  };
+  for (int pass = 0; pass < 3; ++pass) {
+    engine.backward(loss(head));
+    loss(twin).backward();
+    EXPECT_TRUE(close(engine.gradient(head), twin.grad()));
+  }
+}
+
 TEST(RunTime, EverySplitOfTheSameSamplesGivesTheSameWeights) {
   for (const int size : {1, 2, 3, 4}) {
     on_ranks(size, [] {

@@ -18,4 +18,8 @@ void fill(const RandomFill&, int64_t, int64_t, float*, c10::Device device) { ref
 
 void update(const UpdateRule&, const UpdateBuffers&, c10::Device device) { refuse(device); }
 
+void row_log_sum_exp(const Logits& logits, float*) { refuse(logits.device); }
+
+void logit_gradient(const Logits& logits, const LogitTerms&, void*) { refuse(logits.device); }
+
 }  // namespace zeroshard::cuda

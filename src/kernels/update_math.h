@@ -46,6 +46,9 @@ ZEROSHARD_INLINE void update_element(const UpdateRule& rule, const UpdateBuffers
   using Real = std::conditional_t<std::is_same_v<Weight, double>, double, float>;
   Weight& stored = static_cast<Weight*>(data.weight)[i];
   Real weight = stored;
+  // Read before any store, which a GPU thread would have to put first.
+  Real second = 0;
+  if constexpr (kKind == UpdateRule::Kind::kAdam) second = static_cast<Weight*>(data.second)[i];
   Real change = Real(static_cast<const Gradient*>(data.gradient)[i]) * Real(rule.gradient_scale) +
                 Real(rule.coupled_decay) * weight;
   if constexpr (kKind != UpdateRule::Kind::kSgd) {
@@ -53,10 +56,8 @@ ZEROSHARD_INLINE void update_element(const UpdateRule& rule, const UpdateBuffers
     const Real first = Real(rule.keep_first) * Real(stored_first) + Real(rule.take_first) * change;
     stored_first = first;
     if constexpr (kKind == UpdateRule::Kind::kAdam) {
-      Weight& stored_second = static_cast<Weight*>(data.second)[i];
-      const Real second =
-          Real(rule.keep_second) * Real(stored_second) + Real(rule.take_second) * change * change;
-      stored_second = second;
+      second = Real(rule.keep_second) * second + Real(rule.take_second) * change * change;
+      static_cast<Weight*>(data.second)[i] = second;
       change = first / (std::sqrt(second) * Real(rule.second_correction) + Real(rule.epsilon));
     } else {
       change = rule.nesterov ? change + Real(rule.keep_first) * first : first;

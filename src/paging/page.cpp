@@ -156,6 +156,10 @@ void Page::open() {
   if (open_count_++ == 0) show(whole.data_ptr(), device());
 }
 
+at::Tensor Page::give_up_whole() {
+  return open_count_ == 1 && !whole.is_same(shard) ? std::exchange(whole, {}) : at::Tensor();
+}
+
 void Page::close() {
   if (--open_count_ == 0) hide(device());
 }

@@ -78,6 +78,9 @@ class Page final : public c10::StorageImpl {
   void open();
   void close();
   bool is_open() const { return open_count_ > 0; }
+  /// Hands `whole` over to be overwritten, if it is a copy and only the caller has it open. The
+  /// caller keeps it alive, and opens the page no more, until it has closed the page.
+  at::Tensor give_up_whole();
 
   Shape shape;
   Home home;

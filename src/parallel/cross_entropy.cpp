@@ -6,6 +6,7 @@
 #include <zeroshard/tensor_parallel.h>
 
 #include "base/dispatch.h"
+#include "kernels/logits.h"
 #include "paging/gather.h"
 #include "paging/scope.h"
 
@@ -46,6 +47,18 @@ std::optional<Lease> hold_data(std::initializer_list<at::Tensor> tensors) {
   return pages.empty() ? std::nullopt : std::optional(Lease::for_operation(pages));
 }
 
+/// Room for the gradient of a weight whose data is held. It may be the gathered weight itself,
+/// so each piece must be read for the last time before its gradient is written.
+at::Tensor gradient_buffer(const at::Tensor& weight) {
+  Page* page = Page::of(weight);
+  if (page == nullptr || page->owner == nullptr)
+    return allocate(weight.numel(), weight.scalar_type(), weight.device());
+  const bool all_of_it = weight.is_contiguous() && weight.numel() == page->numel();
+  const at::Tensor gathered = all_of_it ? page->give_up_whole() : at::Tensor();
+  return gathered.defined() ? gathered
+                            : page->home.topology->pool->take(weight.numel(), weight.scalar_type());
+}
+
 std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabulary) {
   // A piece stays in a CPU's cache, or is large enough to hide a GPU's launches.
   const int64_t elements = int64_t{1} << (hidden.is_cpu() ? 19 : 26);
@@ -69,9 +82,7 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
     at::Tensor picked;
     for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
       const at::Tensor logits = at::mm(hidden, slice(weight, piece).t());
-      // log_softmax is one kernel, where logsumexp is several.
-      const at::Tensor own =
-          logits.narrow(1, 0, 1) - at::log_softmax(logits, 1, wide_dtype(logits)).narrow(1, 0, 1);
+      const at::Tensor own = row_log_sum_exp(logits);
       const at::Tensor hit = Hits(targets, piece).pick(logits).to(own.scalar_type());
       total = total.defined() ? at::logaddexp(total, own) : own;
       picked = picked.defined() ? picked + hit : hit;
@@ -97,24 +108,16 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
     at::Tensor to_hidden;
     at::Tensor to_weight;
     if (hidden.requires_grad()) to_hidden = at::zeros_like(hidden, total.scalar_type());
-    if (weight.requires_grad()) {
-      const Page* page = Page::of(weight);
-      to_weight = page != nullptr && page->owner != nullptr
-                      ? page->home.topology->pool->take(weight.numel(), weight.scalar_type())
-                      : allocate(weight.numel(), weight.scalar_type(), weight.device());
-      to_weight.resize_(weight.sizes());
-    }
+    if (weight.requires_grad()) to_weight = gradient_buffer(weight).resize_(weight.sizes());
+    const at::Tensor to_total = gradients[0].narrow(1, 0, 1).contiguous();
     auto kept = saved.begin() + 4;
     for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
       const at::Tensor rows = slice(weight, piece);
       const Hits hits(targets, piece);
       const at::Tensor to_logits =
-          ((kept != saved.end() ? *kept++ : at::mm(hidden, rows.t())) - total)
-              .exp_()
-              .mul_(gradients[0].narrow(1, 0, 1))
-              .scatter_add_(1, hits.columns,
-                            gradients[0].narrow(1, 1, 1).masked_fill(hits.misses, 0))
-              .to(weight.scalar_type());
+          logit_gradient(kept != saved.end() ? *kept++ : at::mm(hidden, rows.t()),
+                         {total, to_total, hits.columns,
+                          gradients[0].narrow(1, 1, 1).masked_fill(hits.misses, 0)});
       if (to_hidden.defined()) to_hidden.add_(at::mm(to_logits, rows));
       if (!to_weight.defined()) continue;
       at::Tensor place = slice(to_weight, piece);
