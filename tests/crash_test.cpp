@@ -129,6 +129,9 @@ RANKS_TEST(Crash, DamageToAnyFileIsNamedOnAllRanksAndChangesNothing, 3) {
   const fs::path saved = engine.save_checkpoint(scratch() / "run");
   train(engine, *net, 1);
   const StateDict before = engine.state_dict();
+  // A new engine reads its moments before every rank has checked its files.
+  const auto new_net = build(make_net);
+  Engine new_engine(new_net, Config());
   std::set<fs::path> files(fs::directory_iterator(saved), {});
   std::mt19937 random(2);
   for (const fs::path& file : files) {
@@ -144,6 +147,7 @@ RANKS_TEST(Crash, DamageToAnyFileIsNamedOnAllRanksAndChangesNothing, 3) {
       if (rank() == 0) bytes ? void(write(file, *bytes)) : void(fs::remove(file));
       Mesh().any(true);
       EXPECT_ERROR(engine.load_checkpoint(scratch() / "run"), file.filename());
+      EXPECT_ERROR(new_engine.load_checkpoint(scratch() / "run"), file.filename());
       EXPECT_ERROR(inspect_checkpoint(scratch() / "run"), file.filename());
     }
     Mesh().any(true);
@@ -151,6 +155,8 @@ RANKS_TEST(Crash, DamageToAnyFileIsNamedOnAllRanksAndChangesNothing, 3) {
   }
   EXPECT_TRUE(same(engine.state_dict(), before));
   EXPECT_EQ(engine.steps(), 3);
+  train(new_engine, *new_net, 3);
+  EXPECT_TRUE(same(new_engine.state_dict(), before));
   EXPECT_EQ(engine.load_checkpoint(scratch() / "run").steps, 2);
 }
 

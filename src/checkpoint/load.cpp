@@ -60,7 +60,9 @@ class WeightLoad {
       if (cut) needs.push_back(need_of(*matches_[i], *parameters_[i].page));
       if (!cut && reads_whole()) needs.push_back({matches_[i]->name, {0, matches_[i]->numel()}});
     }
-    if (source.checkpoint) source.checkpoint->verify(needs);
+    if (!source.checkpoint) return;
+    source.checkpoint->require_files(needs);
+    source.checkpoint->verify(needs);
   }
 
   /// Collective. Ranks with their own folders might have found different checkpoints there.
@@ -153,7 +155,28 @@ class WeightLoad {
   std::vector<const StoredTensor*> matches_;
 };
 
-/// The rest of an engine's state. Nothing changes before `commit`.
+/// Moments that were read before a load was known to succeed. They held zeros, and go back to that
+/// unless they are kept.
+class EarlyMoments {
+ public:
+  EarlyMoments() = default;
+  EarlyMoments(const EarlyMoments&) = delete;
+  EarlyMoments& operator=(const EarlyMoments&) = delete;
+  ~EarlyMoments() {
+    for (const auto& [tensor, moment] : read_) moment.zero_();
+  }
+
+  void read(const StoredTensor& tensor, const Page& page, const at::Tensor& moment) {
+    read_shard(tensor, page, read_[&tensor] = moment);
+  }
+  /// Whether the tensor has been read.
+  bool keep(const StoredTensor& tensor) { return read_.erase(&tensor) > 0; }
+
+ private:
+  std::map<const StoredTensor*, at::Tensor> read_;
+};
+
+/// The rest of an engine's state. Without `commit`, the engine ends up as it was.
 class TrainingLoad {
  public:
   TrainingLoad(Engine::State& state, const WeightSource& source) : state_(state) {
@@ -169,6 +192,7 @@ class TrainingLoad {
       if (tensor.value) scalars_[tensor.name] = *tensor.value;
     }
     std::vector<Need> needs;
+    std::vector<std::tuple<const StoredTensor*, const Page*, at::Tensor>> blanks;
     for (const Slot& slot : state.slots) {
       for (const auto& [key, tensor] : entries(slot)) {
         const bool scalar = scalars_.contains(tensor->name);
@@ -178,7 +202,16 @@ class TrainingLoad {
         const bool first = state.topology.all.rank() == 0;
         needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}}
                                : need_of(*tensor, *slot.page));
+        const at::Tensor moment = moment_of(slot, key);
+        if (slot.blank && !scalar && moment.defined())
+          blanks.emplace_back(tensor, slot.page.get(), moment);
       }
+    }
+    reader.require_files(needs);
+    // A new engine has no moments to lose, so they are checked as they are read, in one pass.
+    // Replicas read collectively, which has to wait until no rank can fail.
+    if (state.topology.replica.size() == 1) {
+      for (const auto& [tensor, page, moment] : blanks) early_.read(*tensor, *page, moment);
     }
     reader.verify(needs);
     if (reader.manifest().world_size != state.topology.all.size() ||
@@ -224,17 +257,21 @@ class TrainingLoad {
     return found;
   }
 
-  void restore_optimizer(Slot& slot) const {
+  static at::Tensor moment_of(const Slot& slot, const std::string& key) {
+    const auto found = std::ranges::find(slot.moments, key, &NamedTensors::value_type::first);
+    return found != slot.moments.end() ? found->second : at::Tensor();
+  }
+
+  void restore_optimizer(Slot& slot) {
     NamedTensors state;
     for (const auto& [key, tensor] : entries(slot)) {
       if (const auto scalar = scalars_.find(tensor->name); scalar != scalars_.end()) {
         state.emplace_back(key, at::scalar_tensor(scalar->second, tensor->dtype));
         continue;
       }
-      const auto moment = std::ranges::find(slot.moments, key, &NamedTensors::value_type::first);
-      state.emplace_back(
-          key, moment != slot.moments.end() ? moment->second : at::empty_like(slot.weight()));
-      read_shard(*tensor, *slot.page, state.back().second);
+      const at::Tensor moment = moment_of(slot, key);
+      state.emplace_back(key, moment.defined() ? moment : at::empty_like(slot.weight()));
+      if (!early_.keep(*tensor)) read_shard(*tensor, *slot.page, state.back().second);
     }
     state_.optimizer.restore(slot, state);
   }
@@ -244,6 +281,7 @@ class TrainingLoad {
   std::map<std::string, StoredTensor> saved_;
   std::map<std::string, double> scalars_;
   std::map<std::string, at::Tensor> own_;
+  EarlyMoments early_;
 };
 
 void check_writable(const std::vector<Parameter>& parameters, std::string_view use) {

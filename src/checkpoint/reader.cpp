@@ -62,6 +62,8 @@ class CheckpointReader::PartReader {
   /// `bytes` count from the start of the piece. With an empty `out`, it only checks them.
   void read(const Piece& piece, Range bytes, std::span<char> out) {
     const int64_t start = data_start_ + piece.entry.bytes.begin;
+    // Opened for each read, since thousands of files would exhaust the process's descriptors.
+    std::optional<File> opened;
     for (int64_t block = bytes.begin / kBlock; block * kBlock < bytes.end; ++block) {
       const Range whole{block * kBlock, std::min((block + 1) * kBlock, piece.entry.bytes.size())};
       const Range part = whole.intersect(bytes);
@@ -69,8 +71,8 @@ class CheckpointReader::PartReader {
           out.empty() ? out : out.subspan(part.begin - bytes.begin, part.size());
       const int64_t index = piece.first_block + block;
       if (verified_[index] && out.empty()) continue;
-      // Opened for each read, since thousands of files would exhaust the process's descriptors.
-      const File file = File::open(path_);
+      if (!opened) opened.emplace(File::open(path_));
+      const File& file = *opened;
       if (verified_[index]) {
         file.read(start + part.begin, target);
       } else if (std::ssize(target) == whole.size()) {
@@ -201,7 +203,6 @@ StoredTensors CheckpointReader::private_tensors(int rank) {
 }
 
 void CheckpointReader::verify(const std::vector<Need>& needs) {
-  require_files(needs);
   const Visit check = [](PartReader& reader, const std::string& key, Range bytes,
                          int64_t /*position*/) { reader.read(reader.pieces.at(key), bytes, {}); };
   for (const Need& need : needs) {

@@ -26,6 +26,8 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
   /// What `rank` saved for itself.
   StoredTensors private_tensors(int rank);
 
+  /// Throws, listing them, if any file that these reads need is absent.
+  void require_files(const std::vector<Need>& needs) const;
   /// Checks what these reads would touch, under each of a tensor's names.
   void verify(const std::vector<Need>& needs);
   /// Checks one whole file.
@@ -36,8 +38,6 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
   using Visit =
       std::function<void(PartReader&, const std::string& name, Range bytes, int64_t position)>;
 
-  /// Throws, listing them, if any file that these reads need is absent.
-  void require_files(const std::vector<Need>& needs) const;
   PartReader& open(size_t part);
   std::vector<size_t> parts_for(const Manifest::Tensor& tensor, Range range) const;
   void locate(const Manifest::Tensor& tensor, const std::string& name, Range range,

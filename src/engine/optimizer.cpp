@@ -133,6 +133,7 @@ UpdateRule Optimizer::rule(const Slot& slot, double rate, double scale) const {
 
 void Optimizer::update(Slot& slot, double rate, double scale) {
   ++slot.updates;
+  slot.blank = false;
   const at::Tensor shard = slot.page->local();
   UpdateTensors tensors{.weight = slot.weight(),
                         .gradient = slot.gradient.narrow(0, 0, shard.numel())};
@@ -184,6 +185,7 @@ void Optimizer::restore(Slot& slot, const NamedTensors& state) const {
     const auto found = std::ranges::find(state, name, &NamedTensors::value_type::first);
     return found == state.end() ? at::zeros({}) : found->second;
   };
+  slot.blank = false;
   slot.updates = find("step").item<int64_t>();
   for (const auto& [name, moment] : slot.moments) {
     const at::Tensor saved = find(name);

@@ -23,6 +23,7 @@ struct Slot : Parameter {
 
   at::Tensor master;  // In fp32 under mixed precision, and on the host under offload.
   NamedTensors moments;
+  bool blank = true;  // No update or load has written the moments, which are all zeros.
   int64_t updates = 0;
   std::unique_ptr<torch::optim::Optimizer> plugin;
 

@@ -126,7 +126,11 @@ def checkpoint(runner: Runner) -> Iterator[Table]:
     task = {**_steps(runner.config_file("GPT-2 124M"), 1, 8, 1), "folder": folder}
 
     def pair(work: str, floor: str) -> list[Side]:
-        return [_side("zeroshard", task, work=work), _side("bytes", task, floor, work=work)]
+        steps = 1 if work == "save" else 0  # A job resumes into a new engine.
+        return [
+            _side("zeroshard", task, work=work, steps=steps),
+            _side("bytes", task, floor, work=work),
+        ]
 
     sides = pair("save", "Floor: write and fsync")
     sides[0].prepare = lambda: shutil.rmtree(folder, ignore_errors=True)
