@@ -10,6 +10,7 @@ namespace zeroshard {
 namespace {
 
 constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
 // In malloc's heap, shards of this size would leave holes between them that add a tenth.
 constexpr int64_t kSmallestMapped = int64_t{128} << 10;
 // Below this, malloc recycles memory well by itself.
@@ -28,11 +29,14 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
     fail("out of host memory while allocating ", bytes >> 20, " MiB. Use more ranks or hosts.");
   }
   void* start = base;
+  const int64_t in_huge_pages = bytes / kHugePage * kHugePage;
   if (size_t room = mapped; bytes >= kHugePage) {
     std::align(kHugePage, bytes, start, room);
     // Only the whole huge pages, so that the last, partial one costs no extra memory.
-    ::madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+    ::madvise(start, in_huge_pages, MADV_HUGEPAGE);
   }
+  // One call for the small pages, in place of a fault for each.
+  ::madvise(static_cast<char*>(start) + in_huge_pages, bytes - in_huge_pages, kPopulateWrite);
   return at::from_blob(start, {numel}, [base, mapped](void*) { ::munmap(base, mapped); }, options);
 }
 
