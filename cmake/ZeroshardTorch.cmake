@@ -11,6 +11,11 @@ if(NOT "USE_C10D_GLOO" IN_LIST torch_definitions)
                       "Use a Linux build from pytorch.org, PyPI or conda-forge.")
 endif()
 
+# With no MKL installed, LibTorch lists folders such as /lib/intel64, which would enter the RPATH.
+if(TARGET caffe2::mkl AND NOT MKL_ROOT)
+  set_property(TARGET caffe2::mkl PROPERTY INTERFACE_LINK_DIRECTORIES)
+endif()
+
 add_library(zeroshard_torch_private INTERFACE)
 
 # ProcessGroupGloo.hpp includes five of Gloo's headers, which LibTorch packages leave out. It needs
