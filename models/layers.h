@@ -10,6 +10,7 @@
 namespace zeroshard::models {
 
 using torch::Tensor;
+using Tensors = std::vector<Tensor>;
 using Activation = Tensor (*)(const Tensor&);
 
 Activation activation(const Fields& fields, std::string_view key, std::string_view fallback);

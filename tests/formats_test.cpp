@@ -3,6 +3,7 @@
 #include "checkpoint/manifest.h"
 #include "formats/hugging_face.h"
 #include "formats/pickle.h"
+#include "kernels/checksum.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -76,6 +77,16 @@ RANKS_TEST(Formats, DamagedFilesLoadOrGiveOurError, 1) {
       }
     }
     EXPECT_GT(refused, 200) << name;
+  }
+}
+
+TEST(Formats, ChecksumsDoNotDependOnTheInstructionSet) {
+  std::mt19937 random(3);
+  std::string bytes(Manifest::kBlockBytes + 64, '\0');
+  std::ranges::generate(bytes, random);
+  for (int trial = 0; trial < 200; ++trial) {
+    const auto part = std::string_view(bytes).substr(random() % 64, random() % (2U << trial % 20));
+    EXPECT_EQ(checksum_block(part), hash_bytes(part)) << part.size() << " bytes";
   }
 }
 

@@ -9,15 +9,14 @@
 
 namespace zeroshard {
 
-using Tensors = std::vector<at::Tensor>;
-
 /// Activation checkpointing. Returns `function(inputs)`, keeps only the inputs, and calls the
 /// function again in backward, with the same random state and autocast settings. Calls may nest.
 ///
 /// The function is kept until backward, so it must capture by value. It may capture parameters, but
 /// any other tensor that requires grad must be among the inputs. Its side effects happen twice.
-ZEROSHARD_API Tensors recompute(std::function<Tensors(const Tensors&)> function,
-                                const Tensors& inputs);
+ZEROSHARD_API std::vector<at::Tensor> recompute(
+    std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)> function,
+    const std::vector<at::Tensor>& inputs);
 
 /// The same, for one input and one output.
 ZEROSHARD_API at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function,

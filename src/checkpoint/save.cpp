@@ -95,13 +95,7 @@ class Save {
   std::vector<std::string> together(const Exchange& exchange, const std::string& label,
                                     const std::function<std::string()>& work) const {
     std::string report;
-    try {
-      report = "+" + work();
-    } catch (const c10::Error& error) {
-      report = text("-", error.what_without_backtrace());
-    } catch (const std::exception& error) {
-      report = text("-", error.what());
-    }
+    if (const auto failure = failure_of([&] { report = "+" + work(); })) report = "-" + *failure;
     std::vector<std::string> reports = exchange(report, label);
     for (size_t rank = 0; rank < reports.size(); ++rank) {
       const bool failed = reports[rank].starts_with('-');

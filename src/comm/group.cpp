@@ -225,19 +225,22 @@ void Group::agree(const std::vector<std::string>& lines, const std::string& labe
 
 void Group::together(const std::string& label, const std::function<void()>& work) {
   if (size_ == 1) return work();
-  std::string complaint;
+  const auto failure = failure_of(work);
+  const auto complaints = exchange(failure ? ": " + *failure : "", label);
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!complaints[rank].empty()) fail("on rank ", ledger_->members()[rank], complaints[rank]);
+  }
+}
+
+std::optional<std::string> failure_of(const std::function<void()>& work) {
   try {
     work();
   } catch (const c10::Error& error) {
-    complaint = error.what_without_backtrace();
+    return error.what_without_backtrace();
   } catch (const std::exception& error) {
-    complaint = error.what();
+    return error.what();
   }
-  const auto complaints = exchange(complaint, label);
-  for (int rank = 0; rank < size_; ++rank) {
-    if (complaints[rank].empty()) continue;
-    fail("on rank ", ledger_->members()[rank], ": ", complaints[rank]);
-  }
+  return std::nullopt;
 }
 
 }  // namespace zeroshard

@@ -89,4 +89,7 @@ class Group {
   int64_t bytes_sent_ = 0;
 };
 
+/// Runs `work`, and returns the message of what it threw, to be passed to the other ranks.
+std::optional<std::string> failure_of(const std::function<void()>& work);
+
 }  // namespace zeroshard

@@ -16,6 +16,7 @@
 namespace zeroshard {
 namespace {
 
+using Tensors = std::vector<at::Tensor>;
 using torch::autograd::AutogradContext;
 
 /// The settings that decide what a function computes besides its inputs.

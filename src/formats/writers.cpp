@@ -28,42 +28,37 @@ void write_whole(const fs::path& path, const Write& write) {
   fs::rename(partial, path);
 }
 
-/// Copies tensors into a file piece by piece, and writes each piece while it reads the next.
-class PieceCopier {
- public:
-  PieceCopier(const TensorWriter& writer, File& file) : writer_(writer), file_(file) {}
-
-  void copy(const StoredTensor& tensor, int64_t offset) {
-    // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
-    constexpr int64_t kPieceElements = int64_t{1} << 20;
-    constexpr size_t kWorthAThread = size_t{1} << 19;
+/// Copies tensors to their offsets piece by piece, and writes each piece while it reads the next.
+void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
+                  const std::vector<int64_t>& offsets, File& file) {
+  // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
+  constexpr int64_t kPieceElements = int64_t{1} << 20;
+  constexpr size_t kWorthAThread = size_t{1} << 19;
+  const auto pool = std::make_shared<BufferPool>(at::kCPU);
+  at::Tensor written;
+  std::future<void> writing;  // After its piece, so that an exception waits for the write.
+  const auto finish_write = [&] {
+    if (!writing.valid()) return;
+    writing.get();
+    if (writer.wrote) writer.wrote(static_cast<int64_t>(written.nbytes()));
+  };
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const StoredTensor& tensor = tensors[i];
     for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
       at::Tensor piece =
-          pool_->take(std::min(kPieceElements, tensor.numel() - first), writer_.dtype_of(tensor));
+          pool->take(std::min(kPieceElements, tensor.numel() - first), writer.dtype_of(tensor));
       tensor.read_into(piece, first);
-      finish();
-      piece_ = std::move(piece);
-      const std::span<char> bytes = bytes_of(piece_);
-      writing_ =
+      finish_write();
+      written = std::move(piece);
+      const std::span<char> bytes = bytes_of(written);
+      writing =
           std::async(bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async,
-                     &File::write, &file_, offset + first * piece_.element_size(),
+                     &File::write, &file, offsets[i] + first * written.element_size(),
                      std::string_view(bytes.data(), bytes.size()));
     }
   }
-
-  void finish() {
-    if (!writing_.valid()) return;
-    writing_.get();
-    if (writer_.wrote) writer_.wrote(static_cast<int64_t>(piece_.nbytes()));
-  }
-
- private:
-  const TensorWriter& writer_;
-  File& file_;
-  std::shared_ptr<BufferPool> pool_ = std::make_shared<BufferPool>(at::kCPU);
-  at::Tensor piece_;
-  std::future<void> writing_;  // After the piece, so that an exception waits for its write.
-};
+  finish_write();
+}
 
 /// Emits protocol 2, using only what `weights_only=True` allows. LibTorch's own pickler does not.
 class Pickler {
@@ -184,13 +179,13 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
     for (const std::string& alias : tensor.aliases) header.metadata.emplace(alias, tensor.name);
   }
   const std::string encoded = header.encode();
+  std::vector<int64_t> offsets;
+  offsets.reserve(ordered.size());
+  for (const auto& entry : header.entries)
+    offsets.push_back(std::ssize(encoded) + entry.bytes.begin);
   write_whole(path, [&](File& file) {
     file.write(0, encoded);
-    PieceCopier copier(*this, file);
-    for (size_t i = 0; i < ordered.size(); ++i) {
-      copier.copy(ordered[i], std::ssize(encoded) + header.entries[i].bytes.begin);
-    }
-    copier.finish();
+    copy_tensors(*this, ordered, offsets, file);
   });
 }
 
@@ -221,9 +216,7 @@ void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& t
   }
   zip.writeEndOfFile();
   write_whole(path, [&](File& file) {
-    PieceCopier copier(*this, file);
-    for (size_t i = 0; i < tensors.size(); ++i) copier.copy(tensors[i], holes[i]);
-    copier.finish();
+    copy_tensors(*this, tensors, holes, file);
     for (const auto& [offset, bytes] : fragments) file.write(offset, bytes);
   });
 }

@@ -5,6 +5,9 @@ import re
 import sys
 from pathlib import Path
 
+# What the code captures in lambdas, which globals cannot be.
+LOCALS = "std::shared_ptr<MyModel> block"
+
 out, *pages = map(Path, sys.argv[1:])
 includes, functions = ['#include "surroundings.h"'], []
 for page in pages:
@@ -14,7 +17,7 @@ for page in pages:
         body = re.sub(r"^#include.*", "", block[1], flags=re.MULTILINE)
         line = text.count("\n", 0, block.start(1)) + 1
         where = f"#line {line} {json.dumps(str(page), ensure_ascii=False)}"
-        functions.append(f"void block_{len(functions)}() {{\n{where}\n{body}}}")
+        functions.append(f"void block_{len(functions)}({LOCALS}) {{\n{where}\n{body}}}")
 if not functions:
     sys.exit("The pages have no C++ blocks.")
 out.write_text("\n".join([*includes, *functions, ""]), encoding="utf-8")

@@ -23,7 +23,7 @@ struct Batch {
 
 extern zs::Config config, bf16_config;
 extern zs::Engine engine;
-extern std::shared_ptr<MyModel> model, block, experts;
+extern std::shared_ptr<MyModel> model, experts;
 extern std::vector<Batch> batches;
 extern std::vector<torch::Tensor> biases;
 extern torch::Tensor x, tokens, next_tokens, images;

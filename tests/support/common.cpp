@@ -38,14 +38,7 @@ testing::AssertionResult each(const StateDict& actual, const StateDict& expected
 }  // namespace
 
 std::string error_of(const std::function<void()>& action) {
-  try {
-    action();
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  return "";
+  return failure_of(action).value_or("");
 }
 
 testing::AssertionResult has_all(const std::string& message,

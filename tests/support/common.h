@@ -21,6 +21,7 @@ namespace zeroshard::test {
 
 namespace nn = torch::nn;
 using torch::Tensor;
+using Tensors = std::vector<Tensor>;
 
 std::string error_of(const std::function<void()>& action);
 testing::AssertionResult has_all(const std::string& message, const std::vector<std::string>& parts);
