@@ -12,9 +12,11 @@ from pathlib import Path
 from . import build, bundle, checks, package
 from .process import BUILD, ROOT, announce, run
 
+# These measure resident memory, which ASan's shadow and quarantine add to.
+_MEMORY_TESTS = "ItsShareOfLlama|OneAtATime|AndLittleMemory|FreesItsMemory|NeverBecomeWhole"
 _SANITIZED_TESTS = {
     # The example is not built.
-    "address": ("-E", "Example"),
+    "address": ("-E", f"Example|{_MEMORY_TESTS}"),
     "thread": ("-R", r"Comm\.|Failure\.|Async"),
 }
 
