@@ -22,6 +22,7 @@ status=0
 suite() {
   local name=$1 processes=$2 seconds=$3 filter=$4
   shift 4
+  # shellcheck disable=SC2016 # The inner shell expands its arguments.
   "$bundle/bin/zeroshard_tests" --gtest_list_tests --gtest_filter="$filter" |
     awk '/^[^ ]/ { suite = $1 } /^ / { print suite $1 }' | tee "$logs/$name.list" |
     env "$@" timeout "$seconds" xargs -P "$processes" -I{} \
@@ -40,13 +41,14 @@ tests() {
   else
     suite cpu "$(nproc)" 400 "${FILTER:-*}" ZEROSHARD_DEVICE=cpu
   fi
-  local passed=0 failed=0 list test
+  local passed=0 failed=0 list name test
   for list in "$logs"/*.list; do
+    name=${list%.list}
     while read -r test; do
-      if grep -qs '^\[  PASSED  \] 1' "${list%.list}-$test.log"; then
+      if grep -qs '^\[  PASSED  \] 1' "$name-$test.log"; then
         ((++passed))
       else
-        echo "Failed or unfinished: $test ($(basename "$list" .list))"
+        echo "Failed or unfinished: $test (${name##*/})"
         ((++failed))
       fi
     done <"$list"
