@@ -58,6 +58,8 @@ std::string File::read(int64_t offset, int64_t count) const {
   return bytes;
 }
 
+void File::read_further_ahead() const { ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL); }
+
 std::shared_ptr<const char> File::map(int64_t offset, int64_t count) const {
   const int64_t skipped = offset % ::sysconf(_SC_PAGESIZE);
   const size_t length = skipped + count + 1;

@@ -24,6 +24,8 @@ class File {
   int64_t size() const;
   void read(int64_t offset, std::span<char> into) const;
   std::string read(int64_t offset, int64_t count) const;
+  /// Tells the kernel that reads will mostly be in order.
+  void read_further_ahead() const;
   /// Maps a range for reading, for as long as the result lives.
   std::shared_ptr<const char> map(int64_t offset, int64_t count) const;
   void write(int64_t offset, std::string_view bytes);

@@ -25,16 +25,17 @@ class CheckpointReader::PartReader {
     int64_t first_block = 0;
   };
 
-  PartReader(const fs::path& folder, const Manifest::Part& part) : path_(folder / part.name) {
+  PartReader(const fs::path& folder, const Manifest::Part& part, RecentFiles& files)
+      : path_(folder / part.name), files_(files) {
     if (!fs::exists(path_)) fail(path_, " is missing.", kRemedy);
-    const File file = File::open(path_);
-    if (file.size() != part.bytes) {
-      fail(path_, " has ", file.size(), " bytes where ", part.bytes,
+    const auto file = files_.open(path_);
+    if (file->size() != part.bytes) {
+      fail(path_, " has ", file->size(), " bytes where ", part.bytes,
            " were saved: it is truncated, or "
            "is another file.",
            kRemedy);
     }
-    const std::string encoded = SafetensorsHeader::read_encoded(file);
+    const std::string encoded = SafetensorsHeader::read_encoded(*file);
     if (hash_bytes(encoded) != part.header_checksum) {
       fail(path_, " does not match its checksum: it is damaged, or is another file.", kRemedy);
     }
@@ -62,8 +63,7 @@ class CheckpointReader::PartReader {
   /// `bytes` count from the start of the piece. With an empty `out`, it only checks them.
   void read(const Piece& piece, Range bytes, std::span<char> out) {
     const int64_t start = data_start_ + piece.entry.bytes.begin;
-    // Opened for each read, since thousands of files would exhaust the process's descriptors.
-    std::optional<File> opened;
+    std::shared_ptr<const File> opened;
     for (int64_t block = bytes.begin / kBlock; block * kBlock < bytes.end; ++block) {
       const Range whole{block * kBlock, std::min((block + 1) * kBlock, piece.entry.bytes.size())};
       const Range part = whole.intersect(bytes);
@@ -71,7 +71,7 @@ class CheckpointReader::PartReader {
           out.empty() ? out : out.subspan(part.begin - bytes.begin, part.size());
       const int64_t index = piece.first_block + block;
       if (verified_[index] && out.empty()) continue;
-      if (!opened) opened.emplace(File::open(path_));
+      if (!opened) opened = files_.open(path_);
       const File& file = *opened;
       if (verified_[index]) {
         file.read(start + part.begin, target);
@@ -106,6 +106,7 @@ class CheckpointReader::PartReader {
   }
 
   fs::path path_;
+  RecentFiles& files_;
   int64_t data_start_ = 0;
   std::string checksums_;
   std::vector<std::atomic<bool>> verified_;
@@ -121,7 +122,7 @@ CheckpointReader::CheckpointReader(const fs::path& checkpoint)
 CheckpointReader::PartReader& CheckpointReader::open(size_t part) {
   const std::scoped_lock lock(mutex_);
   auto& reader = opened_[part];
-  if (!reader) reader = std::make_shared<PartReader>(folder_, manifest_.files[part]);
+  if (!reader) reader = std::make_shared<PartReader>(folder_, manifest_.files[part], files_);
   return *reader;
 }
 
@@ -215,7 +216,7 @@ void CheckpointReader::verify(const std::vector<Need>& needs) {
 }
 
 void CheckpointReader::verify(const Manifest::Part& part) {
-  PartReader reader(folder_, part);
+  PartReader reader(folder_, part, files_);
   for (const auto& [name, piece] : reader.pieces)
     reader.read(piece, {0, piece.entry.bytes.size()}, {});
 }

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "checkpoint/manifest.h"
+#include "checkpoint/recent_files.h"
 #include "formats/stored_tensor.h"
 
 namespace zeroshard {
@@ -47,6 +48,7 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
   Manifest manifest_;
   std::map<std::string, const Manifest::Tensor*> by_name_;
   std::multimap<int64_t, size_t> parts_by_rank_;
+  RecentFiles files_;
   std::mutex mutex_;
   std::map<size_t, std::shared_ptr<PartReader>> opened_;
 };
