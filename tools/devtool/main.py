@@ -13,7 +13,9 @@ from . import build, bundle, checks, package
 from .process import BUILD, ROOT, announce, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
-_MEMORY_TESTS = "ItsShareOfLlama|OneAtATime|AndLittleMemory|FreesItsMemory|NeverBecomeWhole"
+_MEMORY_TESTS = (
+    "ItsShareOfLlama|OneAtATime|AndLittleMemory|FreesItsMemory|NeverBecomeWhole|CopyInTheCompute"
+)
 _SANITIZED_TESTS = {
     # The example is not built.
     "address": ("-E", f"Example|{_MEMORY_TESTS}"),
