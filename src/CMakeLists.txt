@@ -15,7 +15,7 @@ target_link_libraries(zeroshard_store PUBLIC zeroshard_base torch)
 file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
-list(FILTER sources EXCLUDE REGEX "comm/(nccl|no_nccl|environment|store)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "comm/(environment|store)\\.cpp$")
 add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
@@ -38,12 +38,18 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernel(kernels/fill_avx512.cpp -mavx512f)
 endif()
 
+# What kernels/cuda.h declares.
+add_library(zeroshard_cuda_objects OBJECT)
+zeroshard_target(zeroshard_cuda_objects)
+target_link_libraries(zeroshard_cuda_objects PUBLIC zeroshard_base torch zeroshard_torch_private)
+set_target_properties(zeroshard_cuda_objects PROPERTIES UNITY_BUILD OFF)
 if(ZEROSHARD_CUDA)
-  target_sources(zeroshard_objects PRIVATE kernels/cuda.cu kernels/logits.cu comm/nccl.cpp)
-  target_compile_features(zeroshard_objects PRIVATE cuda_std_20)
+  file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
+  target_sources(zeroshard_cuda_objects PRIVATE ${kernels} kernels/cuda_library.cpp)
+  target_compile_features(zeroshard_cuda_objects PRIVATE cuda_std_20)
   set_source_files_properties(kernels/cuda.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
-  target_sources(zeroshard_objects PRIVATE kernels/no_cuda.cpp comm/no_nccl.cpp)
+  target_sources(zeroshard_cuda_objects PRIVATE kernels/no_cuda.cpp)
 endif()
 
 # One shared library: a second copy could not register its fallback with the dispatcher.
@@ -51,4 +57,4 @@ zeroshard_shared_library(zeroshard)
 add_library(zeroshard::zeroshard ALIAS zeroshard)
 target_include_directories(zeroshard PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                             "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
-target_link_libraries(zeroshard PUBLIC torch PRIVATE zeroshard_objects)
+target_link_libraries(zeroshard PUBLIC torch PRIVATE zeroshard_objects zeroshard_cuda_objects)

@@ -2,6 +2,12 @@ find_package(GTest CONFIG REQUIRED)
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
+# The test programs hold the library's objects. This one stays in a shared library, where the
+# simulator can take its place.
+add_library(zeroshard_cuda_entry SHARED)
+zeroshard_target(zeroshard_cuda_entry)
+target_link_libraries(zeroshard_cuda_entry PRIVATE zeroshard_cuda_objects)
+
 # One program, because each would parse and link LibTorch again.
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp cluster/*.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
@@ -21,7 +27,7 @@ set_source_files_properties(support/faults.cpp PROPERTIES SKIP_PRECOMPILE_HEADER
 target_compile_options(zeroshard_tests PRIVATE -O0)
 target_include_directories(zeroshard_tests PRIVATE .)
 target_link_libraries(zeroshard_tests PRIVATE zeroshard_objects zeroshard_models_objects GTest::gmock
-                                              Boost::process ${CMAKE_DL_LIBS})
+                                              zeroshard_cuda_entry Boost::process ${CMAKE_DL_LIBS})
 add_dependencies(zeroshard_tests zeroshard_cli)
 
 # The tests find their files beside themselves, so that they also run from a GPU bundle.
@@ -29,13 +35,20 @@ file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/fixtures" "${PROJECT_BINARY_DIR}/f
 
 gtest_discover_tests(zeroshard_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES TIMEOUT 900)
 
+# The simulator adds a CUDA device to a LibTorch that has none. It defines the hooks of GCC's
+# ThreadSanitizer, and so cannot be built beside a real sanitizer.
+if(NOT ZEROSHARD_CUDA AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU"
+   AND NOT "${CMAKE_CXX_FLAGS} ${CMAKE_CXX_FLAGS_RELEASE}" MATCHES "-fsanitize")
+  add_subdirectory(simulator)
+endif()
+
 function(add_program name source)
   add_executable(${name} "${PROJECT_SOURCE_DIR}/${source}")
   zeroshard_target(${name})
   target_link_libraries(${name} PRIVATE ${ARGN})
 endfunction()
 
-add_program(zeroshard_interop tests/interop/driver.cpp zeroshard_objects zeroshard_models_objects)
+add_program(zeroshard_interop tests/interop/driver.cpp zeroshard_objects zeroshard_models_objects zeroshard_cuda_entry)
 add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models Boost::json)
 add_program(zeroshard_caption examples/caption.cpp zeroshard::models)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)

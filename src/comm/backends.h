@@ -25,7 +25,4 @@ BackendPtr connect_shared_memory(const Rendezvous& rendezvous);
 /// Behaves as if every other rank passed what this one does.
 BackendPtr rehearsal_backend(int rank, int size);
 
-/// CMake picks nccl.cpp or no_nccl.cpp.
-BackendPtr connect_nccl(const Rendezvous& rendezvous, c10::Device device);
-
 }  // namespace zeroshard

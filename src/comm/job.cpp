@@ -44,7 +44,7 @@ at::Device choose_device(const Environment& environment) {
 
 // NCCL refuses two ranks on one GPU, and every member must make the same choice.
 bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
-  const std::string gpu = text("gpu/", hash_bytes(cuda::uuid(device)));
+  const std::string gpu = text("gpu/", hash_bytes(cuda::library().uuid(device)));
   c10d::Store& store = *rendezvous.store;
   if (store.add(gpu, 1) > 1) store.set("shared", "");
   rendezvous.barrier("placed");
@@ -149,7 +149,9 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
   }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
     if (nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device))) {
-      return connect_nccl(rendezvous, device);
+      // The watchdog enforces the timeout, and has the better message.
+      return cuda::library().connect_nccl({rendezvous.store, rendezvous.rank, rendezvous.size(),
+                                           device, 2 * environment_.timeout});
     }
     const BackendPtr shared = backend == "gloo" ? nullptr : connect_shared_memory(rendezvous);
     return shared ? shared : connect_gloo(rendezvous);

@@ -53,8 +53,6 @@ struct DeviceUpdate {
 
 }  // namespace
 
-bool built() { return true; }
-
 std::string uuid(c10::Device device) {
   cudaDeviceProp properties{};
   C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));

@@ -48,7 +48,7 @@ void fill_random(const RandomFill& fill, int64_t first, const at::Tensor& out) {
   if (out.is_cpu()) {
     fill_host(fill, first, out.numel(), floats.data_ptr<float>());
   } else {
-    cuda::fill(fill, first, out.numel(), floats.data_ptr<float>(), out.device());
+    cuda::library().fill(fill, first, out.numel(), floats.data_ptr<float>(), out.device());
   }
   if (!floats.is_same(out)) out.copy_(floats);
 }

@@ -24,7 +24,7 @@ at::Tensor row_log_sum_exp(const at::Tensor& logits) {
   if (!has_kernel(logits))
     return logits.narrow(1, 0, 1) - at::log_softmax(logits, 1, wide).narrow(1, 0, 1);
   at::Tensor out = at::empty({logits.size(0), 1}, logits.options().dtype(wide));
-  cuda::row_log_sum_exp(raw(logits), out.data_ptr<float>());
+  cuda::library().row_log_sum_exp(raw(logits), out.data_ptr<float>());
   return out;
 }
 
@@ -37,7 +37,7 @@ at::Tensor logit_gradient(const at::Tensor& logits, const LogitTerms& terms) {
         .to(logits.scalar_type());
   }
   at::Tensor out = at::empty_like(logits);
-  cuda::logit_gradient(
+  cuda::library().logit_gradient(
       raw(logits),
       {terms.total.const_data_ptr<float>(), terms.to_total.const_data_ptr<float>(),
        terms.target.const_data_ptr<int64_t>(), terms.to_target.const_data_ptr<float>()},

@@ -88,7 +88,7 @@ void fused_update(const UpdateRule& rule, const UpdateTensors& tensors) {
   if (weight.is_cpu()) {
     UpdateDispatch<HostUpdate>::run(rule, data);
   } else {
-    cuda::update(rule, data, weight.device());
+    cuda::library().update(rule, data, weight.device());
   }
 }
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import build, bundle, checks, package
+from . import build, bundle, checks, package, simulate
 from .process import BUILD, ROOT, announce, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
@@ -61,20 +61,17 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
     if options.sanitize:
         made = build.sanitized_build(options.sanitize).make("zeroshard_tests")
         extra = [*_SANITIZED_TESTS[options.sanitize], *extra]
+    elif options.simulate:
+        made = build.cpu_build().make()
     else:
         made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
     env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
-    parallel = ("--parallel", str(max(2, build.jobs() // 2)))
-    run(
-        "ctest",
-        "--test-dir",
-        made.folder,
-        "--output-on-failure",
-        "--no-tests=error",
-        *parallel,
-        *extra,
-        env=env,
-    )
+    ctest = ("ctest", "--test-dir", str(made.folder), "--output-on-failure", "--no-tests=error")
+    command = [*ctest, "--parallel", str(max(2, build.jobs() // 2)), *extra]
+    if options.simulate:
+        simulate.Simulator().run(command, env)
+    else:
+        run(*command, env=env)
 
 
 def bench(_: argparse.Namespace, extra: list[str]) -> None:
@@ -109,6 +106,7 @@ Command = Callable[[argparse.Namespace, "list[str]"], None]
 _COMMANDS: dict[str, Command] = {
     "demo": demo,
     "test": test,
+    "simulate": simulate.simulate,
     "lint": checks.lint,
     "interop": checks.interop,
     "bench": bench,
@@ -133,7 +131,9 @@ def _parser() -> argparse.ArgumentParser:
     each["test"].add_argument("--full", action="store_true", help="run matrices whole")
     other = each["test"].add_mutually_exclusive_group()
     other.add_argument("--sanitize", choices=_SANITIZED_TESTS, help="address includes UBSan")
+    other.add_argument("--simulate", action="store_true", help="on 8 simulated GPUs")
     other.add_argument("--torch", metavar="VERSION", help="against that wheel from PyPI")
+    simulate.add_arguments(each["simulate"])
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
     each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")

@@ -1,0 +1,27 @@
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using c10d::ProcessGroupNCCL;
+#else  // LibTorch 2.16 has only its successor.
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using c10d::nccl2::ProcessGroupNCCL;
+#endif
+
+#include "kernels/cuda.h"
+
+namespace zeroshard::cuda {
+
+c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
+  const auto options = ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = member.timeout;
+  c10::intrusive_ptr<c10d::Backend> backend =
+      c10::make_intrusive<ProcessGroupNCCL>(member.store, member.rank, member.size, options);
+  backend->setBoundDeviceId(member.device);
+  return backend;
+}
+
+const Library* zeroshard_cuda_library() {
+  static constexpr Library kLibrary{uuid, fill, update, row_log_sum_exp, logit_gradient, connect_nccl};
+  return &kLibrary;
+}
+
+}  // namespace zeroshard::cuda
