@@ -9,14 +9,14 @@ zeroshard_target(zeroshard_cuda_entry)
 target_link_libraries(zeroshard_cuda_entry PRIVATE zeroshard_cuda_objects)
 
 # One program, because each would parse and link LibTorch again.
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp cluster/*.cpp support/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp cluster/*.cpp gpu/*.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
 zeroshard_target(zeroshard_tests)
 zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h gmock/gmock.h boost/json.hpp)
 set_target_properties(zeroshard_tests PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
   # By folder, and the top one in two halves.
-  string(REGEX REPLACE ".*/(cluster|support)/.*|.*/[a-f][^/]*_test.cpp" "of_\\1" group "${source}")
+  string(REGEX REPLACE ".*/(cluster|gpu|support)/.*|.*/[a-f][^/]*_test.cpp" "of_\\1" group "${source}")
   if(group STREQUAL source)
     set(group rest)
   endif()

@@ -29,7 +29,7 @@ TEST(Cli, InitGivesTheSameFileAtAnyWorldSize) {
               read_file(scratch() / "3.safetensors", 1 << 30));
   EXPECT_TRUE(has_all(succeeds("inspect 3"),
                       {"world size 3", "transformer.h.1.mlp.c_fc.weight", "All checksums match"}));
-  EXPECT_EQ(json::parse(succeeds("inspect 3 --json")).at("world_size"), 3);
+  EXPECT_EQ(json::parse(stdout_of("inspect 3 --json")).at("world_size"), 3);
 }
 
 TEST(Cli, TrainingLearnsAlikeAtAnyWorldSizeAndResumes) {
@@ -44,16 +44,17 @@ TEST(Cli, TrainingLearnsAlikeAtAnyWorldSizeAndResumes) {
   EXPECT_LT(losses("many").back(), 1);
   succeeds("consolidate many folder");
   const std::string sample =
-      succeeds("generate --model folder --prompt lin --temperature 0 --max-new-tokens 50");
+      stdout_of("generate --model folder --prompt lin --temperature 0 --max-new-tokens 50");
   EXPECT_TRUE(has_all(sample, {"line "}));
-  EXPECT_EQ(succeeds("generate --model many -n 2 --prompt lin --temperature 0 --max-new-tokens 50"),
-            sample);
+  EXPECT_EQ(
+      stdout_of("generate --model many -n 2 --prompt lin --temperature 0 --max-new-tokens 50"),
+      sample);
   write("ds.json", R"({"train_batch_size": "auto", "zero_optimization": {"stage": 3,
       "mics_shard_size": 1, "offload_param": {"device": "cpu"}}})");
-  EXPECT_EQ(succeeds("generate --model many -n 2 --config ds.json --prompt lin --temperature 0 "
-                     "--max-new-tokens 50"),
+  EXPECT_EQ(stdout_of("generate --model many -n 2 --config ds.json --prompt lin --temperature 0 "
+                      "--max-new-tokens 50"),
             sample);
-  EXPECT_EQ(succeeds("generate --model folder --ids 108,105 --temperature 0 --max-new-tokens 2"),
+  EXPECT_EQ(stdout_of("generate --model folder --ids 108,105 --temperature 0 --max-new-tokens 2"),
             "108 105 110 101\n");
 }
 
@@ -115,7 +116,8 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
   expect_failure("launch -n 2 ./absent", 1, {"absent"});
   expect_failure(training() + " --steps 1 --out run -n 3 --tp 2", 2, {"--tp is 2", "3"});
   expect_failure(training() + " --steps 1 --out run -n 2 --tp 2", 1, {"n_head", "--tp"});
-  EXPECT_THAT(succeeds("--version"), testing::MatchesRegex("zeroshard [0-9]+\\.[0-9]+\\.[0-9]+\n"));
+  EXPECT_THAT(stdout_of("--version"),
+              testing::MatchesRegex("zeroshard [0-9]+\\.[0-9]+\\.[0-9]+\n"));
   for (const char* command :
        {"launch", "init", "train", "generate", "plan", "consolidate", "inspect"}) {
     EXPECT_TRUE(
@@ -129,7 +131,7 @@ TEST(Cli, SigtermSavesAndExitsCleanly) {
   job.signal(SIGTERM);
   const Ended ended = job.wait();
   EXPECT_EQ(ended.code, 0) << ended.output;
-  EXPECT_EQ(json::parse(succeeds("inspect run --json")).at("training").at("steps"),
+  EXPECT_EQ(json::parse(stdout_of("inspect run --json")).at("training").at("steps"),
             losses("run").size());
 }
 
@@ -189,7 +191,7 @@ TEST(Cli, PlanningLlama405BAllocatesNoWeights) {
 }
 
 TEST(Cli, PlanIsWithinFivePercentOfMeasuredModelState) {
-  const json::value plan = json::parse(succeeds("plan --model llama-tiny -n 3 --json"));
+  const json::value plan = json::parse(stdout_of("plan --model llama-tiny -n 3 --json"));
   on_ranks(3, [&] {
     for (const json::value& row : plan.at("plans").as_array()) {
       const std::string offload =

@@ -43,6 +43,7 @@ RANKS_TEST(RunTime, AHeadCalledUnevenlyWorksInsideAGuard, 3) {
 }
 
 RANKS_TEST(RunTime, AHeadCalledUnevenlyIsOtherwiseAnErrorOnAllRanks, 3) {
+  diverges_on_purpose();
   const auto model = build(make_stack);
   Engine engine(model, Config());
   const StateDict before = engine.local_state_dict();

@@ -24,6 +24,7 @@ RANKS_TEST(Traps, InputsAndStatisticsMadeInAScopeStayLocal, 2) {
 }
 
 RANKS_TEST(Traps, SameSizedWeightsInOppositeOrderAreAnError, 2, 3) {
+  diverges_on_purpose();
   const auto model = build([] { return nn::Sequential(nn::Linear(5, 5), nn::Linear(5, 5)); });
   Engine engine(model, Config());
   const StateDict before = engine.local_state_dict();
@@ -48,7 +49,10 @@ RANKS_TEST(Traps, AWriteOnOneRankAfterAllocationIsAnError, 2) {
   const auto layer = build([] { return nn::Linear(5, 5); });
   shard(layer);
   if (rank() == 0) layer->weight.detach().fill_(7);
-  EXPECT_ERROR(whole(layer), "diverged", "initialize weight");
+  diverges_on_purpose();
+  // NCCL pairs the calls up, so a rank may learn of the fault only when it next hears from the
+  // others.
+  EXPECT_ERROR((whole(layer), Mesh().any(true)), "diverged", "initialize weight");
 }
 
 RANKS_TEST(Traps, UnderPerRankSeedsEveryRankTakesRankZeros, 3) {
@@ -84,9 +88,7 @@ RANKS_TEST(Traps, RawAccessToAbsentDataIsOurError, 2) {
     EXPECT_ERROR(layer->weight.data_ptr(), "GatheredParameters");
     EXPECT_ERROR((layer->weight.accessor<float, 2>()), "GatheredParameters");
     EXPECT_ERROR(layer->weight.detach().set_(torch::ones({3}).storage()), "set_", "copy_");
-    if (device().is_cpu()) {
-      EXPECT_ERROR(torch::save(layer, (scratch() / text(rank())).string()), "save_checkpoint");
-    }
+    EXPECT_ERROR(torch::save(layer, (scratch() / text(rank())).string()), "save_checkpoint");
     shard(layer);
   }
   const GatheredParameters guard(layer);

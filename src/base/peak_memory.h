@@ -6,10 +6,10 @@
 
 namespace zeroshard {
 
-/// The most that this process has held on the device, or in the host's memory.
+/// The most that this process has held on the device, or in the host's memory. A device's figure
+/// includes freed memory that cannot be reused yet, because another stream may still need it.
 inline int64_t peak_memory_bytes(at::Device device) {
-  if (!device.is_cpu())
-    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+  if (!device.is_cpu()) return at::accelerator::getDeviceStats(device.index()).active_bytes[0].peak;
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   return usage.ru_maxrss << 10;

@@ -3,6 +3,8 @@
 #include <memory>
 #include <optional>
 
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -14,12 +16,21 @@ inline c10::Stream current_stream(c10::Device device) {
 }
 
 /// The end of the work queued on a device's current stream. On the CPU that work is already done.
+///
+/// Any thread may use a fence. Each call selects the fence's device first, because CUDA would
+/// otherwise make a context on the thread's own device, and a new thread starts on GPU 0.
 class Fence {
  public:
   Fence() = default;
   explicit Fence(c10::Device device) : device_(device) {
     if (device.is_cpu()) return;
-    event_ = std::make_shared<c10::Event>(device.type());
+    event_.reset(new c10::Event(device.type()), [device](const c10::Event* event) {
+      try {
+        const c10::DeviceGuard guard(device);
+        delete event;
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): CUDA has failed or shut down.
+      }
+    });
     event_->record(current_stream(device));
   }
 
@@ -27,12 +38,16 @@ class Fence {
     if (event_) event_->block(current_stream(device_));
   }
   void block_host() const {
-    if (event_) event_->synchronize();
+    if (!event_) return;
+    const c10::DeviceGuard guard(device_);
+    event_->synchronize();
   }
   /// Also after an error on the device, which the thread that computes will meet and report.
   bool is_over() const {
+    if (!event_) return true;
     try {
-      return !event_ || event_->query();
+      const c10::DeviceGuard guard(device_);
+      return event_->query();
     } catch (const c10::Error&) {
       return true;
     }
@@ -41,6 +56,65 @@ class Fence {
  private:
   c10::Device device_ = c10::kCPU;
   std::shared_ptr<c10::Event> event_;
+};
+
+/// The stream that was current when some work began. A model may run its parts on several streams,
+/// so the rest of that work may be asked for on another one. On the CPU, every call does nothing.
+class HomeStream {
+ public:
+  HomeStream() = default;
+  explicit HomeStream(c10::Device device) {
+    if (!device.is_cpu()) stream_ = current_stream(device);
+  }
+
+  /// Makes the home stream the current one while the result lives.
+  c10::OptionalStreamGuard enter() const { return c10::OptionalStreamGuard(stream_); }
+
+  /// Lets the current stream use a tensor that the home stream has allocated and written.
+  void lend(const at::Tensor& tensor) const {
+    if (stream_) hand_over(tensor, *stream_, current_stream(stream_->device()));
+  }
+  /// Lets the home stream use a tensor that the current stream has allocated and written.
+  void borrow(const at::Tensor& tensor) const {
+    if (stream_) hand_over(tensor, current_stream(stream_->device()), *stream_);
+  }
+
+ private:
+  static void hand_over(const at::Tensor& tensor, c10::Stream from, c10::Stream to) {
+    if (from == to) return;
+    c10::StreamGuard guard(from);
+    const Fence written(from.device());
+    guard.reset_stream(to);
+    written.block_stream();
+    // Without this, freeing the tensor would let `from` reuse memory that `to` still reads.
+    c10::impl::VirtualGuardImpl(to.device_type())
+        .recordDataPtrOnStream(tensor.storage().data_ptr(), to);
+  }
+
+  std::optional<c10::Stream> stream_;
+};
+
+/// Work on a side stream that uses buffers of the current stream. If nobody waits for the work, the
+/// destructor does, so declare it after the members that keep those buffers alive.
+class SideWork {
+ public:
+  SideWork(c10::Device device, Fence end) : home_(device), end_(std::move(end)) {}
+  SideWork(const SideWork&) = delete;
+  SideWork& operator=(const SideWork&) = delete;
+  ~SideWork() {
+    try {
+      const auto home = home_.enter();
+      wait();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): CUDA has failed or shut down.
+    }
+  }
+
+  /// Blocks the current stream.
+  void wait() { std::exchange(end_, {}).block_stream(); }
+
+ private:
+  HomeStream home_;
+  Fence end_;
 };
 
 /// Runs copies between host and device beside the computation.

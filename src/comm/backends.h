@@ -23,6 +23,6 @@ BackendPtr connect_gloo(const Rendezvous& rendezvous);
 BackendPtr connect_shared_memory(const Rendezvous& rendezvous);
 
 /// Behaves as if every other rank passed what this one does.
-BackendPtr rehearsal_backend(int rank, int size);
+BackendPtr rehearsal_backend(int rank, int size, at::Device device);
 
 }  // namespace zeroshard

@@ -1,5 +1,7 @@
 #include "comm/bulletin.h"
 
+#include <unistd.h>
+
 #include <thread>
 
 #include "base/fail.h"
@@ -49,6 +51,12 @@ void Bulletin::post_activity(const std::string& activity) {
   if (std::exchange(posted_activity_, activity) != activity)
     store_->set(text("activity/", rank_), activity);
 }
+
+void Bulletin::post_heartbeat() { store_->add(text("heartbeats/", rank_), 1); }
+int64_t Bulletin::heartbeats_of(int rank) { return store_->add(text("heartbeats/", rank), 0); }
+
+void Bulletin::post_process() { store_->add(text("process/", rank_), ::getpid()); }
+int64_t Bulletin::process_of(int rank) { return store_->add(text("process/", rank), 0); }
 
 void Bulletin::post_exit() {
   store_->set(text("exited/", rank_), "");

@@ -19,6 +19,12 @@ class Bulletin {
   /// `activity` completes "rank 3 was ...".
   void post_activity(const std::string& activity);
 
+  void post_heartbeat();
+  int64_t heartbeats_of(int rank);
+  void post_process();
+  /// The rank's process ID on its host, or 0 if the rank has not posted it.
+  int64_t process_of(int rank);
+
   void post_exit();
   bool has_exited(int rank);
   bool all_have_exited();

@@ -44,7 +44,11 @@ Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Ledge
       backend_(as_shared(backend)),
       ledger_(std::move(ledger)),
       watchdog_(watchdog) {
-  if (watchdog_ != nullptr) watchdog_->watch(ledger_, [backend] { backend->abort(); });
+  if (watchdog_ == nullptr) return;
+  watchdog_->watch(ledger_, [backend, device] {
+    const c10::DeviceGuard guard(device);
+    backend->abort();
+  });
 }
 
 std::string Group::backend_name() const { return backend_ ? backend_->getBackendName() : "none"; }
@@ -52,19 +56,32 @@ std::string Group::backend_name() const { return backend_ ? backend_->getBackend
 int64_t Group::collectives() const { return ledger_ ? ledger_->count() : 0; }
 
 void Group::guarded(const std::string& label, const std::function<void()>& blocking) {
-  if (watchdog_ == nullptr) return blocking();
-  ledger_->begin_wait(label);
-  try {
-    blocking();
-  } catch (const std::exception& error) {
-    watchdog_->fail_job(
-        text("rank ", ledger_->members()[rank_], " could not finish \"", label, "\": ",
-             error.what(), ". Look in the other ranks' output for a crash, and check the network."),
-        400ms);
+  watchdog_ != nullptr ? watchdog_->guard(*ledger_, label, blocking) : blocking();
+}
+
+void Group::add_subgroup(const Group& subgroup) {
+  if (subgroup.watchdog_ != nullptr) subgroups_.insert(&subgroup);
+}
+
+// Each member of a subgroup adds a hash of its signature and its own place, and subtracts a hash of
+// its signature and the next place. The terms cancel over the ranks only if all signatures are
+// equal, so one number from each rank checks any number of subgroups.
+uint64_t Group::subgroup_balance() const {
+  uint64_t balance = 0;
+  for (const Group* subgroup : subgroups_) {
+    const auto term = [&](int place) {
+      return hash_bytes(subgroup->ledger_->name(), subgroup->signature_ + place);
+    };
+    balance += term(subgroup->rank_) - term((subgroup->rank_ + 1) % subgroup->size_);
   }
-  ledger_->end_wait();
-  // An aborted NCCL collective returns as if it had succeeded.
-  watchdog_->throw_if_failed();
+  return balance;
+}
+
+void Group::fail_as_diverged(const std::string& who, const std::string& label) {
+  // The watchdogs usually find the first difference in that time, and then give their message.
+  watchdog_->fail_job(text(who, " made different collective calls up to \"", label,
+                           "\". Make the same calls in the same order on all ranks."),
+                      3s);
 }
 
 Pending Group::begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start) {
@@ -136,6 +153,8 @@ void Group::take_from_first(const std::vector<at::Tensor>& tensors, const std::s
     if (rank_ == 0) each([](const auto& slot, const auto& piece) { slot.copy_(piece); });
     broadcast(packed, 0, label).wait();
     if (rank_ != 0) each([](const auto& slot, const auto& piece) { piece.copy_(slot); });
+    // A copy to the host has waited for the broadcast, which may have been aborted meanwhile.
+    watchdog_->throw_if_failed();
     pieces.clear();
   };
   for (const at::Tensor& tensor : tensors) {
@@ -149,10 +168,10 @@ void Group::take_from_first(const std::vector<at::Tensor>& tensors, const std::s
   flush();
 }
 
-at::Tensor Group::to_host(const at::Tensor& tensor) {
+at::Tensor Group::to_host(const at::Tensor& tensor, const std::string& label) {
   if (tensor.is_cpu()) return tensor;
   at::Tensor copy;
-  guarded("wait for the GPU", [&] { copy = tensor.cpu(); });
+  guarded(label, [&] { copy = tensor.cpu(); });
   return copy;
 }
 
@@ -162,7 +181,7 @@ at::Tensor Group::gather_bytes(std::string record, const std::string& label) {
                              .to(device_, at::kByte, /*non_blocking=*/false, /*copy=*/true);
   const at::Tensor all = at::empty({size_ * width}, own.options());
   all_gather(all, own, label).wait();
-  return to_host(all);
+  return to_host(all, label);
 }
 
 std::vector<std::string> Group::exchange(std::string_view message, const std::string& label,
@@ -171,9 +190,10 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
   const PlainTensors plain;
   struct Header {
     uint64_t signature;
+    uint64_t subgroup_balance;
     size_t length;
   };
-  const Header own{hash_bytes(label, signature_), message.size()};
+  const Header own{hash_bytes(label, signature_), subgroup_balance(), message.size()};
   size_t width = sizeof own + round_up(usual_bytes, 8);
   while (true) {
     std::string record(reinterpret_cast<const char*>(&own), sizeof own);
@@ -181,23 +201,29 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
     const at::Tensor all = gather_bytes(std::move(record), label);
     std::vector<std::string> messages;
     size_t needed = 0;
+    uint64_t balance = 0;
     for (int rank = 0; rank < size_; ++rank) {
       const char* start = bytes_of(all).data() + rank * width;
       Header header{};
       std::memcpy(&header, start, sizeof header);
       if (header.signature != own.signature) {
-        watchdog_->fail_job(
-            text("rank ", ledger_->members()[rank], " and rank ", ledger_->members()[rank_],
-                 " made different collective calls up to \"", label,
-                 "\". Make the same calls in the same order on all ranks."),
-            3s);
+        fail_as_diverged(
+            text("rank ", ledger_->members()[rank], " and rank ", ledger_->members()[rank_]),
+            label);
       }
+      balance += header.subgroup_balance;
       needed = std::max(needed, sizeof header + header.length);
       messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));
     }
+    if (balance != 0) fail_as_diverged("some ranks that share shards or slices", label);
     if (needed <= width) return messages;
     width = needed;
   }
+}
+
+void Group::confirm(const std::string& label) {
+  if (watchdog_ != nullptr && dynamic_cast<HostBackend*>(backend_.get()) == nullptr)
+    exchange("", label);
 }
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,9 @@ class Group {
   int64_t collectives() const;
   int64_t bytes_sent() const { return bytes_sent_; }
 
+  /// Makes `exchange` check a group of some of these ranks as well. All of its members call this.
+  void add_subgroup(const Group& subgroup);
+
   [[nodiscard]] Pending all_gather(at::Tensor whole, at::Tensor own, std::string label);
   /// Sums. If `whole` is shorter than `size()` times `own`, the rest counts as zeros.
   [[nodiscard]] Pending reduce_scatter(at::Tensor own, at::Tensor whole, std::string label);
@@ -60,16 +64,21 @@ class Group {
   /// collective, and large ones go in pieces.
   void take_from_first(const std::vector<at::Tensor>& tensors, const std::string& label);
   /// Every rank's message. Blocks the host, and proves that the ranks have agreed on all their
-  /// collectives so far. Messages of up to `usual_bytes` take one collective and longer ones two.
+  /// collectives so far, also in the subgroups. Messages of up to `usual_bytes` take one collective
+  /// and longer ones two.
   std::vector<std::string> exchange(std::string_view message, const std::string& label,
                                     int64_t usual_bytes = 48);
+  /// Proves that the collectives so far delivered what they should. NCCL needs a collective for
+  /// that, since it also finishes calls that were mismatched or aborted. The host's transports do
+  /// not.
+  void confirm(const std::string& label);
   /// Throws on every rank, quoting the first difference, unless all pass the same lines.
   void agree(const std::vector<std::string>& lines, const std::string& label,
              std::string_view remedy);
   /// Runs local work. If it throws on any rank, throws that message on all.
   void together(const std::string& label, const std::function<void()>& work);
   /// Copies to the host a tensor that may be queued behind collectives, under the watchdog.
-  at::Tensor to_host(const at::Tensor& tensor);
+  at::Tensor to_host(const at::Tensor& tensor, const std::string& label);
 
  private:
   friend class Pending;
@@ -77,6 +86,8 @@ class Group {
 
   Pending begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start);
   void guarded(const std::string& label, const std::function<void()>& blocking);
+  uint64_t subgroup_balance() const;
+  [[noreturn]] void fail_as_diverged(const std::string& who, const std::string& label);
   at::Tensor gather_bytes(std::string record, const std::string& label);
 
   at::Device device_;
@@ -85,6 +96,7 @@ class Group {
   std::shared_ptr<c10d::Backend> backend_;
   std::shared_ptr<Ledger> ledger_;
   Watchdog* watchdog_ = nullptr;
+  std::set<const Group*> subgroups_;
   uint64_t signature_ = 0;
   int64_t bytes_sent_ = 0;
 };

@@ -168,7 +168,7 @@ WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
 
 WorkPtr HostBackend::broadcast(std::vector<at::Tensor>& tensors,
                                const c10d::BroadcastOptions& options) {
-  const at::Tensor data = host_input(tensors.front());
+  const at::Tensor data = (rank_ == options.rootRank ? host_input : host_output)(tensors.front());
   auto task = [data, root = static_cast<int>(options.rootRank)](HostTransport& transport,
                                                                 uint64_t signature) {
     transport.broadcast(signature, data, root);

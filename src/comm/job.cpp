@@ -5,6 +5,7 @@
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/cuda.h>
 
@@ -15,6 +16,8 @@
 
 namespace zeroshard {
 namespace {
+
+constexpr std::chrono::seconds kShutdownLimit(10);
 
 std::optional<std::string> choice(const char* name, const std::vector<std::string>& allowed) {
   const auto value = variable(name);
@@ -84,14 +87,46 @@ void Job::join() {
 void Job::leave() {
   if (watchdog_) watchdog_->leave();
   if (backends_.empty()) return;
-  const auto shut_down = [backends = std::exchange(backends_, {})] {
+  const std::vector<BackendPtr> backends = std::exchange(backends_, {});
+  const auto ended = std::make_shared<std::promise<void>>();
+  const auto shut_down = [backends, ended, device = default_device_] {
+    const c10::DeviceGuard guard(device);
     for (const BackendPtr& backend : backends) backend->shutdown();
+    ended->set_value();
   };
-  run_within(std::chrono::seconds(30), {shut_down});
+  // A shutdown waits for good if a peer never joins a gather that this rank began ahead of need.
+  const auto abort_if_stuck = [backends, ended, device = default_device_] {
+    if (ended->get_future().wait_for(kShutdownLimit) == std::future_status::ready) return;
+    const c10::DeviceGuard guard(device);
+    for (const BackendPtr& backend : backends) backend->abort();
+  };
+  run_within(2 * kShutdownLimit, {shut_down, abort_if_stuck});
+}
+
+BackendPtr Job::connect_nccl(const Rendezvous& rendezvous, at::Device device) {
+  BackendPtr backend;
+  const auto connect = [&] {
+    // The watchdog enforces the timeout, and has the better message.
+    backend = cuda::library().connect_nccl(
+        {rendezvous.store, rendezvous.rank, rendezvous.size(), device, 2 * environment_.timeout});
+  };
+  if (!watchdog_) {
+    connect();
+    return backend;
+  }
+  watchdog_->expect_nccl();
+  const auto connecting = std::make_shared<Ledger>("connecting", rendezvous.members);
+  watchdog_->watch(connecting, [] {});
+  watchdog_->guard(*connecting, text("connect NCCL among ranks ", listing(rendezvous.members)),
+                   connect);
+  return backend;
 }
 
 void Job::await_members(const std::vector<int>& members, const std::string& key,
                         const std::string& message, const std::string& what) {
+  if (members.size() == 1) return;
+  watchdog_->begin_requiring_heartbeats();
+  const auto end = c10::make_scope_exit([&] { watchdog_->end_requiring_heartbeats(); });
   store_->set(text(key, "/", environment_.rank), message);
   const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
   std::chrono::microseconds pause(100);
@@ -142,16 +177,14 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
   }
   if (environment_.rehearses) {
     const BackendPtr pretence =
-        rehearsal_backend(index_in(members), static_cast<int>(members.size()));
+        rehearsal_backend(index_in(members), static_cast<int>(members.size()), device);
     return groups_
         .try_emplace(name, device, pretence, std::make_shared<Ledger>(name, members), nullptr)
         .first->second;
   }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
     if (nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device))) {
-      // The watchdog enforces the timeout, and has the better message.
-      return cuda::library().connect_nccl({rendezvous.store, rendezvous.rank, rendezvous.size(),
-                                           device, 2 * environment_.timeout});
+      return connect_nccl(rendezvous, device);
     }
     const BackendPtr shared = backend == "gloo" ? nullptr : connect_shared_memory(rendezvous);
     return shared ? shared : connect_gloo(rendezvous);

@@ -34,6 +34,7 @@ class Job {
   Job();
   void join();
   void leave();
+  BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
   /// Leaves `message` under `key`, and waits until all members have.
   void await_members(const std::vector<int>& members, const std::string& key,

@@ -76,6 +76,11 @@ class Ledger {
     forget_finished_waits();
     queued_.push_back({{std::move(label), true, Clock::now()}, std::move(is_over)});
   }
+  bool has_queued_waits() const {
+    const std::scoped_lock lock(mutex_);
+    forget_finished_waits();
+    return !queued_.empty();
+  }
   Activity activity() const {
     const std::scoped_lock lock(mutex_);
     forget_finished_waits();

@@ -68,7 +68,9 @@ Topology& Mesh::Impl::topology(at::Device device, std::optional<int> shard_size)
     const int first = all.rank() - all.rank() / stride % count * stride;
     std::vector<int> ranks(count);
     for (int i = 0; i < count; ++i) ranks[i] = members[first + i * stride];
-    return Job::get().group(ranks, device);
+    Group& subgroup = Job::get().group(ranks, device);
+    all.add_subgroup(subgroup);
+    return subgroup;
   };
   return topologies
       .try_emplace(key, Topology{*this, all, along(1, tensor_size), along(tensor_size, data_size),
@@ -99,7 +101,8 @@ at::Tensor Mesh::mean(const at::Tensor& value) const {
   }
   sum.copy_(value.detach());
   group.all_reduce(sum, "Mesh::mean").wait();
-  return sum.div_(group.size()).to(value.device());
+  sum.div_(group.size());
+  return value.is_cpu() ? group.to_host(sum, "Mesh::mean") : sum.to(value.device());
 }
 
 bool Mesh::any(bool value) const {

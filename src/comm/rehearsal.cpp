@@ -3,57 +3,70 @@
 
 #include <ATen/ATen.h>
 
+#include "base/side_stream.h"
 #include "comm/backends.h"
 
 namespace zeroshard {
 namespace {
 
+/// On a GPU the collectives run on a stream of their own, as NCCL's do, so that a rehearsal has the
+/// waits and the overlap of a real rank.
 class RehearsalBackend final : public c10d::Backend {
  public:
-  RehearsalBackend(int rank, int size) : Backend(rank, size) {}
+  RehearsalBackend(int rank, int size, at::Device device)
+      : Backend(rank, size), device_(device), stream_(device) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return "rehearsal"; }
 
   WorkPtr _allgather_base(at::Tensor& whole, at::Tensor& own,
                           const c10d::AllgatherOptions& /*options*/) override {
-    whole.view({size_, -1}).copy_(own.is_alias_of(whole) ? own.clone() : own);
-    return finished();
+    return start(
+        [=, this] { whole.view({size_, -1}).copy_(own.is_alias_of(whole) ? own.clone() : own); });
   }
   WorkPtr _reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                const c10d::ReduceScatterOptions& /*options*/) override {
-    own.copy_(whole.view({size_, -1})[rank_]).mul_(size_);
-    return finished();
+    return start([=, this] { own.copy_(whole.view({size_, -1})[rank_]).mul_(size_); });
   }
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
                     const c10d::AllreduceOptions& /*options*/) override {
-    tensors.front().mul_(size_);
-    return finished();
+    return start([=, this] { tensors.front().mul_(size_); });
   }
   WorkPtr broadcast(std::vector<at::Tensor>& /*tensors*/,
                     const c10d::BroadcastOptions& /*options*/) override {
-    return finished();
+    return start([] {});
   }
 
  private:
-  struct Finished final : c10d::Work {
-    bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
+  struct Queued final : c10d::Work {
+    Queued(std::function<void()> work, const SideStream& stream, at::Device device)
+        : work(std::move(work)), end(device, stream.run(this->work)) {}
+    bool wait(std::chrono::milliseconds /*timeout*/) override {
+      end.wait();
+      return true;
+    }
+
+    std::function<void()> work;  // It keeps the tensors alive.
+    SideWork end;
   };
 
-  static WorkPtr finished() {
+  WorkPtr start(std::function<void()> work) const {
     static std::once_flag warned;
     std::call_once(warned, [] {
       std::cerr
           << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
     });
-    return c10::make_intrusive<Finished>();
+    return c10::make_intrusive<Queued>(std::move(work), stream_, device_);
   }
+
+  at::Device device_;
+  SideStream stream_;
 };
 
 }  // namespace
 
-BackendPtr rehearsal_backend(int rank, int size) {
-  return c10::make_intrusive<RehearsalBackend>(rank, size);
+BackendPtr rehearsal_backend(int rank, int size, at::Device device) {
+  return c10::make_intrusive<RehearsalBackend>(rank, size, device);
 }
 
 }  // namespace zeroshard

@@ -37,7 +37,10 @@ std::optional<std::string> first_difference(int rank, const Ledger::History& min
 
 Watchdog::Watchdog(StorePtr store, const Environment& environment)
     : environment_(environment),
+      interval_(100ms + 2ms * environment.size),
       bulletin_(std::move(store), environment.rank, environment.size),
+      heartbeat_(bulletin_, environment.rank, environment.size, interval_),
+      bulletin_silence_(interval_),
       thread_([this] { run(); }) {}
 
 void Watchdog::watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort) {
@@ -51,6 +54,21 @@ std::vector<Watchdog::Watched*> Watchdog::watched() {
   all.reserve(watched_.size());
   for (Watched& one : watched_) all.push_back(&one);
   return all;
+}
+
+void Watchdog::guard(Ledger& ledger, const std::string& label,
+                     const std::function<void()>& blocking) {
+  ledger.begin_wait(label);
+  try {
+    blocking();
+  } catch (const std::exception& error) {
+    fail_job(text("rank ", environment_.rank, " could not finish \"", label, "\": ", error.what(),
+                  ". Look in the other ranks' output for a crash, and check the network."),
+             400ms);
+  }
+  ledger.end_wait();
+  // An aborted NCCL collective returns as if it had succeeded.
+  throw_if_failed();
 }
 
 void Watchdog::throw_if_failed() {
@@ -71,6 +89,10 @@ void Watchdog::fail_job(const std::string& symptom, std::chrono::milliseconds pa
 }
 
 void Watchdog::leave() {
+  for (const Watched* one : watched()) {
+    while (!stopping_ && !failed_ && one->ledger->has_queued_waits())
+      std::this_thread::sleep_for(1ms);
+  }
   {
     const std::scoped_lock lock(mutex_);
     if (stopping_.exchange(true)) return;
@@ -121,11 +143,15 @@ Watchdog::Verdict Watchdog::with_bulletin(std::function<Verdict()> work,
 }
 
 void Watchdog::run() {
-  const auto interval = 100ms + 2ms * environment_.size;
-  for (int64_t tick = 1; pause(interval); ++tick) {
+  for (int64_t tick = 1; pause(interval_); ++tick) {
     const auto timed_out = after(environment_.timeout);
-    Verdict verdict = with_bulletin([this, tick] { return consult_bulletin(tick % 10 == 0); },
-                                    [&] { return stopping_ || timed_out() || local_complaint(); });
+    const auto gives_up = [&] {
+      bulletin_silence_.lengthen();
+      return stopping_ || timed_out() || local_complaint();
+    };
+    Verdict verdict =
+        with_bulletin([this, tick] { return consult_bulletin(tick % 10 == 0); }, gives_up);
+    bulletin_lost_ ? bulletin_silence_.lengthen() : bulletin_silence_.end();
     if (!verdict) verdict = local_complaint();
     if (!verdict && timed_out() && bulletin_lost_) {
       verdict = text("rank ", environment_.rank, " has heard nothing from the job for ",
@@ -138,6 +164,11 @@ void Watchdog::run() {
 Watchdog::Verdict Watchdog::consult_bulletin(bool thorough) {
   bulletin_.post_activity(activity());
   if (Verdict verdict = bulletin_.verdict()) return verdict;
+  if (const auto silent = heartbeat_.beat(); silent && requires_heartbeats()) {
+    return text("rank ", *silent, " has stopped answering rank ", environment_.rank,
+                ". It was killed, crashed or lost its link. Look in its output, and in its host's "
+                "log for the out-of-memory killer.");
+  }
   {
     const std::scoped_lock lock(mutex_);
     thorough = thorough || !symptom_.empty();
@@ -175,6 +206,12 @@ Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
 Watchdog::Verdict Watchdog::local_complaint() {
   for (const Watched* one : watched()) {
     const Ledger::Activity activity = one->ledger->activity();
+    // Heartbeats pass through the store, so without the store no death would be noticed.
+    if (requires_heartbeats() && bulletin_silence_.is_too_long() &&
+        activity.waited() >= bulletin_silence_.limit()) {
+      return text("rank ", environment_.rank, " cannot finish \"", activity.label,
+                  "\", and the job's store has stopped answering.");
+    }
     if (activity.waited() < environment_.timeout) continue;
     return text("rank ", environment_.rank, " waited ", environment_.timeout.count() / 1000,
                 " s for \"", activity.label,
@@ -222,7 +259,9 @@ void Watchdog::enforce(const std::string& verdict) {
   const bool outlived_grace = pause(kGrace);
   if (delivered_) return;
   std::cerr << "zeroshard: " << verdict << '\n';
-  if (outlived_grace) std::_Exit(EXIT_FAILURE);
+  if (!outlived_grace) std::fflush(nullptr);
+  // NCCL may have given this rank garbage and no error, so the rank must not exit with 0.
+  if (outlived_grace || uses_nccl_) std::_Exit(EXIT_FAILURE);
 }
 
 }  // namespace zeroshard

@@ -6,7 +6,7 @@
 #include <memory>
 #include <thread>
 
-#include "comm/bulletin.h"
+#include "comm/heartbeat.h"
 
 namespace zeroshard {
 
@@ -21,10 +21,19 @@ class Watchdog {
   Watchdog& operator=(const Watchdog&) = delete;
 
   void watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort);
+  /// Runs a call that blocks on other ranks, as a wait in a watched ledger. An error fails the job.
+  void guard(Ledger& ledger, const std::string& label, const std::function<void()>& blocking);
+  /// NCCL reports neither a peer's death nor a call that went wrong, so the watchdog does both.
+  void expect_nccl() { uses_nccl_ = true; }
+  /// Between these calls, which nest, a rank with no heartbeat fails the job, as it always does
+  /// under NCCL. They are for waits in the store, which a peer's death would not end.
+  void begin_requiring_heartbeats() { ++heartbeats_required_; }
+  void end_requiring_heartbeats() { --heartbeats_required_; }
   void throw_if_failed();
   /// Fails the job. Throws the verdict on the cause if one is soon found, and else the symptom.
   [[noreturn]] void fail_job(const std::string& symptom, std::chrono::milliseconds patience);
-  /// Tells the other ranks that this one is exiting, and stops.
+  /// Waits for the collectives that a GPU has yet to finish, tells the other ranks that this one is
+  /// exiting, and stops.
   void leave();
 
  private:
@@ -42,13 +51,19 @@ class Watchdog {
   Verdict consult_bulletin(bool thorough);
   Verdict diagnose(Watched& watched, bool thorough);
   Verdict local_complaint();
+  bool requires_heartbeats() const { return uses_nccl_ || heartbeats_required_ > 0; }
   std::string activity();
   std::string publish(const std::string& verdict);
   void enforce(const std::string& verdict);
   std::vector<Watched*> watched();
 
   Environment environment_;
+  Clock::duration interval_;
   Bulletin bulletin_;
+  Heartbeat heartbeat_;
+  Silence bulletin_silence_;
+  std::atomic<int> heartbeats_required_ = 0;
+  std::atomic<bool> uses_nccl_ = false;
   bool bulletin_lost_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -36,9 +36,11 @@ void GradientStore::add(Slot& slot, const at::Tensor& piece, bool disposable) {
 }
 
 void GradientStore::download(Slot& slot, const at::Tensor& piece) {
-  // With nothing to add to it, a 16-bit gradient loses nothing by staying so.
-  const bool narrow = !accumulates_ && piece.scalar_type() == slot.page->dtype();
-  provide(slot, narrow ? piece.scalar_type() : slot.exact_dtype);
+  // With nothing to add to it, a 16-bit gradient is rounded only once by staying so. A config that
+  // asks for a wider reduction keeps the wider sum.
+  const at::ScalarType dtype = slot.page->dtype();
+  const bool narrow = !accumulates_ && (piece.scalar_type() == dtype || !reduce_dtype_);
+  provide(slot, narrow ? dtype : slot.exact_dtype);
   if (slot.has_gradient && slot.gradient.scalar_type() != slot.exact_dtype) {
     finish();
     const at::Tensor earlier = std::exchange(slot.gradient, {});

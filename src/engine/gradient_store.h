@@ -17,7 +17,8 @@ class GradientStore {
   GradientStore(Topology& topology, const Settings& settings)
       : topology_(topology),
         offloaded_(settings.offload_optimizer),
-        accumulates_(settings.accumulation.value_or(1) > 1) {}
+        accumulates_(settings.accumulation.value_or(1) > 1),
+        reduce_dtype_(settings.reduce_dtype) {}
 
   /// The slot's own buffer, if a reduction in `dtype` can write straight into it.
   at::Tensor claim(Slot& slot, at::ScalarType dtype);
@@ -41,6 +42,7 @@ class GradientStore {
   Topology& topology_;
   bool offloaded_;
   bool accumulates_;
+  std::optional<at::ScalarType> reduce_dtype_;
   std::deque<Download> downloads_;
 };
 

@@ -1,5 +1,6 @@
 #include "engine/reducer.h"
 
+#include <bit>
 #include <map>
 
 #include "base/dispatch.h"
@@ -19,9 +20,13 @@ void Reducer::plan(const Graph& graph) {
     const Graph::Leaf* leaf = graph.find(slots_[i].leaves.front());
     order.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
     total += slots_[i].page->numel();
+    // A power of two, which changes no digit of what it divides.
+    if (slots_[i].page->dtype() == at::kHalf || settings_.reduce_dtype == at::kHalf)
+      divisor_ = std::bit_ceil(static_cast<unsigned>(topology_.data.size()));
   }
   topology_.data.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
                                  "plan the gradient buckets");
+  topology_.data.confirm("plan the gradient buckets");
   std::ranges::sort(order, std::greater<>());
 
   const int64_t capacity = settings_.bucket_elements.value_or(
@@ -57,6 +62,7 @@ void Reducer::plan(const Graph& graph) {
 void Reducer::begin(const Graph& graph, bool sends) {
   const PlainTensors plain;
   if (buckets_.empty()) plan(graph);
+  stream_ = HomeStream(topology_.device());
   sends_ = sends;
   unsent_ = has_gradients_ = true;
   next_bucket_ = 0;
@@ -93,6 +99,8 @@ void Reducer::arrive(Slot& slot, at::Tensor gradient) {
   const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
+  stream_.borrow(gradient);
+  const auto home = stream_.enter();
   if (slot.local_sum.defined()) {
     accumulate(slot.local_sum, slot.exact_dtype, gradient);
   } else {
@@ -106,9 +114,25 @@ void Reducer::arrive(Slot& slot, at::Tensor gradient) {
 
 void Reducer::send_ready() {
   const PlainTensors plain;
+  const auto home = stream_.enter();
   while (sends_ && next_bucket_ < buckets_.size() && buckets_[next_bucket_].waiting == 0) {
     send(buckets_[next_bucket_++]);
   }
+}
+
+at::ScalarType Reducer::reduction_dtype(at::ScalarType gradient_dtype) const {
+  if (gradient_dtype == at::kDouble) return at::kDouble;
+  // NCCL rounds a sum after every rank's term, where the host's transports round it once. An fp16
+  // sum has no room either: the terms would overflow if left whole, and underflow if divided first.
+  const bool rounds_often = !topology_.device().is_cpu() && topology_.data.size() > 2;
+  return settings_.reduce_dtype.value_or(
+      rounds_often || gradient_dtype == at::kHalf ? at::kFloat : gradient_dtype);
+}
+
+/// A reduction in fp16 divides its terms, here. Any other divides its sum, in `land`.
+at::Tensor Reducer::take_local_sum(Slot& slot, at::ScalarType dtype) const {
+  const at::Tensor sum = std::exchange(slot.local_sum, {});
+  return dtype == at::kHalf && sum.defined() ? sum / divisor_ : sum;
 }
 
 at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
@@ -117,7 +141,7 @@ at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
   // shares.
   Slot& only = *bucket.slots.front();
   if (ranks > 1 && bucket.slots.size() == 1 && only.local_sum.defined()) {
-    return std::exchange(only.local_sum, {}).to(dtype);
+    return take_local_sum(only, dtype).to(dtype);
   }
   const at::Tensor packed = topology_.pool->take(bucket.width * ranks, dtype);
   const at::Tensor rows = packed.view({ranks, bucket.width});
@@ -126,7 +150,7 @@ at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
     const Partition& partition = slot->page->partition;
     const at::Tensor columns = rows.narrow(1, offset, partition.chunk);
     offset += partition.chunk;
-    if (const at::Tensor sum = std::exchange(slot->local_sum, {}); sum.defined()) {
+    if (const at::Tensor sum = take_local_sum(*slot, dtype); sum.defined()) {
       const int64_t missing = partition.padded() - partition.numel;
       columns.copy_((missing > 0 ? at::constant_pad_nd(sum, {0, missing}) : sum).view_as(columns));
     } else {
@@ -144,9 +168,7 @@ void Reducer::send(const Bucket& bucket) {
     if (first.local_sum.defined()) store_.add(first, std::exchange(first.local_sum, {}), true);
     return;
   }
-  const bool wide = first.page->dtype() == at::kDouble;
-  const at::ScalarType dtype =
-      wide ? at::kDouble : settings_.reduce_dtype.value_or(first.page->dtype());
+  const at::ScalarType dtype = reduction_dtype(first.page->dtype());
   // One reduction runs while the next is prepared. More would only hold more whole gradients.
   land(1);
   Flight flight{.bucket = &bucket, .sum = pack(bucket, dtype)};
@@ -169,6 +191,7 @@ void Reducer::land(size_t left) {
   for (; flights_.size() > left; flights_.pop_front()) {
     Flight& flight = flights_.front();
     flight.pending.wait();
+    if (divisor_ > 1 && flight.sum.scalar_type() != at::kHalf) flight.sum.div_(divisor_);
     const std::vector<Slot*>& slots = flight.bucket->slots;
     if (slots.size() == 1) {
       store_.add(*slots.front(), flight.sum, /*disposable=*/topology_.shard.size() == 1);

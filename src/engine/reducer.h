@@ -24,6 +24,8 @@ class Reducer {
   void flush();
   /// Whether a backward pass has run since `clear`.
   bool has_gradients() const { return has_gradients_; }
+  /// What the sums over the ranks have been divided by, so that they fit in fp16.
+  double divisor() const { return divisor_; }
   /// Forgets all gradients.
   void clear();
 
@@ -49,6 +51,8 @@ class Reducer {
   void count_down(Progress& progress);
   void send_ready();
   void send(const Bucket& bucket);
+  at::ScalarType reduction_dtype(at::ScalarType gradient_dtype) const;
+  at::Tensor take_local_sum(Slot& slot, at::ScalarType dtype) const;
   at::Tensor pack(const Bucket& bucket, at::ScalarType dtype);
   void land(size_t left);
 
@@ -59,6 +63,8 @@ class Reducer {
   std::vector<Bucket> buckets_;
   std::unordered_map<const Slot*, Progress> progress_;
   std::deque<Flight> flights_;
+  HomeStream stream_;  // The one on which backward was called.
+  double divisor_ = 1;
   size_t next_bucket_ = 0;
   bool sends_ = false;
   bool unsent_ = false;

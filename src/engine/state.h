@@ -51,7 +51,9 @@ struct Engine::State final : PageOwner {
   /// Collective. After the shards have changed: updates the whole copies.
   void publish(bool trained_only = false);
   /// What turns a slot's gradient sum into the mean gradient.
-  double gradient_scale() const { return 1 / (loss_scale.value * mesh.data_size()); }
+  double gradient_scale() const {
+    return reducer.divisor() / (loss_scale.value * mesh.data_size());
+  }
   void finish_background();
 
   std::shared_ptr<torch::nn::Module> model;

@@ -101,6 +101,7 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
     copies.push_back(values[name]);
   }
   group.take_from_first(copies, "take rank 0's buffers");
+  group.confirm("engine.state_dict");
 
   StateDict dict;
   if (!keeps) return dict;
@@ -208,8 +209,9 @@ torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
   const at::ScalarType dtype = at::promote_types(slot.exact_dtype, at::kFloat);
   const at::Tensor local =
       slot.has_gradient ? slot.gradient.narrow(0, 0, count).to(dtype) : at::zeros({count}, dtype);
-  return gather_unsplit(*slot.page, local, "the gradient of " + slot.page->label())
-      .mul_(state_->gradient_scale());
+  at::Tensor whole = gather_unsplit(*slot.page, local, "the gradient of " + slot.page->label());
+  state_->topology.all.confirm("engine.gradient");
+  return whole.mul_(state_->gradient_scale());
 }
 
 StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
@@ -221,6 +223,7 @@ StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
                                        : gather_unsplit(*slot.page, local,
                                                         text(name, " of ", slot.page->label())));
   }
+  state_->topology.all.confirm("engine.optimizer_state");
   return dict;
 }
 

@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
 #include "base/dispatch.h"
 #include "engine/schedule.h"
 #include "engine/state.h"
@@ -31,6 +34,17 @@ void check_copies(const std::vector<double>& squares) {
         " have different gradients for the parameters that are not split. Give them the same batch "
         "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
   }
+}
+
+/// Autograd would run a GPU's nodes on one thread and the CPU's on another. The order of the nodes,
+/// and with it the order of the collectives, would then depend on the speed of the two threads.
+void backward_on_this_thread(const at::Tensor& loss) {
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&state, before = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(before);
+  });
+  state.set_multithreading_enabled(false);
+  loss.backward();
 }
 
 }  // namespace
@@ -81,7 +95,7 @@ void Engine::State::backward(const at::Tensor& loss) {
     }
     in_backward = true;
     prefetcher->begin_backward();
-    scaled.backward();
+    backward_on_this_thread(scaled);
     replay.finish();
     reducer.end();
   } catch (...) {
@@ -114,7 +128,7 @@ void Engine::State::survey_gradients(StepResult& result) {
     }
   }
   const auto read = [&](const at::Tensor& value) {
-    return topology.all.to_host(value).item<double>();
+    return topology.all.to_host(value, "engine.step").item<double>();
   };
   const Survey own{read(sum_of_squares(sliced)), read(sum_of_squares(copied)),
                    reducer.has_gradients() ? read(loss_sum) : 0,

@@ -16,11 +16,15 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<ProcessGroupNCCL>(member.store, member.rank, member.size, options);
   backend->setBoundDeviceId(member.device);
+  // Otherwise NCCL would connect and allocate in the first collective. That may be in backward,
+  // with other collectives in flight and memory near its peak.
+  backend->eagerConnectSingleDevice(member.device);
   return backend;
 }
 
 const Library* zeroshard_cuda_library() {
-  static constexpr Library kLibrary{uuid, fill, update, row_log_sum_exp, logit_gradient, connect_nccl};
+  static constexpr Library kLibrary{uuid,           fill,        update, row_log_sum_exp,
+                                    logit_gradient, connect_nccl};
   return &kLibrary;
 }
 

@@ -13,19 +13,29 @@ namespace zeroshard {
 /// One all-gather in flight, for one page or a pack of them.
 class Gather {
  public:
+  explicit Gather(at::Device device) : stream_(device) {}
+
+  /// The pages of a pack share one gather, so a second call does nothing.
+  void finish() {
+    const auto home = stream_.enter();
+    if (upload) upload->wait();
+    pending.wait();
+    if (!places.empty()) at::_foreach_copy_(places, received);
+    sent.reset();
+    received.clear();
+    places.clear();
+  }
+
   Pending pending;
-  Fence uploaded;  // Of offloaded shards.
-  at::Tensor sent;
+  at::Tensor sent;  // It keeps the buffer of an upload alive.
   /// For a pack: each page's columns of the received buffer, and the same shape in its `whole`.
   std::vector<at::Tensor> received;
   std::vector<at::Tensor> places;
+  /// Of offloaded shards. Even an abandoned gather waits for it, before the buffer is reused.
+  std::optional<SideWork> upload;
 
-  void finish() {
-    uploaded.block_stream();
-    pending.wait();
-    if (!places.empty()) at::_foreach_copy_(places, received);
-    *this = Gather();
-  }
+ private:
+  HomeStream stream_;
 };
 
 namespace {
@@ -46,27 +56,16 @@ at::Tensor buffer(Topology& topology, int64_t numel, at::ScalarType dtype, Buffe
                                        : allocate(numel, dtype, topology.device());
 }
 
-/// The buffer must outlive the work of whichever stream uses it.
-void use_on_current_stream(const at::Tensor& buffer) {
-  if (buffer.is_cpu() || buffer.numel() == 0) return;
-  c10::impl::VirtualGuardImpl(buffer.device().type())
-      .recordDataPtrOnStream(buffer.storage().data_ptr(), current_stream(buffer.device()));
-}
-
 template <typename Launch>
-void launch(Gather& gather, const Page& page, const at::Tensor& target, const Launch& work) {
+void launch(Gather& gather, const Page& page, const Launch& work) {
   if (!page.home.offloaded) return work();
-  gather.uploaded = page.home.topology->copies.run([&] {
-    // A gather that is abandoned frees its buffer without waiting for the upload.
-    use_on_current_stream(target);
-    work();
-  });
+  gather.upload.emplace(page.device(), page.home.topology->copies.run(work));
 }
 
 void start_direct(Page& page) {
-  page.arriving = std::make_shared<Gather>();
-  launch(*page.arriving, page, page.whole, [&] {
-    at::Tensor own = page.shard;
+  page.arriving = std::make_shared<Gather>(page.device());
+  launch(*page.arriving, page, [&] {
+    at::Tensor& own = page.arriving->sent = page.shard;
     if (page.home.offloaded) {
       own = page.whole.narrow(0, page.group().rank() * own.numel(), own.numel());
       own.copy_(page.shard, /*non_blocking=*/true);
@@ -81,7 +80,7 @@ void start_packed(Pages pack, Buffers buffers) {
   int64_t width = 0;
   for (const PagePtr& page : pack) width += round_up(chunk_bytes(*page), kAlignment);
 
-  const auto gather = std::make_shared<Gather>();
+  const auto gather = std::make_shared<Gather>(topology.device());
   const at::Tensor all = buffer(topology, width * ranks, at::kByte, buffers);
   const at::Tensor rows = all.view({ranks, width});
   gather->sent = rows[topology.shard.rank()];
@@ -99,7 +98,7 @@ void start_packed(Pages pack, Buffers buffers) {
     offset += round_up(bytes, kAlignment);
     ids = (ids * 31 + page->id) % 999983;
   }
-  launch(*gather, *pack.front(), all, [&] {
+  launch(*gather, *pack.front(), [&] {
     at::_foreach_copy_(slots, shards, /*non_blocking=*/true);
     gather->pending =
         topology.shard.all_gather(all, gather->sent, text("gather ", names_of(pack), " #", ids));
@@ -145,6 +144,7 @@ void start_gathers(Pages pages, Buffers buffers) {
     page->whole =
         alone ? page->shard
               : buffer(*page->home.topology, page->partition.padded(), page->dtype(), buffers);
+    page->gathered_on = alone ? HomeStream() : HomeStream(page->device());
     missing.push_back(page);
   }
   fill_wholes(missing, buffers);
@@ -156,9 +156,11 @@ void start_refresh(Pages pages) {
 }
 
 void await_gather(Page& page) {
-  if (!page.arriving) return;
-  const PlainTensors plain;
-  std::exchange(page.arriving, nullptr)->finish();
+  if (page.arriving) {
+    const PlainTensors plain;
+    std::exchange(page.arriving, nullptr)->finish();
+  }
+  if (page.whole.defined() && !page.resident) page.gathered_on.lend(page.whole);
 }
 
 void evict(Page& page) {
@@ -173,6 +175,7 @@ at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::st
   const at::Tensor whole = allocate(page.partition.padded(), local.scalar_type(), page.device());
   const at::Tensor own = whole.narrow(0, page.group().rank() * chunk, chunk);
   own.narrow(0, 0, local.numel()).copy_(local);
+  slice(own, {local.numel(), chunk}).zero_();
   page.group().all_gather(whole, own, "gather " + what).wait();
   return whole.narrow(0, 0, page.numel());
 }
@@ -187,6 +190,7 @@ at::Tensor join(const Split& split, Group& group, const at::Tensor& own, const s
   const PlainTensors plain;
   const at::Tensor slices = at::empty({split.ranks, split.chunk(1)}, own.options());
   slices[split.rank].narrow(0, 0, own.numel()).view_as(own).copy_(own);
+  slice(slices[split.rank], {own.numel(), slices.size(1)}).zero_();
   group.all_gather(slices.view(-1), slices[split.rank], "join the slices of " + what).wait();
   const at::Tensor unsplit = at::empty(split.shape, own.options());
   for (int rank = 0; rank < split.ranks && unsplit.numel() > 0; ++rank) {
@@ -203,7 +207,6 @@ at::Tensor view_of_slice(const Split& split, const at::Tensor& unsplit) {
 
 void Lease::hold(const PagePtr& page) {
   await_gather(*page);
-  use_on_current_stream(page->whole);
   page->open();
   pages_.push_back(page);
 }

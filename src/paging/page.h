@@ -96,6 +96,7 @@ class Page final : public c10::StorageImpl {
   at::Tensor shard;                  // `partition.chunk` elements.
   at::Tensor whole;                  // `partition.padded()` elements.
   std::shared_ptr<Gather> arriving;  // What `whole` is waiting for.
+  HomeStream gathered_on;            // The stream that allocated and fills a gathered `whole`.
   bool resident = false;             // `whole` is kept open for good, and `shard` is part of it.
   int guards = 0;                    // Live GatheredParameters guards, and the writable ones.
   int writable_guards = 0;

@@ -2,8 +2,10 @@
 
 #include <csignal>
 #include <fstream>
+#include <thread>
 
 #include "comm/ledger.h"
+#include "support/faults.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -50,6 +52,74 @@ TEST(Failure, ARankThatThrowsIsNamedAtOnce) {
 TEST(Failure, ARankThatStallsIsNamedAndEndsToo) {
   expect_explained([] { ::pause(); }, 1, "5",
                    {"waited 5 s", "ZEROSHARD_TIMEOUT", "rank 1: busy after \"commit"});
+}
+
+/// With a timeout of 30 s, the others must say that `victim` has ended, and not that they waited.
+void expect_death_named(
+    int victim, const std::function<void(Engine&, Net&)>& go_on,
+    const std::function<void()>& set_up = [] {}) {
+  const auto ended = run_ranks(3, [&] {
+    ::setenv("ZEROSHARD_TIMEOUT", "30", 1);
+    set_up();
+    const auto net = build(make_net);
+    Engine engine(net, Config());
+    train(engine, *net, 1);
+    go_on(engine, *net);
+  });
+  for (int rank = 0; rank < 3; ++rank) {
+    EXPECT_EQ(ended[rank].code, rank == victim ? 128 + SIGKILL : kThrew) << ended[rank].output;
+    if (rank == victim) continue;
+    const std::string named = text("rank ", victim);
+    EXPECT_THAT(ended[rank].output,
+                testing::ContainsRegex(text(named, ": no answer|lost its link to ", named)));
+    EXPECT_FALSE(has_all(ended[rank].output, {"30 s"})) << ended[rank].output;
+  }
+}
+
+TEST(Failure, TheDeathOfTheRankThatServesTheStoreIsNamed) {
+  const auto go_on = [](Engine& engine, Net& net) {
+    if (rank() == 0) std::raise(SIGKILL);
+    train(engine, net, 1);
+  };
+  expect_death_named(0, go_on, [] {
+    // Another loopback address, on which the harness's port is free.
+    ::setenv("MASTER_ADDR", "127.0.0.2", 1);
+    ::unsetenv("TORCHELASTIC_USE_AGENT_STORE");
+  });
+}
+
+TEST(Failure, ADeathDuringAnAsynchronousSaveIsNamed) {
+  expect_death_named(2, [](Engine& engine, Net& /*net*/) {
+    if (rank() == 2) arm_fault(Fault::kKill, 1);
+    engine.save_checkpoint(scratch() / "run", {.asynchronous = true});
+    engine.wait_for_checkpoint();
+  });
+}
+
+TEST(Failure, ADeathNeverGivesAWrongMean) {
+  expect_death_named(1, [](Engine& /*engine*/, Net& /*net*/) {
+    if (rank() == 1) std::raise(SIGKILL);
+    Mesh().mean(torch::ones({}));
+  });
+}
+
+RANKS_TEST(Failure, ARankThatADebuggerStopsIsNotTakenForDead, 2) {
+  Mesh().any(true);
+  const auto id = static_cast<pid_t>(
+      Mesh()
+          .mean(torch::tensor(rank() == 1 ? 2.0 * ::getpid() : 0, torch::kDouble))
+          .item<double>());
+  std::jthread debugger;
+  if (rank() == 1) std::raise(SIGSTOP);
+  if (rank() == 0) {
+    debugger = std::jthread([id] {
+      std::this_thread::sleep_for(std::chrono::seconds(device().is_cpu() ? 1 : 15));
+      while (!fs::exists(scratch() / "continued")) ::kill(id, SIGCONT), std::this_thread::yield();
+    });
+  } else {
+    write("continued", "");
+  }
+  EXPECT_TRUE(Mesh().any(rank() == 1));
 }
 
 TEST(Failure, AWaitLeftToAStreamCountsUntilItIsOver) {

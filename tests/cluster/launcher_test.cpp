@@ -119,7 +119,7 @@ TEST(Rehearsal, TheCommandsWriteNothing) {
                       {"rehearsal", "Memory peaked"}));
   EXPECT_FALSE(fs::exists(scratch() / "run"));
   expect_failure("init --model llama-tiny -n 2 --rehearse 2", 2, {"--rehearse"});
-  const json::value plan = json::parse(succeeds("plan --model llama-tiny -n 4 --tp 2 --json"));
+  const json::value plan = json::parse(stdout_of("plan --model llama-tiny -n 4 --tp 2 --json"));
   const double bytes = 4 * plan.at("parameters").to_number<double>();
   EXPECT_NEAR(plan.at_pointer("/plans/0/weight_bytes").to_number<double>(), bytes / 2, bytes / 100);
 }

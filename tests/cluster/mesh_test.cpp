@@ -143,7 +143,8 @@ RANKS_TEST(TensorParallel, CrossEntropyInPiecesEqualsTheWhole, 1) {
   const auto ours = torch::autograd::grad({loss}, {hidden, weight});
   const auto theirs = torch::autograd::grad({expected}, {hidden, weight});
   for (const size_t i : {0, 1}) EXPECT_TRUE(close(ours[i], theirs[i], 1e-7));
-  if (device().is_cpu()) {
+  // On a real GPU this is a device-side assert, after which nothing more can run.
+  if (device().is_cpu() || simulated()) {
     EXPECT_ERROR(linear_cross_entropy(hidden, weight, targets.abs() + 17000),
                  "outside the vocabulary");
   }
@@ -201,7 +202,8 @@ RANKS_TEST(TensorParallel, MistakesAreExplained, 2) {
   EXPECT_ERROR(shard(build(alike, Config(), {.mesh = Mesh({2})})), "all slices alike");
   const auto model = build_on(Mesh({2}), odd_model(false));
   Engine engine(model, Config());
-  if (device().is_cpu()) {
+  // On a real GPU this is a device-side assert, after which nothing more can run.
+  if (device().is_cpu() || simulated()) {
     EXPECT_ERROR(language_loss(*model, {.rank = rank()}), "different targets", "data_rank");
   }
   const Tensor unsplit = model->named_parameters()["transformer.ln_f.bias"];
@@ -260,7 +262,7 @@ TEST(MeshCheckpoint, LoadsAtAnyDegreeAndConsolidatesUnsplit) {
         EXPECT_TRUE(std::ranges::is_sorted(progress) && progress.size() > 2 &&
                     progress.back() == 1);
         std::vector<Tensor> expected;
-        torch::load(expected, (folder / "expected").string());
+        torch::load(expected, (folder / "expected").string(), torch::kCPU);
         for (size_t i = 0; const auto& item : everything(engine, *model))
           EXPECT_TRUE(same(item.value(), expected.at(i++))) << item.key();
         Engine loaded(

@@ -102,7 +102,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     char* address = reserve_device_addresses(bytes);
     blocks().emplace(
         address,
-        Block{address, bytes, shadow, stream, purpose != nullptr ? purpose->tensor : "", {earlier}});
+        Block{
+            address, bytes, shadow, stream, purpose != nullptr ? purpose->tensor : "", {earlier}});
     allocated.increase(rounded);
     active.increase(rounded);
     counts().peak_bytes = std::max<int64_t>(counts().peak_bytes, active.current);

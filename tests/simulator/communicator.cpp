@@ -59,6 +59,7 @@ Launch Communicator::launch(std::vector<Collective> group, c10::Stream stream) {
 }
 
 void Communicator::serve() {
+  const CpuKernelScope scope;
   while (true) {
     std::unique_lock lock(mutex_);
     queued_.wait(lock, [&] { return !queue_.empty(); });

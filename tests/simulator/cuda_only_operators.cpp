@@ -1,9 +1,9 @@
 // For a CUDA tensor, ATen calls these operators by a path that the CPU build lacks. They are
 // written with differentiable operations, so that they also stand in for autograd's kernels.
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
-#include <ATen/TensorOperators.h>
 #include <torch/library.h>
 
 namespace zeroshard::simulator {

@@ -36,7 +36,9 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   c10::Device getDevice() const override { return current_device(); }
   void setDevice(c10::Device device) const override { exchangeDevice(device); }
   // A guard restores the earlier device with this call, which makes no context.
-  void uncheckedSetDevice(c10::Device device) const noexcept override { set_current_device(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    set_current_device(device);
+  }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device before = current_device();
     if (with_index(device) != before) use_context(device, "setting the device");

@@ -95,7 +95,8 @@ void close_to_host(Block& block) {
   protect(block, {0, block.bytes}, PROT_READ | PROT_WRITE);
   for (const Use use : {Use::kRead, Use::kWrite}) {
     for (const Access& access : block.accesses) {
-      if (access.use == use) protect(block, access.bytes, use == Use::kRead ? PROT_READ : PROT_NONE);
+      if (access.use == use)
+        protect(block, access.bytes, use == Use::kRead ? PROT_READ : PROT_NONE);
     }
   }
 }

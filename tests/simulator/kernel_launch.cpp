@@ -117,8 +117,8 @@ void KernelLaunch::run(c10::function_ref<void()> thread) {
 }
 
 // The calls that -fsanitize=thread puts into the kernels. ThreadSanitizer itself is not linked.
-#define ZEROSHARD_HOOKS(bytes)                                                                     \
-  void __tsan_read##bytes(void* address) { on_load_or_store(address, bytes, Use::kRead); }         \
+#define ZEROSHARD_HOOKS(bytes)                                                             \
+  void __tsan_read##bytes(void* address) { on_load_or_store(address, bytes, Use::kRead); } \
   void __tsan_write##bytes(void* address) { on_load_or_store(address, bytes, Use::kWrite); }
 extern "C" {
 ZEROSHARD_HOOKS(1)
@@ -126,7 +126,9 @@ ZEROSHARD_HOOKS(2)
 ZEROSHARD_HOOKS(4)
 ZEROSHARD_HOOKS(8)
 ZEROSHARD_HOOKS(16)
-void __tsan_read_range(void* address, size_t bytes) { on_load_or_store(address, bytes, Use::kRead); }
+void __tsan_read_range(void* address, size_t bytes) {
+  on_load_or_store(address, bytes, Use::kRead);
+}
 void __tsan_write_range(void* address, size_t bytes) {
   on_load_or_store(address, bytes, Use::kWrite);
 }

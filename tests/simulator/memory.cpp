@@ -41,8 +41,8 @@ std::shared_ptr<char> access(const Launch& launch, const void* address, int64_t 
   }
   const int64_t begin = static_cast<const char*>(address) - block->address;
   if (begin + bytes > block->bytes) {
-    report_and_abort(
-        text("an illegal address: ", launch.name, " runs past the end of ", block->describe(), "."));
+    report_and_abort(text("an illegal address: ", launch.name, " runs past the end of ",
+                          block->describe(), "."));
   }
   const Access now{launch.name, launch.stream, launch.number(), {begin, begin + bytes}, use};
   const Clock host = host_clock();

@@ -72,9 +72,9 @@ bool is_foreach(const c10::OperatorHandle& op) {
 /// overwrites, moves or selects elements, and those may be uninitialized.
 bool computes_with(const c10::OperatorHandle& op, const c10::Argument& argument) {
   static const auto& kMoving = *new std::set<std::string_view>{
-      "_foreach_copy_", "_foreach_zero_", "cat",          "fill_",         "gather", "index",
-      "index_select",   "masked_fill",    "masked_fill_", "masked_select", "take",   "where",
-      "zero_"};
+      "_foreach_copy_", "_foreach_zero_", "cat",         "fill_",        "gather",
+      "index",          "index_select",   "masked_fill", "masked_fill_", "masked_select",
+      "take",           "where",          "zero_"};
   const std::string& name = argument.name();
   if (kMoving.contains(std::string_view(op.schema().name()).substr(std::strlen("aten::"))))
     return name == "index" || name == "indices" || name == "mask" || name == "condition";
@@ -171,7 +171,7 @@ class ShadowCall {
 };
 
 void run_on_shadows(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const BelowAllModes below;
+  const CpuKernelScope scope;
   ShadowCall(op, *stack).run();
 }
 

@@ -14,7 +14,9 @@ namespace {
   ::_exit(1);
 }
 
-bool is_loaded(const char* library) { return ::dlopen(library, RTLD_LAZY | RTLD_NOLOAD) != nullptr; }
+bool is_loaded(const char* library) {
+  return ::dlopen(library, RTLD_LAZY | RTLD_NOLOAD) != nullptr;
+}
 
 void* load_simulator() {
   if (is_loaded("libtorch_cuda.so")) refuse("this program's LibTorch has a real CUDA backend");

@@ -1,6 +1,9 @@
 #include "simulator/shadows.h"
 
+#include <omp.h>
+
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "base/dispatch.h"
@@ -46,8 +49,13 @@ void require_device(const std::string& operation, c10::Stream stream, const at::
   TORCH_CHECK(false, "Expected all tensors to be on the same device, but found ", fault);
 }
 
-BelowAllModes::BelowAllModes()
+CpuKernelScope::CpuKernelScope()
     : excluded_((c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset)
-                    .add(kPagingKey)) {}
+                    .add(kPagingKey)),
+      threads_(at::get_num_threads()) {
+  ::omp_set_num_threads(1);
+}
+
+CpuKernelScope::~CpuKernelScope() { ::omp_set_num_threads(threads_); }
 
 }  // namespace zeroshard::simulator

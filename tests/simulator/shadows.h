@@ -20,12 +20,17 @@ at::Tensor shadow_of(const Launch& launch, const at::Tensor& tensor, Use use);
 void require_device(const std::string& operation, c10::Stream stream, const at::Tensor& tensor);
 
 /// Keeps the calls that a CPU kernel makes away from autograd, autocast and zeroshard's fallback.
-class BelowAllModes {
+/// It also keeps the kernel on one thread, since a GPU's bits do not depend on the host's threads.
+class CpuKernelScope {
  public:
-  BelowAllModes();
+  CpuKernelScope();
+  CpuKernelScope(const CpuKernelScope&) = delete;
+  CpuKernelScope& operator=(const CpuKernelScope&) = delete;
+  ~CpuKernelScope();
 
  private:
   c10::impl::ExcludeDispatchKeyGuard excluded_;
+  int threads_;
 };
 
 }  // namespace zeroshard::simulator

@@ -48,13 +48,16 @@ void copy_on_devices(const at::Tensor& to, const at::Tensor& from) {
   const Launch launch = launch_kernel("aten::copy_", current_stream(from.device()));
   const at::Tensor source = shadow_of(launch, from, Use::kRead);
   if (to.dtype() != from.dtype()) require_initialized(launch, source);
-  shadow_of(launch, to, Use::kWrite).copy_(source);
+  const at::Tensor target = shadow_of(launch, to, Use::kWrite);
+  // A copy of truth values would turn the pattern of uninitialized memory into `true`.
+  const bool as_bytes = to.scalar_type() == at::kBool && from.scalar_type() == at::kBool;
+  as_bytes ? target.view(at::kByte).copy_(source.view(at::kByte)) : target.copy_(source);
   block_stream(receiving, launch.clock);
 }
 
 at::Tensor& copy(at::Tensor& self, const at::Tensor& from, bool non_blocking) {
   if (self.numel() == 0 || self.is_same(from)) return self;
-  const BelowAllModes below;
+  const CpuKernelScope scope;
   if (self.is_cuda() && from.is_cuda()) {
     copy_on_devices(self, from);
     return self;

@@ -18,13 +18,14 @@ namespace process = boost::process::v2;
 
 struct Running::Impl {
   explicit Impl(const Words& words)
-      : log(std::fopen((scratch() / "output").c_str(), "w"), &std::fclose),
+      : out(std::fopen((scratch() / "stdout").c_str(), "w"), &std::fclose),
+        err(std::fopen((scratch() / "stderr").c_str(), "w"), &std::fclose),
         child(context, (fs::read_symlink("/proc/self/exe").parent_path() / "zeroshard").string(),
-              words, process::process_stdio{nullptr, log.get(), log.get()},
+              words, process::process_stdio{nullptr, out.get(), err.get()},
               process::process_start_dir(scratch().string())) {}
 
   boost::asio::io_context context;
-  std::unique_ptr<FILE, int (*)(FILE*)> log;
+  std::unique_ptr<FILE, int (*)(FILE*)> out, err;
   process::process child;
 };
 
@@ -35,7 +36,8 @@ void Running::signal(int number) { ::kill(impl_->child.id(), number); }
 
 Ended Running::wait() {
   EXPECT_TRUE(eventually([&] { return !impl_->child.running(); }));
-  return {impl_->child.exit_code(), read_file(scratch() / "output", 1 << 30)};
+  return {impl_->child.exit_code(),
+          read_file(scratch() / "stderr", 1 << 30) + read_file(scratch() / "stdout", 1 << 30)};
 }
 
 bool eventually(const std::function<bool()>& holds) {
@@ -53,6 +55,11 @@ std::string succeeds(const std::string& line) {
   const Ended ended = Running(split(line)).wait();
   EXPECT_EQ(ended.code, 0) << line << "\n" << ended.output;
   return ended.output;
+}
+
+std::string stdout_of(const std::string& line) {
+  succeeds(line);
+  return read_file(scratch() / "stdout", 1 << 30);
 }
 
 void expect_failure(const std::string& line, int code, const Words& parts) {

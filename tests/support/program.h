@@ -24,8 +24,10 @@ class Running {
 bool eventually(const std::function<bool()>& holds);
 
 Words split(const std::string& line);
-/// Runs a command line, and returns its output.
+/// Runs a command line, and returns all its output.
 std::string succeeds(const std::string& line);
+/// Use it for output that is compared or parsed. A slow machine adds progress lines to stderr.
+std::string stdout_of(const std::string& line);
 void expect_failure(const std::string& line, int code, const Words& parts);
 
 /// Writes a small model and some text, and returns the command that trains on them.

@@ -111,6 +111,10 @@ fs::path scratch() {
   return scratch_path();
 }
 
+bool simulated() { return variable("ZEROSHARD_SIMULATOR_GPUS").has_value(); }
+
+void diverges_on_purpose() { ::unsetenv("ZEROSHARD_SIMULATOR_LOG"); }
+
 bool full() { return variable("ZEROSHARD_TEST_FULL").has_value(); }
 
 std::vector<Ended> run_ranks(int size, const std::function<void()>& body) {

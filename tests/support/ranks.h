@@ -35,6 +35,13 @@ void on_ranks(int size, const std::function<void()>& body);
 /// A folder that this test and its ranks share. It is deleted after the test.
 fs::path scratch();
 
+/// Whether the tests run on simulated GPUs, as under `tools/dev test --simulate`.
+bool simulated();
+
+/// Call it in a rank that is about to issue other collectives than its peers do. The simulator
+/// still prints its report, but the report no longer fails the run.
+void diverges_on_purpose();
+
 /// Whether matrices run whole, as under `tools/dev test --full`.
 bool full();
 

@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "base/side_stream.h"
+
 namespace zeroshard::test {
 
 Net::Net()
@@ -65,6 +67,9 @@ class Twin {
     for (size_t i = 0; i < masters_.size(); ++i) {
       const Tensor gradient = std::exchange(parameters_[i].mutable_grad(), {});
       if (!gradient.defined()) continue;
+      // A layer that ran on another stream has allocated its gradient there.
+      if (gradient.is_cuda() && !gradient.is_sparse())
+        gradient.record_stream(current_stream(device()));
       const Tensor part = gradient.to_dense().to(torch::kFloat) * (share / loss_scale);
       masters_[i].mutable_grad() = masters_[i].grad().defined() ? masters_[i].grad() + part : part;
     }

@@ -1,0 +1,35 @@
+#include "comm/heartbeat.h"
+
+#include <fstream>
+
+#include "base/fail.h"
+
+namespace zeroshard {
+namespace {
+
+/// Whether a debugger or SIGSTOP holds a process of this host. Such a rank is slow, and not dead.
+bool is_stopped(int64_t process) {
+  std::ifstream status(text("/proc/", std::to_string(process), "/status"));
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("State:\tT") || line.starts_with("State:\tt")) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::optional<int> Heartbeat::beat() {
+  bulletin_.post_heartbeat();
+  const int64_t beats = bulletin_.heartbeats_of(watched_);
+  std::exchange(watched_beats_, beats) == beats ? silence_.lengthen() : silence_.end();
+  if (!silence_.is_too_long()) return std::nullopt;
+  if (bulletin_.has_exited(watched_)) {
+    while (watched_ != rank_ && bulletin_.has_exited(watched_)) watched_ = (watched_ + 1) % size_;
+  } else if (!is_stopped(bulletin_.process_of(watched_))) {
+    return watched_;
+  }
+  silence_.end();
+  return std::nullopt;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,117 @@
+// What the library must do on GPUs, as far as only the simulator can show it.
+
+#include <thread>
+
+#include <ATen/DeviceAccelerator.h>
+
+#include "gpu/simulated.h"
+#include "support/program.h"
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+using SimulatedGpus = OnSimulator;
+
+TEST_F(SimulatedGpus, EightTrainAndThreeResumeWithTheLossesOfTheCpu) {
+  std::string command = training();
+  command.replace(command.find("--batch-size 6"), std::strlen("--batch-size 6"), "--batch-size 24");
+  ::setenv("ZEROSHARD_DEVICE", "cpu", 1);
+  succeeds(command + " --steps 12 --out cpu");
+  ::unsetenv("ZEROSHARD_DEVICE");
+  const std::string printed = succeeds(command + " --steps 6 --out gpu -n 8 --async-save");
+  for (int rank = 0; rank < 8; ++rank)
+    EXPECT_TRUE(has_all(printed, {text("Rank ", rank, " of 8 on cuda:", rank)}));
+  EXPECT_GT(counts().collectives, 6 * 3);
+  succeeds(command + " --steps 12 --out gpu -n 3 --resume");
+  EXPECT_THAT(losses("gpu"), testing::Pointwise(testing::DoubleNear(1e-4), losses("cpu")));
+  EXPECT_EQ(losses("gpu").size(), 12);
+  succeeds("consolidate gpu model.safetensors");
+}
+
+TEST_F(SimulatedGpus, TheLibrarysThreadsStayOffOtherRanksGpus) {
+  on_ranks(2, [] {
+    const auto net = build(make_net);
+    Engine engine(net, Config());
+    // The watchdog looks at the events that these gathers leave, and destroys them.
+    net->loss({});
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    engine.save_checkpoint(scratch() / "run", {.asynchronous = true});
+    std::thread([&] { train(engine, *net, 1); }).join();
+  });
+}
+
+TEST_F(SimulatedGpus, OffloadedWeightsNeedNoMemoryForTheHostsLead) {
+  on_ranks(2, [] {
+    const Config config = config_of(3, "", kOffload + R"("stage3_prefetch_bucket_size": 0,)");
+    const auto model = build(
+        [] {
+          return bag([](Bag& m) {
+            for (int i = 0; i < 32; ++i) m.add(text("w", i), torch::eye(127));
+          });
+        },
+        config);
+    const Engine engine(model, config);
+    const torch::NoGradGuard no_grad;
+    Tensor x = data({1, 127}, 0);
+    at::accelerator::resetPeakStats(device().index());
+    for (const Tensor& weight : model->parameters()) x = x.mm(weight);
+    // Unlike the allocated bytes, the active ones include those that wait to be reused.
+    const auto stats = at::accelerator::getDeviceStats(device().index());
+    EXPECT_LT(stats.active_bytes[0].peak, 2 * 127 * 127 * sizeof(float));
+  });
+}
+
+TEST_F(SimulatedGpus, PeakMemoryIncludesWhatWaitsToBeReused) {
+  on_ranks(1, [] {
+    const Engine engine(build(make_net), Config());
+    const SideStream side(device());
+    for (int i = 0; i < 8; ++i) {
+      const Tensor values = torch::ones({1 << 18}, device());
+      side.run([&] {
+        values.record_stream(current_stream(device()));
+        values.sum();
+      });
+    }
+    EXPECT_GE(engine.stats().peak_memory_bytes, 8 << 20);
+  });
+}
+
+TEST_F(SimulatedGpus, EveryGroupIsConnectedBeforeItsFirstCollective) {
+  on_ranks(4, [] {
+    const Config config = config_of(3, "", R"("mics_shard_size": 2,)");
+    const auto net = build(make_net, config);
+    Engine engine(net, config);
+    // Connecting blocks the host. Nothing else does in a forward pass.
+    const Tensor input = data({2, 5}, 0);
+    const int64_t before = rank() == 0 ? counts().host_syncs : 0;
+    net->up(input);
+    if (rank() == 0) {
+      EXPECT_EQ(counts().host_syncs, before);
+    }
+    Mesh().any(true);
+  });
+}
+
+TEST_F(SimulatedGpus, ARankFailsIfItExitsWithACollectiveThatNoPeerJoins) {
+  const auto ended = run_ranks(2, [] {
+    const auto layer = build([] { return nn::Linear(5, 3); });
+    shard(layer);
+    // The gather is only queued, so the rank reaches its end without an error.
+    if (rank() == 1) std::ignore = new GatheredParameters(Tensors{layer->weight});
+  });
+  EXPECT_EQ(ended[1].code, 1);
+  EXPECT_TRUE(has_all(ended[1].output, {"rank 0 exited", "gather weight"}));
+}
+
+TEST_F(SimulatedGpus, RanksThatShareAGpuTalkThroughTheHost) {
+  on_ranks(3, [] {
+    ::setenv("CUDA_VISIBLE_DEVICES", "5,6", 1);
+    for (const std::string& offload : {std::string(), kOffload})
+      expect_twin(make_net, net_loss, config_of(3, kAdamW, offload));
+  });
+  EXPECT_EQ(counts().collectives, 0);
+}
+
+}  // namespace
+}  // namespace zeroshard::test
