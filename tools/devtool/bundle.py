@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shutil
 import sys
 import tarfile
 from pathlib import Path
 
-from . import build
+from . import build, checks
 from .process import BUILD, ROOT, announce, output, run
+from .simulate import Simulator
 
 _LIMIT = 50 << 20
 _PROGRAMS = ("zeroshard", "zeroshard_tests", "zeroshard_bench")
@@ -18,17 +20,45 @@ _PROGRAMS = ("zeroshard", "zeroshard_tests", "zeroshard_bench")
 _CARRIED = re.compile(r"lib(zeroshard|boost|icu|gtest|gmock|stdc\+\+|gcc_s)")
 
 
-def gpu_bundle(_: argparse.Namespace, __: list[str]) -> None:
-    """Build against PyTorch's CUDA wheel, and pack the tests and benchmarks for a GPU host."""
-    made = build.wheel_build().make()
-    folder = BUILD / "gpu-bundle"
+def _lay_out(name: str) -> Path:
+    """Makes a bundle's folder, with all but the binaries."""
+    folder = BUILD / name
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(ROOT / "tests/fixtures", folder / "fixtures")
     shutil.copytree(
         ROOT / "tools/bench", folder / "bench", ignore=shutil.ignore_patterns("*.cpp", "__*")
     )
     shutil.copy(ROOT / "tools/gpu_run.sh", folder / "run.sh")
+    shutil.copy(ROOT / "tools/compare_losses.py", folder)
+    return folder
 
+
+def _try_on_simulator() -> None:
+    """Takes the script through its branches for one GPU and for eight, with a few of the tests."""
+    made = build.cpu_build().make("zeroshard_cli", "zeroshard_tests", "zeroshard_bench")
+    folder = _lay_out("gpu-bundle-simulated")
+    (folder / "bin").symlink_to(made.folder / "bin")
+    for gpus, steps in ((1, ()), (8, ("job", "tests"))):
+        announce(f"Running the bundle's script on {gpus} simulated GPU(s)")
+        env = {
+            **os.environ,
+            "OUT": str(folder / f"results-{gpus}"),
+            "FILTER": "Engine.StageThree*:Hybrid.*",
+            "PYTHON": str(checks.peers_environment() / "bin/python"),
+            "SANITIZER": str(ROOT / "tests/simulator/compute_sanitizer.sh"),
+            "GPUS": str(gpus),
+            "SMALL": "1",
+        }
+        Simulator(gpus).run([folder / "run.sh", *steps], env)
+
+
+def gpu_bundle(options: argparse.Namespace, _: list[str]) -> None:
+    """Build against PyTorch's CUDA wheel, and pack the tests and benchmarks for a GPU host."""
+    if options.simulate:
+        _try_on_simulator()
+        return
+    made = build.wheel_build().make()
+    folder = _lay_out("gpu-bundle")
     binaries = {folder / "bin" / name: made.program(name) for name in _PROGRAMS}
     for program in list(binaries.values()):
         for name, path in re.findall(r"(\S+) => (/.*) \(0x", output("ldd", program)):

@@ -69,8 +69,10 @@ def _clang_tidy(tools: Path) -> None:
     ]
     units: dict[str, list[Path]] = {}
     for path in _files(".cpp"):
-        if path.name != "nccl.cpp":  # It needs CUDA's headers.
-            alone = "main(" in path.read_text() or path.name.startswith(("fill_", "faults"))
+        if path.name != "cuda_library.cpp":  # It defines what no_cuda.cpp does.
+            alone = "main(" in path.read_text() or path.name.startswith(
+                ("fill_", "faults", "preload")
+            )
             units.setdefault(str(path if alone else path.parent), []).append(path)
 
     def check(item: tuple[str, list[Path]]) -> bool:
