@@ -271,6 +271,7 @@ TEST(Checkpoint, RanksWithTheirOwnFoldersResumeOrListWhatIsMissing) {
 RANKS_TEST(Checkpoint, SavingOnOneRankIsAnErrorThatNamesBothCalls, 2) {
   const auto net = build(make_net);
   Engine engine(net, Config());
+  diverges_on_purpose();
   EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})),
                "save_checkpoint", "gather embed.weight");
   EXPECT_THAT(list_checkpoints(scratch() / "run"), testing::IsEmpty());

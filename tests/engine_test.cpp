@@ -130,9 +130,13 @@ RANKS_TEST(Engine, MemoryAndTrafficFollowZerosFormulae, 2, 4) {
       engine.step();
       backward();
       engine.step();
-      // In passes over the model, for three backward passes and one update.
-      const double passes = std::array{2, 2, 3 + 1, 3 * 3}.at(stage);
-      const double expected = passes * width * kElements * (ranks - 1) / ranks;
+      // In passes over the model, for three backward passes and one update. More than two GPUs sum
+      // their gradients in fp32.
+      const double gathers = std::array{0, 1, 1, 3 * 2}.at(stage);
+      const double reductions = std::array{2, 1, 3, 3}.at(stage);
+      const double sum_width = device().is_cuda() && ranks > 2 ? 4 : width;
+      const double expected =
+          (gathers * width + reductions * sum_width) * kElements * (ranks - 1) / ranks;
       EXPECT_NEAR(engine.stats().bytes_sent - sent_before, expected, expected * 0.001);
     }
   }

@@ -27,6 +27,7 @@ add_library(zeroshard_simulator SHARED ${sources} ${host_kernels} "${PROJECT_SOU
 zeroshard_target(zeroshard_simulator)
 set_target_properties(zeroshard_simulator PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(zeroshard_simulator PRIVATE .. "${stand_ins}")
+target_compile_options(zeroshard_simulator PRIVATE -fvect-cost-model=dynamic)
 target_link_libraries(zeroshard_simulator PRIVATE zeroshard_store OpenMP::OpenMP_CXX)
 target_link_options(zeroshard_simulator PRIVATE "LINKER:--no-undefined")
 

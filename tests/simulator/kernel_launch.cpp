@@ -21,7 +21,7 @@ struct KernelLaunch::Running {
     std::array<Range, 2> used{Range{INT64_MAX, 0}, Range{INT64_MAX, 0}};  // By Use.
   };
 
-  void note(const char* address, int64_t bytes, Use use) {
+  C10_ALWAYS_INLINE void note(const char* address, int64_t bytes, Use use) {
     for (Reachable& block : reachable) {
       const int64_t begin = address - block.shadow.get();
       if (begin < 0 || begin + bytes > block.bytes) continue;
@@ -30,11 +30,19 @@ struct KernelLaunch::Running {
       // A wide load holds several numbers, of which none is wider than 4 bytes.
       if (use == Use::kRead && bytes > 1 &&
           has_uninitialized_word({address, static_cast<size_t>(bytes)}, bytes <= 8 ? bytes : 4)) {
-        report_and_abort(text("a read of uninitialized device memory: ", where(), " reads byte ",
-                              begin, " of ", block.name, ", which nothing has written."));
+        report_uninitialized(block, begin);
       }
       return;
     }
+    report_illegal_address(use);
+  }
+
+  [[noreturn]] void report_uninitialized(const Reachable& block, int64_t byte) const {
+    report_and_abort(text("a read of uninitialized device memory: ", where(), " reads byte ", byte,
+                          " of ", block.name, ", which nothing has written."));
+  }
+
+  [[noreturn]] void report_illegal_address(Use use) const {
     report_and_abort(text("an illegal address: ", where(), use == Use::kRead ? " reads" : " writes",
                           " the host's memory, or outside the tensors that it was given."));
   }
@@ -56,7 +64,7 @@ constexpr uintptr_t kKernelStackBytes = 1 << 16;
 std::atomic<uintptr_t> kernel_stack = 0;
 KernelLaunch::Running* running_kernel = nullptr;
 
-void on_load_or_store(const void* address, size_t bytes, Use use) {
+C10_ALWAYS_INLINE void on_load_or_store(const void* address, size_t bytes, Use use) {
   const uintptr_t stack = kernel_stack.load(std::memory_order_relaxed);
   const auto is_on_stack = [&](const void* place) {
     return reinterpret_cast<uintptr_t>(place) - stack + kKernelStackBytes < 2 * kKernelStackBytes;

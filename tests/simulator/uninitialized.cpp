@@ -9,15 +9,6 @@
 namespace zeroshard::simulator {
 namespace {
 
-constexpr uint64_t kPattern = 0xFFF5'FFF5'FFF5'FFF5;
-
-template <typename Word>
-bool has_pattern(std::span<const char> bytes) {
-  const auto* words = reinterpret_cast<const Word*>(bytes.data());
-  const auto* end = words + bytes.size() / sizeof(Word);
-  return std::find(words, end, static_cast<Word>(kPattern)) != end;
-}
-
 bool is_uninitialized(std::span<const char> bytes, at::ScalarType dtype) {
   const auto in_pattern = [](char byte) { return byte == '\xF5' || byte == '\xFF'; };
   if (dtype == at::kBool) return std::ranges::any_of(bytes, in_pattern);
@@ -32,13 +23,8 @@ bool is_uninitialized(std::span<const char> bytes, at::ScalarType dtype) {
 }  // namespace
 
 void mark_uninitialized(std::span<char> bytes) {
-  std::fill_n(reinterpret_cast<uint64_t*>(bytes.data()), bytes.size() / sizeof kPattern, kPattern);
-}
-
-bool has_uninitialized_word(std::span<const char> bytes, size_t word) {
-  return word == 2   ? has_pattern<uint16_t>(bytes)
-         : word == 4 ? has_pattern<uint32_t>(bytes)
-                     : has_pattern<uint64_t>(bytes);
+  std::fill_n(reinterpret_cast<uint64_t*>(bytes.data()), bytes.size() / sizeof kUninitialized,
+              kUninitialized);
 }
 
 void require_initialized(const Launch& launch, const at::Tensor& shadow) {

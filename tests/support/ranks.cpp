@@ -22,7 +22,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kTimeout = 240s;
+// The simulator checks every load and store of a kernel, which makes large tests several times
+// slower.
+const auto kTimeout = simulated() ? 720s : 240s;
 
 pid_t fork_child(const std::function<void()>& work) {
   std::fflush(nullptr);
