@@ -1,5 +1,6 @@
 #pragma once
 
+#include <locale>
 #include <sstream>
 #include <string>
 
@@ -7,9 +8,17 @@
 
 namespace zeroshard {
 
+/// A program's global locale may group digits or use a decimal comma, and this text goes into
+/// files.
+inline std::ostringstream stream_without_locale() {
+  std::ostringstream out;
+  out.imbue(std::locale::classic());
+  return out;
+}
+
 template <typename... Parts>
 std::string text(const Parts&... parts) {
-  std::ostringstream out;
+  std::ostringstream out = stream_without_locale();
   (out << ... << parts);
   return std::move(out).str();
 }
@@ -22,7 +31,7 @@ template <typename... Parts>
 /// "a, b, c and 5 more": keeps a message readable when thousands of items are wrong.
 template <typename Items>
 std::string listing(const Items& items, size_t shown = 8) {
-  std::ostringstream out;
+  std::ostringstream out = stream_without_locale();
   size_t count = 0;
   for (const auto& item : items) {
     if (count < shown) out << (count > 0 ? ", " : "") << item;

@@ -31,7 +31,9 @@ class Save {
     static int64_t saves = 0;
     // Rank 0 names the save, and its state is the one that is kept.
     const std::string offer = text(kJob, " ", ++saves);
-    std::istringstream(group.exchange(offer, "save_checkpoint").front()) >> job_ >> id_;
+    std::istringstream chosen(group.exchange(offer, "save_checkpoint").front());
+    chosen.imbue(std::locale::classic());
+    chosen >> job_ >> id_;
     group.agree({"the tag " + options_.tag}, "save_checkpoint", "Give every rank the same tag.");
     group.together("save_checkpoint", [&] {
       check_tag(folder_, options_.tag);

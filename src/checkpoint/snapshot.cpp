@@ -75,10 +75,11 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
   // The last has another suffix so that PyTorch, which reads every .safetensors file, skips it.
   constexpr std::array kNames{"weights-%05d-%d.safetensors", "optimizer-%05d-%d.safetensors",
                               "rank-%05d-%d.state"};
-  Manifest::Part part{
-      .name = text(boost::format(kNames.at(static_cast<size_t>(key.first))) % rank_ % key.second),
-      .rank = rank_,
-      .content = key.first};
+  Manifest::Part part{.name = text(boost::format(kNames.at(static_cast<size_t>(key.first)),
+                                                 std::locale::classic()) %
+                                   rank_ % key.second),
+                      .rank = rank_,
+                      .content = key.first};
   std::ranges::stable_sort(pieces, std::greater<>(), [&](const Piece& piece) {
     return values_[piece.values].element_size();
   });

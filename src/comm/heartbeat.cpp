@@ -9,7 +9,7 @@ namespace {
 
 /// Whether a debugger or SIGSTOP holds a process of this host. Such a rank is slow, and not dead.
 bool is_stopped(int64_t process) {
-  std::ifstream status(text("/proc/", std::to_string(process), "/status"));
+  std::ifstream status(text("/proc/", process, "/status"));
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with("State:\tT") || line.starts_with("State:\tt")) return true;
   }

@@ -115,7 +115,8 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
     const std::string name =
         files.size() == 1
             ? kSingle
-            : text(boost::format("model-%05d-of-%05d.safetensors") % (i + 1) % files.size());
+            : text(boost::format("model-%05d-of-%05d.safetensors", std::locale::classic()) %
+                   (i + 1) % files.size());
     writer.write_safetensors(staging / name, files[i]);
     for (const StoredTensor& tensor : files[i]) map[tensor.name] = name;
   }
