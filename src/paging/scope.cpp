@@ -147,7 +147,13 @@ PagePtr adopt(const at::Tensor& tensor, const Home& home, std::optional<int64_t>
     values = at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
   }
   const PlainTensors plain;
-  if (page == nullptr) values = tensor.tensor_data().contiguous();
+  if (page == nullptr) {
+    // Rank 0's values will be received into this memory, so it must be nobody else's. Memory that
+    // cannot be resized is the caller's own, as after `from_blob`.
+    const bool shared = tensor.storage().use_count() > 1 || !tensor.storage().resizable();
+    values = shared ? tensor.tensor_data().clone(at::MemoryFormat::Contiguous)
+                    : tensor.tensor_data().contiguous();
+  }
   const auto adopted = c10::make_intrusive<Page>(
       Page::Kind::kDeferred, Recipe(values.scalar_type(), values.numel(), values_step(values)),
       tensor.sizes().vec(), values.device(), home);
