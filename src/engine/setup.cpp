@@ -131,6 +131,17 @@ Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Para
       reducer(slots, topology, settings),
       loss_scale(settings.loss_scale, settings.fp16 == true),
       monitor(settings, topology) {
+  try {
+    take_over(parameters, options);
+  } catch (...) {
+    give_back();
+    throw;
+  }
+}
+
+Engine::State::~State() { give_back(); }
+
+void Engine::State::take_over(std::vector<Parameter>& parameters, const EngineOptions& options) {
   for (const Parameter& parameter : parameters)
     slots.emplace_back(parameter).trainable = parameter.requires_grad();
   assign_groups(parameters, options);
@@ -239,9 +250,10 @@ void Engine::State::take_ownership() {
   prefetcher.emplace(settings.overlap ? window : 0, slots.size());
 }
 
-Engine::State::~State() {
+void Engine::State::give_back() {
   background.reset();
   for (Slot& slot : slots) {
+    if (!slot.page) continue;
     Page& page = *slot.page;
     page.owner = nullptr;
     // Abandoned and not awaited, since the other ranks may have failed.

@@ -76,6 +76,9 @@ struct Engine::State final : PageOwner {
   std::unique_ptr<Background> background;
 
  private:
+  void take_over(std::vector<Parameter>& parameters, const EngineOptions& options);
+  /// Frees the model for other uses, however far `take_over` got.
+  void give_back();
   void place_parameters(std::vector<Parameter>& parameters, const EngineOptions& options);
   void assign_groups(const std::vector<Parameter>& parameters, const EngineOptions& options);
   void take_ownership();
