@@ -1,13 +1,13 @@
 #include "comm/store.h"
 
-#include <arpa/inet.h>
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <fcntl.h>
 
-#include <system_error>
 #include <thread>
 
+#include <boost/algorithm/string/predicate.hpp>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/udp.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/fail.h"
@@ -15,35 +15,47 @@
 namespace zeroshard {
 namespace {
 
+namespace ip = boost::asio::ip;
+
+/// A host's own name does not count, although it may resolve to a loopback address on that host:
+/// other hosts must reach it by that name.
+std::optional<ip::address> as_loopback(const std::string& text) {
+  const std::locale& classic = std::locale::classic();
+  if (boost::iequals(text, "localhost", classic)) return ip::address_v4::loopback();
+  if (boost::iequals(text, "ip6-localhost", classic)) return ip::address_v6::loopback();
+  boost::asio::io_context context;
+  boost::system::error_code error;
+  const auto found =
+      ip::tcp::resolver(context).resolve(text, "", ip::tcp::resolver::numeric_host, error);
+  if (error) return std::nullopt;
+  ip::address address = found.begin()->endpoint().address();
+  if (address.is_v6() && address.to_v6().is_v4_mapped())
+    address = ip::make_address_v4(ip::v4_mapped, address.to_v6());
+  return address.is_loopback() ? std::optional(address) : std::nullopt;
+}
+
 // TCPStore would listen on every interface, and its port is unauthenticated.
-int bind_loopback(const std::string& address, uint16_t& port) {
-  sockaddr_in where{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {}, .sin_zero = {}};
-  if (::inet_pton(AF_INET, address.c_str(), &where.sin_addr) != 1) {
-    where.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+int bind_loopback(const ip::address& address, uint16_t& port) {
+  try {
+    boost::asio::io_context context;
+    ip::tcp::acceptor socket(context, {address, port});
+    ::fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    port = socket.local_endpoint().port();
+    return socket.release();
+  } catch (const boost::system::system_error& error) {
+    fail("cannot listen on ", address, ":", port, ": ", error.code().message(),
+         ". Choose another MASTER_PORT.");
   }
-  auto* generic = reinterpret_cast<sockaddr*>(&where);
-  socklen_t length = sizeof where;
-  const int reuse = 1;
-  const int socket = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (socket < 0 || ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse) != 0 ||
-      ::bind(socket, generic, length) != 0 || ::getsockname(socket, generic, &length) != 0) {
-    const std::string reason = std::generic_category().message(errno);
-    ::close(socket);
-    fail("cannot listen on ", address, ":", port, ": ", reason, ". Choose another MASTER_PORT.");
-  }
-  port = ntohs(where.sin_port);
-  return socket;
 }
 
 }  // namespace
 
-bool is_loopback(const std::string& address) {
-  return address == "localhost" || address.starts_with("127.");
-}
+bool is_loopback(const std::string& address) { return as_loopback(address).has_value(); }
 
 StoreServer serve_store(const std::string& address, uint16_t port) {
   c10d::TCPStoreOptions options;
-  if (is_loopback(address)) options.masterListenFd = bind_loopback(address, port);
+  if (const auto loopback = as_loopback(address))
+    options.masterListenFd = bind_loopback(*loopback, port);
   options.port = port;
   options.isServer = true;
   options.waitWorkers = false;
@@ -114,24 +126,16 @@ std::string meet_ranks(c10d::Store& store, const Environment& environment) {
 }
 
 std::optional<std::string> address_facing(const std::string& peer) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(peer.c_str(), "9", &hints, &found) != 0) return std::nullopt;
-  sockaddr_storage own{};
-  auto* generic = reinterpret_cast<sockaddr*>(&own);
-  socklen_t length = sizeof own;
-  std::array<char, NI_MAXHOST> name{};
-  // Connecting a datagram socket only picks a route, and sends nothing.
-  const int socket = ::socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  const bool routed =
-      ::connect(socket, found->ai_addr, found->ai_addrlen) == 0 &&
-      ::getsockname(socket, generic, &length) == 0 &&
-      ::getnameinfo(generic, length, name.data(), name.size(), nullptr, 0, NI_NUMERICHOST) == 0;
-  ::close(socket);
-  ::freeaddrinfo(found);
-  const std::string address = name.data();
-  return routed && !is_loopback(address) && address != "::1" ? std::optional(address)
-                                                             : std::nullopt;
+  try {
+    boost::asio::io_context context;
+    // Connecting a datagram socket only picks a route, and sends nothing.
+    ip::udp::socket socket(context);
+    socket.connect(*ip::udp::resolver(context).resolve(peer, "9", {}).begin());
+    const std::string address = socket.local_endpoint().address().to_string();
+    return is_loopback(address) ? std::nullopt : std::optional(address);
+  } catch (const boost::system::system_error&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace zeroshard
