@@ -113,13 +113,17 @@ void save_weights(ModuleRef module, const fs::path& output, const std::string& m
   const fs::path scratch = target.parent_path() / text(".", target.filename().string(), ".shards");
   const fs::path saved = save_checkpoint(module, scratch, {.model_config = model_config});
   Group& group = present_topology(parameters).all;
-  group.together("save_weights", [&] {
-    if (group.rank() != 0) return;
+  group.wait_for_first("save_weights", [&](const std::function<void()>& goes_on) {
     const auto clean_up = c10::make_scope_exit([&] {
       std::error_code ignored;
       remove_tree(scratch, ignored);
     });
-    consolidate(saved, output, options);
+    ConsolidateOptions reporting = options;
+    reporting.progress = [&](int64_t done, int64_t total) {
+      goes_on();
+      if (options.progress) options.progress(done, total);
+    };
+    consolidate(saved, output, reporting);
   });
 }
 

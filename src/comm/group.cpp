@@ -258,6 +258,31 @@ void Group::together(const std::string& label, const std::function<void()>& work
   }
 }
 
+void Group::wait_for_first(const std::string& label,
+                           const std::function<void(const std::function<void()>&)>& work) {
+  constexpr std::string_view kGoesOn = "goes on";
+  together(label, [&] {
+    if (rank_ != 0) {
+      while (exchange("", label).front() == kGoesOn) {
+      }
+      return;
+    }
+    auto last_word = Ledger::Clock::now();
+    const auto goes_on = [&] {
+      if (Ledger::Clock::now() - last_word < 250ms) return;
+      exchange(kGoesOn, label);
+      last_word = Ledger::Clock::now();
+    };
+    try {
+      work(goes_on);
+    } catch (...) {
+      exchange("", label);
+      throw;
+    }
+    exchange("", label);
+  });
+}
+
 std::optional<std::string> failure_of(const std::function<void()>& work) {
   try {
     work();

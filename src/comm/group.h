@@ -77,6 +77,11 @@ class Group {
              std::string_view remedy);
   /// Runs local work. If it throws on any rank, throws that message on all.
   void together(const std::string& label, const std::function<void()>& work);
+  /// Like `together`, for work that only the first rank does, and that may outlast the timeout.
+  /// Each call of the function that `work` is given shows that the work goes on, and restarts the
+  /// timeout.
+  void wait_for_first(const std::string& label,
+                      const std::function<void(const std::function<void()>& goes_on)>& work);
   /// Copies to the host a tensor that may be queued behind collectives, under the watchdog.
   at::Tensor to_host(const at::Tensor& tensor, const std::string& label);
 
