@@ -81,6 +81,9 @@ void Page::hide(at::Device device) {
 }
 
 void Page::make_ordinary() {
+  static auto* const kMutex = new std::mutex;
+  const std::scoped_lock lock(*kMutex);
+  if (kind_ != Kind::kDeferred) return;
   const PlainTensors plain;
   const at::Tensor values = at::empty({numel()}, at::TensorOptions(dtype()).device(device()));
   recipe.evaluate(values, 0);
@@ -109,12 +112,13 @@ void Page::end_residency(bool keep_whole) {
 }
 
 void Page::own(at::DataPtr data) {
-  kind_ = Kind::kOrdinary;
   recipe = Recipe(dtype(), numel());
   set_data_access_fails(*this, false);
   set_data_ptr_noswap(std::move(data));
   set_allocator(c10::GetAllocator(device().type()));
   set_resizable(true);
+  // Last, since another thread that sees this kind goes on to read the data without a lock.
+  kind_ = Kind::kOrdinary;
 }
 
 void Page::make_sharded(std::optional<int64_t> known_id) {

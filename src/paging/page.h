@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 
@@ -53,7 +54,7 @@ class Page final : public c10::StorageImpl {
   int64_t numel() const { return recipe.numel(); }
   std::string label() const;
 
-  /// Replays a deferred page's recipe locally.
+  /// Replays a deferred page's recipe locally. Several threads may make a page's first use at once.
   void make_ordinary();
   /// Takes the memory away from `values` instead.
   void make_ordinary(const at::Tensor& values);
@@ -108,7 +109,7 @@ class Page final : public c10::StorageImpl {
   void show(void* address, at::Device device);
   void hide(at::Device device);
 
-  Kind kind_;
+  std::atomic<Kind> kind_;
   int open_count_ = 0;
 };
 
