@@ -24,8 +24,12 @@ class Stopwatch {
     Section& operator=(const Section&) = delete;
     ~Section() {
       if (watch_ == nullptr) return;
-      watch_->*total_ += std::chrono::duration<double>(watch_->now() - began_).count();
       watch_->in_section_ = false;
+      try {
+        watch_->*total_ += std::chrono::duration<double>(watch_->now() - began_).count();
+      } catch (
+          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the GPU's next call throws too.
+      }
     }
 
    private:

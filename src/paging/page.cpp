@@ -106,7 +106,8 @@ void Page::end_residency(bool keep_whole) {
     shard = whole = at::Tensor();
     return;
   }
-  if (!shard.is_same(whole)) shard = shard.clone();
+  // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.
+  if (!shard.is_same(whole)) std::ignore = failure_of([&] { shard = shard.clone(); });
   close();
   if (!is_open()) whole.reset();
 }

@@ -81,7 +81,7 @@ Scope::~Scope() {
   if (!home_ || enclosing() != nullptr) return;
   try {
     if (std::uncaught_exceptions() == 0) sweep();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the page's first use throws it again.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): first use throws it again.
   }
   stack().watched.clear();
   stack().watched.shrink_to_fit();
