@@ -53,7 +53,8 @@ ZEROSHARD_API void shard(ModuleRef module);
 /// ranks may use these parameters differently, also in a forward pass that will be trained.
 ///
 /// It is read-only unless it has a `source_rank`, counted in the mesh. Then it is writable, and all
-/// ranks take that rank's values at the end. Ordinary tensors are passed over.
+/// ranks take that rank's values at the end. If an exception ends the guard on that rank, its
+/// writes are undone, and the other ranks throw. Ordinary tensors are passed over.
 ///
 /// Under tensor parallelism it holds the rank's slice of a split parameter. Each slice comes from
 /// the rank that has it among those that take the same batch as the source.

@@ -29,6 +29,17 @@ std::vector<PagePtr> sharded_pages(const std::vector<at::Tensor>& tensors) {
   return pages;
 }
 
+std::vector<at::Tensor> copy_exposed_shards(const std::vector<PagePtr>& pages) {
+  const PlainTensors plain;
+  std::vector<at::Tensor> copies;
+  for (const PagePtr& page : pages) {
+    at::Tensor& copy = copies.emplace_back();
+    if (page->shard.is_alias_of(page->whole))
+      copy = allocate(page->shard.numel(), page->dtype(), at::kCPU).copy_(page->shard);
+  }
+  return copies;
+}
+
 }  // namespace
 
 struct GatheredParameters::Impl {
@@ -38,6 +49,10 @@ struct GatheredParameters::Impl {
   uint64_t first_node = at::sequence_number::peek();
   int64_t opened_at = Divergence::now();
   int exceptions = std::uncaught_exceptions();
+
+  // For each page: a copy of the shard, if writes to `whole` reach the shard directly.
+  std::vector<at::Tensor> shards_before =
+      source ? copy_exposed_shards(pages) : std::vector<at::Tensor>();
 
   Group& group() const { return pages.front()->home.topology->all; }
 
@@ -61,6 +76,27 @@ struct GatheredParameters::Impl {
       if (own.data_ptr() != page->local().data_ptr()) page->local().copy_(own);
       if (page->owner != nullptr) page->owner->rewritten(*page);
     }
+  }
+
+  /// Collective. An enclosing writable guard decides about its own pages when it ends.
+  void undo_writes() const {
+    const PlainTensors plain;
+    std::vector<PagePtr> undone;
+    for (size_t i = 0; i < pages.size(); ++i) {
+      if (pages[i]->writable_guards > 0) continue;
+      if (shards_before[i].defined()) pages[i]->shard.copy_(shards_before[i]);
+      undone.push_back(pages[i]);
+    }
+    start_refresh(undone);
+    for (const PagePtr& page : undone) await_gather(*page);
+  }
+
+  /// Under tensor parallelism, every rank that takes the source's batch supplies its slices.
+  bool is_source(int rank) const {
+    const int degree = pages.front()->home.topology->tensor.size();
+    const bool sliced = std::ranges::any_of(
+        pages, [](const PagePtr& page) { return page->home.split.has_value(); });
+    return source && (sliced ? rank / degree == *source / degree : rank == *source);
   }
 
   // Backward will need these pages at the same point on every rank, whichever of them it used.
@@ -91,12 +127,23 @@ struct GatheredParameters::Impl {
     for (const PagePtr& page : pages) {
       if (std::exchange(page->write_refused, false)) written = page->label();
     }
-    const auto reports = group().exchange(written, "leave the guard of " + names_of(pages));
+    // The first character tells whether an exception is ending the guard on this rank.
+    const bool unwinding = std::uncaught_exceptions() > exceptions;
+    const auto reports = group().exchange((unwinding ? "!" : " ") + written,
+                                          "leave the guard of " + names_of(pages));
+    for (int rank = 0; rank < std::ssize(reports); ++rank) {
+      if (!is_source(rank) || !reports[rank].starts_with('!')) continue;
+      undo_writes();
+      fail("rank ", rank,
+           " threw an exception inside the writable zs::GatheredParameters guard of ",
+           names_of(pages),
+           ", so its writes were undone. Look in that rank's output for the cause.");
+    }
     if (source) take_source_values(*source);
     report_divergence();
     // A rank that wrote has had its error already.
     for (const std::string& report : reports) {
-      if (!report.empty() && written.empty()) refuse_guarded_write(report);
+      if (report.size() > 1 && written.empty()) refuse_guarded_write(report.substr(1));
     }
   }
 };

@@ -19,7 +19,7 @@ inline bool worth_packing(int64_t chunk_bytes, at::Device device) {
 /// straight into place, and small neighbours are packed into one collective.
 void start_gathers(Pages pages, Buffers buffers);
 
-/// Collective. Starts copying the shards of resident pages to the other ranks.
+/// Collective. Starts filling `whole` from the shards again, for pages that have it already.
 void start_refresh(Pages pages);
 
 /// Returns when the current stream, or on the CPU the thread, can read `whole`.
