@@ -136,7 +136,10 @@ class ZEROSHARD_API Engine {
   std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
                                         const SaveOptions& options = {});
   /// Loads the latest checkpoint in `folder`, or `folder` itself if it is one, whatever its world
-  /// size, stage, precision and offload. If it fails, nothing has changed.
+  /// size, stage, precision and offload. If the checkpoint is refused or damaged, nothing has
+  /// changed. If a file fails later, while the engine is being overwritten, the engine refuses to
+  /// step or save until a load succeeds. An exception from `progress` is thrown after the load is
+  /// complete.
   LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder,
                                    const LoadOptions& options = {});
   /// Returns when the last asynchronous save is on disk, or throws its error.

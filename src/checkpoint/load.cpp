@@ -4,6 +4,7 @@
 #include "base/random_state.h"
 #include "checkpoint/file_share.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/load_failures.h"
 #include "checkpoint/source.h"
 #include "checkpoint/training_state.h"
 #include "paging/steps.h"
@@ -79,7 +80,8 @@ class WeightLoad {
                   "Give every rank the same checkpoint, or name a tag that all have.");
   }
 
-  void commit(const Progress& progress) const {
+  void commit(const LoadFailures& failures, const Progress& progress) {
+    for (StoredTensor& tensor : source.tensors) failures.watch(tensor);
     std::set<Engine::State*> engines;
     std::vector<PagePtr> unowned;
     for (size_t i = 0; group_ != nullptr && i < parameters_.size(); ++i) {
@@ -107,7 +109,7 @@ class WeightLoad {
       }
       if (matches_[i] == nullptr) continue;
       for (const at::Tensor& leaf : parameter.leaves) leaf.unsafeGetTensorImpl()->bump_version();
-      if (progress) progress(done += matches_[i]->bytes(), total);
+      progress(done += matches_[i]->bytes(), total);
     }
     // In the model's order, which unlike that of pointers is the same on every rank.
     for (const Parameter& parameter : parameters_) {
@@ -115,7 +117,7 @@ class WeightLoad {
       if (engines.erase(engine) > 0) engine->publish();
     }
     commit_buffers();
-    if (progress) progress(total, total);
+    progress(total, total);
   }
 
   WeightSource source;
@@ -223,7 +225,8 @@ class TrainingLoad {
     }
   }
 
-  void commit(const Progress& progress) {
+  void commit(const LoadFailures& failures, const Progress& progress) {
+    for (auto& [name, tensor] : saved_) failures.watch(tensor);
     restore_counters_();
     state_.reducer.clear();
     state_.divergences.clear();
@@ -284,16 +287,23 @@ class TrainingLoad {
   EarlyMoments early_;
 };
 
-void check_writable(const std::vector<Parameter>& parameters, std::string_view use) {
-  std::set<PageOwner*> seen;
+/// The engines that own any of the parameters, in the model's order.
+std::vector<Engine::State*> engines_of(const std::vector<Parameter>& parameters) {
+  std::vector<Engine::State*> engines;
   for (const Parameter& parameter : parameters) {
-    Page& page = *parameter.page;
-    if (page.guards > 0)
-      fail(use, " would change ", page.label(),
-           " inside a zs::GatheredParameters guard. End the guard first.");
-    if (page.owner != nullptr && seen.insert(page.owner).second)
-      dynamic_cast<Engine::State&>(*page.owner).prepare_to_write(use);
+    auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
+    if (engine != nullptr && std::ranges::count(engines, engine) == 0) engines.push_back(engine);
   }
+  return engines;
+}
+
+void check_writable(const std::vector<Parameter>& parameters, std::string_view use) {
+  for (const Parameter& parameter : parameters) {
+    if (parameter.page->guards == 0) continue;
+    fail(use, " would change ", parameter.page->label(),
+         " inside a zs::GatheredParameters guard. End the guard first.");
+  }
+  for (Engine::State* engine : engines_of(parameters)) engine->prepare_to_write(use);
 }
 
 }  // namespace
@@ -302,11 +312,14 @@ LoadReport load_weights(ModuleRef module, const fs::path& source,
                         const LoadWeightsOptions& options) {
   std::vector<Parameter> parameters = list_parameters(module.get());
   const NamedTensors buffers = list_buffers(module.get());
+  const LoadFailures failures;
   if (is_plain(parameters)) {
     const PlainTensors plain;
     WeightLoad load(parameters, buffers, nullptr);
     load.prepare(source, options);
-    load.commit(options.progress);
+    load.commit(failures, failures.watch(options.progress));
+    failures.throw_read_error(nullptr);
+    failures.throw_callback_error();
     return load.report;
   }
   Topology& topology = present_topology(parameters);
@@ -318,7 +331,14 @@ LoadReport load_weights(ModuleRef module, const fs::path& source,
   check_writable(parameters, "zs::load_weights");
   topology.all.together("load_weights", [&] { load.prepare(source, options); });
   load.compare_sources();
-  load.commit(options.progress);
+  try {
+    load.commit(failures, failures.watch(options.progress));
+    failures.throw_read_error(&topology.all);
+  } catch (...) {
+    for (Engine::State* engine : engines_of(parameters)) engine->half_loaded.weights = true;
+    throw;
+  }
+  failures.throw_callback_error();
   return load.report;
 }
 
@@ -338,16 +358,26 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
     if (!options.weights_only) training.emplace(state, weights.source);
   });
   weights.compare_sources();
+  const LoadFailures failures;
+  const Progress progress = failures.watch(options.progress);
   int64_t weight_bytes = 0;
   const auto report = [&](int64_t done) {
-    if (options.progress) options.progress(done, weight_bytes + (training ? training->bytes : 0));
+    progress(done, weight_bytes + (training ? training->bytes : 0));
   };
-  weights.commit([&](int64_t done, int64_t total) {
+  state.half_loaded.weights = true;
+  weights.commit(failures, [&](int64_t done, int64_t total) {
     weight_bytes = total;
     report(done);
   });
-  if (training) training->commit([&](int64_t done, int64_t) { report(weight_bytes + done); });
+  if (training) {
+    state.half_loaded.optimizer = true;
+    training->commit(failures, [&](int64_t done, int64_t) { report(weight_bytes + done); });
+  }
+  failures.throw_read_error(&state.topology.all);
+  state.half_loaded.weights = false;
+  if (training) state.half_loaded.optimizer = false;
   state.monitor.restart();
+  failures.throw_callback_error();
 
   LoadedCheckpoint loaded{.path = weights.source.path, .user_state = "{}"};
   if (const auto& reader = weights.source.checkpoint) {

@@ -187,6 +187,7 @@ void run_now(Save& save, Group& group) {
 fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   const PlainTensors plain;
   State& state = *state_;
+  state.refuse_if_half_loaded("engine.save_checkpoint");
   state.finish_background();
   Save save(state.topology, folder, options, state.counters.steps);
   if (state.reducer.has_gradients()) {
@@ -226,6 +227,7 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
   Save save(topology, folder, options, 0);
   for (const Parameter& parameter : parameters) {
     const auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
+    if (engine != nullptr) engine->refuse_if_half_loaded("saving the model");
     add_parameter(save.snapshot, parameter,
                   engine != nullptr ? engine->slot_index.at(parameter.page.get())->weight()
                                     : parameter.page->local());

@@ -98,6 +98,13 @@ void Engine::State::publish(bool trained_only) {
   for (const PagePtr& page : changed) await_gather(*page);
 }
 
+void Engine::State::refuse_if_half_loaded(std::string_view use) const {
+  if (!half_loaded.weights && !half_loaded.optimizer) return;
+  fail(use, " cannot go on, because a load failed after it had overwritten a part of the ",
+       half_loaded.optimizer ? "weights and optimizer state" : "weights",
+       ". Call engine.load_checkpoint with an intact checkpoint.");
+}
+
 void Engine::State::finish_background() {
   if (const auto work = std::exchange(background, nullptr)) work->finish();
 }

@@ -55,6 +55,7 @@ struct Engine::State final : PageOwner {
     return reducer.divisor() / (loss_scale.value * mesh.data_size());
   }
   void finish_background();
+  void refuse_if_half_loaded(std::string_view use) const;
 
   std::shared_ptr<torch::nn::Module> model;
   Mesh mesh;
@@ -73,6 +74,11 @@ struct Engine::State final : PageOwner {
   at::Tensor loss_sum;  // This rank's, since the last update.
   std::vector<std::shared_ptr<Divergence>> divergences;
   bool in_backward = false;
+  /// What a load that failed halfway has left as a mixture of old and new values.
+  struct {
+    bool weights = false;
+    bool optimizer = false;
+  } half_loaded;
   std::unique_ptr<Background> background;
 
  private:

@@ -186,6 +186,7 @@ void Engine::State::skip_step(double norm) {
 }
 
 StepResult Engine::State::step() {
+  refuse_if_half_loaded("engine.step");
   const auto rate_of = [&](size_t group) {
     const double base = optimizer.groups[group].rate;
     const double rate = schedule ? base * schedule(counters.updates)
