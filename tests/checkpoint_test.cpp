@@ -316,5 +316,68 @@ RANKS_TEST(Checkpoint, FormatVersionOneOpens, 1, 2) {
   EXPECT_EQ(state["count"].item<int>(), 42);
 }
 
+RANKS_TEST(Checkpoint, AGlobalLocaleThatGroupsDigitsChangesNothing, 1, 3) {
+  struct German : std::numpunct<char> {
+    char do_decimal_point() const override { return ','; }
+    char do_thousands_sep() const override { return '.'; }
+    std::string do_grouping() const override { return "\3"; }
+  };
+  std::locale::global(std::locale(std::locale::classic(), new German));
+  const auto net = build(make_net);
+  Engine engine(net, config_of(3, kAdamW));
+  train(engine, *net, 1);
+  engine.save_checkpoint(scratch() / "run");
+  const StateDict saved = engine.state_dict();
+  train(engine, *net, 1);
+  engine.load_checkpoint(scratch() / "run");
+  EXPECT_TRUE(same(engine.state_dict(), saved));
+  EXPECT_EQ(text(1234567, " ", 0.5, " ", listing(std::array{1000, 2000})),
+            "1234567 0.5 1000, 2000");
+}
+
+RANKS_TEST(Checkpoint, AProgressCallbackThatThrowsNeverLeavesHalfALoad, 1, 3) {
+  const auto net = build(make_net);
+  Engine engine(net, config_of(3, kAdamW));
+  train(engine, *net, 1);
+  engine.save_checkpoint(scratch() / "run");
+  const StateDict saved = engine.state_dict();
+  const std::vector<double> next_losses = train(engine, *net, 2);
+  const Progress cancel = [](int64_t /*done*/, int64_t /*total*/) {
+    if (rank() == 0) fail("cancelled");
+  };
+  const std::string error = rank() == 0 ? "cancelled" : "";
+  EXPECT_EQ(error_of([&] { engine.load_checkpoint(scratch() / "run", {.progress = cancel}); }),
+            error);
+  EXPECT_EQ(train(engine, *net, 2), next_losses);
+  EXPECT_EQ(error_of([&] { load_weights(net, scratch() / "run", {.progress = cancel}); }), error);
+  EXPECT_TRUE(same(engine.state_dict(), saved));
+}
+
+RANKS_TEST(Checkpoint, AfterAReadFailsHalfwayTheEngineNeitherStepsNorSaves, 1, 2) {
+  for (const int stage : {0, 3}) {
+    const fs::path folder = scratch() / text(world_size(), "-", stage);
+    const auto net = build(make_net);
+    Engine engine(net, config_of(stage, kAdamW));
+    train(engine, *net, 1);
+    const fs::path doomed = engine.save_checkpoint(folder, {.tag = "doomed"});
+    engine.save_checkpoint(folder, {.tag = "intact"});
+    const std::vector<double> next_losses = train(engine, *net, 2);
+    // The last rank's files fail after they have been verified, and after the first weight is in.
+    const Progress empty_the_files = [&](int64_t /*done*/, int64_t /*total*/) {
+      for (const auto& entry : fs::directory_iterator(doomed)) {
+        const bool own = has_all(entry.path().filename(), {text("-0000", rank(), "-")});
+        if (own && rank() == world_size() - 1) fs::resize_file(entry, 0);
+      }
+    };
+    EXPECT_ERROR(engine.load_checkpoint(doomed, {.progress = empty_the_files}), ".safetensors",
+                 "partly overwritten");
+    EXPECT_ERROR(train(engine, *net, 1), "engine.step", "load_checkpoint");
+    EXPECT_ERROR(engine.save_checkpoint(folder), "save_checkpoint", "load_checkpoint");
+    EXPECT_ERROR(save_weights(net, folder / "model.safetensors"), "load_checkpoint");
+    engine.load_checkpoint(folder, {.tag = "intact"});
+    EXPECT_EQ(train(engine, *net, 2), next_losses);
+  }
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "formats/hugging_face.h"
 #include "formats/torch_file.h"
 #include "support/twin.h"
@@ -143,6 +145,20 @@ TEST(Consolidate, StreamsInLittleMemoryAndReadsNoOptimizerState) {
       EXPECT_TRUE(read_like(scratch() / name, expected)["weight"].equal(expected["weight"]));
     }
   });
+}
+
+RANKS_TEST(Consolidate, SaveWeightsMayOutlastTheTimeoutWhileItMakesProgress, 2) {
+  ::setenv("ZEROSHARD_TIMEOUT", "8", 1);
+  const auto model = build([] {
+    return bag([](Bag& m) {
+      for (int i = 0; i < 50; ++i) m.add(text("w", i), torch::randn({3}));
+    });
+  });
+  const Progress slowly = [](int64_t /*done*/, int64_t /*total*/) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+  };
+  save_weights(model, scratch() / "model.safetensors", "", {.progress = slowly});
+  EXPECT_TRUE(fs::exists(scratch() / "model.safetensors"));
 }
 
 }  // namespace

@@ -351,5 +351,19 @@ RANKS_TEST(Engine, MisuseIsExplained, 1) {
   EXPECT_ERROR(engine.backward(net->loss({})), "gain", "frozen");
 }
 
+RANKS_TEST(Engine, AFailedConstructorLeavesTheModelToTheNextEngine, 1, 3) {
+  for (int stage = 0; stage <= 3; ++stage) {
+    const Config config = config_of(stage, kAdamW, R"("stage3_param_persistence_threshold": 60,)");
+    const auto net = build(make_net, config);
+    const StateDict before = whole(net);
+    EXPECT_ERROR(Engine(net, config, {.optimizer = [](const ParameterGroup&) { return nullptr; }}),
+                 "returned null");
+    EXPECT_TRUE(same(whole(net), before));
+    Engine engine(net, config);
+    expect_same_training(engine, *net, *make_net(),
+                         [](nn::Module& m, Turn turn) { return m.as<Net>()->loss(turn); }, {});
+  }
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -1,3 +1,4 @@
+#include <latch>
 #include <thread>
 
 #include "base/dispatch.h"
@@ -160,6 +161,45 @@ RANKS_TEST(Scope, AnExplicitMeshAndDeviceAreUsed, 2) {
     EXPECT_TRUE(engine.step().applied);
   }
   expect_twin(make_net, net_loss, config_of(3, kAdamW));
+}
+
+RANKS_TEST(Scope, ThreadsMayMakeTheFirstUseOfADeferredBufferTogether, 1) {
+  constexpr int64_t kSize = 3'000'001;
+  for (int trial = 0; trial < 10; ++trial) {
+    const Tensor buffer = build([] { return torch::full({kSize}, 2.0); });
+    std::latch ready(4);
+    std::array<const void*, 4> addresses{};
+    {
+      std::vector<std::jthread> threads;
+      threads.reserve(addresses.size());
+      for (const void*& address : addresses) {
+        threads.emplace_back([&] {
+          ready.arrive_and_wait();
+          EXPECT_EQ(buffer.min().item<float>(), 2);
+          address = buffer.const_data_ptr();
+        });
+      }
+    }
+    EXPECT_THAT(addresses, testing::Each(buffer.const_data_ptr()));
+  }
+}
+
+RANKS_TEST(Guard, AWriteThatThrowsHalfwayIsUndoneOnEveryRank, 1, 3) {
+  for (const int stage : {0, 1, 3}) {
+    const auto net = build(make_net);
+    Engine engine(net, config_of(stage, kAdamW));
+    const StateDict before = whole(net);
+    const int source = world_size() - 1;
+    const auto write_half = [&] {
+      const GatheredParameters guard(net->up, source);
+      if (rank() != source) return;
+      net->up->weight.detach().zero_();
+      fail("no bias to be found");
+    };
+    EXPECT_ERROR(write_half(), rank() == source ? "no bias" : text("rank ", source, " threw"));
+    EXPECT_TRUE(same(whole(net), before)) << stage;
+    EXPECT_TRUE(same(engine.state_dict(), before)) << stage;
+  }
 }
 
 }  // namespace

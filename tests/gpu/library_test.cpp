@@ -113,5 +113,43 @@ TEST_F(SimulatedGpus, RanksThatShareAGpuTalkThroughTheHost) {
   EXPECT_EQ(counts().collectives, 0);
 }
 
+/// Keeps this many bytes of the GPU in use while the result lives.
+Tensor fill_the_gpu(int64_t bytes) {
+  const int64_t used = at::accelerator::getDeviceStats(device().index()).allocated_bytes[0].current;
+  return torch::empty({bytes - used}, torch::dtype(torch::kByte).device(device()));
+}
+
+TEST_F(SimulatedGpus, RunningOutOfMemoryInADestructorDoesNotEndTheProcess) {
+  constexpr int64_t kCapacity = 32 << 20;
+  const auto on_small_gpus = [&](const std::function<void()>& body) {
+    on_ranks(2, [&] {
+      ::setenv("ZEROSHARD_SIMULATOR_MEMORY", text(kCapacity).c_str(), 1);
+      body();
+    });
+    EXPECT_TRUE(has_all(take_faults(), {"out of device memory"}));
+  };
+  on_small_gpus([] {
+    // The end of the scope allocates this parameter's shard, to be rid of its whole values.
+    Tensor filler = fill_the_gpu(kCapacity - (1 << 20));
+    const auto model =
+        build([] { return bag([](Bag& m) { m.add("w", torch::arange(2'000'001.0)); }); });
+    EXPECT_ERROR(shard(model), "out of memory");
+    filler.reset();
+    EXPECT_TRUE(same((*model)["w"], torch::arange(2'000'001.0)));
+  });
+  on_small_gpus([] {
+    // The end of the engine copies each persistent parameter's shard out of its whole.
+    const auto net = build(make_net);
+    const StateDict before = whole(net);
+    Tensor filler;
+    {
+      const Engine engine(net, config_of(3, "", R"("stage3_param_persistence_threshold": 60,)"));
+      filler = fill_the_gpu(kCapacity);
+    }
+    filler.reset();
+    EXPECT_TRUE(same(whole(net), before));
+  });
+}
+
 }  // namespace
 }  // namespace zeroshard::test
