@@ -94,8 +94,8 @@ class HomeStream {
   std::optional<c10::Stream> stream_;
 };
 
-/// Work on a side stream that uses buffers of the current stream. If nobody waits for the work, the
-/// destructor does, so declare it after the members that keep those buffers alive.
+/// Work on a side stream that uses buffers of the current stream. Destroying it makes that stream
+/// wait for the work, so declare it after the members that keep those buffers alive.
 class SideWork {
  public:
   SideWork(c10::Device device, Fence end) : home_(device), end_(std::move(end)) {}
@@ -104,13 +104,10 @@ class SideWork {
   ~SideWork() {
     try {
       const auto home = home_.enter();
-      wait();
+      end_.block_stream();
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): CUDA has failed or shut down.
     }
   }
-
-  /// Blocks the current stream.
-  void wait() { std::exchange(end_, {}).block_stream(); }
 
  private:
   HomeStream home_;

@@ -40,14 +40,14 @@ class RehearsalBackend final : public c10d::Backend {
  private:
   struct Queued final : c10d::Work {
     Queued(std::function<void()> work, const SideStream& stream, at::Device device)
-        : work(std::move(work)), end(device, stream.run(this->work)) {}
+        : work(std::move(work)), end(std::in_place, device, stream.run(this->work)) {}
     bool wait(std::chrono::milliseconds /*timeout*/) override {
-      end.wait();
+      end.reset();
       return true;
     }
 
     std::function<void()> work;  // It keeps the tensors alive.
-    SideWork end;
+    std::optional<SideWork> end;
   };
 
   WorkPtr start(std::function<void()> work) const {

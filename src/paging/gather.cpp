@@ -18,7 +18,7 @@ class Gather {
   /// The pages of a pack share one gather, so a second call does nothing.
   void finish() {
     const auto home = stream_.enter();
-    if (upload) upload->wait();
+    upload.reset();
     pending.wait();
     if (!places.empty()) at::_foreach_copy_(places, received);
     sent.reset();

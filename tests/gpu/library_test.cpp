@@ -151,5 +151,16 @@ TEST_F(SimulatedGpus, RunningOutOfMemoryInADestructorDoesNotEndTheProcess) {
   });
 }
 
+TEST_F(SimulatedGpus, TimingAStepWaitsForTheGpu) {
+  on_ranks(1, [] {
+    const auto net = build(make_net);
+    Engine engine(net, config_of(2, R"("wall_clock_breakdown": true,)"));
+    engine.backward(net->loss({}));
+    ASSERT_TRUE(engine.step().times);
+    // The update was queued after the step's last read, so only the timer can have waited for it.
+    EXPECT_TRUE(Fence(device()).is_over());
+  });
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -27,34 +27,43 @@ RANKS_TEST(Streams, CollectivesKeepTheirOrderWhenPartOfTheLossIsOnTheHost, 2) {
               {.steps = 2, .sgd = true});
 }
 
-/// Runs its middle layer on a second stream, with the waits that plain LibTorch needs for that.
-struct Forked : nn::Module {
+/// Runs every other layer on a second stream, with the waits that plain LibTorch needs for that.
+struct TwoStreams : nn::Module {
+  TwoStreams() {
+    for (int i = 0; i < 7; ++i) layers.push_back(register_module(text(i), nn::Linear(5, 5)));
+  }
+
   Tensor loss(Turn turn) {
-    const Tensor x = first(data({2, 5}, turn.seed()));
-    Tensor aside;
-    const Fence done = side.run([&] {
+    Tensor x = data({2, 5}, turn.seed());
+    const auto use_here = [&] {
       if (x.is_cuda()) x.record_stream(current_stream(device()));
-      aside = middle(x).tanh();
-    });
-    const Tensor beside = last(x);
-    done.block_stream();
-    if (aside.is_cuda()) aside.record_stream(current_stream(device()));
-    return (aside * beside).sin().mean();
+    };
+    for (size_t i = 0; i < layers.size(); ++i) {
+      const auto apply = [&] {
+        use_here();
+        // Backward leaves this guard while it runs a node of the other stream.
+        const GatheredParameters guard(i == 4 ? layers[i]->parameters() : Tensors());
+        x = layers[i](x).tanh();
+      };
+      i % 2 == 0 ? apply() : side.run(apply).block_stream();
+    }
+    return x.sin().mean();
   }
 
   SideStream side{device()};
-  nn::Linear first = register_module("first", nn::Linear(5, 7));
-  nn::Linear middle = register_module("middle", nn::Linear(7, 3));
-  nn::Linear last = register_module("last", nn::Linear(7, 3));
+  std::vector<nn::Linear> layers;
 };
 
 RANKS_TEST(Streams, AModelMayRunPartOfItselfOnAnotherStream, 1, 3) {
-  for (const char* prefetch : {"0", "1000"}) {
+  const std::string batch =
+      R"("train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2,)";
+  for (const auto& [stage, prefetch] : {std::pair{1, 0}, {3, 0}, {3, 40}, {3, 1000}}) {
     for (const std::string& offload : {std::string(), kOffload}) {
-      const std::string keys = text(offload, R"("stage3_prefetch_bucket_size": )", prefetch, ",");
-      SCOPED_TRACE(keys);
-      expect_twin([] { return std::make_shared<Forked>(); }, std::mem_fn(&Forked::loss),
-                  config_of(3, kSgd, keys), {.sgd = true});
+      const std::string keys = text(
+          offload, R"("reduce_bucket_size": 1, "stage3_prefetch_bucket_size": )", prefetch, ",");
+      SCOPED_TRACE(text("stage ", stage, ", ", keys));
+      expect_twin([] { return std::make_shared<TwoStreams>(); }, std::mem_fn(&TwoStreams::loss),
+                  config_of(stage, kSgd + batch, keys), {.steps = 2, .sgd = true});
     }
   }
 }
@@ -79,7 +88,7 @@ RANKS_TEST(Streams, AnEngineMayEndWhileOffloadedWeightsAreOnTheirWay, 1, 2) {
     };
     engine.backward(sum_of_first(5));
     engine.step();
-    sum_of_first(used);
+    SideStream(device()).run([&] { sum_of_first(used); }).block_stream();
     EXPECT_GT(engine.stats().gathered_bytes, 0);
   }
   EXPECT_TRUE(close(model->parameters()[1], torch::full({600'003}, 1 - 2e-3), 1e-4));
