@@ -29,7 +29,8 @@ read -r gpus packages <<<"$found"
 gpus=${GPUS:-$gpus}
 export LD_LIBRARY_PATH="$packages/torch/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
 for folder in "$packages"/nvidia/*/lib; do LD_LIBRARY_PATH+=":$folder"; done
-((gpus > 0)) && export ZEROSHARD_DEVICE=cuda || export ZEROSHARD_DEVICE=cpu
+export ZEROSHARD_DEVICE=cuda
+((gpus > 0)) || ZEROSHARD_DEVICE=cpu
 [[ -n ${SMALL:-} ]] && patience=10 || patience=1
 ((gpus > 0)) || SMALL=1
 

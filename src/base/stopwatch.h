@@ -27,8 +27,7 @@ class Stopwatch {
       watch_->in_section_ = false;
       try {
         watch_->*total_ += std::chrono::duration<double>(watch_->now() - began_).count();
-      } catch (
-          const c10::Error&) {  // NOLINT(bugprone-empty-catch): the GPU's next call throws too.
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the next call throws too.
       }
     }
 

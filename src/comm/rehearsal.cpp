@@ -5,6 +5,7 @@
 
 #include "base/side_stream.h"
 #include "comm/backends.h"
+#include "comm/group.h"
 
 namespace zeroshard {
 namespace {
@@ -13,8 +14,7 @@ namespace {
 /// waits and the overlap of a real rank.
 class RehearsalBackend final : public c10d::Backend {
  public:
-  RehearsalBackend(int rank, int size, at::Device device)
-      : Backend(rank, size), device_(device), stream_(device) {}
+  RehearsalBackend(int rank, int size, at::Device device) : Backend(rank, size), stream_(device) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return "rehearsal"; }
@@ -39,15 +39,19 @@ class RehearsalBackend final : public c10d::Backend {
 
  private:
   struct Queued final : c10d::Work {
-    Queued(std::function<void()> work, const SideStream& stream, at::Device device)
-        : work(std::move(work)), end(std::in_place, device, stream.run(this->work)) {}
+    Queued(std::function<void()> work, const SideStream& stream)
+        : work(std::move(work)), end(stream.run(this->work)) {}
+    // A collective that nobody waited for must end before its tensors are freed.
+    ~Queued() override {
+      std::ignore = failure_of([&] { end.block_host(); });
+    }
     bool wait(std::chrono::milliseconds /*timeout*/) override {
-      end.reset();
+      std::exchange(end, {}).block_stream();
       return true;
     }
 
     std::function<void()> work;  // It keeps the tensors alive.
-    std::optional<SideWork> end;
+    Fence end;
   };
 
   WorkPtr start(std::function<void()> work) const {
@@ -56,10 +60,9 @@ class RehearsalBackend final : public c10d::Backend {
       std::cerr
           << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
     });
-    return c10::make_intrusive<Queued>(std::move(work), stream_, device_);
+    return c10::make_intrusive<Queued>(std::move(work), stream_);
   }
 
-  at::Device device_;
   SideStream stream_;
 };
 

@@ -130,7 +130,8 @@ std::optional<std::string> address_facing(const std::string& peer) {
     boost::asio::io_context context;
     // Connecting a datagram socket only picks a route, and sends nothing.
     ip::udp::socket socket(context);
-    socket.connect(*ip::udp::resolver(context).resolve(peer, "9", {}).begin());
+    socket.connect(
+        *ip::udp::resolver(context).resolve(peer, "9", ip::udp::resolver::numeric_service).begin());
     const std::string address = socket.local_endpoint().address().to_string();
     return is_loopback(address) ? std::nullopt : std::optional(address);
   } catch (const boost::system::system_error&) {

@@ -112,5 +112,15 @@ RANKS_TEST(Streams, AStepMayFollowAForwardPassOverOffloadedWeights, 1, 2) {
   EXPECT_TRUE(same(run(true), run(false)));
 }
 
+RANKS_TEST(Streams, ARehearsalGathersOffloadedWeightsAndMayAbandonThem, 1) {
+  ::setenv("ZEROSHARD_REHEARSE", "1/3", 1);
+  const Config config = config_of(3, kSgd, kOffload + R"("stage3_prefetch_bucket_size": 1000,)");
+  const auto net = build(make_net, config);
+  Engine engine(net, config);
+  EXPECT_TRUE(std::isfinite(train(engine, *net, 3).back()));
+  net->embed->weight.sum();
+  EXPECT_GT(engine.stats().gathered_bytes, 0);
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -38,13 +38,16 @@ def _try_on_simulator() -> None:
     made = build.cpu_build().make("zeroshard_cli", "zeroshard_tests", "zeroshard_bench")
     folder = _lay_out("gpu-bundle-simulated")
     (folder / "bin").symlink_to(made.folder / "bin")
+    peers = checks.peers_environment()
     for gpus, steps in ((1, ()), (8, ("job", "tests"))):
         announce(f"Running the bundle's script on {gpus} simulated GPU(s)")
         env = {
             **os.environ,
             "OUT": str(folder / f"results-{gpus}"),
             "FILTER": "Engine.StageThree*:Hybrid.*",
-            "PYTHON": str(checks.peers_environment() / "bin/python"),
+            "PYTHON": str(peers / "bin/python"),
+            # The script picks Python's LibTorch, which under conda keeps what it needs here.
+            "LD_LIBRARY_PATH": str(peers / "lib"),
             "SANITIZER": str(ROOT / "tests/simulator/compute_sanitizer.sh"),
             "GPUS": str(gpus),
             "SMALL": "1",
