@@ -13,10 +13,10 @@ target_link_libraries(zeroshard_store PUBLIC zeroshard_base torch)
 
 # An object library, so that the tests can reach what the shared library hides.
 file(GLOB sources CONFIGURE_DEPENDS
-     comm/*.cpp config/*.cpp formats/*.cpp paging/*.cpp init/*.cpp parallel/*.cpp
+     comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
 list(FILTER sources EXCLUDE REGEX "comm/(environment|store)\\.cpp$")
-add_library(zeroshard_objects OBJECT ${sources} base/memory.cpp kernels/fill.cpp kernels/logits.cpp)
+add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/fill.cpp kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
 target_link_libraries(zeroshard_objects

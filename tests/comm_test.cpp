@@ -6,13 +6,13 @@
 #include <thread>
 
 #include "comm/job.h"
-#include "comm/topology.h"
+#include "comm/process_groups.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
 
-Group& world() { return Mesh().impl().topology(device()).all; }
+Group& world() { return Mesh().impl().groups(device()).all; }
 
 void expect_conformance(Group& group) {
   const int ranks = group.size();
@@ -42,7 +42,7 @@ void expect_conformance(Group& group) {
       EXPECT_TRUE(same(sent, values(ranks - 1, count)));
     }
   }
-  const auto messages = group.exchange(std::string(rank() * 100, 'x'), "exchange");
+  const auto messages = group.all_gather_object(std::string(rank() * 100, 'x'), "exchange");
   for (int owner = 0; owner < ranks; ++owner)
     EXPECT_EQ(messages[owner], std::string(owner * 100, 'x'));
 }

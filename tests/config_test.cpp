@@ -3,7 +3,7 @@
 #include <boost/algorithm/string.hpp>
 
 #include "config/keys.h"
-#include "config/resolve.h"
+#include "config/plan.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {

@@ -1,6 +1,6 @@
 #include <sys/mman.h>
 
-#include "paging/page.h"
+#include "parameter/managed_storage.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -66,7 +66,7 @@ RANKS_TEST(Init, OverwrittenInitializersNeverRunAndNoWeightIsSent, 2) {
   });
   EXPECT_EQ(Page::of(layer->weight)->recipe.describe(), "normal(0, 0.5)");
   shard(layer);
-  EXPECT_LT(Mesh().impl().topology(device()).all.bytes_sent(), 1000);
+  EXPECT_LT(Mesh().impl().groups(device()).all.bytes_sent(), 1000);
 }
 
 RANKS_TEST(Init, PeakMemoryIsTheShardEvenForOneHugeParameter, 2) {

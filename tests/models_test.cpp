@@ -1,6 +1,6 @@
 #include <zeroshard/models.h>
 
-#include "paging/page.h"
+#include "parameter/managed_storage.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {

@@ -1,5 +1,5 @@
-#include "comm/topology.h"
-#include "paging/page.h"
+#include "comm/process_groups.h"
+#include "parameter/managed_storage.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -192,7 +192,7 @@ RANKS_TEST(RunTime, GatheredWeightsStayWithinThePrefetchWindow, 2) {
     engine.backward(model->run(data({1, 1024}, 0), order).sum());
     engine.step();
   }
-  Mesh().impl().topology(device()).pool->trim();
+  Mesh().impl().groups(device()).pool->trim();
   const MemoryMeter meter;
   const Tensor loss = model->run(data({1, 1024}, 0), order).sum();
   // The window of 8 MB, one weight beyond it and the one in use, of 64 MiB in all.
@@ -229,7 +229,7 @@ RANKS_TEST(RunTime, ASteadyStepAllocatesNoBuffers, 1, 3) {
       engine.backward(model->run(data({1, 701}, 0), {0, 1, 2, 3, 4, 5}).sum());
       engine.step();
     }
-    return Mesh().impl().topology(device()).pool->allocations();
+    return Mesh().impl().groups(device()).pool->allocations();
   };
   const int64_t settled = allocations_after(3);
   EXPECT_EQ(allocations_after(5), settled);
@@ -249,7 +249,7 @@ RANKS_TEST(RunTime, AHeadsGradientTakesThePlaceOfItsGatheredWeight, 3) {
   Engine engine(model, config_of(3, kAdamW));
   engine.backward(linear_cross_entropy(data({16, 127}, 1), head, targets));
   linear_cross_entropy(data({16, 127}, 1), twin, targets).backward();
-  EXPECT_EQ(Mesh().impl().topology(device()).pool->allocations(), device().is_cpu() ? 1 : 0);
+  EXPECT_EQ(Mesh().impl().groups(device()).pool->allocations(), device().is_cpu() ? 1 : 0);
   // Two uses in a row: the second must not find the first one's gradient in place of the weight.
   const auto loss = [&](const Tensor& weight) {
     const Tensor hidden = torch::embedding(weight, targets.flip(0)) / 9;

@@ -1,14 +1,14 @@
 #include <latch>
 #include <thread>
 
-#include "base/dispatch.h"
+#include "base/plain_tensors.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
 
 bool builds_ordinary_modules() {
-  return !info(nn::Linear(4, 4)->weight) && !c10::impl::tls_is_dispatch_key_included(kPagingKey);
+  return !info(nn::Linear(4, 4)->weight) && !c10::impl::tls_is_dispatch_key_included(kDispatchKey);
 }
 
 std::vector<double> fit(Engine& engine, const nn::Linear& layer, int steps = 3) {

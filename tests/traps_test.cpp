@@ -3,8 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <torch/autograd.h>
 
-#include "base/dispatch.h"
-#include "paging/page.h"
+#include "base/plain_tensors.h"
+#include "parameter/managed_storage.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {

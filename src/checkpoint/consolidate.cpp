@@ -1,13 +1,13 @@
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/util/ScopeExit.h>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
+#include "base/plain_tensors.h"
 #include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/source.h"
 #include "formats/hugging_face.h"
-#include "init/hand_off.h"
+#include "model/shard_model.h"
 
 namespace zeroshard {
 namespace {
@@ -113,7 +113,7 @@ void save_weights(ModuleRef module, const fs::path& output, const std::string& m
   const fs::path scratch = target.parent_path() / text(".", target.filename().string(), ".shards");
   const fs::path saved = save_checkpoint(module, scratch, {.model_config = model_config});
   Group& group = present_topology(parameters).all;
-  group.wait_for_first("save_weights", [&](const std::function<void()>& goes_on) {
+  group.run_on_first_rank("save_weights", [&](const std::function<void()>& goes_on) {
     const auto clean_up = c10::make_scope_exit([&] {
       std::error_code ignored;
       remove_tree(scratch, ignored);

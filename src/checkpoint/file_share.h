@@ -1,13 +1,13 @@
 #pragma once
 
-#include "paging/page.h"
+#include "parameter/managed_storage.h"
 
 namespace zeroshard {
 
 /// The replicas of a shard divide the work of reading and writing it.
 struct FileShare {
   explicit FileShare(const Page& page) : chunk(page.split().chunk(page.group().size())) {
-    const Group& replicas = page.home.topology->replica;
+    const Group& replicas = page.home.groups->replica;
     const Shape shape = page.split().for_rank(page.split().ranks - 1).slice_shape();
     const int64_t row = chunk > 0 && !shape.empty() ? element_count(shape) / shape[0] : 1;
     share =

@@ -1,13 +1,13 @@
 #include <set>
 
-#include "base/dispatch.h"
-#include "base/random_state.h"
+#include "base/plain_tensors.h"
 #include "checkpoint/file_share.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/load_failures.h"
 #include "checkpoint/source.h"
 #include "checkpoint/training_state.h"
-#include "paging/steps.h"
+#include "device/random_state.h"
+#include "parameter/init_ops.h"
 
 namespace zeroshard {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 /// Collective among replicas. Fills a vector over the page's range, reading only this rank's part.
 void read_shard(const StoredTensor& unsplit, const Page& page, const at::Tensor& local) {
   const StoredTensor tensor = unsplit.sliced(page.split());
-  Group& replicas = page.home.topology->replica;
+  Group& replicas = page.home.groups->replica;
   if (replicas.size() == 1) return tensor.read_into(local, page.range().begin);
   const FileShare own(page);
   const at::Tensor all = allocate(own.share * replicas.size(), local.scalar_type(), page.device());
@@ -102,7 +102,7 @@ class WeightLoad {
         read_plain(*matches_[i], parameter.leaves.front());
       } else if (matches_[i] != nullptr) {
         auto& engine = dynamic_cast<Engine::State&>(*parameter.page->owner);
-        Slot& slot = *engine.slot_index.at(parameter.page.get());
+        ParameterState& slot = *engine.slot_index.at(parameter.page.get());
         read_shard(*matches_[i], *slot.page, slot.weight());
         Engine::State::assign(slot, slot.weight());
         engines.insert(&engine);
@@ -128,8 +128,8 @@ class WeightLoad {
 
   static void record_read(Page& page, const StoredTensor& tensor) {
     page.recipe.append(Region({0, page.numel()}),
-                       read_step("read " + tensor.name, [own = tensor.sliced(page.split())](
-                                                            const at::Tensor& out, int64_t first) {
+                       read_op("read " + tensor.name, [own = tensor.sliced(page.split())](
+                                                          const at::Tensor& out, int64_t first) {
                          own.read_into(out, first);
                        }));
     page.agreed = false;
@@ -148,7 +148,7 @@ class WeightLoad {
       if (reads_whole()) read_plain(*match, buffers_[i].second);
       loaded.push_back(buffers_[i].second);
     }
-    if (group_ != nullptr) group_->take_from_first(loaded, "take rank 0's buffers");
+    if (group_ != nullptr) group_->broadcast_coalesced(loaded, "take rank 0's buffers");
   }
 
   std::vector<Parameter> parameters_;
@@ -195,13 +195,13 @@ class TrainingLoad {
     }
     std::vector<Need> needs;
     std::vector<std::tuple<const StoredTensor*, const Page*, at::Tensor>> blanks;
-    for (const Slot& slot : state.slots) {
+    for (const ParameterState& slot : state.slots) {
       for (const auto& [key, tensor] : entries(slot)) {
         const bool scalar = scalars_.contains(tensor->name);
         if (!scalar && tensor->shape != slot.split().shape)
           fail(source.path, ": ", tensor->name, " has the wrong shape.");
         bytes += tensor->bytes();
-        const bool first = state.topology.all.rank() == 0;
+        const bool first = state.groups.all.rank() == 0;
         needs.push_back(scalar ? Need{tensor->name, {0, first ? 1 : 0}}
                                : need_of(*tensor, *slot.page));
         const at::Tensor moment = moment_of(slot, key);
@@ -212,15 +212,15 @@ class TrainingLoad {
     reader.require_files(needs);
     // A new engine has no moments to lose, so they are checked as they are read, in one pass.
     // Replicas read collectively, which has to wait until no rank can fail.
-    if (state.topology.replica.size() == 1) {
+    if (state.groups.replica.size() == 1) {
       for (const auto& [tensor, page, moment] : blanks) early_.read(*tensor, *page, moment);
     }
     reader.verify(needs);
-    if (reader.manifest().world_size != state.topology.all.size() ||
-        reader.manifest().tensor_size != state.topology.tensor.size()) {
+    if (reader.manifest().world_size != state.groups.all.size() ||
+        reader.manifest().tensor_size != state.groups.tensor.size()) {
       return;
     }
-    for (const StoredTensor& tensor : reader.private_tensors(state.topology.all.rank())) {
+    for (const StoredTensor& tensor : reader.private_tensors(state.groups.all.rank())) {
       own_[tensor.name] = read_whole(tensor);
     }
   }
@@ -231,7 +231,7 @@ class TrainingLoad {
     state_.reducer.clear();
     state_.divergences.clear();
     int64_t done = 0;
-    for (Slot& slot : state_.slots) {
+    for (ParameterState& slot : state_.slots) {
       if (slot.trainable) restore_optimizer(slot);
       for (const auto& [key, tensor] : entries(slot)) done += tensor->bytes();
       progress(done, bytes);
@@ -240,7 +240,7 @@ class TrainingLoad {
       if (const auto found = own_.find(kOwnBufferPrefix + name); found != own_.end())
         buffer.copy_(found->second);
     }
-    RandomState random(state_.topology.device());
+    RandomState random(state_.groups.device());
     if (own_.contains(kHostRandomKey)) random.host = own_[kHostRandomKey];
     if (random.accelerator.defined() && own_.contains(kDeviceRandomKey))
       random.accelerator = own_[kDeviceRandomKey];
@@ -250,7 +250,8 @@ class TrainingLoad {
   int64_t bytes = 0;  // Of the optimizer state, on all ranks.
 
  private:
-  std::vector<std::pair<std::string, const StoredTensor*>> entries(const Slot& slot) const {
+  std::vector<std::pair<std::string, const StoredTensor*>> entries(
+      const ParameterState& slot) const {
     std::vector<std::pair<std::string, const StoredTensor*>> found;
     const std::string prefix = optimizer_prefix(slot.names.front());
     for (auto it = saved_.lower_bound(prefix);
@@ -260,12 +261,12 @@ class TrainingLoad {
     return found;
   }
 
-  static at::Tensor moment_of(const Slot& slot, const std::string& key) {
+  static at::Tensor moment_of(const ParameterState& slot, const std::string& key) {
     const auto found = std::ranges::find(slot.moments, key, &NamedTensors::value_type::first);
     return found != slot.moments.end() ? found->second : at::Tensor();
   }
 
-  void restore_optimizer(Slot& slot) {
+  void restore_optimizer(ParameterState& slot) {
     NamedTensors state;
     for (const auto& [key, tensor] : entries(slot)) {
       if (const auto scalar = scalars_.find(tensor->name); scalar != scalars_.end()) {
@@ -322,18 +323,18 @@ LoadReport load_weights(ModuleRef module, const fs::path& source,
     failures.throw_callback_error();
     return load.report;
   }
-  Topology& topology = present_topology(parameters);
-  adopt_parameters(parameters, buffers, topology.all,
-                   [&](const Parameter& parameter) { return present_home(parameter, topology); });
-  place_buffers(buffers, topology.device(), std::nullopt);
+  ProcessGroups& groups = present_topology(parameters);
+  adopt_parameters(parameters, buffers, groups.all,
+                   [&](const Parameter& parameter) { return present_home(parameter, groups); });
+  place_buffers(buffers, groups.device(), std::nullopt);
   const PlainTensors plain;
-  WeightLoad load(parameters, buffers, &topology.all);
+  WeightLoad load(parameters, buffers, &groups.all);
   check_writable(parameters, "zs::load_weights");
-  topology.all.together("load_weights", [&] { load.prepare(source, options); });
+  groups.all.run_or_fail_all("load_weights", [&] { load.prepare(source, options); });
   load.compare_sources();
   try {
     load.commit(failures, failures.watch(options.progress));
-    failures.throw_read_error(&topology.all);
+    failures.throw_read_error(&groups.all);
   } catch (...) {
     for (Engine::State* engine : engines_of(parameters)) engine->half_loaded.weights = true;
     throw;
@@ -348,9 +349,9 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
   state.finish_background();
   state.prepare_to_write("engine.load_checkpoint");
   WeightLoad weights({state.slots.begin(), state.slots.end()}, list_buffers(*state.model),
-                     &state.topology.all);
+                     &state.groups.all);
   std::optional<TrainingLoad> training;
-  state.topology.all.together("load_checkpoint", [&] {
+  state.groups.all.run_or_fail_all("load_checkpoint", [&] {
     const fs::path path = options.weights_only && options.tag.empty()
                               ? folder
                               : require_checkpoint(folder, options.tag);
@@ -373,7 +374,7 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
     state.half_loaded.optimizer = true;
     training->commit(failures, [&](int64_t done, int64_t) { report(weight_bytes + done); });
   }
-  failures.throw_read_error(&state.topology.all);
+  failures.throw_read_error(&state.groups.all);
   state.half_loaded.weights = false;
   if (training) state.half_loaded.optimizer = false;
   state.monitor.restart();

@@ -46,7 +46,7 @@ class LoadFailures {
            " The read failed after the load had begun, so the model is partly overwritten. Load it "
            "again from intact files.");
     };
-    group != nullptr ? group->together("finish loading", check) : check();
+    group != nullptr ? group->run_or_fail_all("finish loading", check) : check();
   }
 
   void throw_callback_error() const {

@@ -1,13 +1,13 @@
 #include <future>
 #include <iostream>
 
-#include "base/dispatch.h"
-#include "base/random_state.h"
+#include "base/plain_tensors.h"
 #include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/snapshot.h"
 #include "checkpoint/training_state.h"
 #include "comm/job.h"
+#include "device/random_state.h"
 
 namespace zeroshard {
 namespace {
@@ -20,22 +20,22 @@ using Exchange =
 class Save {
  public:
   /// Collective.
-  Save(Topology& topology, fs::path folder, SaveOptions options, int64_t steps)
-      : snapshot(topology), folder_(std::move(folder)), options_(std::move(options)) {
-    if (Job::get().environment().rehearses && topology.all.size() > 1) {
+  Save(ProcessGroups& groups, fs::path folder, SaveOptions options, int64_t steps)
+      : snapshot(groups), folder_(std::move(folder)), options_(std::move(options)) {
+    if (Job::get().environment().rehearses && groups.all.size() > 1) {
       fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
     }
-    Group& group = topology.all;
+    Group& group = groups.all;
     if (options_.tag.empty()) options_.tag = text("step-", steps);
     static const std::string kJob = unique_name();
     static int64_t saves = 0;
     // Rank 0 names the save, and its state is the one that is kept.
     const std::string offer = text(kJob, " ", ++saves);
-    std::istringstream chosen(group.exchange(offer, "save_checkpoint").front());
+    std::istringstream chosen(group.all_gather_object(offer, "save_checkpoint").front());
     chosen.imbue(std::locale::classic());
     chosen >> job_ >> id_;
     group.agree({"the tag " + options_.tag}, "save_checkpoint", "Give every rank the same tag.");
-    group.together("save_checkpoint", [&] {
+    group.run_or_fail_all("save_checkpoint", [&] {
       check_tag(folder_, options_.tag);
       if (options_.keep_last.value_or(1) < 1)
         fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
@@ -45,9 +45,10 @@ class Save {
       if (!options_.model_config.empty())
         parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
     });
-    const std::string state =
-        group.exchange(group.rank() == 0 ? options_.user_state : "", "share the user's state")
-            .front();
+    const std::string state = group
+                                  .all_gather_object(group.rank() == 0 ? options_.user_state : "",
+                                                     "share the user's state")
+                                  .front();
     snapshot.manifest.user_state = parse_json(state, "SaveOptions::user_state");
     snapshot.manifest.model_config = options_.model_config;
   }
@@ -123,7 +124,8 @@ class BackgroundSave final : public Background {
             // Moved here so that the copies are freed as soon as they are written.
             Save running = std::move(save);
             running.run([&](const std::string& message, const std::string& label) {
-              return Job::get().exchange_aside(members, running.name() + ": " + label, message);
+              return Job::get().all_gather_through_store(members, running.name() + ": " + label,
+                                                         message);
             });
           } catch (...) {
             failed_ = true;
@@ -163,7 +165,7 @@ void add_buffers(Snapshot& snapshot, const torch::nn::Module& model) {
   }
 }
 
-void add_optimizer_state(Snapshot& snapshot, const Slot& slot) {
+void add_optimizer_state(Snapshot& snapshot, const ParameterState& slot) {
   for (const auto& [key, local] : Optimizer::state(slot)) {
     Manifest::Tensor tensor{optimizer_prefix(slot.names.front()) + key, Role::kOptimizer,
                             local.scalar_type()};
@@ -178,7 +180,7 @@ void add_optimizer_state(Snapshot& snapshot, const Slot& slot) {
 
 void run_now(Save& save, Group& group) {
   save.run([&](const std::string& message, const std::string& label) {
-    return group.exchange(message, label);
+    return group.all_gather_object(message, label);
   });
 }
 
@@ -189,7 +191,7 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   State& state = *state_;
   state.refuse_if_half_loaded("engine.save_checkpoint");
   state.finish_background();
-  Save save(state.topology, folder, options, state.counters.steps);
+  Save save(state.groups, folder, options, state.counters.steps);
   if (state.reducer.has_gradients()) {
     fail(
         "save_checkpoint was called between a backward pass and its update, and would lose those "
@@ -197,9 +199,9 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
   }
   Snapshot& snapshot = save.snapshot;
   snapshot.manifest.training = describe_training(state);
-  for (const Slot& slot : state.slots) add_parameter(snapshot, slot, slot.weight());
+  for (const ParameterState& slot : state.slots) add_parameter(snapshot, slot, slot.weight());
   add_buffers(snapshot, *state.model);
-  for (const Slot& slot : state.slots) {
+  for (const ParameterState& slot : state.slots) {
     if (slot.trainable) add_optimizer_state(snapshot, slot);
   }
   for (const auto& [name, buffer] : list_buffers(*state.model))
@@ -213,7 +215,7 @@ fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& opti
     snapshot.detach();
     state.background = std::make_unique<BackgroundSave>(std::move(save), state.mesh.impl().members);
   } else {
-    run_now(save, state.topology.all);
+    run_now(save, state.groups.all);
   }
   state.monitor.restart();
   return path;
@@ -223,8 +225,8 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
   if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
   const std::vector<Parameter> parameters = shard_module(module.get());
   const PlainTensors plain;
-  Topology& topology = present_topology(parameters);
-  Save save(topology, folder, options, 0);
+  ProcessGroups& groups = present_topology(parameters);
+  Save save(groups, folder, options, 0);
   for (const Parameter& parameter : parameters) {
     const auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
     if (engine != nullptr) engine->refuse_if_half_loaded("saving the model");
@@ -233,7 +235,7 @@ fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOpt
                                     : parameter.page->local());
   }
   add_buffers(save.snapshot, module.get());
-  run_now(save, topology.all);
+  run_now(save, groups.all);
   return save.path();
 }
 

@@ -6,8 +6,8 @@
 
 #include "base/fail.h"
 #include "base/hash.h"
-#include "base/memory.h"
 #include "checkpoint/file_share.h"
+#include "device/memory.h"
 #include "formats/safetensors.h"
 #include "kernels/checksum.h"
 
@@ -15,9 +15,9 @@ namespace zeroshard {
 
 using Content = Manifest::Content;
 
-Snapshot::Snapshot(const Topology& topology) : rank_(topology.all.rank()) {
-  manifest.world_size = topology.all.size();
-  manifest.tensor_size = topology.tensor.size();
+Snapshot::Snapshot(const ProcessGroups& groups) : rank_(groups.all.rank()) {
+  manifest.world_size = groups.all.size();
+  manifest.tensor_size = groups.tensor.size();
 }
 
 void Snapshot::add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
@@ -40,7 +40,7 @@ void Snapshot::add_cut(Manifest::Tensor tensor, const Page& page, const at::Tens
   tensor.share = own.share;
   tensor.shards = page.group().size();
   tensor.split = page.home.split;
-  if (tensor.split || page.home.topology->tensor.rank() == 0) {
+  if (tensor.split || page.home.groups->tensor.rank() == 0) {
     const Shape strides = row_major_strides(page.shape);
     for (size_t file = 0; const Box& box : split.boxes(own.range)) {
       const int64_t start =

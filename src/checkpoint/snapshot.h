@@ -1,14 +1,14 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
-#include "paging/page.h"
+#include "parameter/managed_storage.h"
 
 namespace zeroshard {
 
 /// What one rank contributes to a checkpoint.
 class Snapshot {
  public:
-  explicit Snapshot(const Topology& topology);
+  explicit Snapshot(const ProcessGroups& groups);
 
   /// `local` covers this rank's range of `page`: its weights, or their optimizer state.
   void add_cut(Manifest::Tensor tensor, const Page& page, const at::Tensor& local);

@@ -8,7 +8,7 @@ json::object describe_training(const Engine::State& state) {
   json::array groups;
   for (size_t g = 0; g < state.optimizer.groups.size(); ++g) {
     json::array names;
-    for (const Slot& slot : state.slots) {
+    for (const ParameterState& slot : state.slots) {
       if (slot.trainable && slot.group == g) names.emplace_back(slot.names.front());
     }
     groups.push_back({{"lr", state.optimizer.groups[g].rate},
@@ -59,7 +59,7 @@ std::function<void()> prepare_training(Engine::State& state, const json::object&
       groups.push_back(
           {group.at("lr").to_number<double>(), group.at("weight_decay").to_number<double>()});
     }
-    const auto in_same_group = [&](const Slot& slot) {
+    const auto in_same_group = [&](const ParameterState& slot) {
       const auto found = group_of.find(slot.names.front());
       return !slot.trainable || found == group_of.end() || found->second == slot.group;
     };

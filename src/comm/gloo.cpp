@@ -1,8 +1,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "base/fail.h"
-#include "base/memory.h"
 #include "comm/backends.h"
+#include "device/memory.h"
 
 namespace zeroshard {
 namespace {

@@ -5,12 +5,12 @@
 #include <ATen/ATen.h>
 #include <boost/algorithm/string.hpp>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
-#include "base/memory.h"
-#include "base/side_stream.h"
+#include "base/plain_tensors.h"
 #include "comm/host_backend.h"
 #include "comm/watchdog.h"
+#include "device/memory.h"
+#include "device/streams.h"
 
 namespace zeroshard {
 namespace {
@@ -30,22 +30,22 @@ void Pending::wait() {
   const PlainTensors plain;
   group_->guarded(label_, [work = std::exchange(work_, nullptr)] { work->wait(); });
   if (group_->watchdog_ != nullptr && group_->device_.is_cuda()) {
-    group_->ledger_->queue_wait(label_, [end = Fence(group_->device_)] { return end.is_over(); });
+    group_->log_->queue_wait(label_, [end = Fence(group_->device_)] { return end.is_over(); });
   }
 }
 
 Group::Group(at::Device device) : device_(device) {}
 
-Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Ledger> ledger,
+Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<CollectiveLog> log,
              Watchdog* watchdog)
     : device_(device),
       rank_(backend->getRank()),
       size_(backend->getSize()),
       backend_(as_shared(backend)),
-      ledger_(std::move(ledger)),
+      log_(std::move(log)),
       watchdog_(watchdog) {
   if (watchdog_ == nullptr) return;
-  watchdog_->watch(ledger_, [backend, device] {
+  watchdog_->watch(log_, [backend, device] {
     const c10::DeviceGuard guard(device);
     backend->abort();
   });
@@ -53,10 +53,10 @@ Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Ledge
 
 std::string Group::backend_name() const { return backend_ ? backend_->getBackendName() : "none"; }
 
-int64_t Group::collectives() const { return ledger_ ? ledger_->count() : 0; }
+int64_t Group::collectives() const { return log_ ? log_->count() : 0; }
 
 void Group::guarded(const std::string& label, const std::function<void()>& blocking) {
-  watchdog_ != nullptr ? watchdog_->guard(*ledger_, label, blocking) : blocking();
+  watchdog_ != nullptr ? watchdog_->guard(*log_, label, blocking) : blocking();
 }
 
 void Group::add_subgroup(const Group& subgroup) {
@@ -70,7 +70,7 @@ uint64_t Group::subgroup_balance() const {
   uint64_t balance = 0;
   for (const Group* subgroup : subgroups_) {
     const auto term = [&](int place) {
-      return hash_bytes(subgroup->ledger_->name(), subgroup->signature_ + place);
+      return hash_bytes(subgroup->log_->name(), subgroup->signature_ + place);
     };
     balance += term(subgroup->rank_) - term((subgroup->rank_ + 1) % subgroup->size_);
   }
@@ -87,7 +87,7 @@ void Group::fail_as_diverged(const std::string& who, const std::string& label) {
 Pending Group::begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start) {
   if (watchdog_ != nullptr) watchdog_->throw_if_failed();
   const PlainTensors plain;
-  signature_ = ledger_->record(
+  signature_ = log_->record(
       label, static_cast<int64_t>(whole.nbytes()) * 64 + static_cast<int>(whole.scalar_type()));
   if (auto* host = dynamic_cast<HostBackend*>(backend_.get())) host->sign(signature_);
   bytes_sent_ += sent;
@@ -134,7 +134,7 @@ Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) 
                [&] { return backend_->broadcast(tensors, options); });
 }
 
-void Group::take_from_first(const std::vector<at::Tensor>& tensors, const std::string& label) {
+void Group::broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label) {
   // In a rehearsal, which alone has no watchdog, the first rank holds what this one does.
   if (size_ == 1 || watchdog_ == nullptr) return;
   constexpr int64_t kPieceBytes = int64_t{4} << 20;
@@ -184,8 +184,8 @@ at::Tensor Group::gather_bytes(std::string record, const std::string& label) {
   return to_host(all, label);
 }
 
-std::vector<std::string> Group::exchange(std::string_view message, const std::string& label,
-                                         int64_t usual_bytes) {
+std::vector<std::string> Group::all_gather_object(std::string_view message,
+                                                  const std::string& label, int64_t usual_bytes) {
   if (!backend_) return {std::string(message)};
   const PlainTensors plain;
   struct Header {
@@ -207,9 +207,8 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
       Header header{};
       std::memcpy(&header, start, sizeof header);
       if (header.signature != own.signature) {
-        fail_as_diverged(
-            text("rank ", ledger_->members()[rank], " and rank ", ledger_->members()[rank_]),
-            label);
+        fail_as_diverged(text("rank ", log_->members()[rank], " and rank ", log_->members()[rank_]),
+                         label);
       }
       balance += header.subgroup_balance;
       needed = std::max(needed, sizeof header + header.length);
@@ -223,19 +222,19 @@ std::vector<std::string> Group::exchange(std::string_view message, const std::st
 
 void Group::confirm(const std::string& label) {
   if (watchdog_ != nullptr && dynamic_cast<HostBackend*>(backend_.get()) == nullptr)
-    exchange("", label);
+    all_gather_object("", label);
 }
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,
                   std::string_view remedy) {
   if (size_ == 1 || watchdog_ == nullptr) return;
   const std::string joined = boost::join(lines, std::string(1, '\0'));
-  const auto hashes = exchange(text(hash_bytes(joined)), label);
+  const auto hashes = all_gather_object(text(hash_bytes(joined)), label);
   const auto other = std::ranges::find_if(hashes, [&](const auto& h) { return h != hashes[0]; });
   if (other == hashes.end()) return;
 
   const auto peer = static_cast<int>(other - hashes.begin());
-  const auto texts = exchange(rank_ == 0 || rank_ == peer ? joined : "", label);
+  const auto texts = all_gather_object(rank_ == 0 || rank_ == peer ? joined : "", label);
   const auto lines_of = [&](int rank) {
     std::vector<std::string> split;
     if (!texts[rank].empty()) boost::split(split, texts[rank], [](char c) { return c == '\0'; });
@@ -245,41 +244,41 @@ void Group::agree(const std::vector<std::string>& lines, const std::string& labe
   const auto first = lines_of(0);
   const auto second = lines_of(peer);
   const auto [in_first, in_second] = std::ranges::mismatch(first, second);
-  fail("the ranks differ in \"", label, "\": rank ", ledger_->members()[0], " has ", *in_first,
-       ", but rank ", ledger_->members()[peer], " has ", *in_second, ". ", remedy);
+  fail("the ranks differ in \"", label, "\": rank ", log_->members()[0], " has ", *in_first,
+       ", but rank ", log_->members()[peer], " has ", *in_second, ". ", remedy);
 }
 
-void Group::together(const std::string& label, const std::function<void()>& work) {
+void Group::run_or_fail_all(const std::string& label, const std::function<void()>& work) {
   if (size_ == 1) return work();
   const auto failure = failure_of(work);
-  const auto complaints = exchange(failure ? ": " + *failure : "", label);
+  const auto complaints = all_gather_object(failure ? ": " + *failure : "", label);
   for (int rank = 0; rank < size_; ++rank) {
-    if (!complaints[rank].empty()) fail("on rank ", ledger_->members()[rank], complaints[rank]);
+    if (!complaints[rank].empty()) fail("on rank ", log_->members()[rank], complaints[rank]);
   }
 }
 
-void Group::wait_for_first(const std::string& label,
-                           const std::function<void(const std::function<void()>&)>& work) {
+void Group::run_on_first_rank(const std::string& label,
+                              const std::function<void(const std::function<void()>&)>& work) {
   constexpr std::string_view kGoesOn = "goes on";
-  together(label, [&] {
+  run_or_fail_all(label, [&] {
     if (rank_ != 0) {
-      while (exchange("", label).front() == kGoesOn) {
+      while (all_gather_object("", label).front() == kGoesOn) {
       }
       return;
     }
-    auto last_word = Ledger::Clock::now();
+    auto last_word = CollectiveLog::Clock::now();
     const auto goes_on = [&] {
-      if (Ledger::Clock::now() - last_word < 250ms) return;
-      exchange(kGoesOn, label);
-      last_word = Ledger::Clock::now();
+      if (CollectiveLog::Clock::now() - last_word < 250ms) return;
+      all_gather_object(kGoesOn, label);
+      last_word = CollectiveLog::Clock::now();
     };
     try {
       work(goes_on);
     } catch (...) {
-      exchange("", label);
+      all_gather_object("", label);
       throw;
     }
-    exchange("", label);
+    all_gather_object("", label);
   });
 }
 

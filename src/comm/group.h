@@ -16,7 +16,7 @@ class Work;
 namespace zeroshard {
 
 class Group;
-class Ledger;
+class CollectiveLog;
 class Watchdog;
 
 /// A collective in flight.
@@ -34,14 +34,14 @@ class Pending {
 };
 
 /// Some ranks of the job, and the collectives between them. Every call below is collective. A
-/// label says what a call is for: it is hashed into the ledger and quoted when ranks disagree.
+/// label says what a call is for: it is hashed into the log and quoted when ranks disagree.
 /// Tensors are contiguous and on `device()`. Groups live until the process exits.
 class Group {
  public:
   /// This rank alone. Its collectives are copies.
   explicit Group(at::Device device);
   Group(at::Device device, const c10::intrusive_ptr<c10d::Backend>& backend,
-        std::shared_ptr<Ledger> ledger, Watchdog* watchdog);
+        std::shared_ptr<CollectiveLog> log, Watchdog* watchdog);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -51,7 +51,8 @@ class Group {
   int64_t collectives() const;
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  /// Makes `exchange` check a group of some of these ranks as well. All of its members call this.
+  /// Makes `all_gather_object` check a group of some of these ranks as well. All of its members
+  /// call this.
   void add_subgroup(const Group& subgroup);
 
   [[nodiscard]] Pending all_gather(at::Tensor whole, at::Tensor own, std::string label);
@@ -62,12 +63,12 @@ class Group {
 
   /// Overwrites contiguous tensors on any device with the first rank's. Small ones share a
   /// collective, and large ones go in pieces.
-  void take_from_first(const std::vector<at::Tensor>& tensors, const std::string& label);
+  void broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label);
   /// Every rank's message. Blocks the host, and proves that the ranks have agreed on all their
   /// collectives so far, also in the subgroups. Messages of up to `usual_bytes` take one collective
   /// and longer ones two.
-  std::vector<std::string> exchange(std::string_view message, const std::string& label,
-                                    int64_t usual_bytes = 48);
+  std::vector<std::string> all_gather_object(std::string_view message, const std::string& label,
+                                             int64_t usual_bytes = 48);
   /// Proves that the collectives so far delivered what they should. NCCL needs a collective for
   /// that, since it also finishes calls that were mismatched or aborted. The host's transports do
   /// not.
@@ -76,12 +77,12 @@ class Group {
   void agree(const std::vector<std::string>& lines, const std::string& label,
              std::string_view remedy);
   /// Runs local work. If it throws on any rank, throws that message on all.
-  void together(const std::string& label, const std::function<void()>& work);
-  /// Like `together`, for work that only the first rank does, and that may outlast the timeout.
-  /// Each call of the function that `work` is given shows that the work goes on, and restarts the
-  /// timeout.
-  void wait_for_first(const std::string& label,
-                      const std::function<void(const std::function<void()>& goes_on)>& work);
+  void run_or_fail_all(const std::string& label, const std::function<void()>& work);
+  /// Like `run_or_fail_all`, for work that only the first rank does, and that may outlast the
+  /// timeout. Each call of the function that `work` is given shows that the work goes on, and
+  /// restarts the timeout.
+  void run_on_first_rank(const std::string& label,
+                         const std::function<void(const std::function<void()>& goes_on)>& work);
   /// Copies to the host a tensor that may be queued behind collectives, under the watchdog.
   at::Tensor to_host(const at::Tensor& tensor, const std::string& label);
 
@@ -99,7 +100,7 @@ class Group {
   int rank_ = 0;
   int size_ = 1;
   std::shared_ptr<c10d::Backend> backend_;
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<CollectiveLog> log_;
   Watchdog* watchdog_ = nullptr;
   std::set<const Group*> subgroups_;
   uint64_t signature_ = 0;

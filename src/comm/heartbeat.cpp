@@ -19,13 +19,13 @@ bool is_stopped(int64_t process) {
 }  // namespace
 
 std::optional<int> Heartbeat::beat() {
-  bulletin_.post_heartbeat();
-  const int64_t beats = bulletin_.heartbeats_of(watched_);
+  store_.post_heartbeat();
+  const int64_t beats = store_.heartbeats_of(watched_);
   std::exchange(watched_beats_, beats) == beats ? silence_.lengthen() : silence_.end();
   if (!silence_.is_too_long()) return std::nullopt;
-  if (bulletin_.has_exited(watched_)) {
-    while (watched_ != rank_ && bulletin_.has_exited(watched_)) watched_ = (watched_ + 1) % size_;
-  } else if (!is_stopped(bulletin_.process_of(watched_))) {
+  if (store_.has_exited(watched_)) {
+    while (watched_ != rank_ && store_.has_exited(watched_)) watched_ = (watched_ + 1) % size_;
+  } else if (!is_stopped(store_.process_of(watched_))) {
     return watched_;
   }
   silence_.end();

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <optional>
 
-#include "comm/bulletin.h"
+#include "comm/watchdog_store.h"
 
 namespace zeroshard {
 
@@ -38,8 +38,8 @@ class Silence {
 /// watches the counter of the next rank that has not exited.
 class Heartbeat {
  public:
-  Heartbeat(Bulletin& bulletin, int rank, int size, Silence::Clock::duration interval)
-      : bulletin_(bulletin),
+  Heartbeat(WatchdogStore& bulletin, int rank, int size, Silence::Clock::duration interval)
+      : store_(bulletin),
         rank_(rank),
         size_(size),
         watched_((rank + 1) % size),
@@ -51,7 +51,7 @@ class Heartbeat {
   std::optional<int> beat();
 
  private:
-  Bulletin& bulletin_;
+  WatchdogStore& store_;
   int rank_;
   int size_;
   int watched_;

@@ -4,9 +4,9 @@
 #include <deque>
 #include <thread>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
-#include "base/memory.h"
+#include "base/plain_tensors.h"
+#include "device/memory.h"
 
 namespace zeroshard {
 namespace {

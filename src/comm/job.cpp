@@ -9,8 +9,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/cuda.h>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
+#include "base/plain_tensors.h"
 #include "comm/run_within.h"
 #include "kernels/cuda.h"
 
@@ -115,7 +115,7 @@ BackendPtr Job::connect_nccl(const Rendezvous& rendezvous, at::Device device) {
     return backend;
   }
   watchdog_->expect_nccl();
-  const auto connecting = std::make_shared<Ledger>("connecting", rendezvous.members);
+  const auto connecting = std::make_shared<CollectiveLog>("connecting", rendezvous.members);
   watchdog_->watch(connecting, [] {});
   watchdog_->guard(*connecting, text("connect NCCL among ranks ", listing(rendezvous.members)),
                    connect);
@@ -146,8 +146,9 @@ void Job::await_members(const std::vector<int>& members, const std::string& key,
   }
 }
 
-std::vector<std::string> Job::exchange_aside(const std::vector<int>& members,
-                                             const std::string& key, const std::string& message) {
+std::vector<std::string> Job::all_gather_through_store(const std::vector<int>& members,
+                                                       const std::string& key,
+                                                       const std::string& message) {
   if (members.size() == 1) return {message};
   await_members(members, "aside/" + key, message, "finish " + key);
   std::vector<std::string> messages;
@@ -179,7 +180,8 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
     const BackendPtr pretence =
         rehearsal_backend(index_in(members), static_cast<int>(members.size()), device);
     return groups_
-        .try_emplace(name, device, pretence, std::make_shared<Ledger>(name, members), nullptr)
+        .try_emplace(name, device, pretence, std::make_shared<CollectiveLog>(name, members),
+                     nullptr)
         .first->second;
   }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
@@ -211,7 +213,8 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   // Registered after the backend's libraries have started, so that it runs before they stop.
   std::atexit([] { get().leave(); });
   return groups_
-      .try_emplace(name, device, backend, std::make_shared<Ledger>(name, members), watchdog_.get())
+      .try_emplace(name, device, backend, std::make_shared<CollectiveLog>(name, members),
+                   watchdog_.get())
       .first->second;
 }
 

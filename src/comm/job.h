@@ -27,8 +27,9 @@ class Job {
                    const std::function<BackendPtr(const Rendezvous&)>& connect);
 
   /// Like Group::exchange, but through the store, so that any thread may call it. `key` is unique.
-  std::vector<std::string> exchange_aside(const std::vector<int>& members, const std::string& key,
-                                          const std::string& message);
+  std::vector<std::string> all_gather_through_store(const std::vector<int>& members,
+                                                    const std::string& key,
+                                                    const std::string& message);
 
  private:
   Job();

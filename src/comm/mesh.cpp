@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
+#include "base/plain_tensors.h"
 #include "comm/job.h"
-#include "comm/topology.h"
+#include "comm/process_groups.h"
 
 namespace zeroshard {
 namespace {
@@ -47,12 +47,12 @@ at::Device resolve_device(std::optional<at::Device> wanted) {
   return wanted->has_index() ? *wanted : device();
 }
 
-Topology& Mesh::Impl::topology(at::Device device, std::optional<int> shard_size) {
+ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_size) {
   const std::scoped_lock lock(mutex);
   const int data_size = handle().data_size();
   const int shards = shard_size.value_or(data_size);
   const std::pair key(device.str(), shards);
-  if (const auto found = topologies.find(key); found != topologies.end()) return found->second;
+  if (const auto found = connected.find(key); found != connected.end()) return found->second;
   if (data_size % shards != 0) {
     fail("\"zero_optimization.mics_shard_size\" is ", shards, ", which does not divide the ",
          data_size, " data-parallel ranks. Change one of them.");
@@ -72,10 +72,10 @@ Topology& Mesh::Impl::topology(at::Device device, std::optional<int> shard_size)
     all.add_subgroup(subgroup);
     return subgroup;
   };
-  return topologies
-      .try_emplace(key, Topology{*this, all, along(1, tensor_size), along(tensor_size, data_size),
-                                 along(tensor_size, shards),
-                                 along(tensor_size * shards, data_size / shards)})
+  return connected
+      .try_emplace(key, ProcessGroups{*this, all, along(1, tensor_size),
+                                      along(tensor_size, data_size), along(tensor_size, shards),
+                                      along(tensor_size * shards, data_size / shards)})
       .first->second;
 }
 
@@ -93,7 +93,7 @@ int Mesh::tensor_size() const { return impl_->tensor_size; }
 
 at::Tensor Mesh::mean(const at::Tensor& value) const {
   const at::ScalarType dtype = value.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-  Group& group = impl_->topology(device()).all;
+  Group& group = impl_->groups(device()).all;
   at::Tensor sum;
   {
     const PlainTensors plain;
@@ -106,7 +106,7 @@ at::Tensor Mesh::mean(const at::Tensor& value) const {
 }
 
 bool Mesh::any(bool value) const {
-  const auto votes = impl_->topology(device()).all.exchange(value ? "1" : "", "Mesh::any");
+  const auto votes = impl_->groups(device()).all.all_gather_object(value ? "1" : "", "Mesh::any");
   return std::ranges::find(votes, "1") != votes.end();
 }
 

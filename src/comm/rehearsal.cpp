@@ -3,9 +3,9 @@
 
 #include <ATen/ATen.h>
 
-#include "base/side_stream.h"
 #include "comm/backends.h"
 #include "comm/group.h"
+#include "device/streams.h"
 
 namespace zeroshard {
 namespace {

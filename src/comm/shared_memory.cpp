@@ -4,8 +4,8 @@
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
-#include "base/memory.h"
 #include "comm/shared_segment.h"
+#include "device/memory.h"
 
 namespace zeroshard {
 namespace {

@@ -15,12 +15,14 @@ using namespace std::chrono_literals;
 // How long a rank that is busy or stuck in the user's code outlives a failed job.
 constexpr auto kGrace = 10s;
 
-std::function<bool()> after(Ledger::Clock::duration duration) {
-  return [deadline = Ledger::Clock::now() + duration] { return Ledger::Clock::now() > deadline; };
+std::function<bool()> after(CollectiveLog::Clock::duration duration) {
+  return [deadline = CollectiveLog::Clock::now() + duration] {
+    return CollectiveLog::Clock::now() > deadline;
+  };
 }
 
-std::optional<std::string> first_difference(int rank, const Ledger::History& mine, int peer,
-                                            const Ledger::History& theirs) {
+std::optional<std::string> first_difference(int rank, const CollectiveLog::History& mine, int peer,
+                                            const CollectiveLog::History& theirs) {
   for (int64_t i = std::max(mine.first(), theirs.first()); i < std::min(mine.count, theirs.count);
        ++i) {
     if (mine.at(i).hash == theirs.at(i).hash) continue;
@@ -38,14 +40,14 @@ std::optional<std::string> first_difference(int rank, const Ledger::History& min
 Watchdog::Watchdog(StorePtr store, const Environment& environment)
     : environment_(environment),
       interval_(100ms + 2ms * environment.size),
-      bulletin_(std::move(store), environment.rank, environment.size),
-      heartbeat_(bulletin_, environment.rank, environment.size, interval_),
-      bulletin_silence_(interval_),
+      store_(std::move(store), environment.rank, environment.size),
+      heartbeat_(store_, environment.rank, environment.size, interval_),
+      store_silence_(interval_),
       thread_([this] { run(); }) {}
 
-void Watchdog::watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort) {
+void Watchdog::watch(std::shared_ptr<CollectiveLog> log, std::function<void()> abort) {
   const std::scoped_lock lock(mutex_);
-  watched_.push_back({std::move(ledger), std::move(abort)});
+  watched_.push_back({std::move(log), std::move(abort)});
 }
 
 std::vector<Watchdog::Watched*> Watchdog::watched() {
@@ -56,9 +58,9 @@ std::vector<Watchdog::Watched*> Watchdog::watched() {
   return all;
 }
 
-void Watchdog::guard(Ledger& ledger, const std::string& label,
+void Watchdog::guard(CollectiveLog& log, const std::string& label,
                      const std::function<void()>& blocking) {
-  ledger.begin_wait(label);
+  log.begin_wait(label);
   try {
     blocking();
   } catch (const std::exception& error) {
@@ -66,7 +68,7 @@ void Watchdog::guard(Ledger& ledger, const std::string& label,
                   ". Look in the other ranks' output for a crash, and check the network."),
              400ms);
   }
-  ledger.end_wait();
+  log.end_wait();
   // An aborted NCCL collective returns as if it had succeeded.
   throw_if_failed();
 }
@@ -90,8 +92,7 @@ void Watchdog::fail_job(const std::string& symptom, std::chrono::milliseconds pa
 
 void Watchdog::leave() {
   for (const Watched* one : watched()) {
-    while (!stopping_ && !failed_ && one->ledger->has_queued_waits())
-      std::this_thread::sleep_for(1ms);
+    while (!stopping_ && !failed_ && one->log->has_queued_waits()) std::this_thread::sleep_for(1ms);
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -101,17 +102,17 @@ void Watchdog::leave() {
   thread_.join();
   if (failed_) return;
   const auto farewell = [this]() -> Verdict {
-    for (const Watched* one : watched()) bulletin_.post_history(*one->ledger);
-    bulletin_.post_activity(activity());
-    bulletin_.post_exit();
+    for (const Watched* one : watched()) store_.post_history(*one->log);
+    store_.post_activity(activity());
+    store_.post_exit();
     // The store dies with the rank that serves it, so that rank lets the others finish first.
     const bool serving = environment_.rank == 0 && !environment_.launcher_hosts_store;
-    for (; serving && !bulletin_.all_have_exited(); std::this_thread::sleep_for(5ms)) {
-      if (const Verdict verdict = bulletin_.verdict()) return bulletin_.agree_on(*verdict);
+    for (; serving && !store_.all_have_exited(); std::this_thread::sleep_for(5ms)) {
+      if (const Verdict verdict = store_.verdict()) return store_.agree_on(*verdict);
     }
     return std::nullopt;
   };
-  with_bulletin(farewell, after(kGrace));
+  with_store(farewell, after(kGrace));
 }
 
 bool Watchdog::pause(Clock::duration duration) {
@@ -120,16 +121,16 @@ bool Watchdog::pause(Clock::duration duration) {
 }
 
 // On a thread of its own, because the store's calls block for good on a link that is cut.
-Watchdog::Verdict Watchdog::with_bulletin(std::function<Verdict()> work,
-                                          const std::function<bool()>& gives_up) {
-  if (bulletin_lost_) return std::nullopt;
+Watchdog::Verdict Watchdog::with_store(std::function<Verdict()> work,
+                                       const std::function<bool()>& gives_up) {
+  if (store_lost_) return std::nullopt;
   std::packaged_task<Verdict()> task(std::move(work));
   std::future<Verdict> result = task.get_future();
   std::thread worker(std::move(task));
-  while (!bulletin_lost_ && result.wait_for(2s) == std::future_status::timeout) {
-    bulletin_lost_ = gives_up();
+  while (!store_lost_ && result.wait_for(2s) == std::future_status::timeout) {
+    store_lost_ = gives_up();
   }
-  if (bulletin_lost_) {
+  if (store_lost_) {
     worker.detach();
     return std::nullopt;
   }
@@ -137,7 +138,7 @@ Watchdog::Verdict Watchdog::with_bulletin(std::function<Verdict()> work,
   try {
     return result.get();
   } catch (const c10::Error&) {
-    bulletin_lost_ = true;
+    store_lost_ = true;
     return std::nullopt;
   }
 }
@@ -146,14 +147,13 @@ void Watchdog::run() {
   for (int64_t tick = 1; pause(interval_); ++tick) {
     const auto timed_out = after(environment_.timeout);
     const auto gives_up = [&] {
-      bulletin_silence_.lengthen();
+      store_silence_.lengthen();
       return stopping_ || timed_out() || local_complaint();
     };
-    Verdict verdict =
-        with_bulletin([this, tick] { return consult_bulletin(tick % 10 == 0); }, gives_up);
-    bulletin_lost_ ? bulletin_silence_.lengthen() : bulletin_silence_.end();
+    Verdict verdict = with_store([this, tick] { return consult_store(tick % 10 == 0); }, gives_up);
+    store_lost_ ? store_silence_.lengthen() : store_silence_.end();
     if (!verdict) verdict = local_complaint();
-    if (!verdict && timed_out() && bulletin_lost_) {
+    if (!verdict && timed_out() && store_lost_) {
       verdict = text("rank ", environment_.rank, " has heard nothing from the job for ",
                      environment_.timeout.count() / 1000, " s.");
     }
@@ -161,9 +161,9 @@ void Watchdog::run() {
   }
 }
 
-Watchdog::Verdict Watchdog::consult_bulletin(bool thorough) {
-  bulletin_.post_activity(activity());
-  if (Verdict verdict = bulletin_.verdict()) return verdict;
+Watchdog::Verdict Watchdog::consult_store(bool thorough) {
+  store_.post_activity(activity());
+  if (Verdict verdict = store_.verdict()) return verdict;
   if (const auto silent = heartbeat_.beat(); silent && requires_heartbeats()) {
     return text("rank ", *silent, " has stopped answering rank ", environment_.rank,
                 ". It was killed, crashed or lost its link. Look in its output, and in its host's "
@@ -180,19 +180,19 @@ Watchdog::Verdict Watchdog::consult_bulletin(bool thorough) {
 }
 
 Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
-  const Ledger& ledger = *watched.ledger;
-  const int64_t count = ledger.count();
+  const CollectiveLog& log = *watched.log;
+  const int64_t count = log.count();
   if (std::exchange(watched.seen, count) != count || count == 0) return std::nullopt;
-  if (!thorough && ledger.activity().waited() < 50ms) return std::nullopt;
-  bulletin_.post_history(ledger);
+  if (!thorough && log.activity().waited() < 50ms) return std::nullopt;
+  store_.post_history(log);
 
   // If any two members differ, then so do two neighbours in the ring.
-  const std::vector<int>& members = ledger.members();
+  const std::vector<int>& members = log.members();
   const auto next = std::ranges::find(members, environment_.rank) + 1;
   const int peer = next == members.end() ? members.front() : *next;
-  const bool exited = bulletin_.has_exited(peer);
-  const Ledger::History mine = ledger.history();
-  const Ledger::History theirs = bulletin_.history_of(ledger, peer);
+  const bool exited = store_.has_exited(peer);
+  const CollectiveLog::History mine = log.history();
+  const CollectiveLog::History theirs = store_.history_of(log, peer);
   if (auto difference = first_difference(environment_.rank, mine, peer, theirs)) return difference;
   if (exited && theirs.count < mine.count) {
     return text("rank ", peer, " exited, but rank ", environment_.rank, " needs it for \"",
@@ -205,10 +205,10 @@ Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
 
 Watchdog::Verdict Watchdog::local_complaint() {
   for (const Watched* one : watched()) {
-    const Ledger::Activity activity = one->ledger->activity();
+    const CollectiveLog::Activity activity = one->log->activity();
     // Heartbeats pass through the store, so without the store no death would be noticed.
-    if (requires_heartbeats() && bulletin_silence_.is_too_long() &&
-        activity.waited() >= bulletin_silence_.limit()) {
+    if (requires_heartbeats() && store_silence_.is_too_long() &&
+        activity.waited() >= store_silence_.limit()) {
       return text("rank ", environment_.rank, " cannot finish \"", activity.label,
                   "\", and the job's store has stopped answering.");
     }
@@ -224,9 +224,9 @@ Watchdog::Verdict Watchdog::local_complaint() {
 }
 
 std::string Watchdog::activity() {
-  Ledger::Activity latest;
+  CollectiveLog::Activity latest;
   for (const Watched* one : watched()) {
-    Ledger::Activity activity = one->ledger->activity();
+    CollectiveLog::Activity activity = one->log->activity();
     if (activity.since > latest.since) latest = std::move(activity);
   }
   if (latest.label.empty()) return "busy before its first collective";
@@ -235,10 +235,10 @@ std::string Watchdog::activity() {
 
 std::string Watchdog::publish(const std::string& verdict) {
   const auto agree = [this, verdict] {
-    bulletin_.post_activity(activity());
-    return Verdict(bulletin_.agree_on(verdict));
+    store_.post_activity(activity());
+    return Verdict(store_.agree_on(verdict));
   };
-  if (Verdict agreed = with_bulletin(agree, after(5s + 16ms * environment_.size))) return *agreed;
+  if (Verdict agreed = with_store(agree, after(5s + 16ms * environment_.size))) return *agreed;
   return text(verdict, "\nRank ", environment_.rank, " was ", activity(),
               ", and has lost its link to ",
               environment_.launcher_hosts_store ? "the launcher" : "rank 0", " at ",

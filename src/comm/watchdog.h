@@ -11,7 +11,7 @@
 namespace zeroshard {
 
 /// A thread that turns a hang into an explanation. When a rank stops making progress it posts its
-/// ledgers and reads its neighbour's. The first rank to see a fault posts a verdict, and every rank
+/// logs and reads its neighbour's. The first rank to see a fault posts a verdict, and every rank
 /// then aborts its collectives and throws that verdict. A failed job stays failed. A watchdog lives
 /// until the process exits.
 class Watchdog {
@@ -20,9 +20,9 @@ class Watchdog {
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
-  void watch(std::shared_ptr<Ledger> ledger, std::function<void()> abort);
-  /// Runs a call that blocks on other ranks, as a wait in a watched ledger. An error fails the job.
-  void guard(Ledger& ledger, const std::string& label, const std::function<void()>& blocking);
+  void watch(std::shared_ptr<CollectiveLog> log, std::function<void()> abort);
+  /// Runs a call that blocks on other ranks, as a wait in a watched log. An error fails the job.
+  void guard(CollectiveLog& log, const std::string& label, const std::function<void()>& blocking);
   /// NCCL reports neither a peer's death nor a call that went wrong, so the watchdog does both.
   void expect_nccl() { uses_nccl_ = true; }
   /// Between these calls, which nest, a rank with no heartbeat fails the job, as it always does
@@ -37,18 +37,18 @@ class Watchdog {
   void leave();
 
  private:
-  using Clock = Ledger::Clock;
+  using Clock = CollectiveLog::Clock;
   using Verdict = std::optional<std::string>;
   struct Watched {
-    std::shared_ptr<Ledger> ledger;
+    std::shared_ptr<CollectiveLog> log;
     std::function<void()> abort;
     int64_t seen = 0;
   };
 
   void run();
   bool pause(Clock::duration duration);
-  Verdict with_bulletin(std::function<Verdict()> work, const std::function<bool()>& gives_up);
-  Verdict consult_bulletin(bool thorough);
+  Verdict with_store(std::function<Verdict()> work, const std::function<bool()>& gives_up);
+  Verdict consult_store(bool thorough);
   Verdict diagnose(Watched& watched, bool thorough);
   Verdict local_complaint();
   bool requires_heartbeats() const { return uses_nccl_ || heartbeats_required_ > 0; }
@@ -59,12 +59,12 @@ class Watchdog {
 
   Environment environment_;
   Clock::duration interval_;
-  Bulletin bulletin_;
+  WatchdogStore store_;
   Heartbeat heartbeat_;
-  Silence bulletin_silence_;
+  Silence store_silence_;
   std::atomic<int> heartbeats_required_ = 0;
   std::atomic<bool> uses_nccl_ = false;
-  bool bulletin_lost_ = false;
+  bool store_lost_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Watched> watched_;

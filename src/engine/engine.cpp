@@ -1,7 +1,7 @@
 #include <set>
 
-#include "base/dispatch.h"
-#include "base/peak_memory.h"
+#include "base/plain_tensors.h"
+#include "device/peak_memory.h"
 #include "engine/state.h"
 
 namespace zeroshard {
@@ -19,7 +19,7 @@ void Engine::log(const std::string& name, double value) {
 }
 
 const Mesh& Engine::mesh() const { return state_->mesh; }
-torch::Device Engine::device() const { return state_->topology.device(); }
+torch::Device Engine::device() const { return state_->groups.device(); }
 int64_t Engine::steps() const { return state_->counters.steps; }
 int64_t Engine::accumulation_steps() const { return state_->settings.accumulation.value_or(1); }
 std::optional<int64_t> Engine::micro_batch_size() const { return state_->settings.micro_batch; }
@@ -30,7 +30,7 @@ EngineStats Engine::stats() const {
   };
   const PlainTensors plain;
   EngineStats stats;
-  for (const Slot& slot : state_->slots) {
+  for (const ParameterState& slot : state_->slots) {
     const Page& page = *slot.page;
     int64_t optimizer = bytes(slot.master);
     for (const auto& [name, state] : Optimizer::state(slot))
@@ -44,17 +44,17 @@ EngineStats Engine::stats() const {
     if (!page.resident && !page.whole.is_same(page.shard))
       stats.gathered_bytes += bytes(page.whole);
   }
-  const Topology& topology = state_->topology;
-  stats.peak_memory_bytes = peak_memory_bytes(topology.device());
-  for (const Group* group : std::set<const Group*>{&topology.all, &topology.tensor, &topology.data,
-                                                   &topology.shard, &topology.replica}) {
+  const ProcessGroups& groups = state_->groups;
+  stats.peak_memory_bytes = peak_memory_bytes(groups.device());
+  for (const Group* group : std::set<const Group*>{&groups.all, &groups.tensor, &groups.data,
+                                                   &groups.shard, &groups.replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }
   return stats;
 }
 
-Slot& Engine::State::slot_of(const at::Tensor& parameter, std::string_view use) {
+ParameterState& Engine::State::slot_of(const at::Tensor& parameter, std::string_view use) {
   const auto found = slot_index.find(Page::of(parameter));
   if (found == slot_index.end() || !found->second->trainable) {
     fail(use, " needs a parameter that this engine trains, but this tensor is ",
@@ -64,17 +64,17 @@ Slot& Engine::State::slot_of(const at::Tensor& parameter, std::string_view use) 
 }
 
 void Engine::State::prepare_to_write(std::string_view use) {
-  for (const Slot& slot : slots) {
+  for (const ParameterState& slot : slots) {
     if (slot.page->guards == 0) continue;
     fail(use, " would change ", slot.page->label(),
          " while a zs::GatheredParameters guard holds it. End the guard first.");
   }
   prefetcher->drop();
   // The device may still be reading the shards in host memory.
-  if (settings.offload_parameters == true) Fence(topology.device()).block_host();
+  if (settings.offload_parameters == true) Fence(groups.device()).block_host();
 }
 
-void Engine::State::assign(Slot& slot, const at::Tensor& values) {
+void Engine::State::assign(ParameterState& slot, const at::Tensor& values) {
   if (slot.master.defined() && !values.is_same(slot.master)) slot.master.copy_(values);
   slot.page->local().copy_(slot.master.defined() ? slot.master : values);
   slot.bump_version();
@@ -93,7 +93,7 @@ void Engine::State::publish(bool trained_only) {
   for (const PagePtr& page : resident) {
     if (!trained_only || slot_index.at(page.get())->used) changed.push_back(page);
   }
-  const Stopwatch::Section timed(topology.stopwatch, &Stopwatch::gathering);
+  const Stopwatch::Section timed(groups.stopwatch, &Stopwatch::gathering);
   start_refresh(changed);
   for (const PagePtr& page : changed) await_gather(*page);
 }

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "config/settings.h"
-#include "engine/slot.h"
+#include "engine/parameter_state.h"
 
 namespace zeroshard {
 
@@ -14,16 +14,16 @@ void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term);
 /// Adds reduced gradients into the slots' shards, on the device or, under offload, on the host.
 class GradientStore {
  public:
-  GradientStore(Topology& topology, const Settings& settings)
-      : topology_(topology),
+  GradientStore(ProcessGroups& groups, const Settings& settings)
+      : groups_(groups),
         offloaded_(settings.offload_optimizer),
         accumulates_(settings.accumulation.value_or(1) > 1),
         reduce_dtype_(settings.reduce_dtype) {}
 
   /// The slot's own buffer, if a reduction in `dtype` can write straight into it.
-  at::Tensor claim(Slot& slot, at::ScalarType dtype);
+  at::Tensor claim(ParameterState& slot, at::ScalarType dtype);
   /// `piece` is one chunk. If it is `disposable`, the slot may keep it in place of a copy.
-  void add(Slot& slot, const at::Tensor& piece, bool disposable);
+  void add(ParameterState& slot, const at::Tensor& piece, bool disposable);
   /// Waits for the copies to the host.
   void finish() { finish_downloads(0); }
 
@@ -32,14 +32,14 @@ class GradientStore {
     Fence fence;
     at::Tensor source;
     at::Tensor staging;  // Undefined if the copy goes straight into the slot.
-    Slot* slot;
+    ParameterState* slot;
   };
 
-  void provide(Slot& slot, at::ScalarType dtype) const;
-  void download(Slot& slot, const at::Tensor& piece);
+  void provide(ParameterState& slot, at::ScalarType dtype) const;
+  void download(ParameterState& slot, const at::Tensor& piece);
   void finish_downloads(size_t left);
 
-  Topology& topology_;
+  ProcessGroups& groups_;
   bool offloaded_;
   bool accumulates_;
   std::optional<at::ScalarType> reduce_dtype_;

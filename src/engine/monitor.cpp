@@ -10,22 +10,22 @@
 
 namespace zeroshard {
 
-Monitor::Monitor(const Settings& settings, Topology& topology)
-    : settings_(settings), topology_(topology) {
+Monitor::Monitor(const Settings& settings, ProcessGroups& groups)
+    : settings_(settings), groups_(groups) {
   if (!settings.tensorboard_folder || Job::get().environment().rehearses) return;
-  topology.all.together("open the TensorBoard log", [&] {
-    if (topology.all.rank() == 0) events_.emplace(*settings.tensorboard_folder);
+  groups.all.run_or_fail_all("open the TensorBoard log", [&] {
+    if (groups.all.rank() == 0) events_.emplace(*settings.tensorboard_folder);
   });
 }
 
 Monitor::~Monitor() {
-  if (settings_.wall_clock_breakdown) topology_.stopwatch.running = false;
+  if (settings_.wall_clock_breakdown) groups_.stopwatch.running = false;
   print_times();
 }
 
 void Monitor::restart() {
   if (!settings_.wall_clock_breakdown) return;
-  Stopwatch& watch = topology_.stopwatch;
+  Stopwatch& watch = groups_.stopwatch;
   watch.running = true;
   watch.gathering = watch.reducing = watch.updating = 0;
   began_ = watch.now();
@@ -33,7 +33,7 @@ void Monitor::restart() {
 
 void Monitor::print_times() {
   const double scale = 1000.0 / static_cast<double>(unprinted_steps_);
-  if (unprinted_steps_ > 0 && topology_.all.rank() == 0) {
+  if (unprinted_steps_ > 0 && groups_.all.rank() == 0) {
     std::cerr << text(boost::format("zeroshard: mean of %d steps, in ms: compute %.1f, waiting for "
                                     "gathers %.1f, reduction %.1f, update %.1f\n") %
                       unprinted_steps_ % (unprinted_.compute * scale) %
@@ -46,7 +46,7 @@ void Monitor::print_times() {
 
 void Monitor::record(int64_t step, StepResult& result) {
   if (settings_.wall_clock_breakdown) {
-    const Stopwatch& watch = topology_.stopwatch;
+    const Stopwatch& watch = groups_.stopwatch;
     const double total = std::chrono::duration<double>(watch.now() - began_).count();
     result.times = {total - watch.gathering - watch.reducing - watch.updating, watch.gathering,
                     watch.reducing, watch.updating};
@@ -57,7 +57,7 @@ void Monitor::record(int64_t step, StepResult& result) {
     if (++unprinted_steps_ >= settings_.steps_per_print) print_times();
     restart();
   }
-  if (events_) log(step, step_scalars(result, topology_.device()));
+  if (events_) log(step, step_scalars(result, groups_.device()));
 }
 
 void Monitor::log(int64_t step, const EventFile::Scalars& scalars) {

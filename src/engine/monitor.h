@@ -2,7 +2,7 @@
 
 #include <zeroshard/engine.h>
 
-#include "comm/topology.h"
+#include "comm/process_groups.h"
 #include "config/settings.h"
 #include "formats/event_file.h"
 
@@ -12,7 +12,7 @@ namespace zeroshard {
 class Monitor {
  public:
   /// Collective, so that a folder that cannot be written is an error on every rank.
-  Monitor(const Settings& settings, Topology& topology);
+  Monitor(const Settings& settings, ProcessGroups& groups);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
@@ -27,7 +27,7 @@ class Monitor {
   void print_times();
 
   const Settings& settings_;
-  Topology& topology_;
+  ProcessGroups& groups_;
   std::optional<EventFile> events_;
   Stopwatch::Clock::time_point began_;
   StepTimes unprinted_;

@@ -1,6 +1,6 @@
 #include "engine/prefetcher.h"
 
-#include "paging/gather.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 

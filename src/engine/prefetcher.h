@@ -5,7 +5,7 @@
 
 #include <boost/container_hash/hash.hpp>
 
-#include "paging/page.h"
+#include "parameter/managed_storage.h"
 
 namespace zeroshard {
 

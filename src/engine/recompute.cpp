@@ -6,12 +6,12 @@
 
 #include <zeroshard/recompute.h>
 
-#include "base/dispatch.h"
 #include "base/fail.h"
-#include "base/random_state.h"
+#include "base/plain_tensors.h"
+#include "device/random_state.h"
+#include "dispatch/scope.h"
 #include "engine/graph.h"
-#include "paging/owner.h"
-#include "paging/scope.h"
+#include "parameter/owner.h"
 
 namespace zeroshard {
 namespace {
@@ -144,7 +144,7 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   const auto block =
       c10::make_intrusive<Block>(std::move(function), inputs.size(),
                                  on_device != inputs.end() ? on_device->device() : device());
-  const DivergenceLog log;
+  const GuardedRegionLog log;
   Tensors sources = inputs;
   {
     // This graph is built only to find the parameters, and dropped with its activations.

@@ -3,13 +3,13 @@
 #include <bit>
 #include <map>
 
-#include "base/dispatch.h"
-#include "paging/gather.h"
+#include "base/plain_tensors.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 
-Reducer::Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& settings)
-    : slots_(slots), topology_(topology), settings_(settings), store_(topology, settings) {}
+Reducer::Reducer(std::deque<ParameterState>& slots, ProcessGroups& groups, const Settings& settings)
+    : slots_(slots), groups_(groups), settings_(settings), store_(groups, settings) {}
 
 // The order in which rank 0's first backward pass completes the gradients.
 void Reducer::plan(const Graph& graph) {
@@ -22,18 +22,19 @@ void Reducer::plan(const Graph& graph) {
     total += slots_[i].page->numel();
     // A power of two, which changes no digit of what it divides.
     if (slots_[i].page->dtype() == at::kHalf || settings_.reduce_dtype == at::kHalf)
-      divisor_ = std::bit_ceil(static_cast<unsigned>(topology_.data.size()));
+      divisor_ = std::bit_ceil(static_cast<unsigned>(groups_.data.size()));
   }
-  topology_.data.take_from_first({at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
-                                 "plan the gradient buckets");
-  topology_.data.confirm("plan the gradient buckets");
+  groups_.data.broadcast_coalesced(
+      {at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
+      "plan the gradient buckets");
+  groups_.data.confirm("plan the gradient buckets");
   std::ranges::sort(order, std::greater<>());
 
   const int64_t capacity = settings_.bucket_elements.value_or(
-      std::min<int64_t>(topology_.device().is_cpu() ? 2'000'000 : 25'000'000, total / 4));
+      std::min<int64_t>(groups_.device().is_cpu() ? 2'000'000 : 25'000'000, total / 4));
   const auto close = [&](Bucket bucket) {
     std::vector<PagePtr> pages;
-    for (const Slot* slot : bucket.slots) {
+    for (const ParameterState* slot : bucket.slots) {
       progress_[slot].bucket = buckets_.size();
       pages.push_back(slot->page);
     }
@@ -42,10 +43,10 @@ void Reducer::plan(const Graph& graph) {
   };
   std::map<at::ScalarType, Bucket> open;
   for (const auto& [last_use, index] : order) {
-    Slot& slot = slots_[index];
+    ParameterState& slot = slots_[index];
     const Page& page = *slot.page;
-    const int64_t share = ceil_div(page.numel(), topology_.data.size());
-    if (topology_.data.size() == 1 ||
+    const int64_t share = ceil_div(page.numel(), groups_.data.size());
+    if (groups_.data.size() == 1 ||
         !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())),
                        page.device())) {
       close({.slots = {&slot}, .width = page.partition.chunk});
@@ -62,13 +63,13 @@ void Reducer::plan(const Graph& graph) {
 void Reducer::begin(const Graph& graph, bool sends) {
   const PlainTensors plain;
   if (buckets_.empty()) plan(graph);
-  stream_ = HomeStream(topology_.device());
+  stream_ = HomeStream(groups_.device());
   sends_ = sends;
   unsent_ = has_gradients_ = true;
   next_bucket_ = 0;
   for (Bucket& bucket : buckets_) {
     bucket.waiting = 0;
-    for (const Slot* slot : bucket.slots) {
+    for (const ParameterState* slot : bucket.slots) {
       Progress& progress = progress_[slot];
       progress.held = false;
       progress.missing = static_cast<int>(std::ranges::count_if(
@@ -78,14 +79,14 @@ void Reducer::begin(const Graph& graph, bool sends) {
   }
 }
 
-void Reducer::hold(Slot& slot) {
+void Reducer::hold(ParameterState& slot) {
   if (!slot.trainable) return;
   Progress& progress = progress_[&slot];
   if (progress.missing == 0) ++buckets_[progress.bucket].waiting;
   progress.missing = std::exchange(progress.held, true) ? progress.missing + 1 : 1;
 }
 
-void Reducer::release(Slot& slot) {
+void Reducer::release(ParameterState& slot) {
   if (slot.trainable) count_down(progress_[&slot]);
 }
 
@@ -95,14 +96,14 @@ void Reducer::count_down(Progress& progress) {
   send_ready();
 }
 
-void Reducer::arrive(Slot& slot, at::Tensor gradient) {
-  const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
+void Reducer::arrive(ParameterState& slot, at::Tensor gradient) {
+  const Stopwatch::Section timed(groups_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
   stream_.borrow(gradient);
   const auto home = stream_.enter();
   if (slot.local_sum.defined()) {
-    accumulate(slot.local_sum, slot.exact_dtype, gradient);
+    accumulate(slot.local_sum, slot.master_dtype, gradient);
   } else {
     slot.local_sum = gradient;
   }
@@ -124,29 +125,29 @@ at::ScalarType Reducer::reduction_dtype(at::ScalarType gradient_dtype) const {
   if (gradient_dtype == at::kDouble) return at::kDouble;
   // NCCL rounds a sum after every rank's term, where the host's transports round it once. An fp16
   // sum has no room either: the terms would overflow if left whole, and underflow if divided first.
-  const bool rounds_often = !topology_.device().is_cpu() && topology_.data.size() > 2;
+  const bool rounds_often = !groups_.device().is_cpu() && groups_.data.size() > 2;
   return settings_.reduce_dtype.value_or(
       rounds_often || gradient_dtype == at::kHalf ? at::kFloat : gradient_dtype);
 }
 
 /// A reduction in fp16 divides its terms, here. Any other divides its sum, in `land`.
-at::Tensor Reducer::take_local_sum(Slot& slot, at::ScalarType dtype) const {
+at::Tensor Reducer::take_local_sum(ParameterState& slot, at::ScalarType dtype) const {
   const at::Tensor sum = std::exchange(slot.local_sum, {});
   return dtype == at::kHalf && sum.defined() ? sum / divisor_ : sum;
 }
 
 at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
-  const int ranks = topology_.shard.size();
+  const int ranks = groups_.shard.size();
   // A reduce-scatter only reads its input. An all-reduce would write to memory that autograd
   // shares.
-  Slot& only = *bucket.slots.front();
+  ParameterState& only = *bucket.slots.front();
   if (ranks > 1 && bucket.slots.size() == 1 && only.local_sum.defined()) {
     return take_local_sum(only, dtype).to(dtype);
   }
-  const at::Tensor packed = topology_.pool->take(bucket.width * ranks, dtype);
+  const at::Tensor packed = groups_.pool->take(bucket.width * ranks, dtype);
   const at::Tensor rows = packed.view({ranks, bucket.width});
   int64_t offset = 0;
-  for (Slot* slot : bucket.slots) {
+  for (ParameterState* slot : bucket.slots) {
     const Partition& partition = slot->page->partition;
     const at::Tensor columns = rows.narrow(1, offset, partition.chunk);
     offset += partition.chunk;
@@ -163,8 +164,8 @@ at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
 }
 
 void Reducer::send(const Bucket& bucket) {
-  Slot& first = *bucket.slots.front();
-  if (topology_.data.size() == 1) {
+  ParameterState& first = *bucket.slots.front();
+  if (groups_.data.size() == 1) {
     if (first.local_sum.defined()) store_.add(first, std::exchange(first.local_sum, {}), true);
     return;
   }
@@ -172,16 +173,16 @@ void Reducer::send(const Bucket& bucket) {
   // One reduction runs while the next is prepared. More would only hold more whole gradients.
   land(1);
   Flight flight{.bucket = &bucket, .sum = pack(bucket, dtype)};
-  if (topology_.shard.size() > 1) {
+  if (groups_.shard.size() > 1) {
     const at::Tensor whole = std::exchange(flight.sum, {});
-    const bool direct = bucket.slots.size() == 1 && topology_.replica.size() == 1;
+    const bool direct = bucket.slots.size() == 1 && groups_.replica.size() == 1;
     if (direct) flight.sum = store_.claim(first, dtype);
-    if (!flight.sum.defined()) flight.sum = topology_.pool->take(bucket.width, dtype);
-    flight.pending = topology_.shard.reduce_scatter(flight.sum, whole, bucket.label);
+    if (!flight.sum.defined()) flight.sum = groups_.pool->take(bucket.width, dtype);
+    flight.pending = groups_.shard.reduce_scatter(flight.sum, whole, bucket.label);
   }
-  if (topology_.replica.size() > 1) {
+  if (groups_.replica.size() > 1) {
     flight.pending.wait();
-    flight.pending = topology_.replica.all_reduce(flight.sum, bucket.label);
+    flight.pending = groups_.replica.all_reduce(flight.sum, bucket.label);
   }
   flights_.push_back(std::move(flight));
   if (!settings_.overlap) land(0);
@@ -192,13 +193,13 @@ void Reducer::land(size_t left) {
     Flight& flight = flights_.front();
     flight.pending.wait();
     if (divisor_ > 1 && flight.sum.scalar_type() != at::kHalf) flight.sum.div_(divisor_);
-    const std::vector<Slot*>& slots = flight.bucket->slots;
+    const std::vector<ParameterState*>& slots = flight.bucket->slots;
     if (slots.size() == 1) {
-      store_.add(*slots.front(), flight.sum, /*disposable=*/topology_.shard.size() == 1);
+      store_.add(*slots.front(), flight.sum, /*disposable=*/groups_.shard.size() == 1);
       continue;
     }
     int64_t offset = 0;
-    for (Slot* slot : slots) {
+    for (ParameterState* slot : slots) {
       const int64_t chunk = slot->page->partition.chunk;
       store_.add(*slot, flight.sum.narrow(0, offset, chunk), /*disposable=*/false);
       offset += chunk;
@@ -208,12 +209,12 @@ void Reducer::land(size_t left) {
 
 void Reducer::end() {
   if (!sends_) return;
-  const Stopwatch::Section timed(topology_.stopwatch, &Stopwatch::reducing);
+  const Stopwatch::Section timed(groups_.stopwatch, &Stopwatch::reducing);
   const PlainTensors plain;
   const size_t sent = next_bucket_;
   for (size_t i = 0; i < buckets_.size(); ++i) {
     // A bucket goes again if a gradient came after it had left.
-    const auto late = [](const Slot* slot) { return slot->local_sum.defined(); };
+    const auto late = [](const ParameterState* slot) { return slot->local_sum.defined(); };
     if (i >= sent || std::ranges::any_of(buckets_[i].slots, late)) send(buckets_[i]);
   }
   land(0);
@@ -234,8 +235,8 @@ void Reducer::clear() {
   // A shard buffer is reused. A whole gradient, or a shard beside one, would only add to the peak.
   const bool keep =
       settings_.offload_optimizer ||
-      (topology_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
-  for (Slot& slot : slots_) {
+      (groups_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
+  for (ParameterState& slot : slots_) {
     if (!keep || !flights_.empty()) slot.gradient.reset();
     slot.local_sum.reset();
     slot.has_gradient = slot.used = false;

@@ -11,14 +11,14 @@ namespace zeroshard {
 /// use, so ranks may produce their gradients in any order.
 class Reducer {
  public:
-  Reducer(std::deque<Slot>& slots, Topology& topology, const Settings& settings);
+  Reducer(std::deque<ParameterState>& slots, ProcessGroups& groups, const Settings& settings);
 
   /// Prepares for the backward pass of `graph`. Unless it `sends`, gradients only add up locally.
   void begin(const Graph& graph, bool sends);
   /// Makes the slot's readiness independent of this rank's graph: it is ready at `release`.
-  void hold(Slot& slot);
-  void release(Slot& slot);
-  void arrive(Slot& slot, at::Tensor gradient);
+  void hold(ParameterState& slot);
+  void release(ParameterState& slot);
+  void arrive(ParameterState& slot, at::Tensor gradient);
   void end();
   /// Sends what has only been added up locally.
   void flush();
@@ -31,7 +31,7 @@ class Reducer {
 
  private:
   struct Bucket {
-    std::vector<Slot*> slots;
+    std::vector<ParameterState*> slots;
     int64_t width = 0;  // The sum of the slots' chunks.
     std::string label;
     int waiting = 0;  // Slots that are not ready.
@@ -52,16 +52,16 @@ class Reducer {
   void send_ready();
   void send(const Bucket& bucket);
   at::ScalarType reduction_dtype(at::ScalarType gradient_dtype) const;
-  at::Tensor take_local_sum(Slot& slot, at::ScalarType dtype) const;
+  at::Tensor take_local_sum(ParameterState& slot, at::ScalarType dtype) const;
   at::Tensor pack(const Bucket& bucket, at::ScalarType dtype);
   void land(size_t left);
 
-  std::deque<Slot>& slots_;
-  Topology& topology_;
+  std::deque<ParameterState>& slots_;
+  ProcessGroups& groups_;
   const Settings& settings_;
   GradientStore store_;
   std::vector<Bucket> buckets_;
-  std::unordered_map<const Slot*, Progress> progress_;
+  std::unordered_map<const ParameterState*, Progress> progress_;
   std::deque<Flight> flights_;
   HomeStream stream_;  // The one on which backward was called.
   double divisor_ = 1;

@@ -5,18 +5,18 @@
 
 #include <torch/csrc/autograd/function_hook.h>
 
-#include "base/dispatch.h"
-#include "base/random_state.h"
-#include "config/resolve.h"
+#include "base/plain_tensors.h"
+#include "config/plan.h"
+#include "device/random_state.h"
+#include "dispatch/scope.h"
 #include "engine/state.h"
-#include "paging/scope.h"
 
 namespace zeroshard {
 namespace {
 
 class GradientHook final : public torch::autograd::PostAccumulateGradHook {
  public:
-  GradientHook(Engine::State& engine, Slot& slot) : engine_(engine), slot_(slot) {}
+  GradientHook(Engine::State& engine, ParameterState& slot) : engine_(engine), slot_(slot) {}
 
   void operator()(const at::Tensor& leaf) override {
     at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
@@ -31,7 +31,7 @@ class GradientHook final : public torch::autograd::PostAccumulateGradHook {
 
  private:
   Engine::State& engine_;
-  Slot& slot_;
+  ParameterState& slot_;
 };
 
 void print_notice(const std::string& notice) {
@@ -60,8 +60,8 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
   const auto paged = std::ranges::find_if(
       parameters, [](const Parameter& p) { return Page::of(p.leaves.front()) != nullptr; });
   const bool stated = options.mesh && paged == parameters.end();
-  Topology& present = stated ? options.mesh->impl().topology(resolve_device(options.device))
-                             : present_topology(parameters);
+  ProcessGroups& present = stated ? options.mesh->impl().groups(resolve_device(options.device))
+                                  : present_topology(parameters);
   const Mesh mesh = options.mesh.value_or(present.mesh.handle());
   for (const Parameter& parameter : parameters) {
     if (!parameter.page) continue;
@@ -70,7 +70,7 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
            " is held by another engine or by a zs::GatheredParameters "
            "guard. Destroy that first.");
     }
-    if (&parameter.page->home.topology->mesh != &mesh.impl()) {
+    if (&parameter.page->home.groups->mesh != &mesh.impl()) {
       fail(parameter.names.front(),
            " was built for another mesh than the engine's. Give "
            "zs::ZeroInit and zs::Engine the same one.");
@@ -79,12 +79,12 @@ std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> mod
   Settings settings = resolve(config.settings(), options.automatic, mesh.data_size());
   // Compared first, since the config decides which groups the ranks go on to form.
   present.all.agree(settings.lines, "compare configs", "Give every rank the same config.");
-  Topology& topology =
-      mesh.impl().topology(options.device ? resolve_device(options.device) : present.device(),
-                           settings.stage == 0 ? 1 : settings.shard_size);
+  ProcessGroups& groups =
+      mesh.impl().groups(options.device ? resolve_device(options.device) : present.device(),
+                         settings.stage == 0 ? 1 : settings.shard_size);
   print_notices(settings, parameters, mesh.data_size());
   return std::make_unique<Engine::State>(std::move(model), std::move(parameters), mesh,
-                                         std::move(settings), topology, options);
+                                         std::move(settings), groups, options);
 }
 
 /// For each parameter, the index of the list that holds it, if any does.
@@ -120,17 +120,17 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
     : state_(make_state(std::move(model), config, options)) {}
 
 Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Parameter> parameters,
-                     Mesh mesh_of_ranks, Settings resolved, Topology& connected,
+                     Mesh mesh_of_ranks, Settings resolved, ProcessGroups& connected,
                      const EngineOptions& options)
     : model(std::move(module)),
       mesh(std::move(mesh_of_ranks)),
       settings(std::move(resolved)),
-      topology(connected),
+      groups(connected),
       schedule(options.schedule),
-      optimizer(settings, topology, options),
-      reducer(slots, topology, settings),
+      optimizer(settings, groups, options),
+      reducer(slots, groups, settings),
       loss_scale(settings.loss_scale, settings.fp16 == true),
-      monitor(settings, topology) {
+      monitor(settings, groups) {
   try {
     take_over(parameters, options);
   } catch (...) {
@@ -149,19 +149,19 @@ void Engine::State::take_over(std::vector<Parameter>& parameters, const EngineOp
 
   const PlainTensors plain;
   const NamedTensors buffers = list_buffers(*model);
-  place_buffers(buffers, topology.device(), settings.buffer_dtype);
+  place_buffers(buffers, groups.device(), settings.buffer_dtype);
   std::vector<at::Tensor> values;
   for (const auto& [name, buffer] : buffers) values.push_back(buffer);
-  topology.all.take_from_first(values, "take rank 0's buffers");
+  groups.all.broadcast_coalesced(values, "take rank 0's buffers");
 
   // Ranks that take the same batch must drop out the same activations.
-  RandomState random(topology.device());
+  RandomState random(groups.device());
   std::vector<at::Tensor> states{random.host};
   if (random.accelerator.defined()) states.push_back(random.accelerator);
-  topology.tensor.take_from_first(states, "take the first tensor-parallel rank's random state");
+  groups.tensor.broadcast_coalesced(states, "take the first tensor-parallel rank's random state");
   random.restore();
 
-  for (Slot& slot : slots) {
+  for (ParameterState& slot : slots) {
     if (slot.trainable) optimizer.prepare(slot);
   }
   take_ownership();
@@ -193,8 +193,8 @@ void Engine::State::place_parameters(std::vector<Parameter>& parameters,
   const at::ScalarType precision = settings.precision().value_or(at::kFloat);
   const auto pinned = membership(parameters, {options.fp32_parameters}, "fp32_parameters");
   const auto final_home = [&](const Parameter& parameter) {
-    Home home = present_home(parameter, topology);
-    home.topology = &topology;
+    ShardingSpec home = present_home(parameter, groups);
+    home.groups = &groups;
     home.offloaded = settings.offload_parameters == true;
     if (pinned[&parameter - parameters.data()]) {
       home.dtype = at::kFloat;
@@ -207,7 +207,7 @@ void Engine::State::place_parameters(std::vector<Parameter>& parameters,
     }
     return home;
   };
-  adopt_parameters(parameters, list_buffers(*model), topology.all, final_home);
+  adopt_parameters(parameters, list_buffers(*model), groups.all, final_home);
 
   std::vector<PagePtr> paged;
   int64_t persistent = 0;
@@ -215,7 +215,7 @@ void Engine::State::place_parameters(std::vector<Parameter>& parameters,
     const PagePtr& page = slots[i].page = parameters[i].page;
     const bool mixed = precision != at::kFloat && settings.master_weights &&
                        at::isReducedFloatingType(page->dtype());
-    slots[i].exact_dtype = mixed ? at::kFloat : page->dtype();
+    slots[i].master_dtype = mixed ? at::kFloat : page->dtype();
     slot_index[page.get()] = &slots[i];
     const bool persists = page->numel() < settings.persistence_threshold && !page->home.offloaded &&
                           (persistent += page->numel()) <= settings.persistence_limit;
@@ -228,7 +228,7 @@ void Engine::State::place_parameters(std::vector<Parameter>& parameters,
 
 void Engine::State::take_ownership() {
   int64_t total = 0;
-  for (Slot& slot : slots) {
+  for (ParameterState& slot : slots) {
     Page& page = *slot.page;
     page.owner = this;
     total += page.numel();
@@ -246,13 +246,13 @@ void Engine::State::take_ownership() {
     }
   }
   const int64_t window = settings.prefetch_elements.value_or(
-      std::min<int64_t>(topology.device().is_cpu() ? 4'000'000 : 50'000'000, total / 4));
+      std::min<int64_t>(groups.device().is_cpu() ? 4'000'000 : 50'000'000, total / 4));
   prefetcher.emplace(settings.overlap ? window : 0, slots.size());
 }
 
 void Engine::State::give_back() {
   background.reset();
-  for (Slot& slot : slots) {
+  for (ParameterState& slot : slots) {
     if (!slot.page) continue;
     Page& page = *slot.page;
     page.owner = nullptr;
@@ -267,7 +267,7 @@ void Engine::State::give_back() {
       torch::autograd::impl::set_post_acc_grad_hooks(leaf, nullptr);
     }
   }
-  topology.pool->trim();
+  groups.pool->trim();
 }
 
 }  // namespace zeroshard

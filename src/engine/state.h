@@ -2,11 +2,11 @@
 
 #include <zeroshard/engine.h>
 
-#include "engine/divergence_replay.h"
-#include "engine/loss_scale.h"
+#include "engine/guard_replay.h"
 #include "engine/monitor.h"
-#include "engine/optimizer.h"
 #include "engine/prefetcher.h"
+#include "optim/loss_scale.h"
+#include "optim/optimizer.h"
 
 namespace zeroshard {
 
@@ -21,7 +21,7 @@ class Background {
 };
 
 /// An engine's insides, shared by the files that implement it.
-struct Engine::State final : PageOwner {
+struct Engine::State final : ParameterOwner {
   struct Counters {
     int64_t steps = 0;
     int64_t updates = 0;      // Steps that were not skipped.
@@ -30,7 +30,7 @@ struct Engine::State final : PageOwner {
   };
 
   State(std::shared_ptr<torch::nn::Module> model, std::vector<Parameter> parameters, Mesh mesh,
-        Settings settings, Topology& topology, const EngineOptions& options);
+        Settings settings, ProcessGroups& groups, const EngineOptions& options);
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() override;
@@ -38,16 +38,16 @@ struct Engine::State final : PageOwner {
   void fault(Page& page) override { prefetcher->fault(page); }
   bool expects(const Page& page) const override { return prefetcher->expects(page); }
   void rewritten(Page& page) override;
-  void diverged(const std::shared_ptr<Divergence>& divergence) override;
+  void diverged(const std::shared_ptr<GuardedRegion>& divergence) override;
 
   void backward(const at::Tensor& loss);
   StepResult step();
 
-  Slot& slot_of(const at::Tensor& parameter, std::string_view use);
+  ParameterState& slot_of(const at::Tensor& parameter, std::string_view use);
   /// Before the shards change: refuses if a guard is open, and frees what was gathered ahead.
   void prepare_to_write(std::string_view use);
   /// Sets the master and the shard from `values`, which cover the slot's range.
-  static void assign(Slot& slot, const at::Tensor& values);
+  static void assign(ParameterState& slot, const at::Tensor& values);
   /// Collective. After the shards have changed: updates the whole copies.
   void publish(bool trained_only = false);
   /// What turns a slot's gradient sum into the mean gradient.
@@ -60,10 +60,10 @@ struct Engine::State final : PageOwner {
   std::shared_ptr<torch::nn::Module> model;
   Mesh mesh;
   Settings settings;
-  Topology& topology;
+  ProcessGroups& groups;
   decltype(EngineOptions::schedule) schedule;
-  std::deque<Slot> slots;
-  SlotIndex slot_index;
+  std::deque<ParameterState> slots;
+  ParameterIndex slot_index;
   std::vector<PagePtr> resident;
   Optimizer optimizer;
   Reducer reducer;
@@ -72,7 +72,7 @@ struct Engine::State final : PageOwner {
   Monitor monitor;
   Counters counters;
   at::Tensor loss_sum;  // This rank's, since the last update.
-  std::vector<std::shared_ptr<Divergence>> divergences;
+  std::vector<std::shared_ptr<GuardedRegion>> divergences;
   bool in_backward = false;
   /// What a load that failed halfway has left as a mixture of old and new values.
   struct {

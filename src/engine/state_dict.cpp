@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "base/dispatch.h"
+#include "base/plain_tensors.h"
+#include "dispatch/scope.h"
 #include "engine/state.h"
-#include "paging/scope.h"
 
 namespace zeroshard {
 namespace {
@@ -16,7 +16,7 @@ at::Tensor copy_to(const at::Tensor& tensor, at::Device device, at::ScalarType d
 }
 
 at::Device state_device(const Engine::State& state) {
-  return state.settings.offload_optimizer ? at::kCPU : state.topology.device();
+  return state.settings.offload_optimizer ? at::kCPU : state.groups.device();
 }
 
 /// A tied parameter may come under any of its names.
@@ -80,16 +80,16 @@ std::vector<Expected> expected_buffers(const NamedTensors& buffers) {
 
 StateDict Engine::state_dict(const StateDictOptions& options) {
   const PlainTensors plain;
-  Group& group = state_->topology.all;
-  group.exchange("", "engine.state_dict");
+  Group& group = state_->groups.all;
+  group.all_gather_object("", "engine.state_dict");
   const at::Device device = options.device.value_or(state_device(*state_));
   const bool keeps = !options.rank0_only || group.rank() == 0;
 
   std::unordered_map<std::string, at::Tensor> values;
-  for (const Slot& slot : state_->slots) {
+  for (const ParameterState& slot : state_->slots) {
     const at::Tensor whole = gather_unsplit(*slot.page, slot.weight(), slot.page->label());
     if (!keeps) continue;
-    const at::Tensor value = whole.to(device, slot.exact_dtype);
+    const at::Tensor value = whole.to(device, slot.master_dtype);
     for (const std::string& name : slot.names) values[name] = value;
   }
   std::vector<at::Tensor> copies;
@@ -100,7 +100,7 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
         copy_to(buffer, device, widened ? at::kFloat : buffer.scalar_type()).contiguous();
     copies.push_back(values[name]);
   }
-  group.take_from_first(copies, "take rank 0's buffers");
+  group.broadcast_coalesced(copies, "take rank 0's buffers");
   group.confirm("engine.state_dict");
 
   StateDict dict;
@@ -117,13 +117,14 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
 }
 
 void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions& options) {
-  Group& group = state_->topology.all;
+  Group& group = state_->groups.all;
   const bool reads = !options.rank0_only || group.rank() == 0;
   const NamedTensors buffers = list_buffers(*state_->model);
   std::vector<Expected> expected = expected_buffers(buffers);
-  for (const Slot& slot : state_->slots) expected.push_back({slot.names, slot.split().shape});
+  for (const ParameterState& slot : state_->slots)
+    expected.push_back({slot.names, slot.split().shape});
   StateDict dict;
-  group.together("engine.load_state_dict", [&] {
+  group.run_or_fail_all("engine.load_state_dict", [&] {
     if (reads) check_keys(dict = plain_values(state), expected, options.strict);
     state_->prepare_to_write("engine.load_state_dict");
   });
@@ -132,7 +133,7 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
   std::string present;
   for (const Expected& entry : expected)
     present += find_any(dict, entry.names) != nullptr ? '1' : '0';
-  if (options.rank0_only) present = group.exchange(present, "find rank 0's keys").front();
+  if (options.rank0_only) present = group.all_gather_object(present, "find rank 0's keys").front();
   size_t index = 0;
   const auto next_value = [&](at::ScalarType dtype) {
     const auto& [names, shape] = expected[index];
@@ -140,15 +141,15 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
     if (!options.rank0_only) return *find_any(dict, names);
     const at::Tensor value =
         reads ? find_any(dict, names)->to(dtype).contiguous() : at::empty(shape, dtype);
-    group.take_from_first({value}, "take rank 0's " + names.front());
+    group.broadcast_coalesced({value}, "take rank 0's " + names.front());
     return value;
   };
   for (const auto& [name, buffer] : buffers) {
     if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined())
       buffer.copy_(value);
   }
-  for (Slot& slot : state_->slots) {
-    const at::Tensor value = next_value(slot.exact_dtype);
+  for (ParameterState& slot : state_->slots) {
+    const at::Tensor value = next_value(slot.master_dtype);
     if (!value.defined()) continue;
     const at::Tensor own = view_of_slice(slot.split(), value.contiguous());
     State::assign(slot, slice(own.reshape(-1), slot.page->range()));
@@ -161,8 +162,8 @@ StateDict Engine::local_state_dict(const LocalStateDictOptions& options) const {
   const at::Device device = state_device(*state_);
   StateDict dict;
   std::vector<at::Tensor> shards;
-  for (const Slot& slot : state_->slots) {
-    shards.push_back(copy_to(slot.weight(), device, slot.exact_dtype));
+  for (const ParameterState& slot : state_->slots) {
+    shards.push_back(copy_to(slot.weight(), device, slot.master_dtype));
     if (options.flat) continue;
     for (const std::string& name : slot.names) dict.insert(name, shards.back());
   }
@@ -178,20 +179,20 @@ void Engine::load_local_state_dict(const StateDict& state) {
   const bool flat = state.contains(kFlatKey);
   std::vector<Expected> expected = expected_buffers(buffers);
   int64_t total = 0;
-  for (const Slot& slot : state_->slots) {
+  for (const ParameterState& slot : state_->slots) {
     if (!flat) expected.push_back({slot.names, {slot.page->range().size()}});
     total += slot.page->range().size();
   }
   if (flat) expected.push_back({{kFlatKey}, {total}});
   StateDict dict;
-  state_->topology.all.together("engine.load_local_state_dict", [&] {
+  state_->groups.all.run_or_fail_all("engine.load_local_state_dict", [&] {
     check_keys(dict = plain_values(state), expected, /*strict=*/true);
     state_->prepare_to_write("engine.load_local_state_dict");
   });
 
   const PlainTensors plain;
   int64_t offset = 0;
-  for (Slot& slot : state_->slots) {
+  for (ParameterState& slot : state_->slots) {
     const int64_t count = slot.page->range().size();
     State::assign(slot,
                   flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, slot.names));
@@ -203,27 +204,27 @@ void Engine::load_local_state_dict(const StateDict& state) {
 
 torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
   const PlainTensors plain;
-  const Slot& slot = state_->slot_of(parameter, "engine.gradient");
+  const ParameterState& slot = state_->slot_of(parameter, "engine.gradient");
   state_->reducer.flush();
   const int64_t count = slot.page->range().size();
-  const at::ScalarType dtype = at::promote_types(slot.exact_dtype, at::kFloat);
+  const at::ScalarType dtype = at::promote_types(slot.master_dtype, at::kFloat);
   const at::Tensor local =
       slot.has_gradient ? slot.gradient.narrow(0, 0, count).to(dtype) : at::zeros({count}, dtype);
   at::Tensor whole = gather_unsplit(*slot.page, local, "the gradient of " + slot.page->label());
-  state_->topology.all.confirm("engine.gradient");
+  state_->groups.all.confirm("engine.gradient");
   return whole.mul_(state_->gradient_scale());
 }
 
 StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
   const PlainTensors plain;
-  const Slot& slot = state_->slot_of(parameter, "engine.optimizer_state");
+  const ParameterState& slot = state_->slot_of(parameter, "engine.optimizer_state");
   StateDict dict;
   for (const auto& [name, local] : Optimizer::state(slot)) {
     dict.insert(name, local.dim() == 0 ? local
                                        : gather_unsplit(*slot.page, local,
                                                         text(name, " of ", slot.page->label())));
   }
-  state_->topology.all.confirm("engine.optimizer_state");
+  state_->groups.all.confirm("engine.optimizer_state");
   return dict;
 }
 

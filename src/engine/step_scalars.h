@@ -2,7 +2,7 @@
 
 #include <zeroshard/engine.h>
 
-#include "base/peak_memory.h"
+#include "device/peak_memory.h"
 
 namespace zeroshard {
 

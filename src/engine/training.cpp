@@ -5,10 +5,10 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
-#include "base/dispatch.h"
-#include "engine/schedule.h"
+#include "base/plain_tensors.h"
+#include "dispatch/scope.h"
 #include "engine/state.h"
-#include "paging/scope.h"
+#include "optim/schedule.h"
 
 namespace zeroshard {
 namespace {
@@ -49,7 +49,7 @@ void backward_on_this_thread(const at::Tensor& loss) {
 
 }  // namespace
 
-void Engine::State::diverged(const std::shared_ptr<Divergence>& divergence) {
+void Engine::State::diverged(const std::shared_ptr<GuardedRegion>& divergence) {
   // Whole parameters need no gathers, and the buckets' order is fixed anyway.
   if (settings.stage < 3) return;
   if (divergences.size() >= kMostDivergences) {
@@ -59,7 +59,7 @@ void Engine::State::diverged(const std::shared_ptr<Divergence>& divergence) {
 }
 
 void Engine::State::show_gradients(bool withheld) {
-  for (const Slot& slot : slots) {
+  for (const ParameterState& slot : slots) {
     if (!slot.trainable && slot.requires_grad()) {
       fail(slot.page->label(),
            " was frozen when its engine was made, and has no optimizer state. "
@@ -87,10 +87,10 @@ void Engine::State::backward(const at::Tensor& loss) {
   show_gradients(false);
   // Stages 0 and 1 keep whole gradients, and so need to communicate only once for each update.
   reducer.begin(graph, settings.stage >= 2 || counters.micro_steps + 1 >= accumulation ||
-                           topology.data.size() == 1);
+                           groups.data.size() == 1);
   try {
-    DivergenceReplay replay(divergences, graph, topology.all, reducer, slot_index);
-    for (Slot& slot : slots) {
+    GuardReplay replay(divergences, graph, groups.all, reducer, slot_index);
+    for (ParameterState& slot : slots) {
       if (slot.page->guards > 0) reducer.hold(slot);
     }
     in_backward = true;
@@ -122,13 +122,13 @@ void Engine::State::survey_gradients(StepResult& result) {
   for (size_t i = 0; i < slots.size(); ++i) {
     const Page& page = *slots[i].page;
     if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
-    if (slots[i].has_gradient && !page.range().empty() && topology.replica.rank() == 0) {
+    if (slots[i].has_gradient && !page.range().empty() && groups.replica.rank() == 0) {
       (page.home.split ? sliced : copied)
           .push_back(slots[i].gradient.narrow(0, 0, page.range().size()));
     }
   }
   const auto read = [&](const at::Tensor& value) {
-    return topology.all.to_host(value, "engine.step").item<double>();
+    return groups.all.to_host(value, "engine.step").item<double>();
   };
   const Survey own{read(sum_of_squares(sliced)), read(sum_of_squares(copied)),
                    reducer.has_gradients() ? read(loss_sum) : 0,
@@ -136,14 +136,14 @@ void Engine::State::survey_gradients(StepResult& result) {
   std::memcpy(report.data(), &own, sizeof own);
 
   Survey total;
-  std::vector<double> copied_squares(topology.tensor.size());
+  std::vector<double> copied_squares(groups.tensor.size());
   for (size_t rank = 0; const std::string& theirs :
-                        topology.all.exchange(report, "engine.step", std::ssize(report))) {
+                        groups.all.all_gather_object(report, "engine.step", std::ssize(report))) {
     Survey survey;
     std::memcpy(&survey, theirs.data(), sizeof survey);
     total.sliced_squares += survey.sliced_squares;
-    total.copied_squares += survey.copied_squares / topology.tensor.size();
-    total.loss += survey.loss / topology.all.size();
+    total.copied_squares += survey.copied_squares / groups.tensor.size();
+    total.loss += survey.loss / groups.all.size();
     total.background_failures += survey.background_failures;
     copied_squares[rank++ % copied_squares.size()] += survey.copied_squares;
     for (size_t i = 0; i < slots.size(); ++i) {
@@ -157,7 +157,7 @@ void Engine::State::survey_gradients(StepResult& result) {
 }
 
 void Engine::State::update(StepResult& result, const std::vector<double>& rates) {
-  const Stopwatch::Section timed(topology.stopwatch, &Stopwatch::updating);
+  const Stopwatch::Section timed(groups.stopwatch, &Stopwatch::updating);
   survey_gradients(result);
   result.applied = std::isfinite(result.gradient_norm);
   result.skipped = !result.applied;
@@ -165,7 +165,7 @@ void Engine::State::update(StepResult& result, const std::vector<double>& rates)
       settings.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / settings.clipping) : 1;
   result.clipped_norm = result.gradient_norm / divisor;
   if (result.skipped) return;
-  for (Slot& slot : slots) {
+  for (ParameterState& slot : slots) {
     if (slot.used) optimizer.update(slot, rates[slot.group], gradient_scale() / divisor);
   }
   optimizer.finish();

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/file_kinds.h"
-#include "base/memory.h"
+#include "device/memory.h"
 
 namespace zeroshard {
 

@@ -9,7 +9,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
-#include "base/memory.h"
+#include "device/memory.h"
 #include "formats/safetensors.h"
 #include "formats/torch_dtypes.h"
 

@@ -5,7 +5,7 @@
 
 #include <ATen/ATen.h>
 
-#include "base/memory.h"
+#include "device/memory.h"
 #include "kernels/cuda.h"
 
 namespace zeroshard {

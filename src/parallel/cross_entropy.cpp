@@ -5,10 +5,10 @@
 
 #include <zeroshard/tensor_parallel.h>
 
-#include "base/dispatch.h"
+#include "base/plain_tensors.h"
+#include "dispatch/scope.h"
 #include "kernels/logits.h"
-#include "paging/gather.h"
-#include "paging/scope.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
@@ -35,7 +35,7 @@ struct Hits {
 };
 
 /// Keeps the tensors' data in place, so that a weight is gathered once for all its pieces.
-std::optional<Lease> hold_data(std::initializer_list<at::Tensor> tensors) {
+std::optional<UnshardGuard> hold_data(std::initializer_list<at::Tensor> tensors) {
   std::vector<PagePtr> pages;
   for (const at::Tensor& tensor : tensors) {
     Page* page = Page::of(tensor);
@@ -44,7 +44,7 @@ std::optional<Lease> hold_data(std::initializer_list<at::Tensor> tensors) {
     if (page->kind() == Page::Kind::kDeferred) page->make_ordinary();
     if (page->sharded()) pages.push_back(page->share());
   }
-  return pages.empty() ? std::nullopt : std::optional(Lease::for_operation(pages));
+  return pages.empty() ? std::nullopt : std::optional(UnshardGuard::for_operation(pages));
 }
 
 /// Room for the gradient of a weight whose data is held. It may be the gathered weight itself,
@@ -56,7 +56,7 @@ at::Tensor gradient_buffer(const at::Tensor& weight) {
   const bool all_of_it = weight.is_contiguous() && weight.numel() == page->numel();
   const at::Tensor gathered = all_of_it ? page->give_up_whole() : at::Tensor();
   return gathered.defined() ? gathered
-                            : page->home.topology->pool->take(weight.numel(), weight.scalar_type());
+                            : page->home.groups->pool->take(weight.numel(), weight.scalar_type());
 }
 
 std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabulary) {
@@ -181,7 +181,7 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
     fail("zs::linear_cross_entropy needs a weight of shape [vocabulary, ", hidden.size(-1),
          "] that is whole or split by rows, but got ", weight.sizes(), ".");
   }
-  const Mesh mesh = is_split ? page->home.topology->mesh.handle() : Mesh::solo();
+  const Mesh mesh = is_split ? page->home.groups->mesh.handle() : Mesh::solo();
   const at::Tensor rows =
       copy_to_slices(hidden, mesh).reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);

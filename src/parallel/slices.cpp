@@ -6,9 +6,9 @@
 #include <zeroshard/tensor_parallel.h>
 
 #include "base/hash.h"
-#include "base/random_state.h"
-#include "paging/gather.h"
-#include "paging/scope.h"
+#include "device/random_state.h"
+#include "dispatch/scope.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
@@ -49,8 +49,8 @@ struct SumSlices : torch::autograd::Function<SumSlices> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& term, const Mesh& mesh) {
     Ranks::keep(*context, mesh);
     at::Tensor sum = plain_copy(term);
-    Topology& topology = mesh.impl().topology(sum.device());
-    topology.tensor.all_reduce(sum, "sum over the tensor-parallel ranks").wait();
+    ProcessGroups& groups = mesh.impl().groups(sum.device());
+    groups.tensor.all_reduce(sum, "sum over the tensor-parallel ranks").wait();
     return sum;
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -64,7 +64,7 @@ struct JoinSlices : torch::autograd::Function<JoinSlices> {
     Ranks::keep(*context, mesh);
     context->saved_data["begin"] = split.span().begin;
     context->saved_data["end"] = split.span().end;
-    return join(split, mesh.impl().topology(own.device()).tensor, plain_copy(own), "activations");
+    return join(split, mesh.impl().groups(own.device()).tensor, plain_copy(own), "activations");
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const at::Tensor whole = copy_to_slices(gradients[0], Ranks::kept(*context));

@@ -1,16 +1,16 @@
 #include <zeroshard/tensor_parallel.h>
 
-#include "base/dispatch.h"
-#include "paging/gather.h"
-#include "paging/scope.h"
-#include "paging/steps.h"
+#include "base/plain_tensors.h"
+#include "dispatch/scope.h"
+#include "parameter/init_ops.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 
 void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused) {
-  const Home* scope = Scope::current();
-  if (scope == nullptr || scope->topology->tensor.size() == 1) return;
-  const Group& ranks = scope->topology->tensor;
+  const ShardingSpec* scope = Scope::current();
+  if (scope == nullptr || scope->groups->tensor.size() == 1) return;
+  const Group& ranks = scope->groups->tensor;
   const auto known = info(parameter);
   const Split split{known ? known->unsplit_shape : parameter.sizes().vec(),
                     at::maybe_wrap_dim(dim, parameter.dim()), fused, ranks.size(), ranks.rank()};
@@ -24,7 +24,7 @@ void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused) {
   const bool has_views = parameter.storage().use_count() > 1;
   const PagePtr unsplit = adopt(parameter, *scope);
   if (has_views || unsplit->home.split || unsplit->owner != nullptr || unsplit->is_open() ||
-      &unsplit->home.topology->mesh != &scope->topology->mesh) {
+      &unsplit->home.groups->mesh != &scope->groups->mesh) {
     fail(
         unsplit->label(),
         " cannot be split: it is split another way, has a view, is held by an "
@@ -38,19 +38,18 @@ void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused) {
     settle(std::array{unsplit});
     const at::Tensor held = gather_whole(*unsplit, unsplit->shard, unsplit->label());
     values = Recipe(values.dtype(), values.numel(),
-                    read_step("its earlier values", [held](const at::Tensor& out, int64_t first) {
+                    read_op("its earlier values", [held](const at::Tensor& out, int64_t first) {
                       out.copy_(held.narrow(0, first, out.numel()));
                     }));
   }
   RankInputs inputs;
   values.collect(inputs);
-  Home home = unsplit->home;
+  ShardingSpec home = unsplit->home;
   home.split = split;
   const Shape shape = split.slice_shape();
   const auto page = c10::make_intrusive<Page>(
-      Page::Kind::kDeferred,
-      Recipe(values.dtype(), element_count(shape), slice_step(values, split)), shape,
-      unsplit->device(), home);
+      Page::Kind::kDeferred, Recipe(values.dtype(), element_count(shape), slice_op(values, split)),
+      shape, unsplit->device(), home);
   page->first_tensor = parameter.getIntrusivePtr();
   page->make_sharded(unsplit->id);
   parameter.set_data(page->make_tensor());

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <thread>
 
-#include "comm/ledger.h"
+#include "comm/collective_log.h"
 #include "support/faults.h"
 #include "support/twin.h"
 
@@ -123,14 +123,14 @@ RANKS_TEST(Failure, ARankThatADebuggerStopsIsNotTakenForDead, 2) {
 }
 
 TEST(Failure, AWaitLeftToAStreamCountsUntilItIsOver) {
-  Ledger ledger("all", {0, 1});
+  CollectiveLog log("all", {0, 1});
   int finished = 0;
-  for (const int i : {0, 1}) ledger.queue_wait(text("gather ", i), [&, i] { return finished > i; });
+  for (const int i : {0, 1}) log.queue_wait(text("gather ", i), [&, i] { return finished > i; });
   for (; finished < 2; ++finished) {
-    EXPECT_TRUE(ledger.activity().waiting);
-    EXPECT_EQ(ledger.activity().label, text("gather ", finished));
+    EXPECT_TRUE(log.activity().waiting);
+    EXPECT_EQ(log.activity().label, text("gather ", finished));
   }
-  EXPECT_FALSE(ledger.activity().waiting);
+  EXPECT_FALSE(log.activity().waiting);
 }
 
 RANKS_TEST(Failure, ARankThatNeverJoinsIsNamed, 3) {

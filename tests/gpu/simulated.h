@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "base/process.h"
-#include "base/side_stream.h"
+#include "device/streams.h"
 #include "support/common.h"
 
 namespace zeroshard::test {

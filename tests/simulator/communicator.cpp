@@ -5,7 +5,7 @@
 
 #include <ATen/ops/from_blob.h>
 
-#include "base/memory.h"
+#include "device/memory.h"
 #include "simulator/call_order.h"
 #include "simulator/devices.h"
 #include "simulator/report.h"

@@ -6,7 +6,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
-#include "base/dispatch.h"
+#include "base/plain_tensors.h"
 #include "simulator/report.h"
 
 namespace zeroshard::simulator {
@@ -51,7 +51,7 @@ void require_device(const std::string& operation, c10::Stream stream, const at::
 
 CpuKernelScope::CpuKernelScope()
     : excluded_((c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset)
-                    .add(kPagingKey)),
+                    .add(kDispatchKey)),
       threads_(at::get_num_threads()) {
   ::omp_set_num_threads(1);
 }

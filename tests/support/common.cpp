@@ -8,7 +8,7 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "base/hash.h"
-#include "comm/topology.h"
+#include "comm/process_groups.h"
 
 namespace zeroshard::test {
 namespace {
@@ -108,7 +108,7 @@ bool agreed(const Tensor& tensor) {
   const Tensor copy = whole(tensor);
   const std::string hash =
       text(hash_bytes({static_cast<const char*>(copy.data_ptr()), copy.nbytes()}));
-  const auto all = Mesh().impl().topology(device()).all.exchange(hash, "compare in a test");
+  const auto all = Mesh().impl().groups(device()).all.all_gather_object(hash, "compare in a test");
   return std::ranges::count(all, hash) == std::ssize(all);
 }
 
@@ -157,6 +157,6 @@ double MemoryMeter::now() const { return read(false) - base_; }
 double MemoryMeter::peak() const { return read(true) - base_; }
 
 int64_t bytes_read() { return proc_value("/proc/self/io", "rchar:"); }
-int64_t collectives() { return Mesh().impl().topology(device()).all.collectives(); }
+int64_t collectives() { return Mesh().impl().groups(device()).all.collectives(); }
 
 }  // namespace zeroshard::test

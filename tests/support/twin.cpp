@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "base/side_stream.h"
+#include "device/streams.h"
 
 namespace zeroshard::test {
 

@@ -8,9 +8,9 @@
 
 #include "base/fail.h"
 #include "base/json.h"
-#include "base/peak_memory.h"
-#include "base/side_stream.h"
 #include "config/settings.h"
+#include "device/peak_memory.h"
+#include "device/streams.h"
 #include "display.h"
 #include "model_flags.h"
 

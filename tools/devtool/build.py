@@ -30,6 +30,7 @@ _TOOLS = (
     "gmock",
     "xxhash",
     "indicators",
+    "cli11",
 )
 
 

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <variant>
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "base/split.h"
+#include "parameter/recipe.h"
+
+namespace zeroshard {
+
+/// Another tensor's recipe, as read by a step: the step's element i is its element i + shift.
+struct Source {
+  Recipe recipe;
+  int64_t shift = 0;
+};
+
+/// Stands for the elements that an in-place operation is about to replace.
+struct Output {};
+using Operand = std::variant<c10::IValue, Source, Output>;
+
+InitOpPtr constant_op(const at::Scalar& value);
+
+/// These two draw one 64-bit key from the generator, or from LibTorch's CPU generator.
+InitOpPtr uniform_op(double low, double high, const std::optional<at::Generator>& generator);
+InitOpPtr normal_op(double mean, double deviation, const std::optional<at::Generator>& generator);
+
+/// Copies, with a cast if the dtypes differ.
+InitOpPtr copy_op(Source source);
+
+/// Takes a slice of what `unsplit` gives.
+InitOpPtr slice_op(Recipe unsplit, Split split);
+
+/// Holds a whole contiguous tensor, which it keeps and does not copy.
+InitOpPtr values_op(const at::Tensor& values);
+
+/// An element-wise operator, which is in-place if the first operand is Output.
+InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> operands);
+
+/// Gets its elements from outside, such as from a file. `read` may be called from several threads.
+using ReadElements = std::function<void(const at::Tensor& out, int64_t first)>;
+InitOpPtr read_op(std::string description, ReadElements read);
+
+}  // namespace zeroshard

@@ -1,0 +1,24 @@
+// Everything that depends on LibTorch's private members is in this file.
+
+#include "parameter/torch_compat.h"
+
+namespace zeroshard {
+namespace {
+
+using Flag = bool c10::StorageImpl::*;
+Flag access_error_flag();
+
+// LibTorch 2.10 has no public way to clear the flag. Explicit instantiation may name it.
+template <Flag kFlag>
+struct Reveal {
+  friend Flag access_error_flag() { return kFlag; }
+};
+template struct Reveal<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+}  // namespace
+
+void set_data_access_fails(c10::StorageImpl& storage, bool fails) {
+  storage.*access_error_flag() = fails;
+}
+
+}  // namespace zeroshard
