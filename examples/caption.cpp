@@ -1,5 +1,6 @@
-// Trains a ViT and a GPT-2, composed under nested scopes, to caption images that it draws itself.
-// Run it with `zeroshard launch -n 2 zeroshard_caption`. It stops when held-out captions are right.
+// Combines a ViT and a GPT-2 under nested ZeroInit scopes, and trains them to caption synthetic
+// images. Run the program with `zeroshard launch -n 2 zeroshard_caption`. It stops when the model
+// captions all held-out images correctly.
 
 #include <iostream>
 #include <random>
@@ -24,7 +25,8 @@ struct Batch {
   torch::Tensor captions;
 };
 
-/// One coloured shape on each noisy image, and captions such as "red beam left ."
+/// Returns `count` noisy images with one coloured shape each, and captions such as "red beam left
+/// ."
 Batch draw(int64_t count, std::mt19937& random) {
   const auto pick = [&](int64_t choices) { return static_cast<int64_t>(random() % choices); };
   Batch batch{torch::rand({count, 3, kSide, kSide}) * 0.1, torch::empty({count, 4}, torch::kLong)};
@@ -52,7 +54,7 @@ std::shared_ptr<models::VisionEncoderDecoder> build(const zs::Config& config) {
           .with(
               R"({"vocab_size": 9, "n_embd": 32, "n_head": 4, "n_layer": 1, "add_cross_attention": true, "initializer_range": 0.1})");
   const zs::ZeroInit scope(config);
-  // Each half opens a scope of its own inside this one.
+  // Passing `.config` makes the encoder and the decoder each open a scope nested inside this one.
   const auto encoder =
       models::as<models::Vit>(models::from_config(encoder_config, {.config = config}));
   const auto decoder =

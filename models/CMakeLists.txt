@@ -2,7 +2,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(zeroshard_models_objects OBJECT ${sources})
 zeroshard_target(zeroshard_models_objects)
 zeroshard_precompile(zeroshard_models_objects torch/nn.h boost/json.hpp)
-# In a unity build GCC takes source files for headers, and warns about their private types.
+# A unity build includes the source files, so GCC treats them as headers and warns about members
+# whose types are in an anonymous namespace. This option turns that warning off.
 target_compile_options(zeroshard_models_objects PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_link_libraries(zeroshard_models_objects PUBLIC zeroshard_base torch)
 

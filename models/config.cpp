@@ -75,7 +75,8 @@ std::vector<Preset> presets() {
           {"vit-gpt2", captioner(vit(12, 768, 12), gpt2(12, 768, 12), 50256)}};
 }
 
-// Hugging Face's keys are in lower case, so one in capitals would be ignored without a word.
+// Converts the top-level keys to lower case. Hugging Face's keys are all in lower case, so a key
+// with capitals would otherwise be silently ignored.
 json::object with_lower_keys(const json::object& object, const std::string& origin) {
   json::object lower;
   for (const auto& [key, value] : object) {

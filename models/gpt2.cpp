@@ -21,7 +21,9 @@ struct Sizes {
         cross_attention(in.flag("add_cross_attention", false)),
         activate(activation(in, "activation_function", "gelu_new")) {}
 
-  /// Projections into the residual stream start smaller, as there are two for each layer.
+  /// Returns the initial standard deviation of the projections into the residual stream. As in
+  /// GPT-2, it shrinks with the square root of the number of those projections, which is two per
+  /// layer.
   double residual_deviation() const { return deviation / std::sqrt(2 * layers); }
 
   int64_t layers, width, head, inner;
@@ -30,7 +32,7 @@ struct Sizes {
   Activation activate;
 };
 
-/// Adds a linear layer whose weight is [in, out].
+/// Registers a linear layer whose weight has the shape [in, out], like Hugging Face's Conv1D.
 template <typename Layer>
 Layer add_conv(torch::nn::Module& parent, const char* name, int64_t in, int64_t out,
                double deviation, int64_t fused = 1) {
@@ -56,7 +58,8 @@ struct Gpt2Attention : torch::nn::Module {
     output = add_conv<RowParallelLinear>(*this, "c_proj", width, width, sizes.residual_deviation());
   }
 
-  /// For self-attention `source` is `x`.
+  /// Computes the queries from `x`, and the keys and values from `source`. For self-attention, pass
+  /// the same tensor as both.
   Tensor forward(const Tensor& x, const Tensor& source, KvCache::Layer* cache) {
     std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
     if (query) parts.insert(parts.begin(), query->forward(x));
@@ -89,7 +92,7 @@ struct Block : torch::nn::Module {
                                        sizes.residual_deviation());
   }
 
-  /// `inputs` are the hidden states, and the encoder's if there are any.
+  /// `inputs` holds the hidden states, optionally followed by the encoder's hidden states.
   Tensor forward(const Tensors& inputs, KvCache::Layer* cache) {
     Tensor x = inputs.front();
     const auto add = [&](const Tensor& change) {
@@ -165,7 +168,8 @@ Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
 }
 
 std::string Gpt2::name_of_saved(const std::string& saved) const {
-  // Older files keep the causal mask as a buffer, and those of the bare model have no prefix.
+  // Skip the causal masks, which older files store as buffers. Files that were saved from GPT2Model
+  // lack the "transformer." prefix, so add it.
   if (saved.ends_with(".attn.bias") || saved.ends_with(".crossattention.bias") ||
       saved.ends_with(".masked_bias"))
     return "";

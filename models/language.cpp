@@ -84,7 +84,8 @@ std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
   };
   KvCache cache;
   Tensor context = prompts.to(torch::kCPU, torch::kLong).slice(1, -max_positions_);
-  // A rank that has finished goes on running the model, since the others need its shards.
+  // A rank that has finished keeps running the model until all ranks have finished, because the
+  // other ranks gather parameters from its shards.
   while (mesh.any(!std::ranges::all_of(outputs, finished))) {
     if (context.size(1) > max_positions_) {
       context = context.slice(1, -std::max<int64_t>(1, max_positions_ / 2));

@@ -32,8 +32,10 @@ torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
 }
 
 VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied) {
-  // Autograd then adds a few rows to the head's gradient, where it would zero and add a whole
-  // table. The sum is dense. In 16 bits or on a GPU, the dense kernel rounds better.
+  // Use a sparse gradient for a sharded embedding that is tied to the output layer. Autograd then
+  // adds a few rows to the output layer's dense gradient, instead of zeroing and adding a second
+  // full table, and the sum is still dense. Do this only for fp32 on the CPU, because in 16 bits or
+  // on a GPU the dense kernel has smaller rounding errors.
   table->options.sparse(tied && info(table->weight) && table->weight.is_cpu() &&
                         table->weight.scalar_type() == torch::kFloat);
   return VocabParallelEmbedding(table);
@@ -66,7 +68,8 @@ Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) co
     values = torch::cat({cache->values, values}, 2);
   }
   if (cache != nullptr) *cache = {keys, values};
-  // `is_causal` aligns the mask with the first key, and cached keys need it at the last.
+  // `is_causal` aligns the first query with the first key. With cached keys, the last query must be
+  // aligned with the last key instead, so build the mask explicitly. A single query needs no mask.
   const int64_t earlier = keys.size(2) - query.size(2);
   std::optional<Tensor> mask;
   if (causal && earlier > 0 && query.size(2) > 1) {

@@ -13,36 +13,46 @@ using torch::Tensor;
 using Tensors = std::vector<Tensor>;
 using Activation = Tensor (*)(const Tensor&);
 
+/// Returns the activation function that the config names under `key`.
 Activation activation(const Fields& fields, std::string_view key, std::string_view fallback);
 
-/// Hugging Face's initialization: normal weights and zero biases.
+/// These two functions create layers with Hugging Face's initialization: weights are drawn from a
+/// normal distribution with the standard deviation `deviation`, and biases are zero.
 torch::nn::Linear linear(int64_t in, int64_t out, double deviation, bool bias = true);
 torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
                                std::optional<int64_t> padding = std::nullopt);
-/// The embedding of tokens, which is split under tensor parallelism.
+/// Wraps `table` as the token embedding, which tensor parallelism splits by vocabulary. `tied` says
+/// whether the output layer shares the table's weight.
 VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied);
 torch::nn::LayerNorm layer_norm(int64_t width, double epsilon);
 
-/// The number of heads under `key`, which the tensor-parallel degree must divide.
+/// Returns the number of attention heads under `key`. Throws unless the tensor-parallel degree
+/// divides that number.
 int64_t head_count(const Fields& fields, std::string_view key, int64_t fallback);
 
-/// Adds a module that only gives its children's names one more level.
+/// Registers and returns an empty module, whose only purpose is to add `name` to the dotted names
+/// of its children so that they match Hugging Face's.
 torch::nn::Module& add_level(torch::nn::Module& parent, const std::string& name);
 
-/// [batch, positions, heads x size] to [batch, heads, positions, size].
+/// Reshapes [batch, positions, heads * head_size] to [batch, heads, positions, head_size].
 Tensor split_heads(const Tensor& x, int64_t head_size);
 
+/// Computes scaled dot-product attention, optionally with a key-value cache.
 struct Attention {
   bool causal = false;
   double dropout = 0;
   std::optional<double> scale;
-  KvCache::Layer* cache = nullptr;  // Is extended by the new keys and values.
-  const Mesh* mesh = nullptr;       // The ranks among which the heads are split, if they are.
+  /// If not null, the new keys and values are appended to this cache.
+  KvCache::Layer* cache = nullptr;
+  /// The mesh whose tensor-parallel ranks split the heads, or null if the heads are never split.
+  const Mesh* mesh = nullptr;
 
-  /// Takes split heads, of which keys and values may have fewer, and returns merged ones.
+  /// Takes tensors in the layout of `split_heads`, and returns [batch, positions, heads *
+  /// head_size]. The keys and values may have fewer heads than the query (grouped-query attention).
   Tensor operator()(const Tensor& query, Tensor keys, Tensor values) const;
 };
 
+/// Returns the cache entry of `layer`, creating it if necessary, or null if `inputs` has no cache.
 KvCache::Layer* cache_layer(const DecoderInputs& inputs, size_t layer);
 
 }  // namespace zeroshard::models

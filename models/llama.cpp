@@ -8,7 +8,9 @@
 namespace zeroshard::models {
 namespace {
 
-/// transformers 4 and 5 keep RoPE's settings under different keys, and each ignores the other's.
+/// Returns the config with the RoPE settings stored in both forms. Versions 4 and 5 of
+/// `transformers` use different keys for these settings and ignore each other's keys, so a saved
+/// config needs both.
 ModelConfig with_both_rope_forms(const ModelConfig& config) {
   const Fields in(config);
   const char* key = in.has("rope_parameters") ? "rope_parameters" : "rope_scaling";
@@ -107,7 +109,7 @@ struct LlamaLayer : torch::nn::Module {
 
   Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& signed_sine,
                  KvCache::Layer* cache) {
-    // An element pairs with the one half a head away.
+    // RoPE rotates element i of each head together with element i + head / 2.
     const auto rotate = [&](const Tensor& x) {
       return torch::addcmul(x * cosine, x.roll(head / 2, 3), signed_sine);
     };

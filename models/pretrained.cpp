@@ -10,7 +10,8 @@
 namespace zeroshard::models {
 namespace {
 
-/// Runs `build` in the scope that the options ask for, if any.
+/// Calls `build`, in a new ZeroInit scope if the options ask for one, and then freezes the model if
+/// `options.frozen` is set.
 template <typename Build>
 auto in_scope(const BuildOptions& options, const Build& build) {
   std::optional<ZeroInit> scope;
@@ -22,7 +23,9 @@ auto in_scope(const BuildOptions& options, const Build& build) {
   auto model = build();
   if (!options.frozen) return model;
   for (const torch::Tensor& parameter : model->parameters()) {
-    info(parameter);  // It is recognized as a parameter while it still requires grad.
+    // A scope recognizes parameters by `requires_grad`. Call `info` before clearing that flag, so
+    // that the frozen parameter is still sharded.
+    info(parameter);
     parameter.set_requires_grad(false);
   }
   return model;

@@ -58,7 +58,9 @@ int64_t label_count(const Fields& in) {
                  names != nullptr && names->is_object() ? std::ssize(names->get_object()) : 2);
 }
 
-// transformers counts the names of the labels, so those must not outlast a change in their number.
+// Returns the config of a classifier, with generic label names if `id2label` is missing or has the
+// wrong length. `transformers` takes the number of labels from `id2label`, so the old names must be
+// replaced when `num_labels` changes.
 ModelConfig classifier_config(const ModelConfig& config) {
   const Fields in(config);
   json::object changes{{"model_type", "vit"},
@@ -98,7 +100,8 @@ Vit::Vit(const ModelConfig& config, bool with_pooler)
   const int64_t image = in.size("image_size", 224, 1 << 14);
   const int64_t patch = in.size("patch_size", 16, image);
   const int64_t channels = in.size("num_channels", 3);
-  // Hugging Face cuts this normal off at 2, which is a hundred deviations.
+  // Hugging Face truncates this normal distribution at -2 and 2. With the default deviation that is
+  // 100 standard deviations, so an untruncated distribution is equivalent.
   const double deviation = in.number("initializer_range", 0.02);
   Parts& parts = *parts_;
   parts.image_shape = {channels, image, image};

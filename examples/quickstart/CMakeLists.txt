@@ -1,4 +1,5 @@
-# A project of its own. It uses an installed zeroshard, or with -DZEROSHARD_GIT=URL builds one.
+# This is a standalone project. It uses an installed zeroshard, unless -DZEROSHARD_GIT=URL tells it
+# to fetch and build zeroshard from that repository.
 cmake_minimum_required(VERSION 3.25)
 project(quickstart LANGUAGES C CXX)
 

@@ -13,72 +13,91 @@
 
 namespace zeroshard {
 
-/// Called now and then with the bytes done so far and the total.
+/// A callback that a long operation calls periodically with the number of bytes done so far and the
+/// total number of bytes.
 using Progress = std::function<void(int64_t done, int64_t total)>;
 
 struct SaveOptions {
-  /// The name of the checkpoint's folder. By default `step-N`. Saving a tag again replaces it.
+  /// The name of the checkpoint's own folder. The default is `step-N`, where N is the number of
+  /// steps. Saving under an existing tag replaces that checkpoint.
   std::string tag;
-  /// Any JSON, such as the position in the data. Rank 0's is kept.
+  /// Any JSON text to store in the checkpoint, such as the position in the dataset. Only rank 0's
+  /// value is saved.
   std::string user_state = "{}";
-  /// The model's Hugging Face config.json, which consolidating into a folder writes out.
+  /// The text of the model's Hugging Face config.json. `consolidate` writes this text to
+  /// config.json when its output is a Hugging Face folder.
   std::string model_config;
-  /// After a successful save, deletes the oldest checkpoints in the folder beyond this many.
+  /// If set, a successful save keeps this many of the newest checkpoints in the folder and deletes
+  /// the older ones.
   std::optional<int> keep_last;
-  /// Returns after one copy in memory. A failure is thrown by the next step, save, load or wait.
+  /// If true, the save returns once the state has been copied in memory, and the files are written
+  /// in the background. If writing fails, a later call to the engine's `step`, `save_checkpoint`,
+  /// `load_checkpoint` or `wait_for_checkpoint` throws the error. Only an engine can save
+  /// asynchronously.
   bool asynchronous = false;
 };
 
 struct LoadOptions {
-  /// By default the latest.
+  /// The tag of the checkpoint to load. If empty, the latest checkpoint is loaded.
   std::string tag;
-  /// Leaves the optimizer state, the counters and the random state as they are.
+  /// If true, only the weights and buffers are loaded. The optimizer state, the step counters and
+  /// the random state keep their current values.
   bool weights_only = false;
   Progress progress;
 };
 
+/// Describes the checkpoint that `Engine::load_checkpoint` loaded.
 struct LoadedCheckpoint {
   std::filesystem::path path;
+  /// The value of `Engine::steps()` when the checkpoint was saved.
   int64_t steps = 0;
+  /// The JSON that was saved as `SaveOptions::user_state`.
   std::string user_state;
 };
 
 struct ConsolidateOptions {
+  /// The tag of the checkpoint to read. If empty, the latest checkpoint is read.
   std::string tag;
-  /// Of the floating-point tensors.
+  /// The dtype in which floating-point tensors are written. Other tensors keep their dtype.
   c10::ScalarType dtype = c10::kFloat;
-  /// For a `.pt` file: puts the weights under "state_dict", beside the user's state and
-  /// "global_step", as Lightning does.
+  /// If true, the weights are stored under the key "state_dict", beside the saved user state and
+  /// "global_step", as in a PyTorch Lightning checkpoint. The output must be a `.pt` file.
   bool nested = false;
-  /// For a folder: starts a new file rather than exceed this size.
+  /// When the output is a Hugging Face folder, each file holds at most this many bytes of tensors.
+  /// A larger tensor gets a file of its own.
   int64_t max_file_bytes = 5'000'000'000;
   Progress progress;
 };
 
 struct InspectOptions {
+  /// The tag of the checkpoint to inspect. If empty, the latest checkpoint is inspected.
   std::string tag;
+  /// If true, every file of the checkpoint is read and compared with its checksums.
   bool verify = true;
   Progress progress;
 };
 
-/// Collective. Calls `zs::shard`, and saves the weights and buffers alone. Returns the checkpoint's
-/// folder.
+/// Collective. Saves a module without an engine, so the checkpoint holds weights and buffers but no
+/// optimizer state. The module is first sharded as by `zs::shard`. Returns the path of the new
+/// checkpoint inside `folder`.
 ZEROSHARD_API std::filesystem::path save_checkpoint(ModuleRef module,
                                                     const std::filesystem::path& folder,
                                                     const SaveOptions& options = {});
 
-/// The complete checkpoints in a folder, oldest first.
+/// Returns the paths of the complete checkpoints in `folder`, oldest first.
 ZEROSHARD_API std::vector<std::filesystem::path> list_checkpoints(
     const std::filesystem::path& folder);
 
-/// Not collective. Returns a checkpoint's manifest, as JSON with "path" and "verified" added.
-/// Throws if any byte of it fails its checksum.
+/// Not collective. Returns a checkpoint's manifest as JSON, with the keys "path" and "verified"
+/// added. Throws if the manifest, or under `options.verify` any other file of the checkpoint, does
+/// not match its checksum.
 ZEROSHARD_API std::string inspect_checkpoint(const std::filesystem::path& checkpoint,
                                              const InspectOptions& options = {});
 
-/// Not collective. Streams the weights of a checkpoint, ours or DeepSpeed's, into a `.safetensors`
-/// file, a `.pt` file (also `.pth`, `.bin` and `.ckpt`) or, for any other name, a Hugging Face
-/// folder.
+/// Not collective. Merges the shards of a zeroshard or DeepSpeed checkpoint into full weights, and
+/// writes them piece by piece to `output`. The name of `output` selects the format: a
+/// `.safetensors` file, a `torch.save` file (`.pt`, `.pth`, `.bin` or `.ckpt`) or, for any other
+/// name, a Hugging Face folder.
 ZEROSHARD_API void consolidate(const std::filesystem::path& checkpoint,
                                const std::filesystem::path& output,
                                const ConsolidateOptions& options = {});

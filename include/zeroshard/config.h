@@ -14,8 +14,9 @@ namespace zeroshard {
 
 struct Settings;
 
-/// Values for the keys that a config leaves out or gives as "auto". One that contradicts the config
-/// is an error, except that the config's `total_num_steps` wins.
+/// Supplies values for the keys that a config leaves out or sets to "auto". A value that
+/// contradicts the config is an error. The exception is `total_steps`, which the config's
+/// `total_num_steps` overrides.
 struct AutoValues {
   std::optional<double> learning_rate;
   std::optional<int64_t> batch_size;
@@ -26,10 +27,11 @@ struct AutoValues {
   std::optional<c10::ScalarType> precision;  ///< kFloat, kBFloat16 or kHalf.
 };
 
-/// A DeepSpeed config, parsed and checked. Immutable and cheap to copy.
+/// A DeepSpeed config that has been parsed and validated. It is immutable and cheap to copy.
 class ZEROSHARD_API Config {
  public:
-  /// Stage 3, and the defaults otherwise. A file that names no stage gets DeepSpeed's, which is 0.
+  /// Creates a config with ZeRO stage 3 and default values for all other keys. In contrast, a file
+  /// or JSON text that names no stage gets stage 0, as in DeepSpeed.
   Config();
   static Config from_file(const std::filesystem::path& path);
   static Config from_json(std::string_view text);

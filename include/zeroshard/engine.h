@@ -22,7 +22,8 @@ namespace zeroshard {
 
 using StateDict = torch::OrderedDict<std::string, torch::Tensor>;
 
-/// Parameters with settings of their own. What is left empty comes from the config.
+/// A set of parameters with their own optimizer settings. A setting that is left empty is taken
+/// from the config.
 struct ParameterGroup {
   std::vector<torch::Tensor> parameters;
   std::optional<double> learning_rate;
@@ -30,78 +31,108 @@ struct ParameterGroup {
 };
 
 struct EngineOptions {
-  /// By default, those of the scope that built the model, or else those of the job.
+  /// The mesh and the device to train on. The defaults are the mesh and the device of the ZeroInit
+  /// scope that built the model or, without such a scope, `Mesh()` and `zs::device()`.
   std::optional<Mesh> mesh;
   std::optional<torch::Device> device;
+  /// Values for the keys that the config leaves out or sets to "auto".
   AutoValues automatic;
-  /// Parameters that are in no group follow the config.
+  /// Groups with their own learning rate or weight decay. A parameter that is in no group uses the
+  /// config's values.
   std::vector<ParameterGroup> groups;
   /// Parameters that stay in fp32 under 16-bit precision.
   std::vector<torch::Tensor> fp32_parameters;
-  /// Replaces the config's optimizer. It is called for each parameter, with one flat shard and the
-  /// group's rate and decay, so the optimizer must treat every element independently.
+  /// A factory that replaces the config's optimizer. The engine calls it once for each trained
+  /// parameter, passing that parameter's flat shard with its group's learning rate and weight
+  /// decay. An optimizer sees only that shard, so it must update every element independently.
   std::function<std::unique_ptr<torch::optim::Optimizer>(const ParameterGroup&)> optimizer;
-  /// Replaces the config's scheduler: the factor on each group's rate after so many updates.
+  /// A function that replaces the config's scheduler. Given the number of updates applied so far,
+  /// it returns the factor by which each group's learning rate is multiplied.
   std::function<double(int64_t updates)> schedule;
 };
 
-/// Where this rank's time went since the last step of the optimizer, in seconds.
+/// How this rank spent its time since the previous optimizer step, in seconds.
 struct StepTimes {
-  double compute = 0;  ///< All that is none of the others, loading data included.
+  /// All time that the other members do not count, including the time to load data.
+  double compute = 0;
+  /// The time spent waiting for parameters to be gathered.
   double gather = 0;
+  /// The time spent reducing gradients.
   double reduce = 0;
+  /// The time spent updating the weights.
   double update = 0;
 };
 
-/// When neither `applied` nor `skipped` is set, the step only accumulated gradients.
+/// The outcome of `Engine::step`. If neither `applied` nor `skipped` is true, the call was not the
+/// last of its accumulation steps and did not attempt an update.
 struct StepResult {
+  /// True if the optimizer updated the weights.
   bool applied = false;
-  bool skipped = false;      ///< A gradient was not finite, so nothing changed on any rank.
-  double loss = 0;           ///< The mean over the ranks and micro-batches.
-  double gradient_norm = 0;  ///< Of the mean gradient, before clipping.
+  /// True if a gradient was not finite, in which case no rank updated its weights or optimizer
+  /// state.
+  bool skipped = false;
+  /// The loss, averaged over the ranks and micro-batches.
+  double loss = 0;
+  /// The L2 norm of the mean gradient, before clipping.
+  double gradient_norm = 0;
+  /// The L2 norm of the mean gradient, after clipping.
   double clipped_norm = 0;
-  double learning_rate = 0;        ///< Of the first group, in this update.
-  double loss_scale = 1;           ///< The one that this step's backward passes used.
-  std::optional<StepTimes> times;  ///< If the config has `wall_clock_breakdown`.
+  /// The learning rate of the first parameter group in this update.
+  double learning_rate = 0;
+  /// The loss scale that this step's backward passes used.
+  double loss_scale = 1;
+  /// Present only if the config enables `wall_clock_breakdown`.
+  std::optional<StepTimes> times;
 };
 
 struct StateDictOptions {
-  /// By default the engine's device, or the CPU under offload.
+  /// The device of the returned tensors. The default is the engine's device, or the CPU if the
+  /// optimizer is offloaded.
   std::optional<torch::Device> device;
-  /// The other ranks get an empty dict.
+  /// If true, only rank 0 receives the tensors, and the other ranks get an empty dict.
   bool rank0_only = false;
 };
 
 struct LoadStateDictOptions {
-  /// Only rank 0's dict is read.
+  /// If true, rank 0 sends its dict's values to the other ranks, whose dicts are ignored.
   bool rank0_only = false;
   /// Whether missing and unexpected keys are errors.
   bool strict = true;
 };
 
 struct LocalStateDictOptions {
-  /// All shards in one vector, under the key "flat_parameters".
+  /// If true, this rank's shards are concatenated into one 1-D tensor under the key
+  /// "flat_parameters".
   bool flat = false;
 };
 
-/// This rank's memory in bytes, measured on the tensors that it holds now, and its traffic so far.
+/// This rank's memory use and communication. The sizes are in bytes, and are measured on the
+/// tensors that the rank holds when `Engine::stats` is called.
 struct EngineStats {
   int64_t weight_bytes = 0;
   int64_t gradient_bytes = 0;
-  int64_t optimizer_bytes = 0;    ///< Master weights included.
-  int64_t offloaded_bytes = 0;    ///< How much of those three is in host memory by request.
-  int64_t gathered_bytes = 0;     ///< Whole weights that are held for the moment.
-  int64_t peak_memory_bytes = 0;  ///< Of the whole process, on the engine's device.
-  int64_t collectives = 0;        ///< On the mesh, by anyone.
+  /// The size of the optimizer state, including the master weights.
+  int64_t optimizer_bytes = 0;
+  /// The part of the three sizes above that the config offloads to host memory.
+  int64_t offloaded_bytes = 0;
+  /// The size of the full weights that are temporarily gathered.
+  int64_t gathered_bytes = 0;
+  /// The peak memory use of the whole process on the engine's device.
+  int64_t peak_memory_bytes = 0;
+  /// The number of collectives that this rank has run on the mesh so far, including those that did
+  /// not come from this engine.
+  int64_t collectives = 0;
+  /// The number of bytes that this rank has sent in those collectives.
   int64_t bytes_sent = 0;
 };
 
-/// Trains a model. It owns the gradients and the optimizer, and every call not marked otherwise is
-/// collective. At stage 3, so is every use of a parameter outside a GatheredParameters guard.
+/// Trains a model. The engine owns the gradients and the optimizer. Every method is collective
+/// unless its comment says otherwise. At stage 3, every use of a parameter outside a
+/// GatheredParameters guard is collective too.
 class ZEROSHARD_API Engine {
  public:
-  /// The model may have been built under ZeroInit or not. Every rank takes rank 0's plain weights,
-  /// and its buffers.
+  /// Takes a model that was built either inside or outside a ZeroInit scope. Every rank receives
+  /// rank 0's values of the buffers, and of the parameters that are not sharded yet.
   Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
          const EngineOptions& options = {});
   template <typename M>
@@ -110,51 +141,62 @@ class ZEROSHARD_API Engine {
       : Engine(model.ptr(), config, options) {}
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
-  /// Not collective. The model stays sharded after stage 3 or tensor parallelism, and is otherwise
-  /// plain.
+  /// Not collective. After stage 3 or tensor parallelism, the model's parameters stay sharded.
+  /// Otherwise they become ordinary tensors.
   ~Engine();
 
-  /// Adds the gradient of a micro-batch's mean loss.
+  /// Runs the backward pass and accumulates the gradients. `loss` is the mean loss of one
+  /// micro-batch.
   void backward(const torch::Tensor& loss);
-  /// Call it after every micro-batch. It updates the weights once in `accumulation_steps()` calls.
+  /// Ends a micro-batch, and must be called after every micro-batch. One call in every
+  /// `accumulation_steps()` updates the weights.
   StepResult step();
 
-  /// Whole, unsplit weights, in fp32 under mixed precision, and rank 0's buffers. They are copies.
+  /// Returns copies of the full weights and of rank 0's buffers. Tensor-parallel slices are joined.
+  /// If the engine keeps fp32 master weights, those are returned.
   StateDict state_dict(const StateDictOptions& options = {});
+  /// Overwrites the weights and buffers with full tensors, such as `state_dict` returns.
   void load_state_dict(const StateDict& state, const LoadStateDictOptions& options = {});
-  /// Not collective. Copies of this rank's shards, as vectors, and of its buffers.
+  /// Not collective. Returns copies of this rank's shards, as 1-D tensors, and of its buffers.
   StateDict local_state_dict(const LocalStateDictOptions& options = {}) const;
-  /// Takes either form, from the same rank of a job of the same size.
+  /// Loads a dict that `local_state_dict` returned, with or without `flat`. The dict must come from
+  /// the same rank of a job with the same number of ranks.
   void load_local_state_dict(const StateDict& state);
 
-  /// The whole mean gradient since the last update, without the loss scale and before clipping.
+  /// Returns the parameter's full gradient as accumulated since the last update. The gradient is
+  /// averaged over the data-parallel ranks, divided by the loss scale, and not clipped.
   torch::Tensor gradient(const torch::Tensor& parameter);
-  /// The whole optimizer state of a parameter, by PyTorch's names, such as "exp_avg" and "step".
+  /// Returns the parameter's full optimizer state under PyTorch's names, such as "exp_avg" and
+  /// "step".
   StateDict optimizer_state(const torch::Tensor& parameter);
 
-  /// Saves all that resuming needs in a new folder inside `folder`, and returns that new folder.
+  /// Saves the state needed to resume training into a new folder inside `folder`, and returns the
+  /// path of the new folder.
   std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
                                         const SaveOptions& options = {});
-  /// Loads the latest checkpoint in `folder`, or `folder` itself if it is one, whatever its world
-  /// size, stage, precision and offload. If the checkpoint is refused or damaged, nothing has
-  /// changed. If a file fails later, while the engine is being overwritten, the engine refuses to
-  /// step or save until a load succeeds. An exception from `progress` is thrown after the load is
-  /// complete.
+  /// Loads the latest checkpoint in `folder`, or `folder` itself if it is a checkpoint. The
+  /// checkpoint may have been saved with any world size, stage, precision and offload setting.
+  ///
+  /// If the checkpoint is incompatible or damaged, the call throws and the engine is unchanged. If
+  /// a read fails later, while the engine's state is being overwritten, the engine refuses to step
+  /// or save until another load succeeds. If `options.progress` throws, the load is completed first
+  /// and the exception is then rethrown.
   LoadedCheckpoint load_checkpoint(const std::filesystem::path& folder,
                                    const LoadOptions& options = {});
-  /// Returns when the last asynchronous save is on disk, or throws its error.
+  /// Blocks until the last asynchronous save is on disk. If that save failed, throws its error.
   void wait_for_checkpoint();
 
-  // These are not collective.
+  // The methods below are not collective.
   const Mesh& mesh() const;
   torch::Device device() const;
-  /// Completed steps of the optimizer, skipped ones included.
+  /// Returns the number of optimizer steps completed so far, including skipped steps.
   int64_t steps() const;
   int64_t accumulation_steps() const;
-  /// Empty if neither the config nor the options give a batch size.
+  /// Returns nullopt if neither the config nor `EngineOptions::automatic` gives a batch size.
   std::optional<int64_t> micro_batch_size() const;
   EngineStats stats() const;
-  /// Adds rank 0's value to the TensorBoard log at the present step, if the config asks for one.
+  /// Writes `value` to the TensorBoard log at the current step. The call has an effect only on rank
+  /// 0, and only if the config enables TensorBoard.
   void log(const std::string& name, double value);
 
   /// Internal.

@@ -6,7 +6,8 @@
 
 namespace zeroshard {
 
-/// What zeroshard throws. The message names the file, key, parameter or rank, and the remedy.
+/// The exception that zeroshard throws. Its message names the file, key, parameter or rank
+/// concerned, and says how to fix the problem.
 class ZEROSHARD_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

@@ -8,38 +8,44 @@
 
 namespace zeroshard {
 
-/// This process's rank in the launcher's job, or 0 with no launcher.
+/// Returns this process's rank in the job, or 0 if no launcher started the process.
 ZEROSHARD_API int rank();
-/// The number of ranks in the job, or 1 with no launcher.
+/// Returns the number of ranks in the job, or 1 if no launcher started the process.
 ZEROSHARD_API int world_size();
-/// Where this rank computes: its GPU if it has one, unless ZEROSHARD_DEVICE is `cpu`.
+/// Returns this rank's default device. That is the rank's GPU, or the CPU if the rank has no GPU or
+/// the environment variable ZEROSHARD_DEVICE is `cpu`.
 ZEROSHARD_API at::Device device();
 
 struct MeshOptions {
-  /// The tensor-parallel degree: so many neighbouring ranks split layers and take the same batch.
+  /// The tensor-parallel degree. Each run of this many consecutive ranks forms a tensor-parallel
+  /// group, whose ranks split layers among themselves and must be given the same batch.
   int tensor_size = 1;
 };
 
-/// The ranks that share a model. A cheap handle. A collective call is one that all of them must
-/// make, in the same order.
+/// The set of ranks that share a model. A Mesh is a handle that is cheap to copy. A call is
+/// "collective" if every rank of the mesh must make it, in the same order relative to the other
+/// collective calls.
 class ZEROSHARD_API Mesh {
  public:
-  /// All ranks of the job.
+  /// Creates a mesh of all the ranks in the job, without tensor parallelism.
   Mesh();
   explicit Mesh(const MeshOptions& options);
-  /// This rank alone, whatever the job.
+  /// Returns a mesh that contains only this rank, however many ranks the job has.
   static Mesh solo();
 
-  /// This rank's index among those that train on different data, and their number.
+  /// Return this rank's index among the data-parallel ranks, which train on different data, and the
+  /// number of those ranks.
   int data_rank() const;
   int data_size() const;
-  /// Its index among those that take the same data, and their number.
+  /// Return this rank's index in its tensor-parallel group, whose ranks take the same data, and the
+  /// size of that group.
   int tensor_rank() const;
   int tensor_size() const;
 
-  /// Collective. The mean of `value` over the ranks, detached, on the device of `value`.
+  /// Collective. Returns the mean of `value` over the ranks. The result is detached and is on the
+  /// same device as `value`.
   at::Tensor mean(const at::Tensor& value) const;
-  /// Collective. Whether any rank passed true. Also serves as a barrier.
+  /// Collective. Returns true if any rank passed true. The call also serves as a barrier.
   bool any(bool value) const;
 
   /// Internal.

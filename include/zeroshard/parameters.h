@@ -12,7 +12,8 @@
 
 namespace zeroshard {
 
-/// A module, however the caller holds it.
+/// A non-owning reference to a module. It lets a function accept a module as a plain reference, a
+/// `std::shared_ptr` or a holder such as `torch::nn::Linear`.
 class ModuleRef {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -29,35 +30,50 @@ class ModuleRef {
   torch::nn::Module& module_;
 };
 
+/// Describes a sharded parameter, and the part of it that this rank stores.
 struct ShardInfo {
-  int64_t id = 0;  ///< The same on all ranks of the mesh.
-  /// This rank's range of the parameter's elements, in row-major order.
+  /// Identifies the parameter. The ID is the same on all ranks of the mesh.
+  int64_t id = 0;
+  /// This rank stores `numel` consecutive elements of the flattened (row-major) parameter, starting
+  /// at `offset`.
   int64_t offset = 0;
   int64_t numel = 0;
-  /// The parameter's own shape, unless it is a slice under tensor parallelism.
+  /// The shape of the parameter before tensor parallelism split it into slices. For a parameter
+  /// that is not split, this equals `sizes()`.
   std::vector<int64_t> unsplit_shape;
 };
 
-/// Empty for an ordinary tensor. Allocates nothing.
+/// Describes a sharded parameter, or returns nullopt for an ordinary tensor.
+///
+/// The call does not gather the parameter, and is local for a parameter that is already sharded.
+/// However, it can be the call that first recognizes a tensor made in a ZeroInit scope as a
+/// parameter. It can then allocate shards and communicate, as described at ZeroInit, so all ranks
+/// must make such a call alike.
 ZEROSHARD_API std::optional<ShardInfo> info(const at::Tensor& tensor);
 
-/// This rank's elements of a parameter, as a vector that shares their memory and is for reading.
-/// Collective if the parameter has not been allocated, or has been written since its last use.
+/// Returns this rank's shard of a parameter as a 1-D tensor. The result shares the shard's memory
+/// and must only be read. The call is collective if the shard has not been allocated yet, or if the
+/// parameter has been written since it was last used.
 ZEROSHARD_API at::Tensor local_shard(const at::Tensor& parameter);
 
-/// Collective. Allocates the module's shards now, adopts its frozen and plain parameters, and moves
-/// its buffers to the rank's device. An engine does all this itself.
+/// Collective. Shards those parameters of the module that are still ordinary tensors, including
+/// frozen ones, allocates all the shards immediately, and moves the module's buffers to this rank's
+/// device. A model that is passed to an Engine does not need this call.
 ZEROSHARD_API void shard(ModuleRef module);
 
-/// Makes parameters whole while it lives. Construction and destruction are collective; in between,
-/// ranks may use these parameters differently, also in a forward pass that will be trained.
+/// A guard that keeps the full values of sharded parameters on every rank for its lifetime.
+/// Ordinary tensors among its arguments are ignored. Construction and destruction are collective.
+/// In between, each rank may use the guarded parameters differently, even in a forward pass that is
+/// later followed by a backward pass.
 ///
-/// It is read-only unless it has a `source_rank`, counted in the mesh. Then it is writable, and all
-/// ranks take that rank's values at the end. If an exception ends the guard on that rank, its
-/// writes are undone, and the other ranks throw. Ordinary tensors are passed over.
+/// Without a `source_rank`, the parameters are read-only. With a `source_rank`, which is a rank
+/// within the mesh, they are writable, and every rank receives the source rank's values when the
+/// guard ends. If an exception ends the guard on the source rank, the writes are undone and the
+/// other ranks throw.
 ///
-/// Under tensor parallelism it holds the rank's slice of a split parameter. Each slice comes from
-/// the rank that has it among those that take the same batch as the source.
+/// Under tensor parallelism, the guard gathers only this rank's slice of a split parameter. When a
+/// writable guard ends, each slice is taken from the rank that holds that slice in the source
+/// rank's tensor-parallel group.
 class ZEROSHARD_API GatheredParameters {
  public:
   explicit GatheredParameters(ModuleRef module, std::optional<int> source_rank = std::nullopt);
@@ -71,7 +87,8 @@ class ZEROSHARD_API GatheredParameters {
       : GatheredParameters(std::vector{tensor}, source_rank) {}
   GatheredParameters(const GatheredParameters&) = delete;
   GatheredParameters& operator=(const GatheredParameters&) = delete;
-  /// Throws if another rank wrote in a read-only guard, unless an exception is already under way.
+  /// Throws if another rank tried to write to a parameter in a read-only guard. The destructor does
+  /// not throw while another exception is unwinding the guard's scope.
   ~GatheredParameters() noexcept(false);
 
  private:

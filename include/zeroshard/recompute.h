@@ -9,16 +9,17 @@
 
 namespace zeroshard {
 
-/// Activation checkpointing. Returns `function(inputs)`, keeps only the inputs, and calls the
-/// function again in backward, with the same random state and autocast settings. Calls may nest.
+/// Runs `function` with activation checkpointing. Returns `function(inputs)` but saves only the
+/// inputs, and calls the function again during backward with the same random state and autocast
+/// settings. Calls may nest.
 ///
-/// The function is kept until backward, so it must capture by value. It may capture parameters, but
-/// any other tensor that requires grad must be among the inputs. Its side effects happen twice.
+/// The function is stored until backward, so it must capture by value. It may capture parameters,
+/// but any other tensor that requires grad must be among the inputs. Its side effects happen twice.
 ZEROSHARD_API std::vector<at::Tensor> recompute(
     std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)> function,
     const std::vector<at::Tensor>& inputs);
 
-/// The same, for one input and one output.
+/// An overload of `recompute` for a function with one input and one output.
 ZEROSHARD_API at::Tensor recompute(std::function<at::Tensor(const at::Tensor&)> function,
                                    const at::Tensor& input);
 

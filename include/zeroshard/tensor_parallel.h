@@ -1,8 +1,12 @@
 #pragma once
 
 // Tensor parallelism, as in Megatron. Build and initialize an ordinary layer in a ZeroInit scope
-// whose mesh has a `tensor_size`, and hand it to one of these. Anywhere else they are plain layers.
-// Their forward and backward passes are collective among the ranks that take the same batch.
+// whose mesh has a `tensor_size` above 1, and pass the layer to one of the classes below. Each rank
+// then keeps one part of the layer's weight, which is called the rank's slice. Outside such a
+// scope, these classes behave like ordinary layers.
+//
+// The forward and backward passes are collective within a tensor-parallel group, which is a set of
+// ranks that take the same batch.
 
 #include <torch/nn/modules/embedding.h>
 
@@ -12,14 +16,16 @@
 namespace zeroshard {
 
 struct ParallelLinearOptions {
-  /// The output features are this many equal parts, such as queries, keys and values, and each rank
-  /// gets a slice of every part. For a row-parallel layer, the input features.
+  /// The number of equal parts, such as queries, keys and values, that are concatenated in the
+  /// split dimension. Each rank gets a slice of every part. The split dimension is the output
+  /// features of a column-parallel layer, or the input features of a row-parallel layer.
   int64_t fused = 1;
-  /// The weight is [in, out], as in GPT-2.
+  /// If true, the weight has the shape [in, out], as in GPT-2, rather than [out, in].
   bool transposed = false;
 };
 
-/// Takes the same input on every rank, and returns the rank's slice of the output features.
+/// A linear layer that is split by output features. It takes the same input on every rank of the
+/// tensor-parallel group, and returns this rank's slice of the output features.
 class ZEROSHARD_API ColumnParallelLinearImpl : public torch::nn::Module {
  public:
   /// Takes over the parameters `weight` and `bias` of a module such as `torch::nn::Linear`.
@@ -34,7 +40,8 @@ class ZEROSHARD_API ColumnParallelLinearImpl : public torch::nn::Module {
 };
 TORCH_MODULE(ColumnParallelLinear);
 
-/// Takes the rank's slice of the input features, and returns the same output on every rank.
+/// A linear layer that is split by input features. It takes this rank's slice of the input
+/// features, and returns the same output on every rank of the tensor-parallel group.
 class ZEROSHARD_API RowParallelLinearImpl : public torch::nn::Module {
  public:
   explicit RowParallelLinearImpl(ModuleRef unsplit, const ParallelLinearOptions& options = {});
@@ -48,7 +55,8 @@ class ZEROSHARD_API RowParallelLinearImpl : public torch::nn::Module {
 };
 TORCH_MODULE(RowParallelLinear);
 
-/// Holds a slice of the vocabulary, which may have any size, and returns the same on every rank.
+/// An embedding whose vocabulary is split among the ranks of the tensor-parallel group. The number
+/// of ranks need not divide the vocabulary size. The output is the same on every rank of the group.
 class ZEROSHARD_API VocabParallelEmbeddingImpl : public torch::nn::Module {
  public:
   explicit VocabParallelEmbeddingImpl(const torch::nn::Embedding& unsplit);
@@ -62,19 +70,23 @@ class ZEROSHARD_API VocabParallelEmbeddingImpl : public torch::nn::Module {
 };
 TORCH_MODULE(VocabParallelEmbedding);
 
-/// The mean cross-entropy, given the rank's slice of logits whose last dimension has `vocabulary`
-/// entries when unsplit. Targets of -100 are skipped.
+/// Returns the mean cross-entropy of logits that are split along their last dimension. `logits` is
+/// this rank's slice, and `vocabulary` is the size of that dimension before the split. Targets of
+/// -100 are ignored.
 ZEROSHARD_API at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits,
                                                       const at::Tensor& targets, int64_t vocabulary,
                                                       const Mesh& mesh);
 
-/// The same for the logits `linear(hidden, weight)`, which it computes in pieces. `weight` may be
-/// whole, or split by rows. There is no second derivative.
+/// Returns the mean cross-entropy of the logits `linear(hidden, weight)`. To save memory, the
+/// logits are computed for one piece of the vocabulary at a time. `weight` may be unsplit, or split
+/// by rows. Targets of -100 are ignored. The result has no second derivative.
 ZEROSHARD_API at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weight,
                                               const at::Tensor& targets);
 
-/// While it lives, random operations differ between the ranks that take the same batch, as dropout
-/// on slices must. Outside it they are alike there, as dropout on everything else must be.
+/// A guard that gives each rank of a tensor-parallel group different random numbers for its
+/// lifetime. Use it for dropout on sliced activations, where each slice needs its own mask. Outside
+/// the guard, the ranks of the group must draw the same numbers, so that dropout on unsplit
+/// activations uses the same mask on all of them.
 class ZEROSHARD_API SliceRandomness {
  public:
   explicit SliceRandomness(const Mesh& mesh);
@@ -87,21 +99,26 @@ class ZEROSHARD_API SliceRandomness {
   std::unique_ptr<Impl> impl_;
 };
 
-// What the layers are made of.
+// The layers above are built from the following functions, which custom layers can use too.
 
-/// Leaves the rank with its slice of a parameter along `dim`, in `ZeroInit::current_mesh()`.
-/// Checkpoints and state dicts still hold the unsplit tensor.
+/// Splits a parameter along `dim` among the tensor-parallel ranks of `ZeroInit::current_mesh()`, so
+/// that the tensor becomes this rank's slice. `fused` is as in ParallelLinearOptions. Checkpoints
+/// and state dicts still hold the unsplit tensor.
 ZEROSHARD_API void split_parameter(const at::Tensor& parameter, int64_t dim, int64_t fused = 1);
 
-/// The input, whose gradient will be summed over the slices. Column-parallel layers call it. To let
-/// several share one sum, call it first and give the result to them alone and directly: not
-/// through a view, a cast or `recompute`, after which they would sum it again.
+/// Returns `input` unchanged in forward, and sums its gradient over the tensor-parallel group in
+/// backward. Column-parallel layers call this function on their input.
+///
+/// To let several such layers share one sum, call this function first, and pass the result directly
+/// to those layers and to nothing else. If the result first goes through a view, a cast or
+/// `recompute`, the layers sum the gradient a second time, which makes it wrong.
 ZEROSHARD_API at::Tensor copy_to_slices(const at::Tensor& input, const Mesh& mesh);
 
-/// The sum of the ranks' terms.
+/// Returns the sum of `term` over the ranks of the tensor-parallel group.
 ZEROSHARD_API at::Tensor sum_slices(const at::Tensor& term, const Mesh& mesh);
 
-/// Joins the ranks' slices of a last dimension that has `size` entries when unsplit.
+/// Concatenates the tensor-parallel ranks' slices along the last dimension. `size` is the size of
+/// that dimension in the result.
 ZEROSHARD_API at::Tensor join_slices(const at::Tensor& slice, int64_t size, const Mesh& mesh);
 
 }  // namespace zeroshard

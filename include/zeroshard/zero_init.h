@@ -10,29 +10,38 @@ namespace zeroshard {
 
 class Scope;
 
-/// What is left empty comes from the config, then from the enclosing scope, then from the job.
+/// Options for a ZeroInit scope. An option that is left empty is taken from the config, or else
+/// from the enclosing scope, or else from the job's defaults.
 struct InitOptions {
   std::optional<Mesh> mesh;
   std::optional<at::Device> device;
-  /// The parameters' dtype, which an engine keeps whatever its own precision.
+  /// The dtype of the parameters. An engine keeps this dtype even if its config names another
+  /// precision.
   std::optional<at::ScalarType> dtype;
 };
 
-/// While it lives, modules built on this thread get sharded parameters. Scopes nest, and may end in
-/// any order, on the thread that opened them.
+/// A scope in which the modules that this thread builds get sharded parameters. Scopes nest and may
+/// end in any order, but each must end on the thread that opened it.
+///
+/// All ranks of the mesh must run the same code in a scope. Initialization is normally recorded and
+/// run later, on each rank's shard. But when parameters are given explicit values and a few MiB of
+/// those values have built up, the shards are allocated early, which is collective. That can happen
+/// in any tensor factory call in the scope, in `zs::info`, and at the end of the outermost scope.
 class ZEROSHARD_API ZeroInit {
  public:
-  /// Collective the first time that a mesh is used, when it joins the launcher's job.
+  /// Opens a scope. The constructor is collective the first time that a mesh is used with a given
+  /// device and shard size, because it then connects the ranks.
   explicit ZeroInit(const Config& config, const InitOptions& options = {});
   explicit ZeroInit(const InitOptions& options = {});
   ZeroInit(const ZeroInit&) = delete;
   ZeroInit& operator=(const ZeroInit&) = delete;
   ~ZeroInit();
 
-  /// The mesh that a module built now would be on: `Mesh::solo()` outside a scope and in a pause.
+  /// Returns the mesh over which a module built at this point would be sharded. Outside any scope,
+  /// and during a Pause, that is `Mesh::solo()`.
   static Mesh current_mesh();
 
-  /// While it lives, tensors and modules are ordinary again.
+  /// Suspends the enclosing scopes for its lifetime, so that new tensors and modules are ordinary.
   class ZEROSHARD_API Pause {
    public:
     Pause();

@@ -14,7 +14,8 @@ namespace {
 
 constexpr const char* kLatest = "latest";
 constexpr std::string_view kUnfinished = ".unfinished-";
-// A tag's old checkpoint has this prefix between the two renames that replace it.
+// When a save reuses a tag, the old checkpoint is first renamed with this prefix, and is deleted
+// after the new checkpoint has taken the tag.
 constexpr std::string_view kReplaced = ".replaced-";
 
 bool is_ours(const fs::path& folder) { return fs::exists(folder / Manifest::kFileName); }
@@ -31,6 +32,8 @@ std::optional<fs::path> tagged(const fs::path& folder, const std::string& tag) {
   return std::nullopt;
 }
 
+/// Returns the checkpoints in `folder` by sequence number. A checkpoint whose manifest cannot be
+/// read is left out, so it is neither listed nor deleted by `keep_last`.
 std::multimap<int64_t, fs::path> by_sequence(const fs::path& folder) {
   std::multimap<int64_t, fs::path> found;
   for (const auto& entry : entries_of(folder)) {
@@ -40,13 +43,14 @@ std::multimap<int64_t, fs::path> by_sequence(const fs::path& folder) {
     if ((name.starts_with('.') && !stands_in) || !is_ours(entry)) continue;
     try {
       found.emplace(Manifest::read(entry).sequence, entry);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): neither listed nor ever deleted.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): skip an unreadable manifest.
     }
   }
   return found;
 }
 
-// Renamed first, so that a half-deleted checkpoint never has a tag.
+// Deletes a checkpoint. The folder is renamed first, so that an interruption cannot leave a
+// half-deleted checkpoint under a tag.
 void discard(const fs::path& checkpoint) {
   const fs::path doomed = checkpoint.parent_path() / text(kUnfinished, "deletion");
   remove_tree(doomed);

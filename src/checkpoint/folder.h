@@ -6,23 +6,31 @@
 
 namespace zeroshard {
 
-// A folder of checkpoints has one subfolder for each tag, and the file `latest`. Only complete
-// checkpoints ever carry a tag's name: everything unfinished has a name that starts with a dot.
+// A folder of checkpoints has one subfolder for each checkpoint, named by the checkpoint's tag, and
+// a file `latest` that holds the newest tag. A subfolder gets its tag only when the checkpoint is
+// complete. Until then, its name starts with a dot.
 
-/// The checkpoint that `path` is, or else the one in it that `tag` or `latest` names. Also finds
-/// DeepSpeed's. Empty if `path` has none and no tag was asked for.
+/// Finds a zeroshard or DeepSpeed checkpoint. Given a `tag`, returns the checkpoint with that tag
+/// in `path`. Otherwise returns `path` if it is itself a checkpoint, or else the checkpoint that
+/// `latest` names, or else the newest checkpoint in `path`, or else nullopt. Throws if `tag` or
+/// `latest` names a checkpoint that does not exist.
 std::optional<fs::path> find_checkpoint(const fs::path& path, const std::string& tag);
-/// The same, but throws if there is none.
+/// Calls `find_checkpoint`, and throws if it finds no checkpoint.
 fs::path require_checkpoint(const fs::path& path, const std::string& tag);
 
-/// Throws unless a checkpoint can take this tag without destroying something else.
+/// Throws if `tag` is not a valid name, or if saving under it in `folder` would overwrite anything
+/// but an earlier zeroshard checkpoint or an empty folder.
 void check_tag(const fs::path& folder, const std::string& tag);
-/// Where the save `id` of the job `job` collects its files.
+/// Returns the temporary folder into which the save `id` of the job `job` writes its files.
 fs::path staging_folder(const fs::path& folder, const std::string& job, int64_t id);
-/// Deletes what other, interrupted jobs left behind, and completes their renames.
+/// Cleans up after interrupted saves. Deletes the staging folders of jobs other than `job`. A
+/// checkpoint that was moved aside to be replaced is deleted if its replacement exists, and is
+/// moved back otherwise.
 void tidy_folder(const fs::path& folder, const std::string& job);
+/// Returns the `Manifest::sequence` for a new checkpoint, which is above all others in `folder`.
 int64_t next_sequence(const fs::path& folder);
-/// Gives a complete, durable staging folder its tag, and points `latest` at it.
+/// Renames `staging` to `tag` and points `latest` at it. The staging folder must be complete and
+/// flushed to disk. If `keep_last` is set, deletes all but that many of the newest checkpoints.
 void commit_checkpoint(const fs::path& staging, const std::string& tag,
                        std::optional<int> keep_last);
 

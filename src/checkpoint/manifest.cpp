@@ -12,7 +12,8 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kRoles{"parameter", "buffer", "optimizer"};
 constexpr std::array<std::string_view, 3> kContents{"weights", "optimizer", "rank"};
-// The checksum is that of the whole text with zeros in its own place.
+// The manifest's checksum follows this key. It is computed over the manifest's whole text, with the
+// checksum's own digits set to zeros.
 constexpr std::string_view kChecksumKey = "\"checksum\": \"";
 
 template <typename Enum>
@@ -151,7 +152,8 @@ std::string Manifest::encode() const {
 
 Manifest Manifest::parse(std::string source, const std::string& origin) {
   constexpr const char* kRemedy = " Restore it from a copy, or load an earlier checkpoint.";
-  // Git and some editors change line endings. JSON has no raw carriage return anywhere else.
+  // Remove carriage returns before checking the checksum, because Git and some editors change line
+  // endings. No value is affected, since a JSON string cannot contain a raw carriage return.
   std::erase(source, '\r');
   const json::value root = parse_json(source, origin);
   const json::value* format = root.is_object() ? root.get_object().if_contains("format") : nullptr;

@@ -18,7 +18,8 @@ struct Manifest {
   static constexpr int64_t kBlockBytes = int64_t{1} << 20;
 
   enum class Role : uint8_t { kParameter, kBuffer, kOptimizer };
-  /// What a file holds. A rank's own buffers and random state are for that rank alone.
+  /// The kind of data in a file. A `kRank` file holds one rank's own buffers and random state,
+  /// which only that rank loads.
   enum class Content : uint8_t { kWeights, kOptimizer, kRank };
 
   struct Tensor {
@@ -26,15 +27,19 @@ struct Manifest {
     Role role = Role::kParameter;
     at::ScalarType dtype = at::kFloat;
     Shape shape;
-    // Each slice is cut into `shards` runs of `chunk` elements, and each of those among the
-    // replicas into runs of `share`.
+    // These three members say which rank wrote which elements. The flattened tensor, or each of its
+    // tensor-parallel slices, is divided into `shards` shards of `chunk` elements. If several
+    // replicas hold the same shard, each replica writes `share` of the shard's elements.
     int64_t chunk = 0;
     int64_t share = 0;
     int shards = 1;
+    /// Says how tensor parallelism split the tensor, if it did.
     std::optional<Split> split;
     std::vector<std::string> aliases;
-    std::optional<double> value;  // Of a scalar of the optimizer.
+    /// The value of a scalar in the optimizer state, such as a step count.
+    std::optional<double> value;
   };
+  /// Describes one data file of the checkpoint, and names the rank that wrote it.
   struct Part {
     std::string name;
     int rank = 0;
@@ -46,10 +51,11 @@ struct Manifest {
   static Manifest read(const fs::path& checkpoint);
   static Manifest parse(std::string source, const std::string& origin);
   std::string encode() const;
-  /// The ranks that wrote this range of the tensor.
+  /// Returns the ranks that wrote the elements in `range` of the flattened, unsplit tensor.
   std::vector<int64_t> writers(const Tensor& tensor, Range range) const;
 
-  int64_t sequence = 0;  // Orders the checkpoints of one folder.
+  /// Orders the checkpoints of one folder: a later save has a higher number.
+  int64_t sequence = 0;
   int world_size = 1;
   int tensor_size = 1;
   json::object training;  // The engine's counters and settings. Empty if there was no engine.
@@ -62,7 +68,7 @@ struct Manifest {
 json::value to_json(const Manifest::Part& part);
 Manifest::Part part_from_json(const json::value& value);
 
-/// 16 hexadecimal digits.
+/// Formats `value` as 16 hexadecimal digits.
 std::string to_hex(uint64_t value);
 
 }  // namespace zeroshard

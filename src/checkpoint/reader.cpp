@@ -17,8 +17,11 @@ constexpr const char* kRemedy = " Restore it from a copy, or load an earlier che
 
 }  // namespace
 
+/// Reads one data file of a checkpoint, and remembers which blocks have passed their checksums.
 class CheckpointReader::PartReader {
  public:
+  // A tensor in this file, which holds the part `box` of a full tensor. `first_block` is the index
+  // of the piece's first checksum in the file's list.
   struct Piece {
     SafetensorsHeader::Entry entry;
     Box box;
@@ -60,7 +63,8 @@ class CheckpointReader::PartReader {
     verified_ = std::vector<std::atomic<bool>>(blocks);
   }
 
-  /// `bytes` count from the start of the piece. With an empty `out`, it only checks them.
+  /// Reads the range `bytes`, counted from the start of the piece, into `out` and verifies its
+  /// checksums. If `out` is empty, only verifies the checksums.
   void read(const Piece& piece, Range bytes, std::span<char> out) {
     const int64_t start = data_start_ + piece.entry.bytes.begin;
     std::shared_ptr<const File> opened;

@@ -8,30 +8,33 @@
 
 namespace zeroshard {
 
-/// A read that is to come: a range of one slice of a tensor.
+/// Describes a planned read, so that its files and checksums can be checked beforehand. `range`
+/// counts elements within the slice of the tensor `name` that `split` selects.
 struct Need {
   std::string name;
   Range range;
   Split split;
 };
 
-/// Reads a checkpoint. It opens a file only when a read needs it, and checks each block against its
-/// checksum the first time that any of it is read.
+/// Reads a zeroshard checkpoint. The reader opens a file only when a read needs that file, and
+/// verifies a block's checksum the first time that any part of the block is read. A reader must be
+/// owned by a `std::shared_ptr` for `tensors` and `private_tensors` to work.
 class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
  public:
   explicit CheckpointReader(const fs::path& checkpoint);
 
   const Manifest& manifest() const { return manifest_; }
-  /// The parameters and buffers, or else the optimizer state.
+  /// Returns the optimizer state if `optimizer` is true, and the parameters and buffers otherwise.
   StoredTensors tensors(bool optimizer);
-  /// What `rank` saved for itself.
+  /// Returns the tensors that `rank` saved only for itself: its own buffers and its random state.
   StoredTensors private_tensors(int rank);
 
-  /// Throws, listing them, if any file that these reads need is absent.
+  /// Throws an error that lists the missing files, if any file that these reads need is absent.
   void require_files(const std::vector<Need>& needs) const;
-  /// Checks what these reads would touch, under each of a tensor's names.
+  /// Verifies the checksums of all blocks that these reads would touch, including data that is
+  /// stored under a tensor's aliases.
   void verify(const std::vector<Need>& needs);
-  /// Checks one whole file.
+  /// Verifies all the checksums of one file.
   void verify(const Manifest::Part& part);
 
  private:
@@ -41,6 +44,9 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
 
   PartReader& open(size_t part);
   std::vector<size_t> parts_for(const Manifest::Tensor& tensor, Range range) const;
+  /// Calls `visit` for each contiguous run of `range` that a file stores under `name`. In that
+  /// call, `bytes` is the run's place within the stored piece, and `position` is its byte offset
+  /// from the start of `range`. Throws if any element of `range` is in no file.
   void locate(const Manifest::Tensor& tensor, const std::string& name, Range range,
               const Visit& visit);
 

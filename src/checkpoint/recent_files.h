@@ -8,8 +8,9 @@
 
 namespace zeroshard {
 
-/// Keeps the files that were opened last open, because the kernel's readahead starts afresh with
-/// each descriptor. All of a checkpoint's thousands of files would exhaust the descriptors.
+/// A thread-safe cache of the most recently opened files. Reusing a descriptor is faster, because
+/// the kernel's readahead starts over with each new descriptor. The cache is limited to `kMost`
+/// files, because a checkpoint can have more files than a process may keep open.
 class RecentFiles {
  public:
   static constexpr size_t kMost = 16;

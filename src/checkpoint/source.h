@@ -6,23 +6,26 @@
 
 namespace zeroshard {
 
-/// The weights behind any path or name that a user may give.
+/// The stored weights that a path or a model's name refers to, in any format that `load_weights`
+/// accepts.
 struct WeightSource {
   static WeightSource open(const fs::path& given, const std::string& tag);
 
   fs::path path;
   StoredTensors tensors;
-  std::shared_ptr<CheckpointReader>
-      checkpoint;  // If it is one of ours, which alone have checksums.
+  /// Null unless the source is a zeroshard checkpoint, which is the only format with checksums.
+  std::shared_ptr<CheckpointReader> checkpoint;
 };
 
-/// A tensor of a module, under all its names.
+/// A parameter or buffer that a module needs to load. A tied parameter has several names.
 struct Wanted {
   std::vector<std::string> names;
   Shape shape;
 };
 
-/// Finds each wanted tensor in the source, or null. Throws on what the options do not allow.
+/// Returns the source's tensor for each element of `wanted`, or null if that tensor is missing or
+/// has another shape. Records the differences in `report`. Throws if `options` does not allow one
+/// of the differences, or if no name matches at all.
 std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
                                                const std::vector<Wanted>& wanted,
                                                const LoadWeightsOptions& options,

@@ -33,13 +33,14 @@ std::optional<bool> read_offload(ConfigReader& in, const std::string& section,
 void read_zero(ConfigReader& in, Settings& out) {
   const std::string zero = "zero_optimization.";
   assign(out.stage, in.integer(zero + "stage", 0, 3));
-  // DeepSpeed writes -1 for none.
+  // DeepSpeed uses -1 to mean that no shard size is set.
   if (const auto size = in.integer(zero + "mics_shard_size", -1, 1 << 20); size > 0) {
     out.shard_size = static_cast<int>(*size);
   }
   assign(out.offload_optimizer, read_offload(in, zero + "offload_optimizer", zero + "cpu_offload"));
   out.offload_parameters = read_offload(in, zero + "offload_param", zero + "cpu_offload_param");
-  // As in DeepSpeed, whole parameters stay on the device.
+  // Ignore parameter offload below stage 3, as DeepSpeed does. Those stages keep the full
+  // parameters on the device.
   if (out.stage < 3 && out.offload_parameters == true) {
     out.offload_parameters = false;
     out.ignored.push_back(zero + "offload_param");
@@ -94,7 +95,8 @@ void read_optimizer(ConfigReader& in, OptimizerSettings& out) {
     return;
   }
   out.decoupled_decay = in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW";
-  // That key selects PyTorch's class, whose AdamW decays by default.
+  // In DeepSpeed, `torch_adam` selects PyTorch's optimizer classes, so use the default weight decay
+  // of PyTorch's AdamW.
   if (in.flag(params + "torch_adam") == true && out.decoupled_decay && !decay)
     out.weight_decay = 0.01;
   assign(out.epsilon, in.number(params + "eps", 0));

@@ -6,7 +6,7 @@
 namespace zeroshard {
 namespace {
 
-// docs/configuration.md lists these, and a test keeps the two in step.
+// docs/configuration.md lists these keys, and a test checks that the list there matches this table.
 constexpr auto kForeignKeys = std::to_array<ForeignKey>({
     {"dump_state"},
     {"memory_breakdown"},

@@ -5,17 +5,20 @@
 
 namespace zeroshard {
 
-/// A DeepSpeed key that has no effect here.
+/// A DeepSpeed config key that zeroshard recognizes but does not implement.
 struct ForeignKey {
   std::string_view path;
-  /// Empty if the key only tunes or logs. Otherwise it would change results, and this is its one
-  /// harmless value, as JSON. For a section, the value is that of its `enabled`.
+  /// If empty, the key only affects speed or logging, and any value is ignored. Otherwise the key
+  /// would change the results of training, and this is the JSON value that turns the feature off.
+  /// Other values are errors, except null and "auto". For a section, the value refers to the
+  /// section's `enabled` key.
   std::string_view harmless;
 };
 
 std::span<const ForeignKey> foreign_keys();
 
-/// The current spelling of a key's path.
+/// Returns the current spelling of a dotted path for which DeepSpeed also accepts another spelling.
+/// Any other path is returned unchanged.
 std::string_view canonical_key(std::string_view path);
 
 }  // namespace zeroshard

@@ -62,7 +62,7 @@ bool ConfigReader::absorb_foreign(const std::string& key, const json::value& val
 
 void ConfigReader::flatten(const json::object& object, const std::string& prefix) {
   for (const auto& [name, value] : object) {
-    // JSON has no comments, so people write keys like these.
+    // Skip keys such as "_comment" and "$schema", which people write because JSON has no comments.
     if (name.starts_with('_') || name.starts_with('$') || name.starts_with("//")) continue;
     const std::string key(canonical_key(prefix + boost::to_lower_copy(std::string(name))));
     if (absorb_foreign(key, value)) continue;
@@ -162,7 +162,8 @@ std::string ConfigReader::suggestion(const std::string& key) const {
   std::string best;
   size_t least = std::min<size_t>(5, 2 + last_part(key).size() / 3);
   for (const std::string& candidate : candidates) {
-    // A misspelt key, a misplaced one, or a key inside a misspelt section.
+    // Take the best match among three kinds of mistake: a misspelt key, a key in the wrong section,
+    // and a key inside a misspelt section.
     const size_t gap =
         std::min({distance(key, candidate), 1 + distance(last_part(key), last_part(candidate)),
                   1 + distance(key.substr(0, key.find('.')), candidate)});

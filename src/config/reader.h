@@ -7,8 +7,9 @@
 
 namespace zeroshard {
 
-/// Typed access to a config by dotted path, in any letter case. A key that is absent, null or
-/// "auto" reads as empty. Every key must be read, or be foreign, by the time of `finish`.
+/// Reads and validates a config's values by dotted path, such as "fp16.enabled". The config may
+/// spell its keys in any letter case. A getter returns an empty result for a key that is absent,
+/// null or "auto". The reader records in `settings` which keys were used, ignored or set to "auto".
 class ConfigReader {
  public:
   ConfigReader(const json::object& root, Settings& settings);
@@ -18,20 +19,26 @@ class ConfigReader {
   std::optional<int64_t> integer(const std::string& key, int64_t least,
                                  int64_t most = int64_t{1} << 62);
   std::optional<std::string> string(const std::string& key);
-  /// A list, or one number.
+  /// Reads a list of numbers. A single number is read as a list with one element.
   std::vector<double> numbers(const std::string& key, double least, double most = 1e300);
-  /// The one of `allowed` that the value names.
+  /// Returns the element of `allowed` that equals the value, ignoring case. Throws if no element
+  /// does.
   std::optional<std::string_view> choice(const std::string& key,
                                          std::initializer_list<std::string_view> allowed);
-  /// Whether the config has any key in this section.
+  /// Returns true if this section has any key that has not been read yet.
   bool has_section(const std::string& section) const;
 
   [[noreturn]] void refuse(const std::string& key, const std::string& why) const;
+  /// Throws if the config has a key that no getter has read and that is not among `foreign_keys()`.
+  /// Call this after reading all the settings.
   void finish();
 
  private:
   void flatten(const json::object& object, const std::string& prefix);
+  /// Returns true if `key` is among `foreign_keys()`. Throws if `value` turns on such a feature and
+  /// the feature would change results.
   bool absorb_foreign(const std::string& key, const json::value& value);
+  /// Marks `key` as known and read, and returns its value.
   std::optional<json::value> take(const std::string& key);
   double to_number(const std::string& key, const json::value& value, double least,
                    double most) const;

@@ -13,7 +13,8 @@ namespace {
 
 using Node = Pickle::Node;
 
-/// Ranges of flat tensors, laid end to end.
+/// A concatenation of ranges of flat stored tensors. No data is read until the tensor that
+/// `as_tensor` returns is read.
 class Chain {
  public:
   int64_t size() const { return size_; }
@@ -61,6 +62,7 @@ class Chain {
   int64_t size_ = 0;
 };
 
+/// Reassembles full tensors from the per-rank files of a DeepSpeed checkpoint of stage 1, 2 or 3.
 class Importer {
  public:
   explicit Importer(const fs::path& folder) : folder_(folder) {
@@ -150,7 +152,8 @@ class Importer {
     });
   }
 
-  // Stage 1 does not list its frozen parameters, but its copy of the whole module has them.
+  // Adds the tensors of the saved module that have not been found yet. A stage 1 checkpoint does
+  // not list its frozen parameters, but its copy of the whole module contains them.
   void add_unlisted() {
     std::set<std::string> known;
     for (const StoredTensor& tensor : tensors_) {
@@ -173,7 +176,8 @@ class Importer {
     return groups;
   }
 
-  // Stages 1 and 2 cut each group's parameters as one vector. Stage 3 cuts each parameter.
+  // Adds the trained parameters. Stages 1 and 2 concatenate the parameters of each group and divide
+  // that vector among the ranks, whereas stage 3 divides each parameter separately.
   void add_trained() {
     const auto& groups = models_.front().member(models_.front().root(), "param_shapes").items;
     std::vector<Chain> chains(by_parameter_ ? ranks_ : groups.size());
@@ -208,6 +212,7 @@ class Importer {
   }
 
   fs::path folder_;
+  // True for stage 3, which divides each parameter among the ranks separately.
   bool by_parameter_ = false;
   int64_t ranks_ = 0;
   std::deque<TorchFile> optimizers_;
@@ -230,7 +235,8 @@ StoredTensors read_deepspeed_checkpoint(const fs::path& folder) {
     return entry.path().native().ends_with("_optim_states.pt");
   };
   const fs::path whole = folder / "mp_rank_00_model_states.pt";
-  // At stage 0 the model's file has the weights themselves.
+  // A stage 0 checkpoint has no per-rank optimizer files, and its model file holds the full
+  // weights.
   if (std::ranges::none_of(fs::directory_iterator(folder), is_optimizer) && fs::exists(whole)) {
     return read_torch_file(whole);
   }

@@ -4,10 +4,11 @@
 
 namespace zeroshard {
 
+/// Returns true if `folder` directly contains DeepSpeed's model or optimizer state files.
 bool is_deepspeed_checkpoint(const fs::path& folder);
 
-/// The fp32 master weights, frozen weights and buffers in one tag's folder of a DeepSpeed ZeRO
-/// checkpoint, as its `zero_to_fp32.py` puts them together.
+/// Returns the fp32 master weights, frozen weights and buffers of a DeepSpeed checkpoint, assembled
+/// as DeepSpeed's `zero_to_fp32.py` assembles them. `folder` is the folder of one tag.
 StoredTensors read_deepspeed_checkpoint(const fs::path& folder);
 
 }  // namespace zeroshard

@@ -10,8 +10,8 @@
 namespace zeroshard {
 namespace {
 
-// The few fields of TensorFlow's `Event` message that scalars need. Each begins with one byte that
-// holds its number and wire type.
+// These are the protobuf tags of the fields of TensorFlow's `Event` message that logging scalars
+// needs. Each tag is one byte that holds the field's number and wire type.
 constexpr char kWallTime = 0x09;
 constexpr char kStep = 0x10;
 constexpr char kFileVersion = 0x1a;
@@ -50,7 +50,7 @@ File create_in(const fs::path& folder) {
   if (std::error_code error; !fs::create_directories(folder, error) && error) {
     fail("cannot create ", folder, ": ", error.message(), ". Change \"tensorboard.output_path\".");
   }
-  // TensorBoard reads a folder's files in the order of their names.
+  // Put the time in the file's name, because TensorBoard reads a folder's files in name order.
   return File::create(folder /
                       text("events.out.tfevents.", std::fixed, unix_seconds(), ".zeroshard"));
 }

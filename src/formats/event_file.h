@@ -6,8 +6,9 @@
 
 namespace zeroshard {
 
-/// A new TensorBoard event file in a folder. Its first step supersedes that step and all later ones
-/// in the folder's earlier files, so that a resumed run shows as one curve.
+/// Writes a new TensorBoard event file in a folder. The first `write` marks a restart, which makes
+/// TensorBoard discard the earlier files' events from that step on. A resumed run therefore shows
+/// as one curve.
 class EventFile {
  public:
   using Scalars = std::vector<std::pair<std::string, double>>;

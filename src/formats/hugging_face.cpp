@@ -102,7 +102,8 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
     bytes += size;
     elements += tensor.numel();
   }
-  // Written aside first, so that a failure leaves an earlier model in the folder as it was.
+  // Write into a staging folder first, so that a failed write leaves an earlier model in `folder`
+  // intact.
   const fs::path staging = folder / ".partial";
   remove_tree(staging);
   fs::create_directories(staging);
@@ -132,7 +133,8 @@ void write_model_folder(const fs::path& folder, const StoredTensors& tensors,
     replace_file(staging / "config.json", pretty_json(parsed));
   }
 
-  // Weights from an earlier save with another number of files would shadow these.
+  // Delete the weight files that the new files will not overwrite. If an earlier save used another
+  // number of files, a reader could otherwise load the old weights instead of the new ones.
   const std::regex weights(R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)");
   for (const auto& entry : std::vector(fs::directory_iterator(folder), {})) {
     const fs::path name = entry.path().filename();

@@ -19,6 +19,8 @@ const Node* Node::find(std::string_view key) const {
   return nullptr;
 }
 
+/// The stack machine that interprets a pickle's opcodes. Python's `pickletools` module documents
+/// them.
 class Pickle::Machine {
  public:
   Machine(Pickle& out, std::string_view bytes, const std::string& origin)
@@ -63,7 +65,8 @@ class Pickle::Machine {
   }
 
   void push(Node node) {
-    // Items count too, because a call copies the arguments that it may share with others.
+    // Limit the total number of items as well as of nodes. Each call node copies its argument list,
+    // so a small file that reuses one long list could otherwise exhaust memory.
     items_ += node.items.size();
     if (out_.nodes_.size() >= kMostNodes || items_ > 4 * kMostNodes) refuse_size();
     stack_.push_back(&out_.nodes_.emplace_back(std::move(node)));
@@ -154,8 +157,8 @@ class Pickle::Machine {
     switch (opcode) {
       case 'c': { const auto module = line(); push_global(module, line()); break; }
       case '\x93': { const auto parts = pop(2); push_global(parts[0]->text, parts[1]->text); break; }
-      case '\x92': pop(); call(); break;  // Keyword arguments hold no weights,
-      case 'b': pop(); break;             // and nor does an object's state.
+      case '\x92': pop(); call(); break;  // Drop the keyword arguments, which hold no weights.
+      case 'b': pop(); break;             // Drop the object's state, which holds no weights.
       case 'R': case '\x81': call(); break;
       case 'Q': push({.kind = Kind::kPersistent, .items = pop()->items}); break;
       default: return false;
@@ -165,8 +168,8 @@ class Pickle::Machine {
 
   bool manage_stack(char opcode) {
     switch (opcode) {
-      case '\x80': take(1); break;  // The protocol.
-      case '\x95': take(8); break;  // A frame's length.
+      case '\x80': take(1); break;  // Skip the protocol version.
+      case '\x95': take(8); break;  // Skip the frame's length.
       case '(': marks_.push_back(stack_.size()); break;
       case '0': pop(); break;
       case '1': pop_to_mark(); break;

@@ -8,8 +8,9 @@
 
 namespace zeroshard {
 
-/// A Python pickle, parsed into inert nodes. It imports and calls nothing: a call stays a node that
-/// says what would have been called. Reads protocols 2 to 5.
+/// Parses a Python pickle of protocol 2 to 5 into a graph of nodes. Nothing is imported or
+/// executed: a call in the pickle becomes a node that records the callable's name and its
+/// arguments.
 class Pickle {
  public:
   static constexpr int64_t kMostBytes = int64_t{256} << 20;
@@ -20,15 +21,18 @@ class Pickle {
       kNone,
       kInteger,  // Also a bool.
       kReal,
-      kText,        // Also bytes.
-      kList,        // Also a tuple or a set.
-      kDict,        // `items` holds keys and values in turn.
-      kGlobal,      // `text` is "module.name".
-      kCall,        // `text` names the callable, and `items` are its arguments.
-      kPersistent,  // `items` are those of the ID.
+      kText,    // Also bytes.
+      kList,    // Also a tuple or a set.
+      kDict,    // `items` holds keys and values in turn.
+      kGlobal,  // `text` is "module.name".
+      kCall,    // `text` names the callable, and `items` are its arguments.
+      /// A persistent ID, by which `torch.save` refers to a storage. `items` holds the ID's
+      /// elements.
+      kPersistent,
     };
 
-    /// The value under a text key of a dict, or null.
+    /// Returns the value under a string key of this dict, or null if the key is absent or this node
+    /// is not a dict.
     const Node* find(std::string_view key) const;
 
     Kind kind = Kind::kNone;
@@ -37,7 +41,8 @@ class Pickle {
     std::vector<const Node*> items;
   };
 
-  /// Parses one pickle from the start of `bytes`, which must outlive this object.
+  /// Parses one pickle from the start of `bytes`, which must outlive this object. `origin` names
+  /// the file in error messages.
   Pickle(std::string_view bytes, const std::string& origin);
 
   const Node& root() const { return *root_; }

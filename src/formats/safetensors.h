@@ -6,22 +6,27 @@
 
 namespace zeroshard {
 
-/// The start of a safetensors file.
+/// The header of a safetensors file, which lists the tensors and where their data lies.
 struct SafetensorsHeader {
   struct Entry {
     std::string name;
     at::ScalarType dtype = at::kFloat;
     Shape shape;
-    Range bytes;  // From the end of the header.
+    /// The position of the tensor's data, counted from the end of the header.
+    Range bytes;
   };
 
-  /// `encoded` is the length and the JSON, and `data_bytes` the size of the rest of the file.
+  /// Parses and validates a header. `encoded` is the 8-byte length followed by the JSON,
+  /// `data_bytes` is the size of the rest of the file, and `origin` names the file in error
+  /// messages.
   static SafetensorsHeader parse(std::string_view encoded, int64_t data_bytes,
                                  const std::string& origin);
-  /// Reads what `parse` takes. The limit is the format's, 100 MB.
+  /// Reads the `encoded` argument of `parse` from the start of a file. Throws if the header is
+  /// longer than the format's limit of 100 MB.
   static std::string read_encoded(const File& file);
 
-  /// Places a tensor after those added so far. Add the widest dtypes first, to keep them aligned.
+  /// Adds an entry whose data follows that of the entries added so far. Add the tensors with the
+  /// largest element size first, so that every tensor stays aligned.
   const Entry& add(std::string name, at::ScalarType dtype, Shape shape);
   std::string encode() const;
 
@@ -31,7 +36,8 @@ struct SafetensorsHeader {
 
 StoredTensors read_safetensors(const fs::path& path);
 
-/// safetensors' names, such as "BF16". Both throw for a dtype that the format lacks.
+/// Convert between a dtype and its name in safetensors, such as "BF16". Both functions throw for an
+/// unsupported dtype, and name `tensor` in the message.
 std::string_view dtype_name(at::ScalarType dtype, const std::string& tensor);
 at::ScalarType dtype_named(std::string_view name, const std::string& tensor);
 

@@ -39,7 +39,8 @@ StoredTensor::Reader contiguous_reader(std::shared_ptr<const File> file, int64_t
 }
 
 int64_t checked_bytes(const Shape& shape, at::ScalarType dtype, const std::string& what) {
-  // Zeros count as one, so that no partial product of the sizes can overflow either.
+  // Count a size of zero as one, so that the bound also rules out overflow in a product of only
+  // some of the sizes, such as a stride.
   auto bound = static_cast<double>(at::elementSize(dtype));
   for (const int64_t size : shape)
     bound *= size < 0 ? INFINITY : std::max(1.0, static_cast<double>(size));

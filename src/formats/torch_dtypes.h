@@ -7,9 +7,11 @@
 
 namespace zeroshard {
 
+/// Pairs a dtype with the name by which `torch.save` refers to it.
 struct TorchDtype {
   at::ScalarType dtype;
-  /// In the module `torch`: a storage class, or for newer dtypes the dtype's own name.
+  /// A name in the Python module `torch`. It is the dtype's storage class or, for a newer dtype
+  /// that has no storage class, the name of the dtype itself.
   std::string_view name;
 
   bool has_storage_class() const { return name.ends_with("Storage"); }

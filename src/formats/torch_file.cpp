@@ -26,7 +26,8 @@ int64_t last_element(const Shape& sizes, const Shape& strides) {
   return last;
 }
 
-// Halves the view until the part of the file that it spans is small enough to map.
+// Copies a strided view that starts at byte `offset` of the file into `out`. A view that spans more
+// than 16 MiB is halved recursively, so that only a small part of the file is mapped at a time.
 void copy_strided(const File& file, int64_t offset, const Shape& strides, const at::Tensor& out) {
   const Shape sizes = out.sizes().vec();
   const int64_t span = (last_element(sizes, strides) + 1) * out.element_size();
@@ -48,8 +49,10 @@ void copy_strided(const File& file, int64_t offset, const Shape& strides, const 
 
 }  // namespace
 
+/// Describes where and how a tensor's elements are laid out in the file.
 struct TorchFile::View {
-  int64_t offset;  // In the file.
+  // The position of the first element in the file, in bytes.
+  int64_t offset;
   at::ScalarType dtype;
   Shape shape;
   Shape strides;
@@ -100,8 +103,9 @@ void TorchFile::open_zip() {
   pickle_.emplace(zip_pickle_, file_->path().string());
 }
 
-// Five pickles (magic, version, system, object and storage keys), then each storage's count and
-// data.
+// A legacy file starts with five pickles: a magic number, the format version, system information,
+// the saved object and the list of storage keys. The storages follow, each as an element count and
+// then the data.
 void TorchFile::open_legacy() {
   const int64_t mapped = std::min(file_->size(), Pickle::kMostBytes);
   legacy_start_ = file_->map(0, mapped);
@@ -128,7 +132,8 @@ void TorchFile::open_legacy() {
   }
 }
 
-/// An empty key stands for the zip's pickle.
+/// Returns the range of the file that holds the storage `key`. For an empty key, returns the range
+/// of the zip archive's pickle.
 Range TorchFile::storage_bytes(std::string_view key) const try {
   Range bytes;
   if (const std::string record = key.empty() ? "data.pkl" : text("data/", key);
@@ -174,7 +179,8 @@ std::optional<TorchFile::View> TorchFile::view(const Node& node, std::string_vie
   if (node.kind != Kind::kCall) return std::nullopt;
   std::string_view callable = node.text;
   const std::vector<const Node*>* arguments = &node.items;
-  // A tensor may be wrapped as a subclass, and as a parameter.
+  // Unwrap the calls that rebuild a tensor subclass or a Parameter, to reach the call that rebuilds
+  // the tensor itself.
   for (int depth = 0; depth < 4; ++depth) {
     if (callable == "torch._tensor._rebuild_from_type_v2" && arguments->size() >= 3) {
       callable = (*arguments)[0]->text;

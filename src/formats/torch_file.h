@@ -12,7 +12,8 @@ class PyTorchStreamReader;
 
 namespace zeroshard {
 
-/// A file that `torch.save` wrote, in the zip or the older layout. Nothing in it is executed.
+/// Reads a file that `torch.save` wrote, in either the zip format or the legacy format. No code in
+/// the file is executed.
 class TorchFile {
  public:
   explicit TorchFile(const fs::path& path);
@@ -21,15 +22,18 @@ class TorchFile {
   ~TorchFile();
 
   const Pickle::Node& root() const { return pickle_->root(); }
-  /// The value under a key of a dict. Throws if there is none.
+  /// Returns the value under `key` in a dict. Throws if the key is absent.
   const Pickle::Node& member(const Pickle::Node& dict, std::string_view key) const;
-  /// The integers of a tuple or a torch.Size.
+  /// Returns the integers in a tuple or a torch.Size.
   Shape integers(const Pickle::Node& node) const;
-  /// Empty if the node is not a tensor. The result does not depend on this object.
+  /// Returns the tensor that `node` describes, or nullopt if the node is not a tensor. The result
+  /// stays valid after this TorchFile is destroyed.
   std::optional<StoredTensor> tensor(const Pickle::Node& node, std::string_view name) const;
-  /// The tensors of a state dict. Entries that are one tensor become one, with aliases.
+  /// Returns the tensors of a state dict. Entries that view the same data in the same way, such as
+  /// tied weights, become one StoredTensor with aliases.
   StoredTensors tensors(const Pickle::Node& dict) const;
 
+  /// Throws an error that names this file and gives `why` as the reason.
   [[noreturn]] void refuse(const std::string& why) const;
 
  private:
@@ -48,7 +52,8 @@ class TorchFile {
   std::optional<Pickle> pickle_;
 };
 
-/// The state dict that a file holds, bare or under "state_dict", "model" or "module".
+/// Returns the tensors of the state dict in a `torch.save` file. The state dict is either the
+/// file's top-level object or its entry "state_dict", "model" or "module".
 StoredTensors read_torch_file(const fs::path& path);
 
 }  // namespace zeroshard

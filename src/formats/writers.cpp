@@ -31,12 +31,15 @@ void write_whole(const fs::path& path, const Write& write) {
 /// Copies tensors to their offsets piece by piece, and writes each piece while it reads the next.
 void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
                   const std::vector<int64_t>& offsets, File& file) {
-  // Small enough to stay in cache, and several checksum blocks long so that few are read twice.
+  // A piece is small enough to stay in the CPU's cache. It also spans several of a checkpoint's
+  // checksum blocks, because a block that straddles two pieces is partly read twice.
   constexpr int64_t kPieceElements = int64_t{1} << 20;
   constexpr size_t kWorthAThread = size_t{1} << 19;
   const auto pool = std::make_shared<BufferPool>(at::kCPU);
   at::Tensor written;
-  std::future<void> writing;  // After its piece, so that an exception waits for the write.
+  // Declare the future after `written`, so that it is destroyed first. If an exception is thrown,
+  // the future's destructor then waits for a running write before the write's buffer is freed.
+  std::future<void> writing;
   const auto finish_write = [&] {
     if (!writing.valid()) return;
     writing.get();
@@ -60,7 +63,8 @@ void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
   finish_write();
 }
 
-/// Emits protocol 2, using only what `weights_only=True` allows. LibTorch's own pickler does not.
+/// Writes a pickle of protocol 2, using only what `torch.load(weights_only=True)` accepts.
+/// LibTorch's own pickler does not keep to that subset.
 class Pickler {
  public:
   std::string finish() && { return std::move(out_) + '.'; }
@@ -175,7 +179,7 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
   SafetensorsHeader header{.metadata = {{"format", "pt"}}};
   for (const StoredTensor& tensor : ordered) {
     header.add(tensor.name, dtype_of(tensor), tensor.shape);
-    // safetensors' own `save_model` records ties this way.
+    // Record each alias of a tied tensor in the metadata, as safetensors' own `save_model` does.
     for (const std::string& alias : tensor.aliases) header.metadata.emplace(alias, tensor.name);
   }
   const std::string encoded = header.encode();
@@ -192,8 +196,10 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
 void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& tensors,
                                     const std::optional<json::object>& outer) const {
   const std::string pickle = pickle_of(*this, tensors, outer);
-  // The zip writer wants each record whole in memory, but leaves a hole for one that has no data.
-  // Its output is collected first, because it cannot pass exceptions on.
+  // LibTorch's zip writer needs a record's data in memory all at once, but leaves a hole for a
+  // record whose data is null. So write the tensors' records as holes, and stream the data into the
+  // holes afterwards. The callback only collects the zip writer's output, because an exception from
+  // a failed write could not propagate through the zip writer.
   std::vector<std::pair<int64_t, std::string>> fragments;
   std::vector<int64_t> holes(tensors.size());
   int64_t position = 0;

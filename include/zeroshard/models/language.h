@@ -4,7 +4,8 @@
 
 namespace zeroshard::models {
 
-/// The keys and values of the tokens so far. Start with an empty one. Its members are Internal.
+/// Caches the attention keys and values of the tokens processed so far. Start each sequence with a
+/// default-constructed cache. Its members are Internal.
 struct KvCache {
   struct Layer {
     torch::Tensor keys;
@@ -15,37 +16,43 @@ struct KvCache {
 };
 
 struct DecoderInputs {
-  /// [batch, positions, width], for a model with cross-attention.
+  /// The encoder's output, of shape [batch, positions, width], for a model with cross-attention.
   torch::Tensor encoder_states;
+  /// If not null, the tokens continue the sequence in this cache, and are added to the cache.
   KvCache* cache = nullptr;
 };
 
 struct GenerateOptions {
   int64_t max_new_tokens = 100;
-  /// Zero always picks the likeliest token.
+  /// The sampling temperature. With zero, the most likely token is always chosen.
   double temperature = 0;
-  /// Zero means all.
+  /// Samples only from this many of the most likely tokens. With zero, all tokens are candidates.
   int64_t top_k = 0;
   uint64_t seed = 0;
-  /// A sequence ends with any of these.
+  /// A sequence ends as soon as one of these tokens is generated.
   std::vector<int64_t> stop_tokens;
   torch::Tensor encoder_states;
-  /// The ranks that share the model. By default the whole job, if the model is sharded.
+  /// The ranks that share the model and call `generate` together. The default is all ranks of the
+  /// job if the model is sharded, and this rank alone otherwise.
   std::optional<Mesh> mesh;
 };
 
 /// A model that predicts the next token. Token tensors are [batch, positions].
 class ZEROSHARD_API LanguageModel : public Model {
  public:
-  /// Logits, [batch, positions, vocabulary].
+  /// Returns logits of shape [batch, positions, vocabulary].
   torch::Tensor forward(const torch::Tensor& tokens, const DecoderInputs& inputs = {});
-  /// The mean cross-entropy, where `targets[b][t]` should follow `tokens[b][t]` and -100 is
-  /// skipped. It never holds more logits than the head has weights, and has no second derivative.
+  /// Returns the mean cross-entropy, where `targets[b][t]` is the token that should follow
+  /// `tokens[b][t]`. Targets of -100 are ignored. The result has no second derivative.
+  ///
+  /// The logits are computed in pieces. The number kept for backward is at most the number of
+  /// elements in the output layer's weight, or 2^24 if that is larger. The rest are recomputed.
   torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets,
                      const DecoderInputs& inputs = {});
-  /// The new tokens of each prompt, through its stop token. Past `max_positions()` it keeps the
-  /// latest half of the context. Collective if the model is sharded, but ranks may have different
-  /// prompts and finish at different lengths, unless they are tensor-parallel with each other.
+  /// Returns the tokens generated for each prompt, up to and including the stop token. Whenever the
+  /// context grows past `max_positions()`, only its latest half is kept. The call is collective if
+  /// the model is sharded. Ranks may have different prompts and finish at different lengths, unless
+  /// they are in the same tensor-parallel group.
   std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts,
                                              const GenerateOptions& options = {});
 
@@ -56,14 +63,17 @@ class ZEROSHARD_API LanguageModel : public Model {
  protected:
   // Internal.
   using Model::Model;
-  /// The last layer's output for tokens that start at `first_position`.
+  /// Returns the last layer's output for `tokens`, the first of which is at `first_position` in the
+  /// sequence.
   virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
                                       const DecoderInputs& inputs) = 0;
-  /// Registers lm_head, as `embedding` itself if `tied`. It is split if the embedding is.
+  /// Registers the output layer `lm_head`, whose weight is `embedding` itself if `tied`. If tensor
+  /// parallelism splits the embedding, the output layer is split too.
   void finish_building(const torch::Tensor& embedding, bool tied, double deviation,
                        int64_t max_positions);
 
  private:
+  /// Checks the shape of `tokens`, calls `hidden_states`, and advances the cache's length.
   torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs);
 
   torch::Tensor logits(const torch::Tensor& hidden) const;
@@ -74,7 +84,8 @@ class ZEROSHARD_API LanguageModel : public Model {
   int64_t max_positions_ = 0;
 };
 
-/// GPT2LMHeadModel, with cross-attention if the config has `add_cross_attention`.
+/// Implements Hugging Face's GPT2LMHeadModel. The model has cross-attention if the config sets
+/// `add_cross_attention`.
 class ZEROSHARD_API Gpt2 final : public LanguageModel {
  public:
   explicit Gpt2(const ModelConfig& config);
@@ -88,12 +99,13 @@ class ZEROSHARD_API Gpt2 final : public LanguageModel {
   std::shared_ptr<Body> body_;
 };
 
-/// LlamaForCausalLM.
+/// Implements Hugging Face's LlamaForCausalLM.
 class ZEROSHARD_API Llama final : public LanguageModel {
  public:
   explicit Llama(const ModelConfig& config);
   std::string name_of_saved(const std::string& saved) const override;
-  /// Internal. RoPE's angles per position, in fp32 whatever the model's precision.
+  /// Internal. Returns the rotary embedding's frequencies, in radians per position. They are in
+  /// fp32 regardless of the model's precision.
   torch::Tensor rotary_frequencies() const;
 
  private:

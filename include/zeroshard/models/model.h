@@ -14,19 +14,21 @@
 
 namespace zeroshard::models {
 
-/// A Hugging Face config.json.
+/// Holds the contents of a Hugging Face config.json.
 class ZEROSHARD_API ModelConfig {
  public:
   static ModelConfig from_json(std::string_view text, std::string origin = "the model's config");
-  /// A config file, or anything with one that `zs::load_weights` takes.
+  /// Reads a config file, or the config.json of any folder or model name that `zs::load_weights`
+  /// accepts.
   static ModelConfig from_file(const std::filesystem::path& source);
+  /// Returns a built-in config, such as "gpt2". `preset_names` lists the names.
   static ModelConfig preset(std::string_view name);
   static std::vector<std::string> preset_names();
 
-  /// A copy in which the keys of the JSON object `changes` are replaced.
+  /// Returns a copy in which each top-level key of the JSON object `changes` is added or replaced.
   ModelConfig with(std::string_view changes) const;
   const std::string& json() const { return json_; }
-  /// Where it came from, for error messages.
+  /// Returns a description of where the config came from, for use in error messages.
   const std::string& origin() const { return origin_; }
 
  private:
@@ -37,13 +39,16 @@ class ZEROSHARD_API ModelConfig {
   std::string origin_;
 };
 
-/// An ordinary module whose parameters have the names that Hugging Face's have on disk.
+/// The base class of the built-in models. A Model is an ordinary module whose parameters have the
+/// same names as in Hugging Face's weight files.
 class ZEROSHARD_API Model : public torch::nn::Module {
  public:
   const ModelConfig& config() const { return config_; }
-  /// Recomputes each block in backward rather than keeping its activations.
+  /// If enabled, each transformer block is recomputed in backward instead of keeping its
+  /// activations.
   virtual void set_activation_checkpointing(bool enabled) { recomputes_ = enabled; }
-  /// Internal. This model's name for a tensor in a file, or nothing for one that it has no use for.
+  /// Internal. Maps a tensor's name in a weight file to its name in this model. Returns an empty
+  /// string for a tensor that should be skipped.
   virtual std::string name_of_saved(const std::string& saved) const = 0;
 
  protected:
@@ -56,11 +61,13 @@ class ZEROSHARD_API Model : public torch::nn::Module {
   bool recomputes_ = false;
 };
 
-/// With a `config` or any of `init`, the model is built in a ZeroInit scope of its own. Otherwise
-/// it joins the caller's scope, and outside any it is an ordinary model.
+/// Says how to build a model. If `config` or any member of `init` is set, the model is built in its
+/// own ZeroInit scope. Otherwise the model is built in the caller's scope, and is not sharded if
+/// the caller has no scope open.
 struct BuildOptions {
   std::optional<Config> config;
   InitOptions init;
+  /// If true, no parameter of the model requires grad.
   bool frozen = false;
 };
 
@@ -68,9 +75,11 @@ struct PretrainedOptions {
   BuildOptions build;
   /// A JSON object of keys that replace those of config.json.
   std::string config_changes = "{}";
-  /// Tensors whose shape differs get the model's own initialization, as missing ones always do.
+  /// If true, a tensor whose shape differs from the file's keeps the model's random initialization,
+  /// as a missing tensor always does. Otherwise a different shape is an error.
   bool allow_mismatched = false;
-  /// Receives the missing, unexpected and mismatched keys. Without it, rank 0 prints them.
+  /// If not null, receives the missing, unexpected and mismatched keys. If null, rank 0 prints
+  /// those keys.
   LoadReport* report = nullptr;
   Progress progress;
 };
@@ -79,16 +88,18 @@ struct PretrainedOptions {
 ZEROSHARD_API std::shared_ptr<Model> from_config(const ModelConfig& config,
                                                  const BuildOptions& options = {});
 
-/// Builds and loads from a Hugging Face folder, the local Hugging Face cache or a checkpoint.
-/// Collective if the model is sharded.
+/// Builds a model and loads its weights from a Hugging Face folder, the local Hugging Face cache or
+/// a checkpoint. The call is collective if the model is sharded.
 ZEROSHARD_API std::shared_ptr<Model> from_pretrained(const std::filesystem::path& source,
                                                      const PretrainedOptions& options = {});
 
-/// Writes a Hugging Face folder. Collective if the model is sharded.
+/// Writes the model's weights and config as a Hugging Face folder. The call is collective if the
+/// model is sharded.
 ZEROSHARD_API void save_pretrained(Model& model, const std::filesystem::path& folder,
                                    const ConsolidateOptions& options = {});
 
-/// The model as the class that the caller expects, or an error that says what it is.
+/// Casts the model to the class `M`. If the model is of another class, throws an Error that names
+/// both classes.
 template <typename M>
 std::shared_ptr<M> as(const std::shared_ptr<Model>& model) {
   if (auto wanted = std::dynamic_pointer_cast<M>(model)) return wanted;
