@@ -8,14 +8,15 @@
 
 namespace zeroshard {
 
-/// A program's global locale may group digits or use a decimal comma, and this text goes into
-/// files.
+/// Returns a stream that ignores the program's global locale. That locale may group digits or use a
+/// decimal comma, which would corrupt the text that the library writes to files.
 inline std::ostringstream stream_without_locale() {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   return out;
 }
 
+/// Formats the parts with `operator<<` and concatenates them.
 template <typename... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream out = stream_without_locale();
@@ -23,12 +24,14 @@ std::string text(const Parts&... parts) {
   return std::move(out).str();
 }
 
+/// Throws an `Error` whose message is the concatenated parts.
 template <typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   throw Error(text(parts...));
 }
 
-/// "a, b, c and 5 more": keeps a message readable when thousands of items are wrong.
+/// Lists the first `shown` items and counts the rest, as in "a, b, c and 5 more". This keeps a
+/// message readable when thousands of items are wrong.
 template <typename Items>
 std::string listing(const Items& items, size_t shown = 8) {
   std::ostringstream out = stream_without_locale();

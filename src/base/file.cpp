@@ -79,7 +79,7 @@ void File::write(int64_t offset, std::string_view bytes) {
 }
 
 void File::start_sync(int64_t offset, int64_t count) {
-  // Only a hint: `sync` reports any failure.
+  // The result is ignored because this call is only a hint. `sync` reports any write failure.
   ::sync_file_range(descriptor_, offset, count, SYNC_FILE_RANGE_WRITE);
 }
 

@@ -11,10 +11,13 @@ namespace zeroshard {
 
 namespace fs = std::filesystem;
 
-/// An open file. Reads and writes are positioned and complete, and errors name the path.
+/// An open file. Each read or write takes an explicit offset, and either transfers all the
+/// requested bytes or throws. Error messages include the path.
 class File {
  public:
+  /// Opens an existing file for reading.
   static File open(const fs::path& path);
+  /// Opens a file for writing. An existing file is truncated.
   static File create(const fs::path& path);
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
@@ -26,7 +29,8 @@ class File {
   std::string read(int64_t offset, int64_t count) const;
   /// Tells the kernel that reads will mostly be in order.
   void read_further_ahead() const;
-  /// Maps a range for reading, for as long as the result lives.
+  /// Memory-maps a range of the file for reading. The mapping lasts as long as the returned
+  /// pointer.
   std::shared_ptr<const char> map(int64_t offset, int64_t count) const;
   void write(int64_t offset, std::string_view bytes);
   /// Starts writing a range to disk, so that `sync` has less left to wait for.
@@ -41,16 +45,18 @@ class File {
   int descriptor_;
 };
 
-/// The whole of a file that may have at most `limit` bytes.
+/// Returns the contents of a file. Throws if the file is larger than `limit` bytes.
 std::string read_file(const fs::path& path, int64_t limit);
 
 /// Replaces a file atomically and durably.
 void replace_file(const fs::path& path, std::string_view bytes);
 
-/// Makes the entries of the folder that holds `path` durable.
+/// Calls fsync on the folder that contains `path`, so that a newly created or renamed entry
+/// survives a crash.
 void sync_parent(const fs::path& path);
 
-/// Throws unless `name` is one path component, so that joining it cannot leave a folder.
+/// Throws unless `name` is a single path component, so that `folder / name` cannot point outside
+/// the folder. `what` describes the name in the error message.
 void check_file_name(std::string_view name, std::string_view what);
 
 }  // namespace zeroshard

@@ -7,7 +7,8 @@
 
 namespace zeroshard {
 
-/// XXH3, which is the same on every platform: checkpoints store it and ranks compare it.
+/// Hashes bytes with XXH3. The result must be the same on every platform, because checkpoints store
+/// these hashes and ranks compare them.
 inline uint64_t hash_bytes(std::string_view bytes, uint64_t seed = 0) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }

@@ -42,7 +42,8 @@ json::value parse(std::string_view source, std::string_view origin, bool relaxed
   return parser.release();
 }
 
-/// Rewrites the part of Hjson that DeepSpeed configs use as JSON, keeping the line numbers.
+/// Translates the subset of Hjson that DeepSpeed configs use into JSON. Line breaks are preserved,
+/// so that parse errors report the line numbers of the original text.
 class Normalizer {
  public:
   Normalizer(std::string_view source, std::string_view origin) : source_(source), origin_(origin) {}
@@ -122,7 +123,7 @@ class Normalizer {
 
 void print(std::string& out, const json::value& value, const std::string& indent) {
   if (value.is_double()) {
-    // Boost would write 0.1 as 1E-1.
+    // Format doubles with `to_chars`, because Boost would write 0.1 as 1E-1.
     std::array<char, 32> digits{};
     std::to_chars(digits.begin(), digits.end(), value.get_double());
     const std::string_view number = digits.data();

@@ -20,7 +20,7 @@ json::object parse_relaxed_json(std::string_view source, std::string_view origin
 /// `parse_relaxed_json` on a file of at most 16 MiB.
 json::object read_relaxed_json(const std::filesystem::path& path);
 
-/// Indented, for files that people read.
+/// Serializes a value with indentation, for files that people read.
 std::string pretty_json(const json::value& value);
 
 }  // namespace zeroshard

@@ -6,14 +6,17 @@
 
 namespace zeroshard {
 
-/// The dispatch key that routes operations to paging. Upstream has considered deleting it;
-/// TESTING_ONLY_GenericWrapper would serve as well.
+/// The dispatch key that sends operations on sharded parameters to the library's dispatcher
+/// fallback. PyTorch has considered deleting this key. If it is deleted,
+/// TESTING_ONLY_GenericWrapper can replace it.
 inline constexpr c10::DispatchKey kDispatchKey = c10::DispatchKey::DeferredInit;
 
-/// While it lives, this thread makes plain tensors: no paging, autograd or autocast, and none of
-/// the immutable ones that a caller's InferenceMode would give.
+/// A scope guard for the library's own tensor operations. It turns off the dispatcher fallback,
+/// autograd and autocast on this thread. It also leaves a caller's InferenceMode, because tensors
+/// created in that mode cannot be modified outside it.
 class PlainTensors {
-  c10::InferenceMode mutable_{false};  // Turns grad mode on, so it comes first.
+  // InferenceMode(false) turns grad mode on, so it must be declared before the NoGradGuard.
+  c10::InferenceMode mutable_{false};
   c10::NoGradGuard no_grad_;
   c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset.add(kDispatchKey)};
 };

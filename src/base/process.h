@@ -7,14 +7,15 @@
 
 namespace zeroshard {
 
-/// An environment variable, unless it is unset or empty.
+/// Returns the value of an environment variable, or nullopt if the variable is unset or empty.
 inline std::optional<std::string> variable(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
 
-/// Digits that no other process will choose. They do not depend on any seed.
+/// Returns a random string of digits for naming something uniquely among processes. The digits come
+/// from the system's entropy source, so ranks that set the same seed still get different names.
 inline std::string unique_name() {
   std::random_device source;
   return std::to_string(std::uniform_int_distribution<uint64_t>()(source));

@@ -93,7 +93,8 @@ std::vector<Box> boxes_of(std::span<const int64_t> shape, Range range) {
   const Shape strides = row_major_strides(shape);
   std::vector<Box> boxes;
   for (int64_t position = range.begin; position < range.end;) {
-    // The outermost dimension along which at least one whole slab starts here and fits.
+    // Find the outermost dimension whose slab (all the elements that share one index in that
+    // dimension) starts at `position` and fits in the rest of the range.
     size_t along = 0;
     while (position % strides[along] != 0 || position + strides[along] > range.end) ++along;
     Box box{Shape(shape.size()), Shape(shape.size())};

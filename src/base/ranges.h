@@ -31,19 +31,23 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-/// How a tensor is cut among ranks. Rank r owns the r-th chunk and only the last chunks are short,
-/// so an all-gather of chunks lands every element in its final place.
+/// Describes how a flattened tensor is divided among ranks. Rank r owns the r-th run of `chunk`
+/// elements. Only the last chunks can be short or empty, so an all-gather of the chunks puts every
+/// element in its final place.
 struct Partition {
   int64_t numel = 0;
   int64_t chunk = 0;
   int ranks = 1;
 
-  /// Cuts at whole rows, unless that would make a chunk 1/16 larger than an even cut does.
+  /// Rounds the chunk up to whole rows, unless that would make the chunk more than 1/16 larger than
+  /// an even division of the elements does.
   static Partition of(std::span<const int64_t> shape, int ranks);
 
+  /// Returns the elements that `rank` owns, without padding.
   Range range(int rank) const {
     return {std::min(numel, chunk * rank), std::min(numel, chunk * (rank + 1))};
   }
+  /// Returns the element count after every chunk is padded to full length.
   int64_t padded() const { return chunk * ranks; }
 };
 
@@ -55,6 +59,7 @@ class Region {
 
   /// False if the view interleaves its dimensions or covers an element twice, as `expand` does.
   bool regular() const { return regular_; }
+  /// Returns true if the region is exactly the elements [0, numel).
   bool covers(int64_t numel) const { return outer_.empty() && offset_ == 0 && run_ == numel; }
   /// Visits, in rising order, each contiguous run of a regular region that lies within `window`.
   void for_each_run(Range window, const std::function<void(Range)>& visit) const;
@@ -69,8 +74,10 @@ class Region {
             const std::function<void(Range)>& visit) const;
 
   int64_t offset_;
+  // The length of each contiguous run.
   int64_t run_ = 1;
-  std::vector<Dimension> outer_;  // Largest stride first.
+  // The dimensions along which the run repeats, largest stride first.
+  std::vector<Dimension> outer_;
   bool regular_ = true;
 };
 
@@ -79,13 +86,16 @@ struct Box {
   Shape offsets;
   Shape sizes;
 
+  /// Returns the elements that the box covers in a contiguous tensor of this shape.
   Region region(std::span<const int64_t> shape) const;
-  /// The position, in the box's own row-major order, of the tensor's element `flat`.
+  /// Converts `flat`, a row-major index into a tensor of this shape, to a row-major index into the
+  /// box.
   int64_t index_of(std::span<const int64_t> shape, int64_t flat) const;
   bool operator==(const Box&) const = default;
 };
 
-/// Splits a range into boxes, in order. There are at most 2 x dimensions - 1 of them.
+/// Splits a range of a tensor's elements into boxes, in order. A tensor of n dimensions needs at
+/// most 2n - 1 boxes.
 std::vector<Box> boxes_of(std::span<const int64_t> shape, Range range);
 
 }  // namespace zeroshard

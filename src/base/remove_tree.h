@@ -5,8 +5,9 @@
 
 namespace zeroshard {
 
-/// Removes a file or a folder with all in it. PyTorch's wheel exports its own
-/// `std::filesystem::remove_all`, which takes the place of the real one and crashes.
+/// Removes a file, or a folder and its contents. Use this instead of `std::filesystem::remove_all`:
+/// PyTorch's wheel exports its own copy of that function, which overrides the standard library's
+/// and crashes.
 inline void remove_tree(const std::filesystem::path& path, std::error_code& error) {
   namespace fs = std::filesystem;
   if (fs::is_directory(fs::symlink_status(path, error))) {

@@ -11,15 +11,20 @@
 
 namespace zeroshard {
 
-/// What one rank has asked of one group. Ranks that agree have the same rolling hash.
+/// Records the collectives that this rank has started in one group, and the one that it is waiting
+/// for. The watchdog compares the ranks' logs to explain a hang: ranks that made the same calls
+/// have the same rolling hash. All methods are thread-safe.
 class CollectiveLog {
  public:
   using Clock = std::chrono::steady_clock;
 
   struct Entry {
-    uint64_t hash;  // Of this collective and of all before it.
+    // A rolling hash of this collective and all earlier ones.
+    uint64_t hash;
     std::string label;
   };
+  /// The number of collectives so far, and the most recent entries. `first` and `at` use indices
+  /// that count from the group's first collective.
   struct History {
     int64_t count = 0;
     std::deque<Entry> recent;
@@ -43,6 +48,8 @@ class CollectiveLog {
   /// The job ranks in the group.
   const std::vector<int>& members() const { return members_; }
 
+  /// Appends a collective and returns the new rolling hash, which is the collective's signature.
+  /// `bytes` is hashed with the label, so that calls of different sizes get different signatures.
   uint64_t record(std::string label, int64_t bytes) {
     const std::scoped_lock lock(mutex_);
     const uint64_t before = history_.recent.empty() ? 0 : history_.recent.back().hash;
@@ -61,6 +68,7 @@ class CollectiveLog {
     return history_.count;
   }
 
+  /// `begin_wait` and `end_wait` surround a call that blocks the host thread.
   void begin_wait(const std::string& label) {
     const std::scoped_lock lock(mutex_);
     activity_ = {label, true, Clock::now()};
@@ -70,7 +78,8 @@ class CollectiveLog {
     activity_.waiting = false;
     activity_.since = Clock::now();
   }
-  /// For a wait that a GPU's stream does while the host goes on, to block at some other place.
+  /// Records that a GPU stream is waiting for a collective. The host thread continues and blocks
+  /// only at a later synchronization, so the log polls `is_over` to learn when the wait has ended.
   void queue_wait(std::string label, std::function<bool()> is_over) {
     const std::scoped_lock lock(mutex_);
     forget_finished_waits();
@@ -81,6 +90,8 @@ class CollectiveLog {
     forget_finished_waits();
     return !queued_.empty();
   }
+  /// Returns the oldest unfinished wait of a GPU stream if there is one, and otherwise the host
+  /// thread's latest wait.
   Activity activity() const {
     const std::scoped_lock lock(mutex_);
     forget_finished_waits();

@@ -32,7 +32,8 @@ Number number(const char* name, Number least, Number most, std::optional<Number>
   return value;
 }
 
-/// For launchers that name no port. It is below the range that the kernel hands out by itself.
+/// Returns MASTER_PORT if it is set. Otherwise derives a port from the job's identifiers, so that
+/// all ranks choose the same one. The derived port is below the kernel's range of ephemeral ports.
 uint16_t port_of_job(const char* job, const char* step) {
   const std::string name = text(variable(job).value_or(""), ".", variable(step).value_or(""));
   return static_cast<uint16_t>(
@@ -107,7 +108,8 @@ Environment Environment::read() {
   Environment found;
   found.timeout = std::chrono::milliseconds(
       static_cast<int64_t>(1000 * number<double>("ZEROSHARD_TIMEOUT", 1, 1e6, 600)));
-  // Innermost launcher first: torchrun may run under mpirun, and either under Slurm.
+  // Check for the innermost launcher first, because torchrun may run under mpirun, and either may
+  // run under Slurm.
   if (const auto role = variable("ZEROSHARD_REHEARSE")) {
     read_rehearsal(found, *role);
   } else if (variable("WORLD_SIZE") || variable("RANK")) {
@@ -115,7 +117,8 @@ Environment Environment::read() {
   } else if (variable("OMPI_COMM_WORLD_RANK")) {
     read_open_mpi(found);
   } else if (variable("SLURM_STEP_NODELIST")) {
-    // A batch script has SLURM_PROCID too, but only srun's tasks are in a step.
+    // Slurm is detected by a job step's variable and not by SLURM_PROCID, which is also set in a
+    // batch script that runs the program without srun.
     read_slurm(found);
   }
   return found;

@@ -16,15 +16,18 @@ struct Environment {
   int local_rank = 0;
   std::string master_address = "127.0.0.1";
   uint16_t master_port = 0;
+  // True if the launcher serves the job's TCPStore. Otherwise rank 0 serves it.
   bool launcher_hosts_store = false;
-  bool rehearses = false;  // This process plays `rank`, and the other ranks do not exist.
+  // True in a rehearsal: this process plays `rank`, and the other ranks do not exist.
+  bool rehearses = false;
   std::chrono::milliseconds timeout{};
 
-  /// With no launcher, a world of one.
+  /// Reads the variables of torchrun, Open MPI or Slurm. Without a launcher, the result describes a
+  /// job of one rank.
   static Environment read();
 };
 
-/// The first host in one of Slurm's lists, such as "gpu[07-09,12],login".
+/// Returns the first host in a Slurm node list. For "gpu[07-09,12],login", that is "gpu07".
 std::string first_host(std::string_view list);
 
 }  // namespace zeroshard

@@ -7,14 +7,16 @@
 namespace zeroshard {
 namespace {
 
-/// Collectives made of Gloo's sends and receives. Gloo's own all-gather copies its whole output,
-/// its reduce-scatter is a whole all-reduce, and both abort the process when sizes differ.
+/// Implements the collectives with Gloo's point-to-point sends and receives. Gloo's own collectives
+/// are avoided because its all-gather makes an extra copy of the output, its reduce-scatter
+/// performs a full all-reduce, and both abort the process when the ranks' sizes differ.
 class GlooTransport final : public HostTransport {
  public:
   explicit GlooTransport(const Rendezvous& rendezvous)
       : members_(rendezvous.members), rank_(rendezvous.rank), size_(rendezvous.size()) {
     using c10d::ProcessGroupGloo;
-    // The watchdog enforces the timeout, and has the better message.
+    // Give Gloo twice the timeout, so that the watchdog, whose message is more useful, times out
+    // first.
     const auto options = ProcessGroupGloo::Options::create(2 * rendezvous.environment.timeout);
     options->threads = 1;
     if (const auto interfaces = variable("GLOO_SOCKET_IFNAME")) {
@@ -68,7 +70,7 @@ class GlooTransport final : public HostTransport {
   }
 
   void broadcast(uint64_t signature, const at::Tensor& data, int root) override {
-    // A binomial tree, so that the root sends log(size) copies.
+    // Forward the data along a binomial tree, so that the root sends only log2(size) copies.
     const int distance = (rank_ - root + size_) % size_;
     for (int reach = 1; reach < size_; reach *= 2) {
       Messages messages;
@@ -86,7 +88,8 @@ class GlooTransport final : public HostTransport {
   enum class Way : uint8_t { kSend, kReceive };
   using Messages = std::vector<std::pair<int, WorkPtr>>;
 
-  // Each rank starts with a different peer, so that no link is everyone's first.
+  // Returns the other ranks, starting with the next one, so that the ranks do not all contact the
+  // same peer first.
   std::vector<int> peers() const {
     std::vector<int> all;
     for (int step = 1; step < size_; ++step) all.push_back((rank_ + step) % size_);

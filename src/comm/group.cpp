@@ -17,7 +17,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Lets group.h hold c10d's objects without including c10d's headers.
+// Wraps an intrusive_ptr in a shared_ptr, so that group.h can hold c10d's objects without including
+// c10d's headers.
 template <typename T>
 std::shared_ptr<T> as_shared(const c10::intrusive_ptr<T>& pointer) {
   return std::shared_ptr<T>(pointer.get(), [held = pointer](T*) mutable { held.reset(); });
@@ -42,6 +43,7 @@ Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Colle
       rank_(backend->getRank()),
       size_(backend->getSize()),
       backend_(as_shared(backend)),
+      host_backend_(dynamic_cast<HostBackend*>(backend.get())),
       log_(std::move(log)),
       watchdog_(watchdog) {
   if (watchdog_ == nullptr) return;
@@ -63,9 +65,10 @@ void Group::add_subgroup(const Group& subgroup) {
   if (subgroup.watchdog_ != nullptr) subgroups_.insert(&subgroup);
 }
 
-// Each member of a subgroup adds a hash of its signature and its own place, and subtracts a hash of
-// its signature and the next place. The terms cancel over the ranks only if all signatures are
-// equal, so one number from each rank checks any number of subgroups.
+// Returns this rank's term of a checksum over all subgroups. For each subgroup, the rank adds a
+// hash of its signature and its own index, and subtracts a hash of its signature and the next
+// member's index. Summed over all ranks, these terms cancel only if the members of each subgroup
+// have equal signatures. One number from each rank therefore checks any number of subgroups.
 uint64_t Group::subgroup_balance() const {
   uint64_t balance = 0;
   for (const Group* subgroup : subgroups_) {
@@ -78,43 +81,46 @@ uint64_t Group::subgroup_balance() const {
 }
 
 void Group::fail_as_diverged(const std::string& who, const std::string& label) {
-  // The watchdogs usually find the first difference in that time, and then give their message.
+  // Give the watchdogs 3 seconds before reporting this general message. They usually find the first
+  // call that differs in that time, and their more precise message is thrown instead.
   watchdog_->fail_job(text(who, " made different collective calls up to \"", label,
                            "\". Make the same calls in the same order on all ranks."),
                       3s);
 }
 
-Pending Group::begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start) {
+Pending Group::begin(std::string label, const at::Tensor& payload, int64_t sent,
+                     const Start& start) {
   if (watchdog_ != nullptr) watchdog_->throw_if_failed();
   const PlainTensors plain;
   signature_ = log_->record(
-      label, static_cast<int64_t>(whole.nbytes()) * 64 + static_cast<int>(whole.scalar_type()));
-  if (auto* host = dynamic_cast<HostBackend*>(backend_.get())) host->sign(signature_);
+      label, static_cast<int64_t>(payload.nbytes()) * 64 + static_cast<int>(payload.scalar_type()));
+  if (host_backend_ != nullptr) host_backend_->sign(signature_);
   bytes_sent_ += sent;
   Pending pending;
   pending.group_ = this;
-  // NCCL connects, and so may block, in its first call.
+  // Start the collective under the watchdog, because NCCL may block in its first call while it
+  // connects.
   guarded(label, [&] { pending.work_ = as_shared(start()); });
   pending.label_ = std::move(label);
   return pending;
 }
 
-Pending Group::all_gather(at::Tensor whole, at::Tensor own, std::string label) {
-  if (!backend_ && whole.data_ptr() != own.data_ptr()) whole.copy_(own);
-  if (!backend_ || own.numel() == 0) return {};
-  return begin(std::move(label), whole, static_cast<int64_t>(own.nbytes()) * (size_ - 1),
-               [&] { return backend_->_allgather_base(whole, own, {}); });
+Pending Group::all_gather(at::Tensor output, at::Tensor input, std::string label) {
+  if (!backend_ && output.data_ptr() != input.data_ptr()) output.copy_(input);
+  if (!backend_ || input.numel() == 0) return {};
+  return begin(std::move(label), output, static_cast<int64_t>(input.nbytes()) * (size_ - 1),
+               [&] { return backend_->_allgather_base(output, input, {}); });
 }
 
-Pending Group::reduce_scatter(at::Tensor own, at::Tensor whole, std::string label) {
-  const int64_t missing = own.numel() * size_ - whole.numel();
-  if (missing > 0 && dynamic_cast<HostBackend*>(backend_.get()) == nullptr) {
-    whole = at::constant_pad_nd(whole, {0, missing});
+Pending Group::reduce_scatter(at::Tensor output, at::Tensor input, std::string label) {
+  const int64_t missing = output.numel() * size_ - input.numel();
+  if (missing > 0 && host_backend_ == nullptr) {
+    input = at::constant_pad_nd(input, {0, missing});
   }
-  if (!backend_) own.copy_(whole);
-  if (!backend_ || own.numel() == 0) return {};
-  return begin(std::move(label), whole, static_cast<int64_t>(own.nbytes()) * (size_ - 1),
-               [&] { return backend_->_reduce_scatter_base(own, whole, {}); });
+  if (!backend_) output.copy_(input);
+  if (!backend_ || output.numel() == 0) return {};
+  return begin(std::move(label), input, static_cast<int64_t>(output.nbytes()) * (size_ - 1),
+               [&] { return backend_->_reduce_scatter_base(output, input, {}); });
 }
 
 Pending Group::all_reduce(const at::Tensor& tensor, std::string label) {
@@ -135,7 +141,8 @@ Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) 
 }
 
 void Group::broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label) {
-  // In a rehearsal, which alone has no watchdog, the first rank holds what this one does.
+  // A group of several ranks has no watchdog only in a rehearsal. There the first rank is assumed
+  // to hold the same values as this rank, so nothing needs to be copied.
   if (size_ == 1 || watchdog_ == nullptr) return;
   constexpr int64_t kPieceBytes = int64_t{4} << 20;
   const PlainTensors plain;
@@ -153,7 +160,8 @@ void Group::broadcast_coalesced(const std::vector<at::Tensor>& tensors, const st
     if (rank_ == 0) each([](const auto& slot, const auto& piece) { slot.copy_(piece); });
     broadcast(packed, 0, label).wait();
     if (rank_ != 0) each([](const auto& slot, const auto& piece) { piece.copy_(slot); });
-    // A copy to the host has waited for the broadcast, which may have been aborted meanwhile.
+    // Check for failure again. With NCCL, the host first waits for the broadcast in the copies
+    // above, and the watchdog may have aborted the broadcast during that wait.
     watchdog_->throw_if_failed();
     pieces.clear();
   };
@@ -221,8 +229,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
 }
 
 void Group::confirm(const std::string& label) {
-  if (watchdog_ != nullptr && dynamic_cast<HostBackend*>(backend_.get()) == nullptr)
-    all_gather_object("", label);
+  if (watchdog_ != nullptr && host_backend_ == nullptr) all_gather_object("", label);
 }
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,
@@ -280,17 +287,6 @@ void Group::run_on_first_rank(const std::string& label,
     }
     all_gather_object("", label);
   });
-}
-
-std::optional<std::string> failure_of(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    return error.what();
-  }
-  return std::nullopt;
 }
 
 }  // namespace zeroshard

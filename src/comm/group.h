@@ -8,6 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "base/failure_of.h"
+
 namespace c10d {
 class Backend;
 class Work;
@@ -17,13 +19,15 @@ namespace zeroshard {
 
 class Group;
 class CollectiveLog;
+class HostBackend;
 class Watchdog;
 
-/// A collective in flight.
+/// A handle to a collective that has been started and may not have finished.
 class Pending {
  public:
   Pending() = default;
-  /// On CUDA this blocks the current stream, and on the CPU the thread.
+  /// Waits for the collective. With NCCL, only the current CUDA stream waits. With a host backend
+  /// (shared memory or Gloo), the calling thread waits.
   void wait();
 
  private:
@@ -33,13 +37,17 @@ class Pending {
   std::string label_;
 };
 
-/// Some ranks of the job, and the collectives between them. Every call below is collective. A
-/// label says what a call is for: it is hashed into the log and quoted when ranks disagree.
-/// Tensors are contiguous and on `device()`. Groups live until the process exits.
+/// A set of the job's ranks and the collectives between them, like a c10d process group. All
+/// members must make the same collective calls in the same order. Each call takes a label that says
+/// what the call is for. The label is hashed into the collective log, and is quoted in the error if
+/// the ranks disagree. Unless stated otherwise, tensors must be contiguous and on `device()`.
+/// Groups live until the process exits.
 class Group {
  public:
-  /// This rank alone. Its collectives are copies.
+  /// Creates a group that contains only this rank. Its collectives are local copies.
   explicit Group(at::Device device);
+  /// Creates a group that communicates through `backend`. `watchdog` is null in a rehearsal and in
+  /// a job of one rank.
   Group(at::Device device, const c10::intrusive_ptr<c10d::Backend>& backend,
         std::shared_ptr<CollectiveLog> log, Watchdog* watchdog);
 
@@ -47,50 +55,60 @@ class Group {
   int size() const { return size_; }
   at::Device device() const { return device_; }
   std::string backend_name() const;
-  /// Collectives so far, and the payload that this rank sent in them with an ideal algorithm.
+  /// Returns the number of collectives that this rank has started in the group.
   int64_t collectives() const;
+  /// Returns the bytes that this rank would have sent in those collectives with an ideal algorithm.
   int64_t bytes_sent() const { return bytes_sent_; }
 
-  /// Makes `all_gather_object` check a group of some of these ranks as well. All of its members
-  /// call this.
+  /// Registers a group made of some of this group's ranks, so that `all_gather_object` also checks
+  /// the subgroup's collectives. Every member of the subgroup must call this.
   void add_subgroup(const Group& subgroup);
 
-  [[nodiscard]] Pending all_gather(at::Tensor whole, at::Tensor own, std::string label);
-  /// Sums. If `whole` is shorter than `size()` times `own`, the rest counts as zeros.
-  [[nodiscard]] Pending reduce_scatter(at::Tensor own, at::Tensor whole, std::string label);
+  /// Concatenates every rank's `input` into `output`, in rank order.
+  [[nodiscard]] Pending all_gather(at::Tensor output, at::Tensor input, std::string label);
+  /// Sums `input` over the ranks, and writes this rank's chunk of the sum to `output`. If `input`
+  /// has fewer than `size() * output.numel()` elements, the missing elements count as zeros.
+  [[nodiscard]] Pending reduce_scatter(at::Tensor output, at::Tensor input, std::string label);
+  /// Sums `tensor` over the ranks, in place.
   [[nodiscard]] Pending all_reduce(const at::Tensor& tensor, std::string label);
   [[nodiscard]] Pending broadcast(const at::Tensor& tensor, int root, std::string label);
 
-  /// Overwrites contiguous tensors on any device with the first rank's. Small ones share a
-  /// collective, and large ones go in pieces.
+  /// Overwrites contiguous tensors, which may be on any device, with the first rank's values. Small
+  /// tensors are packed into one broadcast, and large tensors are sent in pieces.
   void broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label);
-  /// Every rank's message. Blocks the host, and proves that the ranks have agreed on all their
-  /// collectives so far, also in the subgroups. Messages of up to `usual_bytes` take one collective
-  /// and longer ones two.
+  /// Returns every rank's message, in rank order, and blocks the calling thread. Also checks that
+  /// the ranks have made the same collective calls so far, in this group and its subgroups, and
+  /// fails the job if they have not. The call takes one collective if no message is longer than
+  /// `usual_bytes`, and otherwise up to two.
   std::vector<std::string> all_gather_object(std::string_view message, const std::string& label,
                                              int64_t usual_bytes = 48);
-  /// Proves that the collectives so far delivered what they should. NCCL needs a collective for
-  /// that, since it also finishes calls that were mismatched or aborted. The host's transports do
-  /// not.
+  /// Throws unless the collectives so far delivered valid data. With NCCL this check costs a
+  /// collective, because NCCL also completes calls that were mismatched or aborted. A host backend
+  /// never completes such calls, so it needs no check.
   void confirm(const std::string& label);
-  /// Throws on every rank, quoting the first difference, unless all pass the same lines.
+  /// Checks that all ranks pass the same lines. If they do not, throws on every rank with the first
+  /// line that differs, followed by `remedy`.
   void agree(const std::vector<std::string>& lines, const std::string& label,
              std::string_view remedy);
-  /// Runs local work. If it throws on any rank, throws that message on all.
+  /// Runs `work` on each rank. If `work` throws on any rank, every rank throws with that message.
   void run_or_fail_all(const std::string& label, const std::function<void()>& work);
-  /// Like `run_or_fail_all`, for work that only the first rank does, and that may outlast the
-  /// timeout. Each call of the function that `work` is given shows that the work goes on, and
-  /// restarts the timeout.
+  /// Like `run_or_fail_all`, but only the first rank runs `work`, while the other ranks wait. Work
+  /// that may outlast the timeout must call `goes_on` regularly, which tells the waiting ranks that
+  /// it is making progress and restarts their timeout.
   void run_on_first_rank(const std::string& label,
                          const std::function<void(const std::function<void()>& goes_on)>& work);
-  /// Copies to the host a tensor that may be queued behind collectives, under the watchdog.
+  /// Copies a tensor to the host. The copy blocks until the collectives queued before it on the GPU
+  /// have finished, so the watchdog monitors it like any other wait for a collective.
   at::Tensor to_host(const at::Tensor& tensor, const std::string& label);
 
  private:
   friend class Pending;
   using Start = std::function<c10::intrusive_ptr<c10d::Work>()>;
 
-  Pending begin(std::string label, const at::Tensor& whole, int64_t sent, const Start& start);
+  /// Records a collective in the log and starts it. The size and dtype of `payload` become part of
+  /// the signature, and `sent` is added to `bytes_sent`.
+  Pending begin(std::string label, const at::Tensor& payload, int64_t sent, const Start& start);
+  /// Runs a call that may block on other ranks, under the watchdog if the group has one.
   void guarded(const std::string& label, const std::function<void()>& blocking);
   uint64_t subgroup_balance() const;
   [[noreturn]] void fail_as_diverged(const std::string& who, const std::string& label);
@@ -100,14 +118,14 @@ class Group {
   int rank_ = 0;
   int size_ = 1;
   std::shared_ptr<c10d::Backend> backend_;
+  // Points to `backend_` if that is a HostBackend, and is null otherwise.
+  HostBackend* host_backend_ = nullptr;
   std::shared_ptr<CollectiveLog> log_;
   Watchdog* watchdog_ = nullptr;
   std::set<const Group*> subgroups_;
+  // The collective log's rolling hash after the latest collective.
   uint64_t signature_ = 0;
   int64_t bytes_sent_ = 0;
 };
-
-/// Runs `work`, and returns the message of what it threw, to be passed to the other ranks.
-std::optional<std::string> failure_of(const std::function<void()>& work);
 
 }  // namespace zeroshard

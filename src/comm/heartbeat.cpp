@@ -7,7 +7,8 @@
 namespace zeroshard {
 namespace {
 
-/// Whether a debugger or SIGSTOP holds a process of this host. Such a rank is slow, and not dead.
+/// Returns true if a process on this host is stopped by a debugger or by SIGSTOP. A stopped rank is
+/// treated as slow and not as dead.
 bool is_stopped(int64_t process) {
   std::ifstream status(text("/proc/", process, "/status"));
   for (std::string line; std::getline(status, line);) {

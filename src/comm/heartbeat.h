@@ -8,19 +8,22 @@
 
 namespace zeroshard {
 
-/// Measures how long something has not answered. Time in which this process itself did not run, as
-/// when the whole job is suspended, does not count.
+/// Measures how long a rank or the store has gone without answering. A long gap between calls
+/// counts only in part, because it means that this process was not running either, as when the
+/// whole job is suspended.
 class Silence {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// `interval` is the usual time between two calls.
+  /// `interval` is the usual time between two calls to `end` or `lengthen`.
   explicit Silence(Clock::duration interval) : interval_(interval) {}
 
+  /// Records an answer, which resets the silence to zero.
   void end() {
     length_ = {};
     last_call_ = Clock::now();
   }
+  /// Records that there has been no answer since the last call.
   void lengthen() {
     const Clock::time_point before = std::exchange(last_call_, Clock::now());
     length_ += std::min(last_call_ - before, interval_ + std::chrono::seconds(2));
@@ -34,20 +37,17 @@ class Silence {
   Clock::time_point last_call_ = Clock::now();
 };
 
-/// Finds a rank that has died without a word. Each rank advances a counter in the store, and
-/// watches the counter of the next rank that has not exited.
+/// Detects a rank that has died without reporting an error. Each rank increments its own counter in
+/// the store, and watches the counter of the next rank that has not exited.
 class Heartbeat {
  public:
-  Heartbeat(WatchdogStore& bulletin, int rank, int size, Silence::Clock::duration interval)
-      : store_(bulletin),
-        rank_(rank),
-        size_(size),
-        watched_((rank + 1) % size),
-        silence_(interval) {
-    bulletin.post_process();
+  Heartbeat(WatchdogStore& store, int rank, int size, Silence::Clock::duration interval)
+      : store_(store), rank_(rank), size_(size), watched_((rank + 1) % size), silence_(interval) {
+    store.post_process();
   }
 
-  /// Call it once in every interval. Returns the watched rank if that has been silent for too long.
+  /// Increments this rank's counter and reads the watched rank's. Returns the watched rank if its
+  /// counter has not changed for too long. Call this once in every interval.
   std::optional<int> beat();
 
  private:

@@ -30,7 +30,7 @@ void HostTransport::sum(at::Tensor out, const std::vector<at::Tensor>& terms) {
   } else if (terms.size() == 2) {
     at::add_out(out, terms[0], terms[1]);
   } else {
-    // 16-bit terms are rounded once, at the end.
+    // Accumulate 16-bit terms in fp32, so that the sum is rounded to 16 bits only once.
     const at::Tensor total =
         terms[0].to(at::isReducedFloatingType(out.scalar_type()) ? at::kFloat : out.scalar_type(),
                     /*non_blocking=*/false, /*copy=*/true);
@@ -39,7 +39,8 @@ void HostTransport::sum(at::Tensor out, const std::vector<at::Tensor>& terms) {
   }
 }
 
-// Shared with the thread, which is detached because a dead peer can leave it blocked for good.
+// The state that the backend shares with its worker thread. The thread is detached and never
+// joined, because a dead peer can leave it blocked forever.
 struct HostBackend::Queue {
   std::shared_ptr<HostTransport> transport;
   std::mutex mutex;
@@ -67,7 +68,8 @@ struct HostBackend::Queue {
       tasks.pop_front();
       lock.unlock();
       try {
-        // Its buffers are released before anyone hears that it is done.
+        // Destroy the task as soon as it has run, so that its tensors are released before any
+        // waiter is told that it has finished.
         std::exchange(task, nullptr)();
       } catch (...) {
         return stop(std::current_exception());
@@ -92,7 +94,7 @@ class HostBackend::Work final : public c10d::Work {
     return queue_->failure || queue_->finished_count >= ticket_;
   }
 
-  bool wait(std::chrono::milliseconds /*timeout: the watchdog keeps it*/) override {
+  bool wait(std::chrono::milliseconds /*timeout: enforced by the watchdog*/) override {
     {
       std::unique_lock lock(queue_->mutex);
       queue_->finished.wait(lock,

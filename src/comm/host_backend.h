@@ -11,30 +11,34 @@ namespace zeroshard {
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-/// Moves host memory between ranks. Calls block, and come one at a time.
+/// The interface for collectives on host memory, implemented with shared memory and with Gloo. Each
+/// call blocks, and only one call runs at a time.
 ///
-/// `whole` is a vector cut into chunks of `chunk` elements, one for each rank; the last ones may
-/// be short or empty. Calls pair up only if their signatures are equal, so ranks that diverge wait
-/// for the watchdog's explanation and never mix their data.
+/// `whole` is a vector divided into chunks of `chunk` elements, one for each rank. The last chunks
+/// may be short or empty. `own` holds this rank's chunk. `signature` is the collective's hash from
+/// the collective log. Calls on different ranks match only if their signatures are equal, so ranks
+/// that have diverged never mix their data. They block until the watchdog reports the difference.
 class HostTransport {
  public:
   virtual ~HostTransport() = default;
 
-  /// `own` may be this rank's chunk of `whole`.
+  /// `own` may alias this rank's chunk of `whole`.
   virtual void all_gather(uint64_t signature, const at::Tensor& whole, const at::Tensor& own,
                           int64_t chunk) = 0;
-  /// Sums in rank order, so that results repeat. `own` may be this rank's chunk of `whole`.
+  /// Sums in rank order, so that results are reproducible. `own` may alias this rank's chunk of
+  /// `whole`.
   virtual void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
                               int64_t chunk) = 0;
   virtual void broadcast(uint64_t signature, const at::Tensor& data, int root) = 0;
 
  protected:
-  /// Adds in the order given. `out` may be one of the terms.
+  /// Adds the terms in the order given. `out` may alias one of the terms.
   static void sum(at::Tensor out, const std::vector<at::Tensor>& terms);
 };
 
-/// A c10d::Backend that runs a HostTransport on a thread, in order, as NCCL runs on a stream. It
-/// stages CUDA tensors through the host, and sums only.
+/// A c10d::Backend that runs the collectives of a HostTransport in order on a worker thread, much
+/// as NCCL runs them on a stream. CUDA tensors are copied through host memory. The only supported
+/// reduction is the sum.
 class HostBackend final : public c10d::Backend {
  public:
   HostBackend(std::shared_ptr<HostTransport> transport, std::string name, int rank, int size);
@@ -49,7 +53,7 @@ class HostBackend final : public c10d::Backend {
   const std::string getBackendName() const override { return name_; }
   WorkPtr _allgather_base(at::Tensor& whole, at::Tensor& own,
                           const c10d::AllgatherOptions& options) override;
-  /// `whole` may end before its last chunk does.
+  /// `whole` may be shorter than one full chunk for each rank. The missing elements count as zeros.
   WorkPtr _reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                const c10d::ReduceScatterOptions& options) override;
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
@@ -63,6 +67,8 @@ class HostBackend final : public c10d::Backend {
   class Work;
   using Task = std::function<void(HostTransport&, uint64_t signature)>;
 
+  /// Queues a task for the worker thread. The task writes its result to `staged`, in host memory.
+  /// If `output` is on a GPU, waiting for the returned work copies `staged` to `output`.
   WorkPtr enqueue(Task task, const at::Tensor& output, const at::Tensor& staged);
 
   std::string name_;

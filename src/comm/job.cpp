@@ -1,7 +1,5 @@
 #include "comm/job.h"
 
-#include <iostream>
-
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -10,6 +8,7 @@
 #include <torch/cuda.h>
 
 #include "base/fail.h"
+#include "base/notice.h"
 #include "base/plain_tensors.h"
 #include "comm/run_within.h"
 #include "kernels/cuda.h"
@@ -39,13 +38,15 @@ at::Device choose_device(const Environment& environment) {
   }
   const at::Device device(at::kCUDA,
                           static_cast<at::DeviceIndex>(environment.local_rank % gpu_count()));
-  // So that the user's own `torch::kCUDA` means the rank's GPU.
+  // Make this GPU the current device, so that `torch::kCUDA` in the user's code means the rank's
+  // GPU.
   at::globalContext().lazyInitDevice(at::kCUDA);
   c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device);
   return device;
 }
 
-// NCCL refuses two ranks on one GPU, and every member must make the same choice.
+// Returns true if no two members use the same GPU, which NCCL requires. The members decide through
+// the store, because all of them must choose the same backend.
 bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
   const std::string gpu = text("gpu/", hash_bytes(cuda::library().uuid(device)));
   c10d::Store& store = *rendezvous.store;
@@ -53,7 +54,7 @@ bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
   rendezvous.barrier("placed");
   const bool shared = store.check({"shared"});
   if (shared && rendezvous.environment.rank == 0) {
-    std::cerr << "zeroshard: some ranks share a GPU, so their traffic goes through the host.\n";
+    print_notice("some ranks share a GPU, so their traffic goes through the host.");
   }
   return !shared;
 }
@@ -94,7 +95,8 @@ void Job::leave() {
     for (const BackendPtr& backend : backends) backend->shutdown();
     ended->set_value();
   };
-  // A shutdown waits for good if a peer never joins a gather that this rank began ahead of need.
+  // Abort the backends if the shutdown takes too long. A shutdown waits forever if this rank has
+  // prefetched a parameter with an all-gather that a peer never joins.
   const auto abort_if_stuck = [backends, ended, device = default_device_] {
     if (ended->get_future().wait_for(kShutdownLimit) == std::future_status::ready) return;
     const c10::DeviceGuard guard(device);
@@ -106,7 +108,8 @@ void Job::leave() {
 BackendPtr Job::connect_nccl(const Rendezvous& rendezvous, at::Device device) {
   BackendPtr backend;
   const auto connect = [&] {
-    // The watchdog enforces the timeout, and has the better message.
+    // Give NCCL twice the timeout, so that the watchdog, whose message is more useful, times out
+    // first.
     backend = cuda::library().connect_nccl(
         {rendezvous.store, rendezvous.rank, rendezvous.size(), device, 2 * environment_.timeout});
   };
@@ -205,12 +208,14 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   const auto barrier = [&](const std::string& step) {
     await_members(members, text(name, "/", step), "", text("connect to ranks ", listing(members)));
   };
-  // The backends' own waits would not say who is missing.
+  // Wait for all members before connecting. This barrier's timeout error names the missing rank,
+  // and the backends' errors do not.
   barrier("arrived");
   const BackendPtr backend = connect({c10::make_intrusive<c10d::PrefixStore>(name, store_), members,
                                       index_in(members), environment_, barrier});
   backends_.push_back(backend);
-  // Registered after the backend's libraries have started, so that it runs before they stop.
+  // Register the exit handler after the backend's libraries have initialized. Handlers run in
+  // reverse order, so this one then runs before those libraries shut down.
   std::atexit([] { get().leave(); });
   return groups_
       .try_emplace(name, device, backend, std::make_shared<CollectiveLog>(name, members),

@@ -9,35 +9,43 @@
 
 namespace zeroshard {
 
-/// This process's membership of the launcher's job. It is never destroyed, so that models and
-/// engines with static lifetimes can die in any order.
+/// This process's connection to the distributed job. It owns the store, the watchdog and the
+/// groups. The singleton is never destroyed, so that models and engines with static lifetimes can
+/// be destroyed in any order.
 class Job {
  public:
   static Job& get();
 
   const Environment& environment() const { return environment_; }
-  /// The rank's GPU if there is one, unless ZEROSHARD_DEVICE says otherwise.
+  /// Returns the rank's GPU, or the CPU if there is no GPU or ZEROSHARD_DEVICE asks for the CPU.
   at::Device default_device() const { return default_device_; }
 
-  /// The group of these job ranks, which include this one. The first call for any group joins the
-  /// job, and the first for each group is collective among its members.
+  /// Returns the group of the given job ranks, which must include this rank. The first call that
+  /// needs a backend connects this process to the job, and waits for all ranks of the job to
+  /// connect. The first call for each group is collective among that group's members.
   Group& group(const std::vector<int>& members, at::Device device);
-  /// Like `group`, but always a new one, whose backend `connect` makes.
+  /// Like `group`, but always connects a new group, whose backend is created by `connect`. `name`
+  /// must not be the name of an existing group.
   Group& new_group(const std::string& name, const std::vector<int>& members, at::Device device,
                    const std::function<BackendPtr(const Rendezvous&)>& connect);
 
-  /// Like Group::exchange, but through the store, so that any thread may call it. `key` is unique.
+  /// Like `Group::all_gather_object`, but communicates through the store, so that any thread may
+  /// call it. Each exchange needs a `key` that has not been used before.
   std::vector<std::string> all_gather_through_store(const std::vector<int>& members,
                                                     const std::string& key,
                                                     const std::string& message);
 
  private:
   Job();
+  /// Connects to the job's store, waits for all ranks and starts the watchdog. Later calls do
+  /// nothing.
   void join();
+  /// Stops the watchdog and shuts down the backends. This runs when the process exits.
   void leave();
   BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
-  /// Leaves `message` under `key`, and waits until all members have.
+  /// Writes `message` to the store under `key`, and waits until all members have done the same.
+  /// `what` completes "waited for rank 3 to ..." in the timeout error.
   void await_members(const std::vector<int>& members, const std::string& key,
                      const std::string& message, const std::string& what);
 

@@ -1,17 +1,17 @@
-#include <iostream>
 #include <mutex>
 
 #include <ATen/ATen.h>
 
+#include "base/failure_of.h"
+#include "base/notice.h"
 #include "comm/backends.h"
-#include "comm/group.h"
 #include "device/streams.h"
 
 namespace zeroshard {
 namespace {
 
-/// On a GPU the collectives run on a stream of their own, as NCCL's do, so that a rehearsal has the
-/// waits and the overlap of a real rank.
+/// Imitates the collectives of a larger job in one process. On a GPU they run on a stream of their
+/// own, as NCCL's do, so that a rehearsal has the same stream waits and overlap as a real rank.
 class RehearsalBackend final : public c10d::Backend {
  public:
   RehearsalBackend(int rank, int size, at::Device device) : Backend(rank, size), stream_(device) {}
@@ -41,7 +41,7 @@ class RehearsalBackend final : public c10d::Backend {
   struct Queued final : c10d::Work {
     Queued(std::function<void()> work, const SideStream& stream)
         : work(std::move(work)), end(stream.run(this->work)) {}
-    // A collective that nobody waited for must end before its tensors are freed.
+    // If nobody waited for the collective, wait here, so that it ends before its tensors are freed.
     ~Queued() override {
       std::ignore = failure_of([&] { end.block_host(); });
     }
@@ -57,8 +57,7 @@ class RehearsalBackend final : public c10d::Backend {
   WorkPtr start(std::function<void()> work) const {
     static std::once_flag warned;
     std::call_once(warned, [] {
-      std::cerr
-          << "zeroshard: this is a rehearsal with no peers. Memory is real, but results are not.\n";
+      print_notice("this is a rehearsal with no peers. Memory is real, but results are not.");
     });
     return c10::make_intrusive<Queued>(std::move(work), stream_);
   }

@@ -8,8 +8,9 @@
 
 namespace zeroshard {
 
-/// Runs tasks side by side, and abandons those that fail or outlast `limit`. It is for ending
-/// backends: NCCL's abort and shutdown can wait for a peer, or for one another.
+/// Runs each task on its own thread and waits for at most `limit`. Exceptions are ignored, and
+/// tasks that take longer are left running. This is used to stop backends, because NCCL's abort and
+/// shutdown can block on a peer or on each other.
 inline void run_within(std::chrono::seconds limit, std::vector<std::function<void()>> tasks) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
   std::vector<std::future<void>> results;

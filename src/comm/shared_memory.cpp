@@ -10,9 +10,10 @@
 namespace zeroshard {
 namespace {
 
-/// Collectives between the ranks of one host. Each is a series of rounds, in which every rank fills
-/// one of its slots and reads one of everyone else's. A rank that must wait sleeps and never spins,
-/// because its core is needed for computing, or by other ranks.
+/// Implements collectives between the ranks of one host. Each collective is a series of rounds. In
+/// a round, every rank writes one of its own slots (it "posts") and reads one slot of every other
+/// rank (it "consumes"). A rank that must wait sleeps and never spins, because its own computation
+/// or another rank needs the core.
 class SharedMemoryTransport final : public HostTransport {
  public:
   SharedMemoryTransport(std::unique_ptr<SharedSegment> segment, const Rendezvous& rendezvous)
@@ -41,7 +42,8 @@ class SharedMemoryTransport final : public HostTransport {
 
   void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
                       int64_t chunk) override {
-    // A slot has a compartment for each peer.
+    // Each slot is divided into one compartment for each peer, which holds a piece of that peer's
+    // chunk.
     const Pieces pieces(whole, chunk, size_, segment_->slot_bytes() / (size_ - 1) / 64 * 64);
     const auto compartment = [&](int from, int to) {
       return (to - from - 1 + size_) % size_ * pieces.stride;
@@ -79,7 +81,8 @@ class SharedMemoryTransport final : public HostTransport {
   }
 
  private:
-  /// The bytes of each rank's chunk, in pieces of at most `stride`.
+  /// Divides each rank's chunk of a tensor into pieces of at most `stride` bytes, one for each
+  /// round.
   struct Pieces {
     Pieces(const at::Tensor& whole, int64_t chunk, int ranks, int64_t stride)
         : bytes(bytes_of(whole)),
@@ -100,10 +103,10 @@ class SharedMemoryTransport final : public HostTransport {
   using Counter = std::atomic<int64_t> SharedSegment::Member::*;
 
   SharedSegment::Member& self() const { return segment_->member(rank_); }
-  /// The peer's slot for the round that is being read.
+  /// Returns the peer's slot for the round that this rank is reading.
   char* slot_of(int peer) const { return segment_->slot(peer, self().consumed); }
 
-  /// A rank whose counter is below `least`.
+  /// Returns a rank whose counter is below `least`, if there is one.
   std::optional<int> behind(Counter counter, int64_t least) const {
     for (int peer = 0; peer < size_; ++peer) {
       if (segment_->member(peer).*counter < least) return peer;
@@ -111,6 +114,9 @@ class SharedMemoryTransport final : public HostTransport {
     return std::nullopt;
   }
 
+  /// Runs the rounds of one collective. `post(round, slot)` writes this rank's data, and
+  /// `consume(round)` reads the peers' data. A rank may post up to kSlots rounds ahead of the
+  /// slowest reader.
   template <typename Post, typename Consume>
   void run(uint64_t signature, int64_t rounds, const Post& post, const Consume& consume) {
     using Member = SharedSegment::Member;
@@ -141,7 +147,8 @@ class SharedMemoryTransport final : public HostTransport {
     }
   }
 
-  /// Ranks that have diverged must not mix their data. The watchdog will say where they did.
+  /// Blocks forever if any peer posted this round with a different signature, so that ranks that
+  /// have diverged never mix their data. The watchdog then reports the first call that differed.
   void await_verdict_unless_all_signed(uint64_t signature) const {
     for (int peer = 0; peer < size_; ++peer) {
       const auto& signatures = segment_->member(peer).signatures;
@@ -158,7 +165,9 @@ class SharedMemoryTransport final : public HostTransport {
     }
   }
 
-  /// `awaited` gives a rank that this one is waiting for, if there still is one.
+  /// Sleeps until a peer wakes this rank or 50 ms pass. `awaited` returns the rank that this rank
+  /// is waiting for, or nullopt if the wait is over. Throws if the awaited rank's process has
+  /// ended.
   template <typename Awaited>
   void sleep(const Awaited& awaited) const {
     using namespace std::chrono_literals;
@@ -180,7 +189,8 @@ class SharedMemoryTransport final : public HostTransport {
 }  // namespace
 
 BackendPtr connect_shared_memory(const Rendezvous& rendezvous) {
-  // Past this, the slots that a reduction needs would take more than 128 MiB.
+  // Larger groups do not use shared memory. Each slot needs a compartment for every peer, so the
+  // segment would exceed 128 MiB.
   constexpr int kMostMembers = 128;
   auto segment = rendezvous.size() <= kMostMembers ? SharedSegment::connect(rendezvous) : nullptr;
   if (!segment) return nullptr;

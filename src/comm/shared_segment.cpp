@@ -11,10 +11,12 @@ namespace {
 
 namespace interprocess = boost::interprocess;
 
-// Small enough to stay in cache, and large enough that a rank seldom has to wait for room.
+// The target for the total size of all slots. It is small enough to stay in the processor's cache,
+// and large enough that a rank seldom waits for a free slot.
 constexpr int64_t kSegmentBytes = int64_t{8} << 20;
 
-/// A member holds a lock on its own byte, which the kernel drops when the process ends.
+/// Describes the lock that each member holds on its own byte of the segment. The kernel releases
+/// the lock when the process ends, which lets the other members detect that.
 struct flock life_lock(int rank) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = rank, .l_len = 1};
 }
@@ -28,7 +30,8 @@ SharedSegment::SharedSegment(const std::string& name, int rank, int size)
     object_ = {interprocess::create_only, name.c_str(), interprocess::read_write,
                interprocess::permissions(0600)};
     const int64_t bytes = size * (static_cast<int64_t>(sizeof(Member)) + kSlots * slot_bytes_);
-    // Reserved now, since touching a page that a full /dev/shm cannot supply ends the process.
+    // Reserve the memory in advance. If /dev/shm were full, touching an unreserved page would kill
+    // the process with SIGBUS.
     if (::posix_fallocate(object_.get_mapping_handle().handle, 0, bytes) != 0) {
       throw interprocess::interprocess_exception("too little shared memory");
     }
@@ -52,11 +55,13 @@ bool SharedSegment::is_alive(int rank) const {
 std::unique_ptr<SharedSegment> SharedSegment::connect(const Rendezvous& rendezvous) {
   c10d::Store& store = *rendezvous.store;
   const std::string name = store.compareSet("segment", "", text("zeroshard-", unique_name()));
-  // Every member removes the name, so that it goes even if the one that made it is killed.
+  // Every member unlinks the segment, so that the name is removed even if the rank that created it
+  // is killed.
   const auto unlink =
       c10::make_scope_exit([&] { interprocess::shared_memory_object::remove(name.c_str()); });
   std::unique_ptr<SharedSegment> segment;
-  // A member on another host finds no such name.
+  // The first member creates the segment, and then the others open it. A member on another host
+  // cannot find the segment, and sets "unmapped" so that all members give up.
   for (const bool creates : {true, false}) {
     rendezvous.barrier(text("before mapping ", creates));
     try {

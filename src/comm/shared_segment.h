@@ -10,21 +10,28 @@
 
 namespace zeroshard {
 
-/// Memory that the members of a group share. Each has a ring of slots that it alone writes. The
-/// segment has no name once all have mapped it, so nothing is left however they end.
+/// A block of shared memory that all members of a group map. Each member has a ring of slots that
+/// only that member writes. The segment is unlinked once all members have mapped it, so it leaves
+/// nothing in /dev/shm however the processes end.
 class SharedSegment {
  public:
   static constexpr int kSlots = 8;
 
+  /// One member's progress, which the other members read.
   struct alignas(128) Member {
-    std::atomic<int64_t> posted = 0;    // Rounds for which it has filled its slot.
-    std::atomic<int64_t> consumed = 0;  // Rounds for which it has read the others' slots.
+    // The number of rounds for which the member has written its slot.
+    std::atomic<int64_t> posted = 0;
+    // The number of rounds for which the member has read the other members' slots.
+    std::atomic<int64_t> consumed = 0;
+    // While `asleep` is set, a peer that makes progress posts `bell` to wake the member.
     std::atomic<bool> asleep = false;
     boost::interprocess::interprocess_semaphore bell{0};
+    // For each slot, the signature of the collective whose data the slot holds.
     std::array<uint64_t, kSlots> signatures{};
   };
 
-  /// Collective. Null on every member if any of them cannot map it.
+  /// Creates and maps the segment. All members must call this. Returns null on every member if any
+  /// member cannot map the segment.
   static std::unique_ptr<SharedSegment> connect(const Rendezvous& rendezvous);
 
   int64_t slot_bytes() const { return slot_bytes_; }
@@ -32,7 +39,7 @@ class SharedSegment {
   char* slot(int rank, int64_t round) const {
     return reinterpret_cast<char*>(&member(size_)) + (rank * kSlots + round % kSlots) * slot_bytes_;
   }
-  /// Whether another member's process still exists.
+  /// Returns true if another member's process still exists.
   bool is_alive(int rank) const;
 
  private:

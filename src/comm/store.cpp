@@ -17,8 +17,9 @@ namespace {
 
 namespace ip = boost::asio::ip;
 
-/// A host's own name does not count, although it may resolve to a loopback address on that host:
-/// other hosts must reach it by that name.
+/// Returns the address if `text` is localhost or a numeric loopback address. Other host names are
+/// not resolved: a host's own name may resolve to a loopback address on that host, although other
+/// hosts must reach the host by that name.
 std::optional<ip::address> as_loopback(const std::string& text) {
   const std::locale& classic = std::locale::classic();
   if (boost::iequals(text, "localhost", classic)) return ip::address_v4::loopback();
@@ -34,7 +35,8 @@ std::optional<ip::address> as_loopback(const std::string& text) {
   return address.is_loopback() ? std::optional(address) : std::nullopt;
 }
 
-// TCPStore would listen on every interface, and its port is unauthenticated.
+// Opens a listening socket on a loopback address, and returns its descriptor for TCPStore to use.
+// By itself, TCPStore would listen on every interface, and it does not authenticate clients.
 int bind_loopback(const ip::address& address, uint16_t& port) {
   try {
     boost::asio::io_context context;
@@ -77,8 +79,10 @@ StorePtr connect_store(const Environment& environment, std::chrono::milliseconds
   }
 }
 
-// torchrun's store outlives restarts, and its count of them differs between hosts. So each rank
-// draws a new ticket, and rank 0 answers it with a name that no earlier attempt has used.
+// torchrun keeps its store when it restarts a job, so each attempt needs a new prefix for its keys.
+// torchrun's restart count cannot be that prefix, because the count differs between hosts. Instead,
+// each rank draws a ticket from a counter in the store, and rank 0 answers each ticket with a
+// random name that it chose for this attempt.
 std::string meet_ranks(c10d::Store& store, const Environment& environment) {
   const auto deadline = std::chrono::steady_clock::now() + environment.timeout;
   auto pause = std::chrono::milliseconds(1);

@@ -13,19 +13,21 @@ struct StoreServer {
   uint16_t port = 0;
 };
 
-/// Serves a TCPStore, on loopback alone if `address` is loopback. Port 0 picks a free one.
+/// Starts a TCPStore server. If `address` is a loopback address, the server listens only on that
+/// address. Port 0 picks a free port.
 StoreServer serve_store(const std::string& address, uint16_t port);
 
-/// A new connection to the job's store, whose operations give up after `timeout`.
+/// Opens a new connection to the job's store. Operations on the connection give up after `timeout`.
 StorePtr connect_store(const Environment& environment, std::chrono::milliseconds timeout);
 
-/// Returns once every rank has called it, with a name that only this attempt at the job has, or
-/// throws with the ranks that never did.
+/// Waits until every rank has made this call, and returns a key prefix that is unique to this
+/// attempt at running the job. On a timeout, throws an error that names the missing ranks.
 std::string meet_ranks(c10d::Store& store, const Environment& environment);
 
 bool is_loopback(const std::string& address);
 
-/// This host's address on its route to `peer`, unless that is a loopback one.
+/// Returns the local address that this host would use to reach `peer`. Returns nullopt if that
+/// address is a loopback address or there is no route.
 std::optional<std::string> address_facing(const std::string& peer);
 
 }  // namespace zeroshard

@@ -1,10 +1,11 @@
 #include "comm/watchdog.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <future>
-#include <iostream>
 
 #include "base/fail.h"
+#include "base/notice.h"
 #include "comm/run_within.h"
 
 namespace zeroshard {
@@ -12,7 +13,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long a rank that is busy or stuck in the user's code outlives a failed job.
+// After the job fails, a rank that is busy or stuck in the user's code has this long to receive the
+// error before the watchdog ends the process.
 constexpr auto kGrace = 10s;
 
 std::function<bool()> after(CollectiveLog::Clock::duration duration) {
@@ -69,7 +71,8 @@ void Watchdog::guard(CollectiveLog& log, const std::string& label,
              400ms);
   }
   log.end_wait();
-  // An aborted NCCL collective returns as if it had succeeded.
+  // Check for failure after the wait, because an aborted NCCL collective returns as if it had
+  // succeeded.
   throw_if_failed();
 }
 
@@ -105,7 +108,8 @@ void Watchdog::leave() {
     for (const Watched* one : watched()) store_.post_history(*one->log);
     store_.post_activity(activity());
     store_.post_exit();
-    // The store dies with the rank that serves it, so that rank lets the others finish first.
+    // The store stops when the rank that serves it exits, so that rank waits for the others to exit
+    // first.
     const bool serving = environment_.rank == 0 && !environment_.launcher_hosts_store;
     for (; serving && !store_.all_have_exited(); std::this_thread::sleep_for(5ms)) {
       if (const Verdict verdict = store_.verdict()) return store_.agree_on(*verdict);
@@ -120,7 +124,8 @@ bool Watchdog::pause(Clock::duration duration) {
   return !changed_.wait_for(lock, duration, [&] { return stopping_.load(); });
 }
 
-// On a thread of its own, because the store's calls block for good on a link that is cut.
+// `work` runs on a separate thread, because calls to the store block forever if the network link is
+// cut.
 Watchdog::Verdict Watchdog::with_store(std::function<Verdict()> work,
                                        const std::function<bool()>& gives_up) {
   if (store_lost_) return std::nullopt;
@@ -186,7 +191,8 @@ Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
   if (!thorough && log.activity().waited() < 50ms) return std::nullopt;
   store_.post_history(log);
 
-  // If any two members differ, then so do two neighbours in the ring.
+  // Compare this rank's log only with the next member's. If any two members differ, then so do two
+  // neighbours in the ring.
   const std::vector<int>& members = log.members();
   const auto next = std::ranges::find(members, environment_.rank) + 1;
   const int peer = next == members.end() ? members.front() : *next;
@@ -206,7 +212,8 @@ Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
 Watchdog::Verdict Watchdog::local_complaint() {
   for (const Watched* one : watched()) {
     const CollectiveLog::Activity activity = one->log->activity();
-    // Heartbeats pass through the store, so without the store no death would be noticed.
+    // Fail a long wait early if the store is silent too. Heartbeats pass through the store, so
+    // without the store no rank's death would be noticed.
     if (requires_heartbeats() && store_silence_.is_too_long() &&
         activity.waited() >= store_silence_.limit()) {
       return text("rank ", environment_.rank, " cannot finish \"", activity.label,
@@ -258,7 +265,7 @@ void Watchdog::enforce(const std::string& verdict) {
   run_within(kGrace, std::move(aborts));
   const bool outlived_grace = pause(kGrace);
   if (delivered_) return;
-  std::cerr << "zeroshard: " << verdict << '\n';
+  print_notice(verdict);
   if (!outlived_grace) std::fflush(nullptr);
   // NCCL may have given this rank garbage and no error, so the rank must not exit with 0.
   if (outlived_grace || uses_nccl_) std::_Exit(EXIT_FAILURE);

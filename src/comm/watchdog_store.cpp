@@ -81,7 +81,7 @@ std::string WatchdogStore::roll_call() {
                                                                  : "no answer, last seen ";
     by_state[state + activity].push_back(rank);
   }
-  // The odd ones out come first, as they are the likely cause.
+  // List the states with the fewest ranks first, because those ranks are the likely cause.
   std::map<std::pair<size_t, int>, std::string> lines;
   for (const auto& [state, ranks] : by_state) {
     lines[{ranks.size(), ranks.front()}] = text("\n  rank ", listing(ranks), ": ", state);
@@ -104,7 +104,8 @@ std::string WatchdogStore::agree_on(const std::string& verdict) {
   }
   poll(2s + 8ms * size_, [&] { return store_->check({kRollKey}); });
   const std::string roll = store_->check({kRollKey}) ? store_->get_to_str(kRollKey) : "";
-  // Whoever exits first may take the store or the launcher down, so let all read it first.
+  // Wait briefly until every informed rank has read the report, because the first rank to exit may
+  // take the store or the launcher down with it.
   const int64_t informed = store_->add("informed", 0);
   store_->add("read", 1);
   try {

@@ -7,8 +7,9 @@
 
 namespace zeroshard {
 
-/// What the ranks' watchdogs tell each other through the store. Calls throw c10::Error if the store
-/// has gone, and block if the link to it is cut.
+/// The messages that the ranks' watchdogs exchange through the job's store. Each `post_` method
+/// writes this rank's value, and the other methods read what any rank has posted. Calls throw
+/// c10::Error if the store has shut down, and block if the network link to the store is cut.
 class WatchdogStore {
  public:
   WatchdogStore(StorePtr store, int rank, int size)
@@ -16,25 +17,27 @@ class WatchdogStore {
 
   void post_history(const CollectiveLog& log);
   CollectiveLog::History history_of(const CollectiveLog& log, int rank);
-  /// `activity` completes "rank 3 was ...".
+  /// Posts what this rank is doing, as a phrase that completes "rank 3 was ...".
   void post_activity(const std::string& activity);
 
   void post_heartbeat();
   int64_t heartbeats_of(int rank);
   void post_process();
-  /// The rank's process ID on its host, or 0 if the rank has not posted it.
+  /// Returns the rank's process ID on its host, or 0 if the rank has not posted it.
   int64_t process_of(int rank);
 
   void post_exit();
   bool has_exited(int rank);
   bool all_have_exited();
 
+  /// Returns the message with which some rank has failed the job, if there is one.
   std::optional<std::string> verdict();
-  /// Posts `verdict` unless a rank was earlier. Returns the one that stands, followed by what each
-  /// rank was doing.
+  /// Posts `verdict` unless another rank has already posted one. Returns the first verdict that was
+  /// posted, followed by a report of what each rank was doing.
   std::string agree_on(const std::string& verdict);
 
  private:
+  /// Returns the report of what each rank was doing, with the ranks grouped by state.
   std::string roll_call();
 
   StorePtr store_;

@@ -11,9 +11,10 @@ namespace {
 
 constexpr int64_t kHugePage = int64_t{2} << 20;
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-// In malloc's heap, shards of this size would leave holes between them that add a tenth.
+// Host vectors of at least this size get their own mmap. In malloc's heap, shards this large would
+// leave holes between them that add about 10% to memory use.
 constexpr int64_t kSmallestMapped = int64_t{128} << 10;
-// Below this, malloc recycles memory well by itself.
+// Smaller buffers bypass the pool, because malloc already recycles them well.
 constexpr int64_t kSmallestPooled = int64_t{64} << 10;
 
 }  // namespace
@@ -32,10 +33,11 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
   const int64_t in_huge_pages = bytes / kHugePage * kHugePage;
   if (size_t room = mapped; bytes >= kHugePage) {
     std::align(kHugePage, bytes, start, room);
-    // Only the whole huge pages, so that the last, partial one costs no extra memory.
+    // Request huge pages only for the part that fills them completely. A partly used huge page at
+    // the end would waste memory.
     ::madvise(start, in_huge_pages, MADV_HUGEPAGE);
   }
-  // One call for the small pages, in place of a fault for each.
+  // Populate the remaining ordinary pages in one call, which is cheaper than a page fault for each.
   ::madvise(static_cast<char*>(start) + in_huge_pages, bytes - in_huge_pages, kPopulateWrite);
   return at::from_blob(start, {numel}, [base, mapped](void*) { ::munmap(base, mapped); }, options);
 }
@@ -66,7 +68,8 @@ at::Tensor BufferPool::take(int64_t numel, at::ScalarType dtype) {
     idle_.erase(best);
     idle_bytes_ -= buffer.numel();
   } else {
-    // A model whose layers all differ in size must not end up with a buffer for each.
+    // No idle buffer fits. Free the oldest idle buffers before allocating, so that a model whose
+    // layers all differ in size does not keep a buffer for every size.
     while (idle_bytes_ > most_lent_bytes_ + bytes) {
       idle_bytes_ -= idle_.front().numel();
       idle_.pop_front();

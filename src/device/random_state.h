@@ -8,7 +8,8 @@
 
 namespace zeroshard {
 
-/// The states of the default generators of the CPU and of one device, as bytes.
+/// A snapshot of the default random generators of the CPU and of one device. Each state is a byte
+/// tensor. `accelerator` is undefined if the device is the CPU.
 struct RandomState {
   explicit RandomState(at::Device device) : device(device), host(read(at::kCPU)) {
     if (!device.is_cpu()) accelerator = read(device);

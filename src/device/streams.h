@@ -15,10 +15,12 @@ inline c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-/// The end of the work queued on a device's current stream. On the CPU that work is already done.
+/// Marks the end of the work queued so far on a device's current stream, like a recorded CUDA
+/// event. On the CPU that work is already done, so waiting does nothing.
 ///
-/// Any thread may use a fence. Each call selects the fence's device first, because CUDA would
-/// otherwise make a context on the thread's own device, and a new thread starts on GPU 0.
+/// Any thread may use a fence. A new thread starts on GPU 0, so the fence selects its own device
+/// before it synchronizes, queries or destroys the event. Otherwise CUDA would create a context on
+/// the wrong GPU.
 class Fence {
  public:
   Fence() = default;
@@ -34,15 +36,18 @@ class Fence {
     event_->record(current_stream(device));
   }
 
+  /// Makes the device's current stream wait for the fence. The calling thread does not wait.
   void block_stream() const {
     if (event_) event_->block(current_stream(device_));
   }
+  /// Blocks the calling thread until the device reaches the fence.
   void block_host() const {
     if (!event_) return;
     const c10::DeviceGuard guard(device_);
     event_->synchronize();
   }
-  /// Also after an error on the device, which the thread that computes will meet and report.
+  /// Returns true if the device has reached the fence. Also returns true after a device error,
+  /// which the training thread will report when it next uses the device.
   bool is_over() const {
     if (!event_) return true;
     try {
@@ -58,8 +63,9 @@ class Fence {
   std::shared_ptr<c10::Event> event_;
 };
 
-/// The stream that was current when some work began. A model may run its parts on several streams,
-/// so the rest of that work may be asked for on another one. On the CPU, every call does nothing.
+/// Remembers the stream that was current when some work began. A model may run its parts on several
+/// streams, so a different stream may be current when that work is continued. On the CPU, every
+/// call does nothing.
 class HomeStream {
  public:
   HomeStream() = default;
@@ -67,7 +73,7 @@ class HomeStream {
     if (!device.is_cpu()) stream_ = current_stream(device);
   }
 
-  /// Makes the home stream the current one while the result lives.
+  /// Makes the home stream current for the lifetime of the returned guard.
   c10::OptionalStreamGuard enter() const { return c10::OptionalStreamGuard(stream_); }
 
   /// Lets the current stream use a tensor that the home stream has allocated and written.
@@ -86,7 +92,8 @@ class HomeStream {
     const Fence written(from.device());
     guard.reset_stream(to);
     written.block_stream();
-    // Without this, freeing the tensor would let `from` reuse memory that `to` still reads.
+    // Tell the allocator that `to` uses the tensor. Otherwise, freeing the tensor would let `from`
+    // reuse memory that `to` still reads.
     c10::impl::VirtualGuardImpl(to.device_type())
         .recordDataPtrOnStream(tensor.storage().data_ptr(), to);
   }
@@ -94,8 +101,9 @@ class HomeStream {
   std::optional<c10::Stream> stream_;
 };
 
-/// Work on a side stream that uses buffers of the current stream. Destroying it makes that stream
-/// wait for the work, so declare it after the members that keep those buffers alive.
+/// Tracks work on a side stream that uses buffers of the current stream. The destructor makes the
+/// buffers' stream wait for the work. Declare a SideWork after the members that own those buffers,
+/// so that the wait is queued before the buffers are freed.
 class SideWork {
  public:
   SideWork(c10::Device device, Fence end) : home_(device), end_(std::move(end)) {}
@@ -114,7 +122,8 @@ class SideWork {
   Fence end_;
 };
 
-/// Runs copies between host and device beside the computation.
+/// A second stream, for work such as copies between host and device that should overlap with
+/// computation. On the CPU, the work runs immediately.
 class SideStream {
  public:
   explicit SideStream(c10::Device device) : device_(device) {
@@ -122,8 +131,9 @@ class SideStream {
     stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
   }
 
-  /// Queues `work` behind what the current stream holds, which may still be using its buffers.
-  /// The caller keeps those buffers alive until it has blocked on the fence.
+  /// Runs `work` on the side stream, after everything already queued on the current stream, because
+  /// those operations may still use the same buffers. The caller must keep the buffers alive until
+  /// it has waited on the returned fence.
   template <typename Work>
   Fence run(const Work& work) const {
     const Fence earlier(device_);

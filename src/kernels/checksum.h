@@ -9,8 +9,9 @@ namespace zeroshard {
 
 uint64_t hash_bytes_avx2(const char* bytes, size_t count);
 
-/// `hash_bytes` for long inputs. xxHash picks its instructions when it is compiled, and is three
-/// times as fast with AVX2.
+/// Returns the same value as `hash_bytes`, but faster for long inputs. xxHash picks its
+/// instructions at compile time, so this calls a copy compiled for AVX2, which is three times as
+/// fast, if the processor supports it.
 inline uint64_t checksum_block(std::string_view bytes) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) return hash_bytes_avx2(bytes.data(), bytes.size());

@@ -19,7 +19,7 @@ unsigned blocks_for(int64_t items) {
 __device__ int64_t thread_index() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 __device__ int64_t thread_count() { return int64_t{gridDim.x} * blockDim.x; }
 
-// A thread serves one counter, whose four elements lie 16 apart.
+// Each loop iteration handles one Philox counter, which yields four elements that lie 16 apart.
 __global__ void fill_kernel(RandomFill fill, int64_t first, int64_t count, int64_t counters,
                             float* out) {
   using Generator = Philox<ScalarLanes>;

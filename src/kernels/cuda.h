@@ -20,12 +20,14 @@ class Store;
 /// calls them through `library()`. Kernels run on the device's current stream.
 namespace zeroshard::cuda {
 
-/// Unlike an index, the UUID does not depend on which GPUs a process may see.
+/// Returns the GPU's UUID. Unlike a device index, the UUID does not depend on which GPUs are
+/// visible to the process.
 std::string uuid(c10::Device device);
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device);
 void update(const UpdateRule& rule, const UpdateBuffers& data, c10::Device device);
 
-// The raw forms of what logits.h declares, for fp32 and 16 bits.
+// These are raw-pointer versions of the declarations in logits.h. They support fp32, fp16 and bf16
+// logits.
 struct Logits {
   const void* data;
   c10::ScalarType dtype;
@@ -42,16 +44,18 @@ struct LogitTerms {
 void row_log_sum_exp(const Logits& logits, float* out);
 void logit_gradient(const Logits& logits, const LogitTerms& terms, void* out);
 
+/// The arguments with which one rank joins an NCCL group.
 struct NcclMember {
-  const c10::intrusive_ptr<c10d::Store>& store;  // Private to the group.
+  const c10::intrusive_ptr<c10d::Store>& store;  // No other group uses these keys.
   int rank;
   int size;
   c10::Device device;
   std::chrono::milliseconds timeout;
 };
-/// Blocks until every member of the group has called it.
+/// Creates the group's NCCL backend. Blocks until every member of the group has made this call.
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member);
 
+/// Pointers to the functions above, through which other code calls them without linking to CUDA.
 struct Library {
   decltype(&cuda::uuid) uuid;
   decltype(&cuda::fill) fill;
@@ -61,8 +65,9 @@ struct Library {
   decltype(&cuda::connect_nccl) connect_nccl;
 };
 
-/// Null in a build without CUDA: CMake picks cuda_library.cpp or no_cuda.cpp. The function is not
-/// public. It is exported so that the dynamic linker can put another definition in its place.
+/// Returns null in a build without CUDA: CMake compiles either cuda_library.cpp or no_cuda.cpp. The
+/// function is not public API. It is exported so that the dynamic linker can substitute another
+/// definition.
 extern "C" ZEROSHARD_API const Library* zeroshard_cuda_library();
 
 inline bool built() { return zeroshard_cuda_library() != nullptr; }

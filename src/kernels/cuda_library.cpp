@@ -1,7 +1,7 @@
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using c10d::ProcessGroupNCCL;
-#else  // LibTorch 2.16 has only its successor.
+#else  // LibTorch 2.16 has only the newer nccl2 implementation.
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 using c10d::nccl2::ProcessGroupNCCL;
 #endif
@@ -16,8 +16,8 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<ProcessGroupNCCL>(member.store, member.rank, member.size, options);
   backend->setBoundDeviceId(member.device);
-  // Otherwise NCCL would connect and allocate in the first collective. That may be in backward,
-  // with other collectives in flight and memory near its peak.
+  // Connect eagerly. Otherwise NCCL would connect and allocate its buffers in the first collective,
+  // which may run during backward, with other collectives in flight and memory near its peak.
   backend->eagerConnectSingleDevice(member.device);
   return backend;
 }

@@ -1,7 +1,8 @@
 #pragma once
 
-// Included by one source file for each instruction set. Everything here is a template of that
-// file's own Lanes type, so no function compiled for AVX can be linked into portable code.
+// This header is compiled once for each instruction set. Every function defined here is a template
+// on the including file's own Lanes type, so the linker cannot substitute a copy compiled for AVX
+// into portable code.
 
 #include <cstring>
 
@@ -9,6 +10,7 @@
 
 namespace zeroshard {
 
+/// Writes `tiles` whole tiles of the fill's sequence to `out`. philox.h defines the tile layout.
 using FillTiles = void (*)(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
 
 void fill_tiles_portable(const RandomFill& fill, int64_t first_tile, int64_t tiles, float* out);
@@ -20,7 +22,9 @@ void fill_tiles(const RandomFill fill, int64_t first_tile, int64_t tiles, float*
   using Generator = Philox<Lanes>;
   using Bits = typename Lanes::Bits;
   constexpr int kWidth = sizeof(Bits) / sizeof(float);
-  // Two short loops over a batch overlap better in the processor than one long chain does.
+  // Generate the random words for a batch of tiles in one loop, and convert them to floats in a
+  // second. The processor overlaps the iterations of two short loops better than those of one long
+  // dependency chain.
   constexpr int64_t kBatchTiles = 8;
   constexpr uint32_t kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Bits lane;

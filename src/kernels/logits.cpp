@@ -20,7 +20,8 @@ cuda::Logits raw(const at::Tensor& logits) {
 
 at::Tensor row_log_sum_exp(const at::Tensor& logits) {
   const at::ScalarType wide = at::promote_types(logits.scalar_type(), at::kFloat);
-  // log_softmax is one kernel, where logsumexp is several.
+  // Without the custom kernel, compute the log-sum-exp as x - log_softmax(x) for the first column.
+  // log_softmax is one kernel, whereas at::logsumexp is several.
   if (!has_kernel(logits))
     return logits.narrow(1, 0, 1) - at::log_softmax(logits, 1, wide).narrow(1, 0, 1);
   at::Tensor out = at::empty({logits.size(0), 1}, logits.options().dtype(wide));

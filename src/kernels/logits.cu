@@ -10,17 +10,18 @@
 namespace zeroshard::cuda {
 namespace {
 
-// A block serves one row.
+// Each thread block processes one row of logits.
 constexpr int kRowThreads = 256;
 
-/// Neighbours that one instruction loads.
+/// A run of adjacent values, aligned so that one instruction can load them all.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Pack {
   static constexpr int kSize = kCount;
   T values[kCount];
 };
 
-/// The sum of exp(x - largest). It starts finite, so that merging two empty ones gives no NaN.
+/// A running sum of exp(x - largest). `largest` starts at -FLT_MAX and not at -infinity, so that
+/// merging two empty sums does not produce NaN.
 struct ExpSum {
   float largest = -FLT_MAX;
   float sum = 0;
@@ -65,7 +66,8 @@ __global__ void gradient_kernel(const P* __restrict__ logits, int64_t packs, Log
   }
 }
 
-/// Calls `launch` with the logits as the widest packs that divide a row, and their number in it.
+/// Calls `launch` with the logits viewed as packs, and the number of packs in a row. A pack has 16
+/// bytes if the row length and the alignment allow that, and otherwise one value.
 template <typename Launch>
 void with_packs(const Logits& logits, const Launch& launch) {
   if (logits.rows == 0) return;

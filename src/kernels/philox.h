@@ -10,7 +10,9 @@
 
 namespace zeroshard {
 
-/// `shift + scale * x`, where x is standard normal or uniform in [0, 1).
+/// Describes a random sequence whose values are `shift + scale * x`, where x is standard normal if
+/// `normal` is set and otherwise uniform in [0, 1). `key` is the Philox key, which acts as the
+/// seed.
 struct RandomFill {
   uint64_t key = 0;
   bool normal = false;
@@ -18,12 +20,15 @@ struct RandomFill {
   float scale = 1;
 };
 
-/// Elements come in tiles of 64 from 16 counters: element e of tile t is word e / 16 of counter
-/// 16 t + e % 16. Each word of a vector of counters is then one contiguous store.
+/// Philox turns one counter into four random 32-bit words. The sequence is divided into tiles of 64
+/// elements, each made from 16 counters: element e of tile t comes from word e / 16 of counter 16 *
+/// t + e % 16. With this layout, SIMD code that processes consecutive counters writes each of the
+/// four words with one contiguous store.
 inline constexpr int kTileCounters = 16;
 inline constexpr int kTileElements = 4 * kTileCounters;
 
-/// `Lanes` supplies the types Bits and Real, and multiply, to_real, as_real, as_bits and sqrt.
+/// The random number generator. `Lanes` supplies the scalar or SIMD types Bits and Real, and the
+/// functions multiply, to_real, as_real, as_bits and sqrt.
 template <typename Lanes>
 struct Philox {
   using Bits = typename Lanes::Bits;
@@ -52,21 +57,24 @@ struct Philox {
 
   static ZEROSHARD_INLINE Real uniform(Bits word) { return Lanes::to_real(word >> 8) * 0x1p-24F; }
 
-  /// sqrt(-2 ln u) for u in [2^-32, 1], so the tails reach 6.66 deviations.
+  /// Returns the Box-Muller radius sqrt(-2 ln u), where `word` selects u in [2^-32, 1]. The tails
+  /// of the distribution therefore reach 6.66 standard deviations.
   static ZEROSHARD_INLINE Real radius(Bits word) {
-    // u = 2^-halvings * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    // Decompose u as 2^-halvings * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
     constexpr uint32_t kSqrtHalf = 0x3F3504F3U;
     const Bits u = Lanes::as_bits(Lanes::to_real(word >> 1) + 0.5F) - kSqrtHalf;
     const Real halvings = Lanes::to_real(31U - ((u + (1U << 23)) >> 23) + 1U);
     const Real f = Lanes::as_real((u & 0x7FFFFFU) + kSqrtHalf) - 1.0F;
-    // ln(1 + f) = 2 atanh(s), by its series.
+    // Compute ln(1 + f) = 2 atanh(s) from the power series of atanh.
     const Real s = f / (f + 2.0F);
     const Real s2 = s * s;
     const Real series = ((s2 * (4.0F / 7) + 4.0F / 5) * s2 + 4.0F / 3) * s2 + 4.0F;
     return Lanes::sqrt(halvings * 1.38629436F - s * series);
   }
 
-  /// Box-Muller. The angle is drawn in a half turn, and one more bit mirrors the cosine.
+  /// Turns two random words into two standard normal values with the Box-Muller transform. The
+  /// angle is drawn from (-pi/2, pi/2), where the polynomials are accurate. One more random bit
+  /// flips the sign of the cosine, to cover the other half of the circle.
   static ZEROSHARD_INLINE void normal_pair(Bits length, Bits angle, Real& first, Real& second) {
     const Real x = (Lanes::to_real(angle >> 8) - 8388607.5F) * (3.14159265F * 0x1p-24F);
     const Real x2 = x * x;
@@ -91,8 +99,8 @@ struct Philox {
             x.c * fill.scale + fill.shift, x.d * fill.scale + fill.shift};
   }
 
-  /// The words of the counters `first + lane`. The lanes never carry into the high half, because
-  /// `first` is a multiple of their number.
+  /// Returns the random words for the counters `first + lane`. `first` must be a multiple of the
+  /// number of lanes, so that adding `lane` never carries into the counter's high 32 bits.
   static ZEROSHARD_INLINE Four<Bits> words_at(uint64_t first, Bits lane, uint64_t key) {
     const Bits zero{};
     return words({lane + static_cast<uint32_t>(first), zero + static_cast<uint32_t>(first >> 32),

@@ -8,7 +8,8 @@
 
 namespace zeroshard {
 
-/// One lane: a CUDA thread, or a processor with no vector path here.
+/// The scalar `Lanes` type for `Philox`. CUDA threads use it, and so do processors for which the
+/// library has no SIMD implementation.
 struct ScalarLanes {
   using Bits = uint32_t;
   using Real = float;

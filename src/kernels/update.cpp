@@ -9,7 +9,8 @@
 #include "base/ranges.h"
 #include "kernels/cuda.h"
 
-// These loops are bound by memory, so AVX2 is as fast as anything wider.
+// Compile the loops for AVX2 and for the baseline instruction set. The loops are limited by memory
+// bandwidth, so wider vectors would not be faster.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define ZEROSHARD_VECTOR_CLONES __attribute__((target_clones("avx2", "default"), flatten))
 #else
@@ -23,7 +24,8 @@ constexpr int64_t kGrain = 1 << 15;
 
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
 struct HostUpdate {
-  // By value, so that the compiler knows that no store changes the rule or the pointers.
+  // `rule` and `data` are passed by value, so that the compiler knows that the loop's stores cannot
+  // change them.
   ZEROSHARD_VECTOR_CLONES static void loop(const UpdateRule rule, const UpdateBuffers data,
                                            int64_t begin, int64_t end) {
 #pragma omp simd
@@ -52,7 +54,8 @@ ZEROSHARD_VECTOR_CLONES double block_squares(const T* values, int64_t count) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-// In fixed blocks, so that the sum does not depend on the number of threads.
+// Sums the squares in blocks of a fixed size, so that the rounding does not depend on the number of
+// threads.
 template <typename T>
 double host_squares(const T* values, int64_t count) {
   std::vector<double> sums(ceil_div(count, kGrain));

@@ -6,19 +6,24 @@
 
 namespace zeroshard {
 
-/// Contiguous vectors of one length, on one device.
+/// The tensors of one optimizer update. All are contiguous vectors of the same length, on the same
+/// device.
 struct UpdateTensors {
   at::Tensor weight;
   at::Tensor gradient;
-  at::Tensor first;    // Undefined for plain SGD.
-  at::Tensor second;   // Adam only.
-  at::Tensor rounded;  // Defined if `weight` is the fp32 master of these 16-bit values.
+  // The first moment, or SGD's momentum. Undefined for SGD without momentum.
+  at::Tensor first;
+  // The second moment. Defined only for Adam.
+  at::Tensor second;
+  // If `weight` is an fp32 master copy, this receives the new weight rounded to 16 bits. Otherwise
+  // it is undefined.
+  at::Tensor rounded;
 };
 
 /// Applies `rule` in one pass over memory.
 void fused_update(const UpdateRule& rule, const UpdateTensors& tensors);
 
-/// The sum of the squares of all elements, as an fp64 scalar on the vectors' device.
+/// Returns the sum of the squares of all elements, as an fp64 scalar on the vectors' device.
 at::Tensor sum_of_squares(const std::vector<at::Tensor>& vectors);
 
 }  // namespace zeroshard

@@ -1,6 +1,7 @@
 #pragma once
 
-// One optimizer update of one element, shared by the CPU and CUDA: unscale, clip, update and cast.
+// The CPU and CUDA share this code, which applies the optimizer to one element: it unscales and
+// clips the gradient, updates the weight, and rounds the weight to the compute dtype.
 
 #include <cmath>
 #include <cstdint>
@@ -12,15 +13,17 @@
 
 namespace zeroshard {
 
+/// The coefficients of one optimizer step. `update_element` shows how each one is used.
 struct UpdateRule {
   enum class Kind : uint8_t { kAdam, kSgd, kSgdMomentum };
 
   Kind kind = Kind::kAdam;
   double gradient_scale = 1;  // Undoes the loss scale, averages over ranks and clips.
-  double coupled_decay = 0;   // Added to the gradient, times the weight.
+  double coupled_decay = 0;   // L2 decay: this times the weight is added to the gradient.
   double shrink = 1;          // Decoupled decay: multiplies the weight.
   double step_size = 0;
-  // first = keep_first * first + take_first * gradient, and likewise for the squares.
+  // The moments are updated as first = keep_first * first + take_first * gradient, and second =
+  // keep_second * second + take_second * gradient^2.
   double keep_first = 0;
   double take_first = 1;
   double keep_second = 0;
@@ -30,7 +33,7 @@ struct UpdateRule {
   bool nesterov = false;
 };
 
-/// Raw vectors of one parameter. The moments have the dtype of `weight`.
+/// Raw pointers to the vectors of one parameter. The moments have the dtype of `weight`.
 struct UpdateBuffers {
   int64_t count = 0;
   c10::ScalarType weight_dtype{}, gradient_dtype{}, rounded_dtype{};
@@ -46,7 +49,8 @@ ZEROSHARD_INLINE void update_element(const UpdateRule& rule, const UpdateBuffers
   using Real = std::conditional_t<std::is_same_v<Weight, double>, double, float>;
   Weight& stored = static_cast<Weight*>(data.weight)[i];
   Real weight = stored;
-  // Read before any store, which a GPU thread would have to put first.
+  // Load the second moment before storing anything. The buffers might alias, so the compiler cannot
+  // move this load ahead of a store, and a GPU thread could not overlap it with the other loads.
   Real second = 0;
   if constexpr (kKind == UpdateRule::Kind::kAdam) second = static_cast<Weight*>(data.second)[i];
   Real change = Real(static_cast<const Gradient*>(data.gradient)[i]) * Real(rule.gradient_scale) +
