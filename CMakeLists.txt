@@ -8,7 +8,7 @@ option(ZEROSHARD_WERROR "Treat warnings as errors" OFF)
 include(GNUInstallDirs)
 include(cmake/ZeroshardTorch.cmake)
 include(cmake/ZeroshardTargets.cmake)
-find_package(Boost 1.86 CONFIG REQUIRED COMPONENTS json process program_options)
+find_package(Boost 1.86 CONFIG REQUIRED COMPONENTS json process)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_path(ZEROSHARD_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 

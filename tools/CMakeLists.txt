@@ -1,11 +1,12 @@
+find_package(CLI11 2.7 CONFIG REQUIRED)
 find_package(indicators CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(zeroshard_cli ${sources})
 add_executable(zeroshard::cli ALIAS zeroshard_cli)
 zeroshard_target(zeroshard_cli)
-zeroshard_precompile(zeroshard_cli torch/nn/module.h boost/json.hpp boost/program_options.hpp)
+zeroshard_precompile(zeroshard_cli torch/nn/module.h boost/json.hpp CLI/CLI.hpp)
 set_target_properties(zeroshard_cli PROPERTIES OUTPUT_NAME zeroshard EXPORT_NAME cli)
 target_compile_definitions(zeroshard_cli PRIVATE ZEROSHARD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(zeroshard_cli PRIVATE zeroshard_models zeroshard_store Boost::process
-                                            Boost::program_options indicators::indicators)
+                                            CLI11::CLI11 indicators::indicators)

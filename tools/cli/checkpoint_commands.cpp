@@ -46,51 +46,76 @@ void print_summary(const json::object& report) {
                                                 : "The checksums were not verified.\n");
 }
 
-}  // namespace
-
-void run_consolidate(Arguments& arguments) {
+struct ConsolidateFlags {
   std::string checkpoint;
   std::string out;
   std::string dtype = "fp32";
   double gigabytes = 5;
   ConsolidateOptions options;
-  arguments.positional("CHECKPOINT", checkpoint);
-  arguments.positional("OUT", out);
-  arguments.option("tag", options.tag, "Which checkpoint in the folder (default: the latest)");
-  arguments.option("dtype", dtype, "fp32, bf16 or fp16");
-  arguments.option("max-file-gb", gigabytes, "The size of each file of a Hugging Face folder");
-  arguments.flag("nested", options.nested,
-                 "In a .pt file, put the weights under \"state_dict\", as Lightning does");
-  arguments.parse();
-  Arguments::expect(gigabytes > 0 && gigabytes < 1e6,
-                    "--max-file-gb must be above 0 and below a million");
-  options.dtype = dtype_named(dtype, "--dtype");
-  options.max_file_bytes = static_cast<int64_t>(gigabytes * 1e9);
+};
+
+void run_consolidate(const ConsolidateFlags& flags) {
+  ConsolidateOptions options = flags.options;
+  options.dtype = dtype_named(flags.dtype, "--dtype");
+  options.max_file_bytes = static_cast<int64_t>(flags.gigabytes * 1e9);
   ProgressDisplay display("Consolidating");
   options.progress = [&](int64_t done, int64_t total) { display(done, total); };
-  consolidate(checkpoint, out, options);
-  std::cout << "Wrote " << out << '\n';
+  consolidate(flags.checkpoint, flags.out, options);
+  std::cout << "Wrote " << flags.out << '\n';
 }
 
-void run_inspect(Arguments& arguments) {
+struct InspectFlags {
   std::string checkpoint;
+  std::string tag;
   bool as_json = false;
   bool unverified = false;
-  InspectOptions options;
-  arguments.positional("CHECKPOINT", checkpoint);
-  arguments.option("tag", options.tag, "Which checkpoint in the folder (default: the latest)");
-  arguments.flag("json", as_json, "Print JSON");
-  arguments.flag("no-verify", unverified, "Read only the manifest");
-  arguments.parse();
-  options.verify = !unverified;
-  ProgressDisplay display("Verifying", !as_json);
+};
+
+void run_inspect(const InspectFlags& flags) {
+  InspectOptions options{.tag = flags.tag, .verify = !flags.unverified};
+  ProgressDisplay display("Verifying", !flags.as_json);
   options.progress = [&](int64_t done, int64_t total) { display(done, total); };
-  const std::string report = inspect_checkpoint(checkpoint, options);
-  if (as_json) {
+  const std::string report = inspect_checkpoint(flags.checkpoint, options);
+  if (flags.as_json) {
     std::cout << report;
   } else {
-    print_summary(parse_json(report, checkpoint).as_object());
+    print_summary(parse_json(report, flags.checkpoint).as_object());
   }
+}
+
+}  // namespace
+
+void add_consolidate(CLI::App& app) {
+  auto* command = app.add_subcommand(
+      "consolidate",
+      "Merge a checkpoint into a .safetensors file, a .pt file or a Hugging Face folder");
+  command->footer("Example: zeroshard consolidate run model.safetensors");
+  const auto flags = std::make_shared<ConsolidateFlags>();
+  command->add_option("CHECKPOINT,--CHECKPOINT", flags->checkpoint)->required();
+  command->add_option("OUT,--OUT", flags->out)->required();
+  command->add_option("--tag", flags->options.tag,
+                      "Which checkpoint in the folder (default: the latest)");
+  command->add_option("--dtype", flags->dtype, "fp32, bf16 or fp16")->capture_default_str();
+  command
+      ->add_option("--max-file-gb", flags->gigabytes,
+                   "The size of each file of a Hugging Face folder")
+      ->capture_default_str()
+      ->transform(number<double>("above 0 and below a million",
+                                 [](double size) { return size > 0 && size < 1e6; }));
+  command->add_flag("--nested", flags->options.nested,
+                    "In a .pt file, put the weights under \"state_dict\", as Lightning does");
+  command->callback([flags] { run_consolidate(*flags); });
+}
+
+void add_inspect(CLI::App& app) {
+  auto* command = app.add_subcommand("inspect", "Describe a checkpoint and verify its checksums");
+  command->footer("Example: zeroshard inspect run --json");
+  const auto flags = std::make_shared<InspectFlags>();
+  command->add_option("CHECKPOINT,--CHECKPOINT", flags->checkpoint)->required();
+  command->add_option("--tag", flags->tag, "Which checkpoint in the folder (default: the latest)");
+  command->add_flag("--json", flags->as_json, "Print JSON");
+  command->add_flag("--no-verify", flags->unverified, "Read only the manifest");
+  command->callback([flags] { run_inspect(*flags); });
 }
 
 }  // namespace zeroshard::cli

@@ -1,77 +1,53 @@
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <optional>
-#include <stdexcept>
 #include <string>
-#include <vector>
 
-#include <boost/program_options.hpp>
+#include <boost/lexical_cast.hpp>
+
+#include "base/fail.h"
 
 namespace zeroshard::cli {
 
-namespace po = boost::program_options;
+// Each function adds one subcommand, whose callback does the work. A callback throws
+// CLI::ValidationError for a mistake on the command line, and CLI::RuntimeError to end the program
+// with an exit code and no message.
+void add_launch(CLI::App& app);
+void add_init(CLI::App& app);
+void add_train(CLI::App& app);
+void add_generate(CLI::App& app);
+void add_plan(CLI::App& app);
+void add_consolidate(CLI::App& app);
+void add_inspect(CLI::App& app);
 
-/// A mistake on the command line, which has its own exit code.
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
+/// A transform that accepts a decimal number for which `holds` is true. Every numeric option needs
+/// this transform, because CLI11 alone reads "010" as 8, "0x10" as 16 and "" as 0.
+template <typename T>
+CLI::Validator number(const std::string& range = "", const std::function<bool(T)>& holds = {}) {
+  const auto normalize = [=](std::string& word) -> std::string {
+    T value{};
+    if (!boost::conversion::try_lexical_convert(word, value) || (holds && !holds(value))) {
+      return text("give a ", std::is_integral_v<T> ? "whole " : "", "number",
+                  range.empty() ? "" : " ", range, ", not '", word, "'");
+    }
+    word = boost::lexical_cast<std::string>(value);
+    return "";
+  };
+  return {normalize, ""};
+}
 
-/// Ends the program with this code and no message.
-struct Exit {
-  int code;
-};
+template <typename T>
+CLI::Validator at_least(T least) {
+  return number<T>(text("of at least ", least), [least](T value) { return value >= least; });
+}
 
-/// One command's arguments.
-class Arguments {
- public:
-  Arguments(std::string command, std::vector<std::string> words, std::string help);
+/// Add such an option with `add_option<OptionalText, std::string>`. Without the second type, CLI11
+/// treats an empty value as if the flag were absent.
+using OptionalText = std::optional<std::string>;
 
-  template <typename T>
-  void option(const char* name, T& value, const char* help) {
-    options_.add_options()(name, po::value(&value)->default_value(value, shown(value)), help);
-  }
-  template <typename T>
-  void option(const char* name, std::optional<T>& value, const char* help) {
-    options_.add_options()(
-        name, po::value<T>()->notifier([&value](const T& given) { value = given; }), help);
-  }
-  template <typename T>
-  void required(const char* name, T& value, const char* help) {
-    options_.add_options()(name, po::value(&value)->required(), help);
-  }
-  void flag(const char* name, bool& value, const char* help);
-  void positional(const char* name, std::string& value);
-
-  /// Fills the values, or prints the help and exits.
-  void parse();
-  /// Throws unless `holds`.
-  static void expect(bool holds, const std::string& rule);
-  /// With more than one rank asked for, runs this same command on each and exits with their result.
-  void spread_over(std::optional<int> ranks) const;
-
-  std::vector<std::string> words;
-
- private:
-  template <typename T>
-  static std::string shown(const T& value) {
-    return (std::ostringstream() << value).str();
-  }
-
-  std::string command_;
-  std::string help_;
-  bool is_rank_ = false;
-  po::options_description options_{"Options", 100};
-  po::options_description hidden_;
-  po::positional_options_description positions_;
-};
-
-void run_launch(Arguments& arguments);
-void run_init(Arguments& arguments);
-void run_train(Arguments& arguments);
-void run_generate(Arguments& arguments);
-void run_plan(Arguments& arguments);
-void run_consolidate(Arguments& arguments);
-void run_inspect(Arguments& arguments);
+/// Runs this process's command line again on each of `ranks` ranks, and exits with their result.
+/// Returns at once if the job already has that many ranks. `is_rank` is the value of `--is-rank`.
+void relaunch_on(int ranks, bool is_rank);
 
 }  // namespace zeroshard::cli

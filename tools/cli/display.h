@@ -10,8 +10,8 @@ class ProgressBar;
 
 namespace zeroshard::cli {
 
-/// Progress on stderr: a bar on a terminal. Elsewhere, a plain line for each tenth of the work, if
-/// that is slow enough to be worth watching or has a status to show.
+/// Shows progress on stderr. A terminal gets a bar. Any other output gets a plain line for each
+/// tenth of the work, but only if the work is slow or has a status to show.
 class ProgressDisplay {
  public:
   explicit ProgressDisplay(std::string title, bool shown = true);

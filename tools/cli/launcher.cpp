@@ -27,7 +27,8 @@ namespace process = boost::process::v2;
 using boost::system::error_code;
 using namespace std::chrono_literals;
 
-/// Gives a rank a process group, so that its children end with it, and ties it to the launcher.
+/// Puts a rank in its own process group, so that a signal also reaches the rank's children. Also
+/// asks the kernel to kill the rank if the launcher dies.
 struct Supervised {
   template <typename... Ignored>
   error_code on_exec_setup(Ignored&&... /*unused*/) const {
@@ -146,7 +147,8 @@ class Supervisor {
     signals_.async_wait([this](error_code error, int signal) {
       if (error || running_ == 0) return;
       signal_all(signal);
-      // SIGTERM asks for a last checkpoint, which may take long. Whoever sent it keeps the time.
+      // After SIGTERM the ranks save a last checkpoint, which may take long, so the launcher sets
+      // no deadline. After any other signal, the launcher kills the ranks that do not end in time.
       if (signal != SIGTERM && result_ == 0) {
         result_ = 128 + signal;
         after(3s, [this] { signal_all(SIGKILL); });
@@ -164,7 +166,7 @@ class Supervisor {
                             ? text(" was killed by a signal (", ::strsignal(WTERMSIG(status)), ")")
                             : text(" exited with code ", code),
                         ", so the job ends.\n");
-      // The others get a moment to say what they saw.
+      // Wait before ending the other ranks, so that they can print their own errors.
       after(3s, [this] {
         signal_all(SIGTERM);
         after(3s, [this] { signal_all(SIGKILL); });

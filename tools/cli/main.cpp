@@ -1,10 +1,8 @@
-#include <array>
 #include <iostream>
+#include <span>
 
-#include <boost/format.hpp>
 #include <c10/util/Exception.h>
 
-#include "base/fail.h"
 #include "command.h"
 
 namespace zeroshard::cli {
@@ -12,64 +10,66 @@ namespace {
 
 constexpr int kUsageExit = 2;
 
-struct Command {
-  std::string_view name;
-  void (*run)(Arguments&);
-  const char* summary;
-  const char* usage;
-  const char* example;
-};
-
-constexpr auto kCommands = std::to_array<Command>({
-    {"launch", run_launch, "Start several ranks of any program on this host",
-     "-n N PROGRAM [ARGS...]", "-n 4 ./my_trainer ds_config.json"},
-    {"init", run_init, "Build or load a model as shards, and save a checkpoint",
-     "--model M --out DIR", "-n 2 --model llama-1b --out start"},
-    {"train", run_train, "Train a language model on text or tokens",
-     "--model M --data FILE --steps K --out DIR",
-     "-n 2 --model gpt2-tiny --data book.txt --steps 500 --out run"},
-    {"generate", run_generate, "Sample from a language model", "--model M",
-     "--model run --prompt \"Once upon\""},
-    {"plan", run_plan, "Predict each rank's memory, and allocate nothing", "--model M -n N",
-     "--model llama-405b -n 512"},
-    {"consolidate", run_consolidate,
-     "Merge a checkpoint into a .safetensors file, a .pt file or a Hugging Face folder",
-     "CHECKPOINT OUT", "run model.safetensors"},
-    {"inspect", run_inspect, "Describe a checkpoint and verify its checksums", "CHECKPOINT",
-     "run --json"},
-});
-
-void print_overview(std::ostream& out) {
-  out << "ZeRO for LibTorch.\n\nUsage: zeroshard COMMAND [OPTIONS]\n\n";
-  for (const Command& command : kCommands)
-    out << boost::format("  %-13s%s\n") % command.name % command.summary;
-  out << "\nEach command has --help. Exit codes: 0 done, 1 failed, 2 wrong arguments, 128+N signal "
-         "N.\n";
+/// Refuses `--out=` and `--out -h`, where CLI11 would take the next word as the flag's value.
+void require_values(const CLI::App& command, std::span<const std::string> words) {
+  const auto find = [&](const std::string& word) {
+    return word.starts_with('-') ? command.get_option_no_throw(word) : nullptr;
+  };
+  for (size_t i = 0; i < words.size() && words[i] != "--"; ++i) {
+    const std::string flag = words[i].substr(0, words[i].find('='));
+    if (find(flag) == nullptr || find(flag)->get_expected() == 0) continue;
+    const bool takes_next = words[i] == flag && ++i < words.size();
+    if (takes_next ? words[i].size() == 2 && find(words[i]) != nullptr : words[i] == flag + "=")
+      throw CLI::ArgumentMismatch(flag + " needs a value");
+  }
 }
 
-int run(const std::vector<std::string>& words) {
+/// CLI11 gives some words a meaning of its own: it reads "[[11]]" as "[1]", and "++" as the end of
+/// a command. A null character, which no argument can contain, hides such a word while it is
+/// parsed.
+void keep_verbatim(CLI::App& command, std::span<std::string> words) {
+  for (std::string& word : words) {
+    if (word.ends_with("]]") || word == "++") word += '\0';
+  }
+  for (CLI::Option* option : command.get_options())
+    option->transform([](const std::string& word) { return word.substr(0, word.find('\0')); });
+}
+
+int run(std::vector<std::string> words) {
+  CLI::App app("ZeRO for LibTorch.", "zeroshard");
+  app.require_subcommand(1);
+  app.option_defaults()->disable_flag_override();
+  app.get_formatter()->enable_footer_formatting(false);
+  for (const auto add :
+       {add_launch, add_init, add_train, add_generate, add_plan, add_consolidate, add_inspect})
+    add(app);
+  app.set_version_flag("--version", "zeroshard " ZEROSHARD_VERSION);
+  app.footer(
+      "Each command has --help. Exit codes: 0 done, 1 failed, 2 wrong arguments, 128+N signal N.");
+
   const std::string first = words.empty() ? "" : words.front();
-  if (first == "--version") {
-    std::cout << "zeroshard " ZEROSHARD_VERSION "\n";
-    return 0;
+  CLI::App* command = app.get_subcommand_no_throw(first);
+  if (command == nullptr && app.get_option_no_throw(first) == nullptr) {
+    if (!first.empty()) std::cerr << "zeroshard: there is no command '" << first << "'.\n\n";
+    std::cerr << app.help();
+    return kUsageExit;
   }
-  const auto* command = std::ranges::find(kCommands, first, &Command::name);
-  if (command == kCommands.end()) {
-    const bool asked = first == "--help" || first == "-h";
-    if (!asked && !first.empty())
-      std::cerr << "zeroshard: there is no command '" << first << "'.\n\n";
-    print_overview(asked ? std::cout : std::cerr);
-    return asked ? 0 : kUsageExit;
-  }
-  Arguments arguments(first, {words.begin() + 1, words.end()},
-                      text(command->summary, ".\n\nUsage:   zeroshard ", first, " ", command->usage,
-                           "\nExample: zeroshard ", first, " ", command->example, "\n"));
   try {
-    command->run(arguments);
+    if (command != nullptr && !command->get_prefix_command()) {
+      // After the command's name, `--version` is not a flag, and no flag may be repeated.
+      app.set_version_flag();
+      for (CLI::Option* option : command->get_options())
+        option->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+      require_values(*command, words);
+      keep_verbatim(*command, words);
+    }
+    app.parse(std::vector(words.rbegin(), words.rend()));
     return 0;
-  } catch (const Exit& exit) {
-    return exit.code;
-  } catch (const UsageError& error) {
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::RuntimeError& exit) {
+    return exit.get_exit_code();
+  } catch (const CLI::ParseError& error) {
     std::cerr << text("zeroshard: ", error.what(), ". See `zeroshard ", first, " --help`.\n");
     return kUsageExit;
   }

@@ -25,8 +25,8 @@ std::vector<int64_t> parse_ids(const std::string& list) {
   for (const std::string& word : words) {
     const auto [end, error] =
         std::from_chars(word.data(), word.data() + word.size(), ids.emplace_back());
-    Arguments::expect(error == std::errc() && *end == '\0',
-                      text("--ids has '", word, "', which is not a token ID"));
+    if (error != std::errc() || *end != '\0')
+      throw CLI::ValidationError(text("--ids has '", word, "', which is not a token ID"));
   }
   return ids;
 }
@@ -40,7 +40,8 @@ std::vector<int64_t> stop_tokens(const models::Model& model) {
   return listed ? *listed : std::vector<int64_t>();
 }
 
-/// Stage 3, with the weights where a training config puts them and none of its other demands.
+/// Returns a stage 3 config that shards and offloads the weights as `settings` does. The other
+/// settings, such as batch sizes, matter only in training and are left out.
 Config placement_of(const Settings& settings) {
   json::object zero{{"stage", 3}};
   if (settings.shard_size) zero["mics_shard_size"] = *settings.shard_size;
@@ -48,18 +49,17 @@ Config placement_of(const Settings& settings) {
   return Config::from_json(json::serialize(json::object{{"zero_optimization", zero}}));
 }
 
-}  // namespace
-
-void run_init(Arguments& arguments) {
-  ModelFlags flags(arguments);
+struct InitFlags : ModelFlags {
   std::string out;
-  arguments.option("out", out, "The folder for the checkpoint");
-  arguments.parse();
-  Arguments::expect(!out.empty() || flags.rehearsed_rank || rehearsing(), "--out is missing");
+};
+
+void run_init(const InitFlags& flags) {
+  const std::string& out = flags.out;
+  if (out.empty() && !flags.rehearsed_rank && !rehearsing()) throw CLI::RequiredError("--out");
   for (const auto& checkpoint : list_checkpoints(out)) {
     if (checkpoint.filename() != "step-0") fail(out, " already holds a run. Choose another --out.");
   }
-  const Config config = flags.start(arguments);
+  const Config config = flags.start();
   const int64_t bytes_before = peak_memory_bytes(device());
   const auto began = std::chrono::steady_clock::now();
   const auto model = flags.build(config);
@@ -76,31 +76,24 @@ void run_init(Arguments& arguments) {
   if (speaks()) std::cout << "Saved " << saved.string() << '\n';
 }
 
-void run_generate(Arguments& arguments) {
-  ModelFlags flags(arguments);
+struct GenerateFlags : ModelFlags {
   std::optional<std::string> prompt;
   std::optional<std::string> ids;
   models::GenerateOptions options{.max_new_tokens = 200, .temperature = 0.8};
-  arguments.option("prompt", prompt,
-                   "Text to continue, for a model whose tokens are bytes (default: a line break)");
-  arguments.option("ids", ids,
-                   "Token IDs to continue, such as \"464 3290\". The output is then IDs too");
-  arguments.option("max-new-tokens", options.max_new_tokens, "The most tokens to add");
-  arguments.option("temperature", options.temperature, "0 always picks the likeliest token");
-  arguments.option("top-k", options.top_k, "Sample among this many tokens; 0 means all");
-  arguments.parse();
-  Arguments::expect(!prompt || !ids, "give --prompt or --ids, and not both");
-  Arguments::expect(options.max_new_tokens >= 0 && options.temperature >= 0 && options.top_k >= 0,
-                    "--max-new-tokens, --temperature and --top-k must not be negative");
+};
+
+void run_generate(const GenerateFlags& flags) {
+  const std::optional<std::string>& ids = flags.ids;
   std::vector<int64_t> tokens;
   if (ids) {
     tokens = parse_ids(*ids);
   } else {
-    for (const char byte : prompt.value_or("\n")) tokens.push_back(static_cast<uint8_t>(byte));
+    for (const char byte : flags.prompt.value_or("\n"))
+      tokens.push_back(static_cast<uint8_t>(byte));
   }
-  Arguments::expect(!tokens.empty(), "the prompt is empty");
+  if (tokens.empty()) throw CLI::ValidationError("the prompt is empty");
 
-  const Config config = flags.start(arguments);
+  const Config config = flags.start();
   const auto model = models::as<models::LanguageModel>(flags.build(config));
   if (!ids) require_byte_vocabulary(*model, "--prompt");
   for (const int64_t token : tokens) {
@@ -108,9 +101,10 @@ void run_generate(Arguments& arguments) {
     fail("the prompt has the token ", token, ", outside the model's vocabulary of ",
          model->vocabulary_size(), ".");
   }
-  // With nothing to train, the engine holds no optimizer state, and only prefetches.
+  // The engine is needed only to prefetch weights. Frozen parameters get no optimizer state.
   for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
   const Engine engine(model, placement_of(config.settings()));
+  models::GenerateOptions options = flags.options;
   options.seed = flags.seed;
   options.stop_tokens = stop_tokens(*model);
   const std::vector<int64_t> added =
@@ -122,6 +116,45 @@ void run_generate(Arguments& arguments) {
     if (!ids && tokens[i] <= UINT8_MAX) std::cout << static_cast<char>(tokens[i]);
   }
   std::cout << '\n';
+}
+
+}  // namespace
+
+void add_init(CLI::App& app) {
+  auto* command =
+      app.add_subcommand("init", "Build or load a model as shards, and save a checkpoint");
+  command->footer("Example: zeroshard init -n 2 --model llama-1b --out start");
+  const auto flags = std::make_shared<InitFlags>();
+  flags->add_to(*command);
+  command->add_option("--out", flags->out, "The folder for the checkpoint");
+  command->callback([flags] { run_init(*flags); });
+}
+
+void add_generate(CLI::App& app) {
+  auto* command = app.add_subcommand("generate", "Sample from a language model");
+  command->footer("Example: zeroshard generate --model run --prompt \"Once upon\"");
+  const auto flags = std::make_shared<GenerateFlags>();
+  flags->add_to(*command);
+  command->add_option<OptionalText, std::string>(
+      "--prompt", flags->prompt,
+      "Text to continue, for a model whose tokens are bytes (default: a line break)");
+  command
+      ->add_option<OptionalText, std::string>(
+          "--ids", flags->ids,
+          "Token IDs to continue, such as \"464 3290\". The output is then IDs too")
+      ->excludes("--prompt");
+  command->add_option("--max-new-tokens", flags->options.max_new_tokens, "The most tokens to add")
+      ->capture_default_str()
+      ->transform(at_least<int64_t>(0));
+  command
+      ->add_option("--temperature", flags->options.temperature,
+                   "0 always picks the likeliest token")
+      ->capture_default_str()
+      ->transform(at_least(0.0));
+  command->add_option("--top-k", flags->options.top_k, "Sample among this many tokens; 0 means all")
+      ->capture_default_str()
+      ->transform(at_least<int64_t>(0));
+  command->callback([flags] { run_generate(*flags); });
 }
 
 }  // namespace zeroshard::cli

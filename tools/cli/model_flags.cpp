@@ -45,14 +45,14 @@ at::ScalarType dtype_named(const std::string& name, const char* flag) {
       {"fp32", at::kFloat},    {"bf16", at::kBFloat16},     {"fp16", at::kHalf},
       {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
   const auto found = known.find(boost::to_lower_copy(name));
-  Arguments::expect(found != known.end(), text(flag, " must be fp32, bf16 or fp16"));
+  if (found == known.end()) throw CLI::ValidationError(text(flag, " must be fp32, bf16 or fp16"));
   return found->second;
 }
 
 void check_degree(int tensor_size, int ranks) {
-  Arguments::expect(tensor_size >= 1 && ranks % tensor_size == 0,
-                    text("--tp is ", tensor_size,
-                         ", and must divide the number of ranks (-n), which is ", ranks));
+  if (ranks % tensor_size == 0) return;
+  throw CLI::ValidationError(text("--tp is ", tensor_size,
+                                  ", and must divide the number of ranks (-n), which is ", ranks));
 }
 
 void rehearse(int rank, int ranks) {
@@ -61,21 +61,33 @@ void rehearse(int rank, int ranks) {
 bool rehearsing() { return Environment::read().rehearses; }
 bool speaks() { return rank() == 0 || rehearsing(); }
 
-ModelFlags::ModelFlags(Arguments& arguments) {
-  arguments.required("model", model,
-                     "A preset, a config.json (random weights), or a Hugging Face folder, cached "
-                     "model or checkpoint");
-  arguments.option("ranks,n", ranks, "Ranks to start on this host");
-  arguments.option("tp", tensor_size, "The tensor-parallel degree: so many ranks split each layer");
-  arguments.option("rehearse", rehearsed_rank, "Play this rank of -n alone, and write no files");
-  arguments.option("config", config_file, "A DeepSpeed config (default: stage 3, AdamW)");
-  arguments.option("precision", precision_name,
-                   "fp32, bf16 or fp16, where the config leaves it open");
-  arguments.option("seed", seed, "For weights, batches and sampling");
+void ModelFlags::add_to(CLI::App& command) {
+  command
+      .add_option("--model", model,
+                  "A preset, a config.json (random weights), or a Hugging Face folder, cached "
+                  "model or checkpoint")
+      ->required();
+  command.add_option("-n,--ranks", ranks, "Ranks to start on this host")->transform(at_least(1));
+  command
+      .add_option("--tp", tensor_size, "The tensor-parallel degree: so many ranks split each layer")
+      ->capture_default_str()
+      ->transform(at_least(1));
+  command
+      .add_option("--rehearse", rehearsed_rank, "Play this rank of -n alone, and write no files")
+      ->transform(at_least(0));
+  command.add_option<OptionalText, std::string>("--config", config_file,
+                                                "A DeepSpeed config (default: stage 3, AdamW)");
+  command.add_option<OptionalText, std::string>(
+      "--precision", precision_name, "fp32, bf16 or fp16, where the config leaves it open");
+  command.add_option("--seed", seed, "For weights, batches and sampling")
+      ->capture_default_str()
+      ->transform(number<uint64_t>());
+  // The ranks that `-n` starts get this hidden flag, so that they can never start more ranks.
+  command.add_flag("--is-rank", is_rank)->group("");
 }
 
-Config ModelFlags::start(const Arguments& arguments) const {
-  // Read before the ranks start, so that a mistake is reported once.
+Config ModelFlags::start() const {
+  // Read both configs before the ranks start, so that a mistake in either is reported only once.
   Config config = config_file ? Config::from_file(*config_file) : Config();
   model_config_of(model);
   const auto stated = config.settings().precision();
@@ -86,11 +98,11 @@ Config ModelFlags::start(const Arguments& arguments) const {
   }
   check_degree(tensor_size, ranks.value_or(Environment::read().size));
   if (rehearsed_rank) {
-    Arguments::expect(*rehearsed_rank >= 0 && *rehearsed_rank < ranks.value_or(0),
-                      "--rehearse takes a rank below -n");
+    if (*rehearsed_rank >= ranks.value_or(0))
+      throw CLI::ValidationError("--rehearse takes a rank below -n");
     rehearse(*rehearsed_rank, ranks.value_or(0));
-  } else {
-    arguments.spread_over(ranks);
+  } else if (ranks) {
+    relaunch_on(*ranks, is_rank);
   }
   return config;
 }

@@ -12,10 +12,10 @@ models::ModelConfig model_config_of(const std::string& model);
 
 at::ScalarType dtype_named(const std::string& name, const char* flag);
 
-/// Throws unless `--tp` suits the number of ranks.
+/// Throws unless `--tp` divides the number of ranks.
 void check_degree(int tensor_size, int ranks);
 
-/// Makes this process play one rank with no peers. Call it before anything asks for the rank.
+/// Makes this process play one rank with no peers. Call this before `rank()` or `world_size()`.
 void rehearse(int rank, int ranks);
 bool rehearsing();
 /// Whether this is the one process that prints results.
@@ -23,12 +23,13 @@ bool speaks();
 
 /// The flags of the commands that build a model on several ranks.
 struct ModelFlags {
-  explicit ModelFlags(Arguments& arguments);
+  void add_to(CLI::App& command);
 
   /// Starts the other ranks if `-n` asks for them, and reads the config.
-  Config start(const Arguments& arguments) const;
+  Config start() const;
   std::optional<at::ScalarType> precision() const;
-  /// Collective. Builds the model as shards. It has its weights if it has any and they are wanted.
+  /// Collective. Builds the model as shards. If `with_weights` is true and `--model` names saved
+  /// weights, loads those weights. Otherwise the weights are random.
   std::shared_ptr<models::Model> build(const Config& config, bool with_weights = true) const;
 
   std::string model;
@@ -38,12 +39,13 @@ struct ModelFlags {
   std::optional<std::string> config_file;
   std::optional<std::string> precision_name;
   uint64_t seed = 0;
+  bool is_rank = false;
 };
 
 /// Prints what this rank holds of the model's weights.
 void print_share(const models::Model& model);
 
-/// Throws unless the model's tokens are bytes. `what` is the text that was given.
+/// Throws unless the model's tokens are bytes. `what` names the flag or file that holds the text.
 void require_byte_vocabulary(const models::LanguageModel& model, const std::string& what);
 
 }  // namespace zeroshard::cli

@@ -63,20 +63,15 @@ void print_table(const json::array& rows) {
   }
 }
 
-}  // namespace
-
-void run_plan(Arguments& arguments) {
+struct PlanFlags {
   std::string name;
   int ranks = 1;
   int tensor_size = 1;
   bool as_json = false;
-  arguments.required("model", name,
-                     "A preset, a config.json, or a Hugging Face folder or cached model");
-  arguments.option("ranks,n", ranks, "The number of ranks to plan for");
-  arguments.option("tp", tensor_size, "The tensor-parallel degree");
-  arguments.flag("json", as_json, "Print JSON");
-  arguments.parse();
-  Arguments::expect(ranks >= 1, "-n must be at least 1");
+};
+
+void run_plan(const PlanFlags& flags) {
+  const auto& [name, ranks, tensor_size, as_json] = flags;
   check_degree(tensor_size, ranks);
 
   // The last tensor-parallel rank has the largest slices.
@@ -115,6 +110,26 @@ void run_plan(Arguments& arguments) {
   std::cout << "\nActivations come on top, and so does a whole copy of each parameter in use and "
                "of its gradient.\n"
             << "The largest parameter takes " << in_units(2 * counts.largest) << " in 16 bits.\n";
+}
+
+}  // namespace
+
+void add_plan(CLI::App& app) {
+  auto* command = app.add_subcommand("plan", "Predict each rank's memory, and allocate nothing");
+  command->footer("Example: zeroshard plan --model llama-405b -n 512");
+  const auto flags = std::make_shared<PlanFlags>();
+  command
+      ->add_option("--model", flags->name,
+                   "A preset, a config.json, or a Hugging Face folder or cached model")
+      ->required();
+  command->add_option("-n,--ranks", flags->ranks, "The number of ranks to plan for")
+      ->capture_default_str()
+      ->transform(at_least(1));
+  command->add_option("--tp", flags->tensor_size, "The tensor-parallel degree")
+      ->capture_default_str()
+      ->transform(at_least(1));
+  command->add_flag("--json", flags->as_json, "Print JSON");
+  command->callback([flags] { run_plan(*flags); });
 }
 
 }  // namespace zeroshard::cli

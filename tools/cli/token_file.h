@@ -7,8 +7,9 @@
 
 namespace zeroshard::cli {
 
-/// A memory-mapped sequence of tokens: a `.npy` vector of integers, a `.bin` of uint16, or for any
-/// other name text, whose tokens are its bytes without a BOM and with line feeds for CRLF.
+/// A memory-mapped sequence of tokens. A `.npy` file holds a vector of integers, and a `.bin` file
+/// holds uint16 values. Any other file is text, and each byte is a token, except that a byte order
+/// mark is dropped and CRLF becomes a line feed.
 class TokenFile {
  public:
   explicit TokenFile(const fs::path& path);

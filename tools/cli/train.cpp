@@ -22,37 +22,6 @@ namespace {
 volatile std::sig_atomic_t asked_to_stop = 0;
 
 struct TrainFlags : ModelFlags {
-  explicit TrainFlags(Arguments& in) : ModelFlags(in) {
-    in.required("data", data, "Text, or tokens in a .npy or a uint16 .bin file");
-    in.required("steps", steps, "Train up to this step");
-    in.required("out", out, "The folder for checkpoints and metrics.jsonl");
-    in.option("seq-len", length, "Tokens in a sequence (default: the model's limit, up to 1024)");
-    in.option("batch-size", automatic.batch_size,
-              "Sequences in a step, over all ranks (default: 8)");
-    in.option("micro-batch-size", automatic.micro_batch_size,
-              "Sequences that a rank takes at once");
-    in.option("lr", automatic.learning_rate, "The learning rate (default: 0.001)");
-    in.option("warmup-steps", automatic.warmup_steps, "For the config's scheduler");
-    in.option("val-fraction", validation_fraction, "The end of the data that is held out");
-    in.option("val-sequences", validation_sequences, "The most held-out sequences to score");
-    in.option("save-every", save_every, "Also save after every so many steps");
-    in.option("keep-last", keep_last, "Delete older checkpoints than these");
-    in.flag("async-save", asynchronous, "Write checkpoints while training goes on");
-    in.flag("activation-checkpointing", recomputes, "Recompute each block in backward");
-    in.flag("resume", resume, "Go on from the latest checkpoint in --out, if there is one");
-    in.parse();
-    for (const auto& [flag, value] :
-         std::map<std::string, std::optional<int64_t>>{{"--steps", steps},
-                                                       {"--seq-len", length},
-                                                       {"--save-every", save_every},
-                                                       {"--keep-last", keep_last},
-                                                       {"--val-sequences", validation_sequences}}) {
-      Arguments::expect(value.value_or(1) >= 1, flag + " must be at least 1");
-    }
-    Arguments::expect(validation_fraction >= 0 && validation_fraction < 1,
-                      "--val-fraction must be from 0 to below 1");
-  }
-
   std::string data;
   std::string out;
   int64_t steps = 0;
@@ -77,8 +46,8 @@ class Trainer {
         held_out_from_(split_point()),
         engine_(announced(), config, {.automatic = automatic_values(config)}) {
     model_->set_activation_checkpointing(flags.recomputes);
-    // Different batches need different dropout. Resuming at the same world size restores each one's
-    // state.
+    // Data-parallel ranks train on different batches, so each gets its own seed for dropout. When a
+    // run resumes at the same world size, each rank's saved random state replaces this seed.
     torch::manual_seed(hash_bytes(
         text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
     if (resumes) resume();
@@ -172,7 +141,8 @@ class Trainer {
     const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
     StepResult result;
     while (!result.applied && !result.skipped) {
-      // The n-th sequence of a run depends on the seed alone, whichever rank takes it.
+      // The start of a run's n-th sequence depends only on n and the seed, so the batches are the
+      // same at any world size.
       std::vector<int64_t> starts(micro_batch);
       for (int64_t i = 0; i < micro_batch; ++i) {
         const uint64_t draw = hash_bytes(
@@ -207,7 +177,8 @@ class Trainer {
     for (int64_t round = 0; round < count; round += micro_batch * mesh.data_size()) {
       const int64_t first = round + mesh.data_rank() * micro_batch;
       const Range own = Range{first, first + micro_batch}.intersect({0, count});
-      // A rank with nothing left still runs the model, since the others need its shards.
+      // A rank with no sequences left still runs the model, because the other ranks need to gather
+      // that rank's shards.
       std::vector<int64_t> starts(own.empty() ? 1 : 0, held_out_from_);
       for (int64_t i = own.begin; i < own.end; ++i) starts.push_back(held_out_from_ + i * length_);
       sum += loss_at(starts).item<double>() * static_cast<double>(own.size());
@@ -255,10 +226,7 @@ class Trainer {
   int64_t sequences_ = 0;
 };
 
-}  // namespace
-
-void run_train(Arguments& arguments) {
-  const TrainFlags flags(arguments);
+void run_train(const TrainFlags& flags) {
   const TokenFile data(flags.data);
   const bool has_checkpoint =
       !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
@@ -266,9 +234,67 @@ void run_train(Arguments& arguments) {
     fail(flags.out,
          " already holds a run. Pass --resume to go on with it, or choose another --out.");
   }
-  const Config config = flags.start(arguments);
+  const Config config = flags.start();
   std::signal(SIGTERM, [](int) { asked_to_stop = 1; });
   Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
+}
+
+}  // namespace
+
+void add_train(CLI::App& app) {
+  auto* command = app.add_subcommand("train", "Train a language model on text or tokens");
+  command->footer(
+      "Example: zeroshard train -n 2 --model gpt2-tiny --data book.txt --steps 500 --out run");
+  const auto flags = std::make_shared<TrainFlags>();
+  const CLI::Validator whole = number<int64_t>();
+  const CLI::Validator positive = at_least<int64_t>(1);
+  AutoValues& automatic = flags->automatic;
+  flags->add_to(*command);
+  command->add_option("--data", flags->data, "Text, or tokens in a .npy or a uint16 .bin file")
+      ->required();
+  command->add_option("--steps", flags->steps, "Train up to this step")
+      ->required()
+      ->transform(positive);
+  command->add_option("--out", flags->out, "The folder for checkpoints and metrics.jsonl")
+      ->required();
+  command
+      ->add_option("--seq-len", flags->length,
+                   "Tokens in a sequence (default: the model's limit, up to 1024)")
+      ->transform(positive);
+  command
+      ->add_option("--batch-size", automatic.batch_size,
+                   "Sequences in a step, over all ranks (default: 8)")
+      ->transform(whole);
+  command
+      ->add_option("--micro-batch-size", automatic.micro_batch_size,
+                   "Sequences that a rank takes at once")
+      ->transform(whole);
+  command->add_option("--lr", automatic.learning_rate, "The learning rate (default: 0.001)")
+      ->transform(number<double>());
+  command->add_option("--warmup-steps", automatic.warmup_steps, "For the config's scheduler")
+      ->transform(whole);
+  command
+      ->add_option("--val-fraction", flags->validation_fraction,
+                   "The end of the data that is held out")
+      ->capture_default_str()
+      ->transform(
+          number<double>("from 0 to below 1", [](double part) { return part >= 0 && part < 1; }));
+  command
+      ->add_option("--val-sequences", flags->validation_sequences,
+                   "The most held-out sequences to score")
+      ->capture_default_str()
+      ->transform(positive);
+  command->add_option("--save-every", flags->save_every, "Also save after every so many steps")
+      ->transform(positive);
+  command->add_option("--keep-last", flags->keep_last, "Delete older checkpoints than these")
+      ->transform(at_least(1));
+  command->add_flag("--async-save", flags->asynchronous,
+                    "Write checkpoints while training goes on");
+  command->add_flag("--activation-checkpointing", flags->recomputes,
+                    "Recompute each block in backward");
+  command->add_flag("--resume", flags->resume,
+                    "Go on from the latest checkpoint in --out, if there is one");
+  command->callback([flags] { run_train(*flags); });
 }
 
 }  // namespace zeroshard::cli
