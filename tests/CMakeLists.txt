@@ -2,27 +2,29 @@ find_package(GTest CONFIG REQUIRED)
 find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
-# The test programs hold the library's objects. This one stays in a shared library, where the
-# simulator can take its place.
+# The test programs hold the library's objects. The CUDA entry point alone stays in a shared library,
+# so that the simulator can replace it.
 add_library(zeroshard_cuda_entry SHARED)
 zeroshard_target(zeroshard_cuda_entry)
 target_link_libraries(zeroshard_cuda_entry PRIVATE zeroshard_cuda_objects)
 
-# One program, because each would parse and link LibTorch again.
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp cluster/*.cpp gpu/*.cpp support/*.cpp)
+# The tests of src/FOLDER/NAME.cpp are in FOLDER/NAME_test.cpp. They all form one program, because
+# each further program would parse and link LibTorch again.
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
 zeroshard_target(zeroshard_tests)
 zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h gmock/gmock.h boost/json.hpp)
-set_target_properties(zeroshard_tests PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(source IN LISTS sources)
-  # By folder, and the top one in two halves.
-  string(REGEX REPLACE ".*/(cluster|gpu|support)/.*|.*/[a-f][^/]*_test.cpp" "of_\\1" group "${source}")
-  if(group STREQUAL source)
-    set(group rest)
-  endif()
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+# Each unity unit parses LibTorch again, so the folders in each string below share one unit. Names in
+# anonymous namespaces must be unique within a unit. A folder that is not listed is a unit by itself.
+zeroshard_unite_by_folder(zeroshard_tests ${sources})
+foreach(folders "base|kernels|comm|formats|config" "parameter|dispatch|model|optim" "checkpoint|engine"
+                "parallel|models|cli" "gpu|support")
+  set(members ${sources})
+  list(FILTER members INCLUDE REGEX "/(${folders})/[^/]+$")
+  string(REPLACE "|" "_" unit "${folders}")
+  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${unit})
 endforeach()
-# It declares functions of the C library in its own way.
+# faults.cpp redefines functions of the C library, so it must not see their usual declarations.
 set_source_files_properties(support/faults.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(zeroshard_tests PRIVATE -O0)
 target_include_directories(zeroshard_tests PRIVATE .)

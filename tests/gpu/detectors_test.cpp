@@ -129,7 +129,8 @@ TEST_F(SimulatorFinds, AReadOfUninitializedMemory) {
         [&](bool fixed) {
           const Tensor values = torch::empty({4}, torch::dtype(dtype).device(device()));
           values.narrow(0, 0, fixed ? 4 : 3).zero_();
-          // A copy on the device may carry padding along.
+          // The clone is no fault, since a copy on the device may include uninitialized padding.
+          // Only any() is reported.
           values.clone().any();
         },
         {"uninitialized device memory", "aten::any", text(dtype, "[4]")});

@@ -1,4 +1,4 @@
-// What the library must do on GPUs, as far as only the simulator can show it.
+// These tests check behaviour of the library on GPUs that only the simulator can observe.
 
 #include <thread>
 
@@ -33,7 +33,8 @@ TEST_F(SimulatedGpus, TheLibrarysThreadsStayOffOtherRanksGpus) {
   on_ranks(2, [] {
     const auto net = build(make_net);
     Engine engine(net, Config());
-    // The watchdog looks at the events that these gathers leave, and destroys them.
+    // The watchdog's thread queries and destroys the events that this forward pass's gathers
+    // record.
     net->loss({});
     std::this_thread::sleep_for(std::chrono::seconds(1));
     engine.save_checkpoint(scratch() / "run", {.asynchronous = true});
@@ -82,7 +83,8 @@ TEST_F(SimulatedGpus, EveryGroupIsConnectedBeforeItsFirstCollective) {
     const Config config = config_of(3, "", R"("mics_shard_size": 2,)");
     const auto net = build(make_net, config);
     Engine engine(net, config);
-    // Connecting blocks the host. Nothing else does in a forward pass.
+    // Connecting a group blocks the host, and nothing else in a forward pass does. So a host
+    // synchronization here means that a group connected late.
     const Tensor input = data({2, 5}, 0);
     const int64_t before = rank() == 0 ? counts().host_syncs : 0;
     net->up(input);
@@ -113,7 +115,7 @@ TEST_F(SimulatedGpus, RanksThatShareAGpuTalkThroughTheHost) {
   EXPECT_EQ(counts().collectives, 0);
 }
 
-/// Keeps this many bytes of the GPU in use while the result lives.
+/// Returns a tensor that raises the GPU's allocated memory to `bytes`.
 Tensor fill_the_gpu(int64_t bytes) {
   const int64_t used = at::accelerator::getDeviceStats(device().index()).allocated_bytes[0].current;
   return torch::empty({bytes - used}, torch::dtype(torch::kByte).device(device()));
@@ -129,7 +131,8 @@ TEST_F(SimulatedGpus, RunningOutOfMemoryInADestructorDoesNotEndTheProcess) {
     EXPECT_TRUE(has_all(take_faults(), {"out of device memory"}));
   };
   on_small_gpus([] {
-    // The end of the scope allocates this parameter's shard, to be rid of its whole values.
+    // The ZeroInit destructor allocates this parameter's shard, so that it can free the full
+    // tensor.
     Tensor filler = fill_the_gpu(kCapacity - (1 << 20));
     const auto model =
         build([] { return bag([](Bag& m) { m.add("w", torch::arange(2'000'001.0)); }); });
@@ -138,7 +141,7 @@ TEST_F(SimulatedGpus, RunningOutOfMemoryInADestructorDoesNotEndTheProcess) {
     EXPECT_TRUE(same((*model)["w"], torch::arange(2'000'001.0)));
   });
   on_small_gpus([] {
-    // The end of the engine copies each persistent parameter's shard out of its whole.
+    // The Engine destructor copies each persistent parameter's shard out of the full tensor.
     const auto net = build(make_net);
     const StateDict before = whole(net);
     Tensor filler;

@@ -1,4 +1,4 @@
-// The simulated NCCL must forgive no more than the real one does.
+// These tests check that the simulated NCCL is at least as strict as the real one.
 
 #include <csignal>
 #include <thread>
@@ -33,7 +33,7 @@ TEST_F(SimulatedNccl, RunsOnItsOwnStreamAndNeverBlocksTheHost) {
   on_ranks(2, [] {
     const Nccl nccl = bare_nccl();
     const Tensor values = torch::ones({4}, device());
-    // Rank 1 begins only after rank 0 has both begun and waited.
+    // Rank 1 starts its all-reduce only after wait() has returned on rank 0.
     while (rank() == 1 && !fs::exists(scratch() / "waited")) std::this_thread::yield();
     all_reduce(nccl, values)->wait();
     if (rank() == 0) write("waited", "");

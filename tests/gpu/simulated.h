@@ -8,8 +8,8 @@
 
 namespace zeroshard::test {
 
-/// For tests that need the simulator's reports or counts. Those go to the test's own folder, so
-/// that a planted fault does not fail the whole run.
+/// The fixture of tests that need the simulator's reports or counts. It sends the reports to the
+/// test's own folder, so that a planted fault does not fail the whole run.
 class OnSimulator : public testing::Test {
  protected:
   void SetUp() override {

@@ -1,4 +1,5 @@
-// Training whose order a GPU's streams and threads could change. On the CPU each has one stream.
+// These tests train in ways whose order of operations a GPU's streams and threads could change.
+// They also run on the CPU, where there is only one stream.
 
 #include <thread>
 
@@ -41,7 +42,7 @@ struct TwoStreams : nn::Module {
     for (size_t i = 0; i < layers.size(); ++i) {
       const auto apply = [&] {
         use_here();
-        // Backward leaves this guard while it runs a node of the other stream.
+        // The backward pass reaches the end of this guard while it runs a node on the other stream.
         const GatheredParameters guard(i == 4 ? layers[i]->parameters() : Tensors());
         x = layers[i](x).tanh();
       };
@@ -73,7 +74,7 @@ RANKS_TEST(Streams, AnEngineMayEndWhileOffloadedWeightsAreOnTheirWay, 1, 2) {
   const auto model = build(
       [] {
         return bag([](Bag& m) {
-          // The first three are too large to share a gather.
+          // The first three parameters are too large to share a gather.
           for (const int64_t size : {600'001, 600'003, 600'005, 7, 9})
             m.add(text("w", size), torch::ones({size}));
         });
@@ -101,7 +102,8 @@ RANKS_TEST(Streams, AStepMayFollowAForwardPassOverOffloadedWeights, 1, 2) {
     Engine engine(net, config);
     const StateDict start = engine.state_dict();
     const Tensor input = data({2, 5}, 0);
-    // The host overwrites the shards that this pass is still uploading.
+    // load_state_dict and step overwrite the shards on the host, while the forward pass before each
+    // may still be uploading them.
     if (evaluates) net->up(input);
     engine.load_state_dict(start);
     engine.backward(net->loss({}));

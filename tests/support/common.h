@@ -26,7 +26,7 @@ using Tensors = std::vector<Tensor>;
 std::string error_of(const std::function<void()>& action);
 testing::AssertionResult has_all(const std::string& message, const std::vector<std::string>& parts);
 
-/// The same dtype, shape and bits.
+/// Succeeds if both arguments have the same dtype, shape and bits.
 testing::AssertionResult same(const Tensor& actual, const Tensor& expected);
 testing::AssertionResult same(const StateDict& actual, const StateDict& expected);
 testing::AssertionResult close(const Tensor& actual, const Tensor& expected,
@@ -34,13 +34,14 @@ testing::AssertionResult close(const Tensor& actual, const Tensor& expected,
 testing::AssertionResult close(const StateDict& actual, const StateDict& expected,
                                double tolerance = 1e-5);
 
-/// Collective for sharded tensors. Plain copies on the CPU.
+/// Returns unsharded copies on the CPU. If a tensor is sharded, every rank must make the call.
 Tensor whole(const Tensor& tensor);
 StateDict whole(ModuleRef module);
 void assign(ModuleRef plain, const StateDict& state);
-/// Whether the tensor's memory is there to be read.
+/// Whether the tensor's data can be read directly. That is false for a sharded parameter that is
+/// not gathered.
 bool has_data(const Tensor& tensor);
-/// Collective. Whether every rank passed the same values.
+/// Whether every rank passed the same values. Every rank must make the call.
 bool agreed(const Tensor& tensor);
 
 /// Standard normal values on the rank's device that depend on `seed` alone.
@@ -48,7 +49,8 @@ Tensor data(torch::IntArrayRef shape, int64_t seed);
 fs::path fixture(const std::string& name);
 fs::path write(const fs::path& name, std::string_view bytes);
 
-/// `rest` holds more top-level members, and `zero` more of `zero_optimization`.
+/// Returns a config for ZeRO stage `stage`. `rest` holds more top-level JSON members, and `zero`
+/// holds more members of `zero_optimization`. Each member must end with a comma.
 Config config_of(int stage, const std::string& rest = "", const std::string& zero = "");
 inline const std::string kAdamW =
     R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}},)";
@@ -57,8 +59,16 @@ inline const std::string kSgd =
 
 inline const std::string kOffload =
     R"("offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"},)";
+/// The keys for no offload, for offloading the optimizer, and for offloading the parameters too.
+inline const std::vector<std::string> kOffloads{"", R"("offload_optimizer": {"device": "cpu"},)",
+                                                kOffload};
 
-/// Runs `make` in a scope, after seeding.
+inline const std::string kTwoMicroBatches =
+    R"("train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 2,)";
+
+inline std::string shards_over(int ranks) { return text(R"("mics_shard_size": )", ranks, ","); }
+
+/// Seeds the generator, and then runs `make` inside a ZeroInit scope.
 template <typename Make>
 auto build(const Make& make, const Config& config = Config(), const InitOptions& options = {},
            uint64_t seed = 1) {
@@ -67,7 +77,8 @@ auto build(const Make& make, const Config& config = Config(), const InitOptions&
   return make();
 }
 
-/// Expects `make` to give the same bits here as it does on one rank, and returns them.
+/// Expects `make` to build the same weights on this job's ranks as on a single rank, and returns
+/// those weights.
 template <typename Make>
 StateDict expect_reference_values(const Make& make) {
   const auto sharded = build(make);
@@ -89,7 +100,8 @@ inline std::shared_ptr<Bag> bag(const std::function<void(Bag&)>& construct) {
   return std::make_shared<Bag>(construct);
 }
 
-/// Memory on the rank's device above what it had at construction, in MiB, as the system sees it.
+/// Measures how far a device's memory use has grown since the meter was constructed, in MiB. The
+/// numbers are the process's resident memory on the CPU, and LibTorch's allocated bytes on a GPU.
 class MemoryMeter {
  public:
   explicit MemoryMeter(torch::Device device = zeroshard::device());

@@ -1,4 +1,4 @@
-// Stands between this program and the C library's calls that change the file system.
+// Intercepts the C library's calls that change the file system, so that tests can make them fail.
 
 #include "support/faults.h"
 

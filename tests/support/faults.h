@@ -6,8 +6,9 @@ namespace zeroshard::test {
 
 enum class Fault : uint8_t { kKill, kDiskFull };
 
-/// Makes the `call`-th next write, sync, rename, or creation or removal of a file or folder in this
-/// process go wrong. A full disk stays full. Zero disarms it.
+/// Injects `fault` into the `call`-th file system call that this process makes from now on. Writes,
+/// syncs, renames, creations and removals count. After kDiskFull the disk stays full. A `call` of
+/// zero turns the fault off.
 void arm_fault(Fault fault, int64_t call);
 
 }  // namespace zeroshard::test

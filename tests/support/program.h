@@ -20,19 +20,20 @@ class Running {
   std::unique_ptr<Impl> impl_;
 };
 
-/// Whether `holds` comes true within two minutes.
+/// Polls `holds`, and returns whether it became true within two minutes.
 bool eventually(const std::function<bool()>& holds);
 
 Words split(const std::string& line);
 /// Runs a command line, and returns all its output.
 std::string succeeds(const std::string& line);
-/// Use it for output that is compared or parsed. A slow machine adds progress lines to stderr.
+/// Runs a command line, and returns only its stdout. Use this for output that a test compares or
+/// parses, since a slow machine adds progress lines to stderr.
 std::string stdout_of(const std::string& line);
 void expect_failure(const std::string& line, int code, const Words& parts);
 
 /// Writes a small model and some text, and returns the command that trains on them.
 std::string training(const std::string& data = "text.txt");
-/// Those in a run's metrics.jsonl.
+/// Returns the training losses in the metrics.jsonl of the run in `folder`.
 std::vector<double> losses(const std::string& folder);
 
 }  // namespace zeroshard::test

@@ -38,11 +38,11 @@ pid_t fork_child(const std::function<void()>& work) {
     std::cout << "Uncaught exception: " << error.what() << '\n';
     std::exit(2);
   }
-  // Through the exit handlers, since a clean exit is part of every test.
+  // Use std::exit, which runs the exit handlers, since every test also checks for a clean exit.
   std::exit(testing::Test::HasFailure() ? 1 : 0);
 }
 
-/// The job's store, in a process of its own as under a launcher.
+/// Serves the job's store from a separate process, as a launcher does.
 struct StoreProcess {
   StoreProcess() {
     std::array<int, 2> pipe{};

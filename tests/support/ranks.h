@@ -21,15 +21,16 @@ namespace zeroshard::test {
 namespace fs = std::filesystem;
 
 struct Ended {
-  int code = 0;  // 128 plus the signal, if one ended it.
+  int code = 0;  // The exit code, or 128 plus the number of the signal that ended the process.
   std::string output;
 };
 
-/// Forks the ranks of a job and waits for them. Fails the test if they take too long. The parent
-/// must have no threads, so anything that computes with LibTorch belongs in a body.
+/// Forks `size` ranks that each run `body`, and waits for them. Fails the test if they take too
+/// long. The parent process must have no threads, so anything that computes with LibTorch belongs
+/// in `body`.
 std::vector<Ended> run_ranks(int size, const std::function<void()>& body);
 
-/// The same, and expects every rank to pass and to exit cleanly.
+/// Calls run_ranks, and expects every rank to pass and to exit cleanly.
 void on_ranks(int size, const std::function<void()>& body);
 
 /// A folder that this test and its ranks share. It is deleted after the test.
@@ -38,15 +39,16 @@ fs::path scratch();
 /// Whether the tests run on simulated GPUs, as under `tools/dev test --simulate`.
 bool simulated();
 
-/// Call it in a rank that is about to issue other collectives than its peers do. The simulator
+/// Call this before a rank deliberately issues different collectives from its peers. The simulator
 /// still prints its report, but the report no longer fails the run.
 void diverges_on_purpose();
 
-/// Whether matrices run whole, as under `tools/dev test --full`.
+/// Whether tests try every combination of their settings, as under `tools/dev test --full`.
 bool full();
 
-/// Rows of indices into dimensions of these sizes: all of them if `full()`, else enough for every
-/// pair of values to meet.
+/// Returns combinations of settings, where setting `i` is an index below `sizes[i]`. If `full()` is
+/// true, returns every combination. Otherwise returns enough for every pair of values to occur
+/// together.
 std::vector<std::vector<int>> combinations(const std::vector<int>& sizes);
 
 }  // namespace zeroshard::test

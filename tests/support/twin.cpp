@@ -116,8 +116,8 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
   const auto accumulation = static_cast<int>(engine.accumulation_steps());
   const int ranks = engine.mesh().data_size();
   for (int step = 0; step < options.steps; ++step) {
-    // With no masters, one rounding that falls the other way moves a weight by a whole 16-bit step.
-    // The twin keeps its own updates, but takes its gradients at the engine's weights.
+    // Without fp32 master weights, one different rounding moves a weight by a whole 16-bit step.
+    // The twin therefore computes its gradients at the engine's weights, but keeps its own updates.
     if (!options.masters) assign(twin_model, engine.state_dict());
     StepResult result;
     for (int micro = 0; micro < accumulation; ++micro) {
@@ -145,7 +145,8 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
     gap += (whole(trained[item.key()]) - expected).square().sum().item<double>();
     moved += (whole(start[item.key()]) - expected).square().sum().item<double>();
   }
-  // In 16 bits one flipped rounding spreads, so the measure is the error beside the distance moved.
+  // In 16 bits one different rounding spreads to other weights. So compare the total error with the
+  // total distance that training moved the weights.
   EXPECT_GT(moved, 0);
   EXPECT_LE(std::sqrt(gap), std::sqrt(moved) * (options.masters ? 0.02 : 0.15));
 }

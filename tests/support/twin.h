@@ -13,7 +13,8 @@ struct Turn {
   int64_t seed() const { return 1000 * step + 10 * micro + rank; }
 };
 
-/// Odd shapes, a padded embedding that is tied to the head, a norm and a scalar.
+/// A small model with odd shapes, a padded embedding that is tied to the head, a layer norm and a
+/// scalar parameter.
 struct Net : nn::Module {
   Net();
   Tensor loss(Turn turn, double dropout = 0);
@@ -28,9 +29,16 @@ inline std::shared_ptr<Net> make_net() { return std::make_shared<Net>(); }
 /// Runs steps of one micro-batch each, and returns the losses.
 std::vector<double> train(Engine& engine, Net& net, int steps, double dropout = 0);
 
+/// Runs one step. If `overflow` is true, rank 1 has an infinite gradient in it.
+inline StepResult step_with(Engine& engine, Net& net, bool overflow) {
+  engine.backward(net.loss({}) +
+                  net.up->bias[12].to(torch::kFloat) * (overflow && rank() == 1 ? INFINITY : 0));
+  return engine.step();
+}
+
 struct TwinOptions {
   int steps = 4;
-  bool sgd = false;  // The twin's optimizer mirrors kSgd, or else kAdamW.
+  bool sgd = false;  // The twin's optimizer matches kSgd if true, and kAdamW if false.
   torch::ScalarType dtype = torch::kFloat;
   bool masters = true;
   double clipping = 1;
@@ -39,12 +47,14 @@ struct TwinOptions {
 
 using Loss = std::function<Tensor(nn::Module&, Turn)>;
 
-/// Trains `engine`, and beside it `twin` with plain LibTorch, from the same weights and on each
-/// rank's micro-batch in turn. Expects the same gradient norms and the same final weights.
+/// Trains `model` with `engine`, and the unsharded `twin` with plain LibTorch. Both start from the
+/// same weights, and `twin` runs every rank's micro-batch in turn. Expects the same gradient norms
+/// and the same final weights.
 void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin, const Loss& loss,
                           const TwinOptions& options);
 
-/// The same for a model that `make` builds, under ZeroInit and again without.
+/// Calls expect_same_training on two models from `make`: one built under ZeroInit, and an unsharded
+/// twin.
 template <typename Make, typename TypedLoss>
 void expect_twin(const Make& make, const TypedLoss& loss, const Config& config,
                  const TwinOptions& options = {}, const EngineOptions& engine_options = {}) {

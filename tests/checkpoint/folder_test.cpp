@@ -1,0 +1,100 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <map>
+#include <random>
+#include <thread>
+
+#include "checkpoint/stamped.h"
+#include "support/faults.h"
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
+  const fs::path folder = scratch() / "run";
+  const auto net = build(make_net);
+  Engine engine(net, Config());
+  EXPECT_ERROR(engine.load_checkpoint(folder), "no checkpoint");
+  if (rank() == 0) write("run/notes/keep.txt", "mine");
+  for (const char* tag : {"zebra", "", "best one", "zebra"}) {
+    train(engine, *net, 1);
+    engine.save_checkpoint(folder, {.tag = tag});
+  }
+  EXPECT_THAT(list_checkpoints(folder),
+              testing::ElementsAre(folder / "step-2", folder / "best one", folder / "zebra"));
+  EXPECT_EQ(engine.load_checkpoint(folder).steps, 4);
+  EXPECT_EQ(engine.load_checkpoint(folder, {.tag = "best one"}).steps, 3);
+  EXPECT_EQ(engine.load_checkpoint(folder / "step-2").steps, 2);
+  EXPECT_ERROR(engine.load_checkpoint(folder, {.tag = "absent"}), "absent", "zebra");
+  for (const char* tag : {"../out", ".hidden", "latest", "notes"})
+    EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = tag}), tag);
+  EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = text(rank())}), "same tag");
+  EXPECT_ERROR(engine.save_checkpoint(folder, {.user_state = "{oops"}), "user_state");
+  engine.save_checkpoint(folder, {.tag = "last", .keep_last = 2});
+  EXPECT_THAT(list_checkpoints(folder), testing::ElementsAre(folder / "zebra", folder / "last"));
+  EXPECT_TRUE(fs::exists(folder / "notes/keep.txt"));
+  engine.backward(net->loss({}));
+  EXPECT_ERROR(engine.save_checkpoint(folder), "between a backward pass and its update");
+
+  Mesh().any(true);
+  if (rank() == 0) write("run/latest", "../run/last\r\n");
+  Mesh().any(true);
+  EXPECT_ERROR(engine.load_checkpoint(folder), "latest", "not a plain file name");
+}
+
+TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
+  on_ranks(2, [] { Stamped().save(0, {.tag = "0"}); });
+  std::mt19937 random(1);
+  std::map<int, int> outcomes;
+  int last = 0;
+  for (int trial = 1, kills = 0; kills < 200 && !HasFailure(); ++trial) {
+    ASSERT_LT(trial, 1000);
+    const auto victim = static_cast<int>(random() % 2);
+    const auto call = static_cast<int64_t>(1 + random() % 56);
+    // There are only three tags, so most saves replace an existing checkpoint, often the latest.
+    const SaveOptions options{.tag = text(random() % 3),
+                              .keep_last = 1 + random() % 2,
+                              .asynchronous = random() % 4 == 0};
+    const auto ended = run_ranks(2, [&] {
+      Stamped job;
+      const int found = job.load();
+      EXPECT_TRUE(found == last || found == trial - 1) << found << " after " << last;
+      if (rank() == 0) write(HasFailure() ? "lost" : "found", text(found));
+      if (rank() == victim) write("victim", text(::getpid()));
+      Mesh().any(true);
+      // End the surviving rank as soon as the victim dies, as a launcher would. This interrupts the
+      // survivor's save too.
+      std::thread([file = text("/proc/", read_file(scratch() / "victim", 99), "/cwd")] {
+        for (std::error_code error; fs::exists(file, error);)
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        std::_Exit(0);
+      }).detach();
+      if (rank() == victim) arm_fault(Fault::kKill, call);
+      job.save(trial, options);
+      job.engine.wait_for_checkpoint();
+      std::_Exit(0);
+    });
+    ASSERT_TRUE(fs::exists(scratch() / "found") && !fs::exists(scratch() / "lost"))
+        << "trial " << trial << ended[0].output << ended[1].output;
+    const int found = std::stoi(read_file(scratch() / "found", 99));
+    fs::remove(scratch() / "found");
+    ++outcomes[found == trial - 1 ? 1 : 0];
+    const bool killed = ended[victim].code == 128 + SIGKILL;
+    kills += killed ? 1 : 0;
+    last = ended[victim].code == 0 ? trial : found;
+  }
+  EXPECT_GT(outcomes[0], 20);
+  EXPECT_GT(outcomes[1], 20);
+  on_ranks(2, [] {
+    Stamped job;
+    job.load();
+    job.save(0, {.keep_last = 1});
+  });
+  // Only the `latest` file and the last checkpoint are left.
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch() / "run"), {}), 2);
+}
+
+}  // namespace
+}  // namespace zeroshard::test

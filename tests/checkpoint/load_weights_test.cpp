@@ -1,0 +1,39 @@
+#include "parameter/managed_storage.h"
+#include "support/common.h"
+
+namespace zeroshard::test {
+namespace {
+
+RANKS_TEST(Models, LoadingReadsOnlyTheRanksBytesInFewCollectivesAndLittleMemory, 4) {
+  // The file holds 200 tensors of 2 MB each.
+  const auto make = [](int count) {
+    return bag([=](Bag& m) {
+      for (int i = 0; i < count; ++i) m.add(text("w", i), torch::randn({500, 1000}));
+    });
+  };
+  save_weights(build([&] { return make(200); }), scratch() / "model.safetensors");
+  const auto load = [&](int count) {
+    const auto model = build([&] { return make(count); }, Config(), {}, 2);
+    const int64_t before = collectives();
+    // Each parameter is allocated just before progress is reported for it.
+    bool fills = false;
+    load_weights(model, scratch() / "model.safetensors", {.progress = [&](int64_t, int64_t) {
+                   for (const Tensor& w : model->parameters())
+                     fills = fills || has_all(Page::of(w)->recipe.describe(), {"normal"});
+                 }});
+    EXPECT_FALSE(fills);
+    return std::pair(model, collectives() - before);
+  };
+  const int64_t few = load(2).second;
+  const MemoryMeter meter;
+  const int64_t before = bytes_read();
+  const auto [model, many] = load(200);
+  EXPECT_LT(meter.peak(), 100e6 / (1 << 20) + 16);
+  EXPECT_NEAR(bytes_read() - before, 100e6, 1e6);
+  EXPECT_EQ(many, few);
+  EXPECT_TRUE(same(local_shard((*model)["w199"]),
+                   local_shard((*build([&] { return make(200); }))["w199"])));
+}
+
+}  // namespace
+}  // namespace zeroshard::test

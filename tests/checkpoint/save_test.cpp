@@ -1,0 +1,73 @@
+#include <locale>
+
+#include "checkpoint/stamped.h"
+#include "support/faults.h"
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+RANKS_TEST(Checkpoint, SavingOnOneRankIsAnErrorThatNamesBothCalls, 2) {
+  const auto net = build(make_net);
+  Engine engine(net, Config());
+  diverges_on_purpose();
+  EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})),
+               "save_checkpoint", "gather embed.weight");
+  EXPECT_THAT(list_checkpoints(scratch() / "run"), testing::IsEmpty());
+}
+
+RANKS_TEST(Checkpoint, AGlobalLocaleThatGroupsDigitsChangesNothing, 1, 3) {
+  struct German : std::numpunct<char> {
+    char do_decimal_point() const override { return ','; }
+    char do_thousands_sep() const override { return '.'; }
+    std::string do_grouping() const override { return "\3"; }
+  };
+  std::locale::global(std::locale(std::locale::classic(), new German));
+  const auto net = build(make_net);
+  Engine engine(net, config_of(3, kAdamW));
+  train(engine, *net, 1);
+  engine.save_checkpoint(scratch() / "run");
+  const StateDict saved = engine.state_dict();
+  train(engine, *net, 1);
+  engine.load_checkpoint(scratch() / "run");
+  EXPECT_TRUE(same(engine.state_dict(), saved));
+  EXPECT_EQ(text(1234567, " ", 0.5, " ", listing(std::array{1000, 2000})),
+            "1234567 0.5 1000, 2000");
+}
+
+RANKS_TEST(Crash, AFullDiskFailsOnAllRanksAndKeepsACheckpoint, 2) {
+  Stamped job;
+  job.save(0, {.tag = "only"});
+  int last = 0;
+  int failures = 0;
+  for (int call = 1; call <= 60; ++call) {
+    if (rank() == call % 2) arm_fault(Fault::kDiskFull, 1 + call / 2);
+    const std::string error = error_of([&] { job.save(call, {.tag = "only"}); });
+    arm_fault(Fault::kDiskFull, 0);
+    EXPECT_EQ(Mesh().any(!error.empty()),
+              has_all(error, {"No space left", text("rank ", call % 2)}))
+        << error;
+    const int found = job.load();
+    EXPECT_TRUE(found == call || (found == last && !error.empty()));
+    failures += found == call ? 0 : 1;
+    last = found;
+  }
+  EXPECT_GT(failures, 10);
+}
+
+RANKS_TEST(Crash, AFailedAsynchronousWriteSurfacesAtTheNextCall, 2) {
+  Stamped job;
+  job.save(1, {});
+  if (rank() == 1) arm_fault(Fault::kDiskFull, 1);
+  job.save(2, {.asynchronous = true});
+  EXPECT_ERROR(job.engine.wait_for_checkpoint(), "rank 1", "No space left");
+  job.save(3, {.asynchronous = true});
+  const auto keep_stepping = [&] {
+    for (int i = 0; i < 100000; ++i) job.engine.step();
+  };
+  EXPECT_ERROR(keep_stepping(), "rank 1", "No space left");
+  EXPECT_EQ(job.load(), 1);
+}
+
+}  // namespace
+}  // namespace zeroshard::test

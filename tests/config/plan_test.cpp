@@ -1,0 +1,81 @@
+#include "config/plan.h"
+
+#include "config/settings.h"
+#include "support/twin.h"
+
+namespace zeroshard::test {
+namespace {
+
+Settings resolved(const std::string& json, const AutoValues& given = {}, int ranks = 4) {
+  return resolve(Config::from_json(json).settings(), given, ranks);
+}
+
+TEST(Config, AnyTwoBatchSizesGiveTheThird) {
+  const std::array<std::string, 3> keys{R"("train_batch_size": 24,)",
+                                        R"("train_micro_batch_size_per_gpu": 2,)",
+                                        R"("gradient_accumulation_steps": 3,)"};
+  for (size_t left_out = 0; left_out < 3; ++left_out) {
+    const std::string others = keys.at((left_out + 1) % 3) + keys.at((left_out + 2) % 3);
+    for (const std::string& third :
+         {std::string(), keys.at(left_out).substr(0, keys.at(left_out).find(':')) + ": \"auto\""}) {
+      const Settings s = resolved(text("{", others, third, "}"));
+      EXPECT_EQ(std::tuple(s.batch, s.micro_batch, s.accumulation), std::tuple(24, 2, 3));
+    }
+  }
+  EXPECT_EQ(resolved("{" + keys[0] + "}").micro_batch, 6);
+  EXPECT_EQ(resolved("{" + keys[1] + "}").batch, 8);
+  EXPECT_ERROR(resolved("{" + keys[2] + "}"), "train_micro_batch_size_per_gpu");
+  EXPECT_ERROR(resolved("{" + keys[0] + keys[1] + keys[2] + "}", {}, 5), "(24)", "(2)", "(3)",
+               "(5)");
+  EXPECT_ERROR(resolved("{" + keys[0] + "}", {}, 48), "(24)", "(48)");
+  EXPECT_ERROR(resolved("{" + keys[0] + "}", {.batch_size = 12}), "train_batch_size", "24", "12");
+}
+
+RANKS_TEST(Config, BatchSizesUseTheJobsWorldSizeThoughParsedBeforeIt, 4) {
+  const Config config =
+      Config::from_json(R"({"train_batch_size": 24, "train_micro_batch_size_per_gpu": 2})");
+  EXPECT_EQ(Engine(build(make_net, config), config).accumulation_steps(), 3);
+}
+
+RANKS_TEST(Config, TheUsualTransformersConfigsTrain, 2) {
+  for (const char* name : {"zero2_auto.json", "zero3_auto.json"}) {
+    const Config config = Config::from_file(fixture(name));
+    const auto net = build(make_net, config);
+    AutoValues given;
+    EXPECT_ERROR(Engine(net, config, {.automatic = given}), name, "train_micro_batch_size_per_gpu",
+                 "auto");
+    given.micro_batch_size = 1;
+    EXPECT_ERROR(Engine(net, config, {.automatic = given}), "optimizer.params.lr", "learning_rate");
+    given.learning_rate = 0.02;
+    given.precision = torch::kBFloat16;
+    testing::internal::CaptureStderr();
+    Engine engine(net, config, {.automatic = given});
+    const Engine again(build(make_net), config, {.automatic = given});
+    const std::string notices = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(std::ranges::count(notices, '\n'), rank() == 0 ? 1 : 0) << notices;
+    EXPECT_EQ(has_all(notices, {"contiguous_gradients"}), rank() == 0);
+    EXPECT_EQ(net->gain.scalar_type(), torch::kBFloat16);
+    train(engine, *net, 3);
+    EXPECT_DOUBLE_EQ(engine.step().learning_rate, 0.02);
+  }
+}
+
+TEST(Config, AutoInAnyFieldIsResolvedOrNamed) {
+  const std::string json =
+      R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1,
+      "gradient_clipping": 1, "fp16": {"enabled": 1, "loss_scale": 0}, "zero_optimization": {"stage": 3, "reduce_bucket_size": 9},
+      "optimizer": {"params": {"lr": 1, "eps": 1, "weight_decay": 1}},
+      "scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 9, "warmup_num_steps": 2, "warmup_max_lr": 1}}})";
+  std::vector<std::string> errors;
+  for (size_t at = json.find(": "); at != std::string::npos; at = json.find(": ", at + 1)) {
+    if (std::isdigit(json[at + 2]) == 0) continue;
+    const std::string error =
+        error_of([&] { resolved(std::string(json).replace(at + 2, 1, "\"Auto\"")); });
+    if (!error.empty()) errors.push_back(error);
+  }
+  EXPECT_THAT(errors, testing::ElementsAre(testing::HasSubstr("optimizer.params.lr"),
+                                           testing::HasSubstr("total_num_steps")));
+}
+
+}  // namespace
+}  // namespace zeroshard::test

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+
+#include "comm/backends.h"
+#include "comm/host_backend.h"
+#include "comm/job.h"
+#include "comm/process_groups.h"
+#include "support/common.h"
+
+namespace zeroshard::test {
+
+/// A backend that matches the ranks' collectives by their order alone, as NCCL does. A collective
+/// reads its inputs and runs only when the caller waits for it. Until then its output holds
+/// garbage, which exposes any code that reads a result too early.
+class LateBackend final : public c10d::Backend {
+ public:
+  explicit LateBackend(BackendPtr inner)
+      : Backend(inner->getRank(), inner->getSize()), inner_(std::move(inner)) {}
+
+  WorkPtr _allgather_base(Tensor& all, Tensor& own,
+                          const c10d::AllgatherOptions& options) override {
+    if (!all.is_alias_of(own)) poison(all);
+    return defer([=, this]() mutable { return inner_->_allgather_base(all, own, options); });
+  }
+  WorkPtr _reduce_scatter_base(Tensor& own, Tensor& all,
+                               const c10d::ReduceScatterOptions& options) override {
+    poison(own);
+    return defer([=, this]() mutable {
+      WorkPtr work = inner_->_reduce_scatter_base(own, all, options);
+      work->wait();
+      poison(all);
+      return work;
+    });
+  }
+  WorkPtr allreduce(std::vector<Tensor>& tensors, const c10d::AllreduceOptions& options) override {
+    return defer([=, this]() mutable { return inner_->allreduce(tensors, options); });
+  }
+  WorkPtr broadcast(std::vector<Tensor>& tensors, const c10d::BroadcastOptions& options) override {
+    return defer([=, this]() mutable { return inner_->broadcast(tensors, options); });
+  }
+  void abort() override { inner_->abort(); }
+
+ private:
+  struct Late final : c10d::Work {
+    explicit Late(std::function<void()> finish) : finish(std::move(finish)) {}
+    bool wait(std::chrono::milliseconds /*timeout*/) override {
+      finish();
+      return true;
+    }
+    std::function<void()> finish;
+  };
+
+  static void poison(const Tensor& tensor) { tensor.view(torch::kByte).fill_(0xFF); }
+
+  WorkPtr defer(std::function<WorkPtr()> start) {
+    queue_.push_back(std::move(start));
+    return c10::make_intrusive<Late>([this, ticket = finished_ + queue_.size()] {
+      for (; finished_ < ticket; ++finished_, queue_.pop_front()) queue_.front()()->wait();
+    });
+  }
+
+  BackendPtr inner_;
+  std::deque<std::function<WorkPtr()>> queue_;
+  size_t finished_ = 0;
+};
+
+inline Mesh late_mesh() {
+  static auto* const kMesh = new Mesh::Impl;
+  kMesh->members = Mesh().impl().members;
+  kMesh->connection =
+      &Job::get().new_group("late", kMesh->members, device(), [](const Rendezvous& rendezvous) {
+        return c10::make_intrusive<LateBackend>(connect_gloo(rendezvous));
+      });
+  return Mesh({std::shared_ptr<void>(), kMesh});
+}
+
+}  // namespace zeroshard::test
