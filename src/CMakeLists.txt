@@ -11,16 +11,21 @@ add_library(zeroshard_store STATIC comm/environment.cpp comm/store.cpp)
 zeroshard_target(zeroshard_store)
 target_link_libraries(zeroshard_store PUBLIC zeroshard_base torch)
 
+# What a config means for training, which `zeroshard plan` works out as well.
+add_library(zeroshard_plan STATIC config/plan.cpp)
+zeroshard_target(zeroshard_plan)
+target_link_libraries(zeroshard_plan PUBLIC zeroshard_base torch)
+
 # An object library, so that the tests can reach what the shared library hides.
 file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
-list(FILTER sources EXCLUDE REGEX "comm/(environment|store)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan)\\.cpp$")
 add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/fill.cpp kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
 target_link_libraries(zeroshard_objects
-                      PUBLIC zeroshard_store zeroshard_torch_private OpenMP::OpenMP_CXX rt)
+                      PUBLIC zeroshard_store zeroshard_plan zeroshard_torch_private OpenMP::OpenMP_CXX rt)
 
 zeroshard_unite_by_folder(zeroshard_objects ${sources})
 

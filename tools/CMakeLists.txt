@@ -8,5 +8,5 @@ zeroshard_target(zeroshard_cli)
 zeroshard_precompile(zeroshard_cli torch/nn/module.h boost/json.hpp CLI/CLI.hpp)
 set_target_properties(zeroshard_cli PROPERTIES OUTPUT_NAME zeroshard EXPORT_NAME cli)
 target_compile_definitions(zeroshard_cli PRIVATE ZEROSHARD_VERSION="${PROJECT_VERSION}")
-target_link_libraries(zeroshard_cli PRIVATE zeroshard_models zeroshard_store Boost::process
+target_link_libraries(zeroshard_cli PRIVATE zeroshard_models zeroshard_plan zeroshard_store Boost::process
                                             CLI11::CLI11 indicators::indicators)

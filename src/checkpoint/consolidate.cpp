@@ -1,3 +1,5 @@
+#include "checkpoint/consolidate.h"
+
 #include <boost/algorithm/string/case_conv.hpp>
 #include <c10/util/ScopeExit.h>
 
@@ -5,6 +7,7 @@
 #include "base/plain_tensors.h"
 #include "base/remove_tree.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/save.h"
 #include "checkpoint/source.h"
 #include "formats/hugging_face.h"
 #include "model/shard_model.h"
@@ -12,6 +15,7 @@
 namespace zeroshard {
 namespace {
 
+/// The entries that stand beside "state_dict" in a nested .pt file.
 json::object outer_object(const WeightSource& source) {
   if (!source.checkpoint) return {};
   const Manifest& manifest = source.checkpoint->manifest();
@@ -98,21 +102,26 @@ void consolidate(const fs::path& checkpoint, const fs::path& output,
 
 void save_weights(ModuleRef module, const fs::path& output, const std::string& model_config,
                   const ConsolidateOptions& options) {
+  save_weights(view_of(module.get()), output, model_config, options);
+}
+
+void save_weights(const ModelView& model, const fs::path& output, const std::string& model_config,
+                  const ConsolidateOptions& options) {
   if (!options.tag.empty()) fail("save_weights saves the module as it is now. Give it no tag.");
-  const std::vector<Parameter> parameters = list_parameters(module.get());
+  const std::vector<ModelParameter> parameters = list_parameters(model);
   if (is_plain(parameters)) {
     WeightSource source;
-    for (const Parameter& parameter : parameters)
+    for (const ModelParameter& parameter : parameters)
       source.tensors.push_back(in_memory(parameter.names, parameter.leaves.front()));
-    for (const auto& [name, buffer] : list_buffers(module.get()))
+    for (const auto& [name, buffer] : list_buffers(model))
       source.tensors.push_back(in_memory({name}, buffer));
     return write_output(source, output, model_config, options);
   }
-  // Through a checkpoint, so that no rank holds even one whole parameter.
+  // Save a temporary checkpoint and consolidate it, so that no rank holds even one whole parameter.
   const fs::path target = (fs::absolute(output) / "").lexically_normal().parent_path();
   const fs::path scratch = target.parent_path() / text(".", target.filename().string(), ".shards");
-  const fs::path saved = save_checkpoint(module, scratch, {.model_config = model_config});
-  Group& group = present_topology(parameters).all;
+  const fs::path saved = save_checkpoint(model, scratch, {.model_config = model_config});
+  Group& group = groups_of_model(parameters).all;
   group.run_on_first_rank("save_weights", [&](const std::function<void()>& goes_on) {
     const auto clean_up = c10::make_scope_exit([&] {
       std::error_code ignored;

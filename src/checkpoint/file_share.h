@@ -1,26 +1,28 @@
 #pragma once
 
-#include "parameter/managed_storage.h"
+#include "formats/stored_tensor.h"
+#include "parameter/sharding_spec.h"
 
 namespace zeroshard {
 
-/// The replicas of a shard divide the work of reading and writing it.
+/// The part of its shard that this rank reads or writes. If several replicas hold the same shard,
+/// as at stage 0 or under hybrid sharding, they divide the work. Otherwise the part is the whole
+/// shard.
 struct FileShare {
-  explicit FileShare(const Page& page) : chunk(page.split().chunk(page.group().size())) {
-    const Group& replicas = page.home.groups->replica;
-    const Shape shape = page.split().for_rank(page.split().ranks - 1).slice_shape();
-    const int64_t row = chunk > 0 && !shape.empty() ? element_count(shape) / shape[0] : 1;
-    share =
-        Partition::of(chunk % row == 0 ? Shape{chunk / row, row} : Shape{chunk}, replicas.size())
-            .chunk;
-    in_shard = Partition{page.range().size(), share, replicas.size()}.range(replicas.rank());
-    range = {page.range().begin + in_shard.begin, page.range().begin + in_shard.end};
-  }
+  explicit FileShare(const ShardLayout& layout);
 
-  int64_t chunk;  // Elements in a shard, and in a replica's part of it. The same on all ranks.
+  // The elements in a shard, and in one replica's part of it. Both are the same on all ranks.
+  int64_t chunk;
   int64_t share;
-  Range in_shard;  // This rank's part, counted in its shard and in its slice.
-  Range range;
+  Range in_shard;  // This rank's part, counted from the start of its shard.
+  Range range;     // The same part, counted from the start of its slice.
 };
+
+/// Collective among the replicas. Fills `local`, a vector over this rank's range, from the stored
+/// tensor `unsplit`. Each replica reads only its own part, and gets the rest from the others.
+void read_shard(const StoredTensor& unsplit, const ShardLayout& layout, const at::Tensor& local);
+
+/// Reads all of a stored tensor into host memory.
+at::Tensor read_whole(const StoredTensor& tensor);
 
 }  // namespace zeroshard

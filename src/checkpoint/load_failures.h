@@ -10,8 +10,9 @@
 
 namespace zeroshard {
 
-/// Keeps what goes wrong while a load overwrites a model until the load's end. A rank that stopped
-/// halfway would leave old and new values mixed, and its peers waiting in a collective.
+/// Holds back the errors that occur while a load overwrites a model, until the load has ended. A
+/// rank that stopped halfway would leave old and new values mixed, and its peers waiting in a
+/// collective.
 class LoadFailures {
  public:
   /// From now on, a read of `tensor` that fails gives zeros.
@@ -26,8 +27,7 @@ class LoadFailures {
     };
   }
 
-  /// The same callback, except that its first exception is kept, and it is called no more after
-  /// that.
+  /// Wraps `progress`. If `progress` throws, the wrapper keeps the exception and stops calling it.
   Progress watch(const Progress& progress) const {
     return [progress, kept = kept_](int64_t done, int64_t total) {
       try {

@@ -1,35 +1,39 @@
-#include <future>
-#include <iostream>
+#include "checkpoint/save.h"
 
+#include "base/notice.h"
 #include "base/plain_tensors.h"
 #include "base/remove_tree.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/snapshot.h"
-#include "checkpoint/training_state.h"
 #include "comm/job.h"
-#include "device/random_state.h"
+#include "model/shard_model.h"
+#include "parameter/owner.h"
 
 namespace zeroshard {
 namespace {
 
-using Role = Manifest::Role;
+/// Returns every rank's message, like `Group::all_gather_object`.
 using Exchange =
     std::function<std::vector<std::string>(const std::string& message, const std::string& label)>;
 
-/// One save, from the point where each rank works alone.
+/// One save. Each rank writes its files into a hidden staging folder. When all ranks have
+/// succeeded, the manifest is added and the folder is renamed, so a checkpoint is either complete
+/// or absent.
 class Save {
  public:
-  /// Collective.
-  Save(ProcessGroups& groups, fs::path folder, SaveOptions options, int64_t steps)
-      : snapshot(groups), folder_(std::move(folder)), options_(std::move(options)) {
+  /// Collective. Checks the options, and writes nothing.
+  Save(const CheckpointContents& contents, ProcessGroups& groups, fs::path folder,
+       SaveOptions options)
+      : snapshot_(contents, groups), folder_(std::move(folder)), options_(std::move(options)) {
     if (Job::get().environment().rehearses && groups.all.size() > 1) {
       fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
     }
     Group& group = groups.all;
-    if (options_.tag.empty()) options_.tag = text("step-", steps);
+    if (options_.tag.empty()) options_.tag = text("step-", contents.steps);
     static const std::string kJob = unique_name();
     static int64_t saves = 0;
-    // Rank 0 names the save, and its state is the one that is kept.
+    // All ranks must write into the same staging folder, so they all take rank 0's name for the
+    // save.
     const std::string offer = text(kJob, " ", ++saves);
     std::istringstream chosen(group.all_gather_object(offer, "save_checkpoint").front());
     chosen.imbue(std::locale::classic());
@@ -39,7 +43,8 @@ class Save {
       check_tag(folder_, options_.tag);
       if (options_.keep_last.value_or(1) < 1)
         fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
-      // Wrapped, to count the level that the manifest adds towards the limit on nesting.
+      // The manifest nests the user's state one level deeper, and must stay within the parser's
+      // limit.
       parse_json("[" + options_.user_state + "]", "SaveOptions::user_state");
       parse_json(options_.user_state, "SaveOptions::user_state");
       if (!options_.model_config.empty())
@@ -49,39 +54,42 @@ class Save {
                                   .all_gather_object(group.rank() == 0 ? options_.user_state : "",
                                                      "share the user's state")
                                   .front();
-    snapshot.manifest.user_state = parse_json(state, "SaveOptions::user_state");
-    snapshot.manifest.model_config = options_.model_config;
+    snapshot_.manifest.user_state = parse_json(state, "SaveOptions::user_state");
+    snapshot_.manifest.model_config = options_.model_config;
   }
 
   fs::path path() const { return folder_ / options_.tag; }
   std::string name() const { return text("the save ", job_, "-", id_); }
 
-  /// Collective through `exchange`.
+  void copy_to_host() { snapshot_.copy_to_host(); }
+
+  /// Writes and commits the checkpoint. The ranks communicate only through `exchange`.
   void run(const Exchange& exchange) {
     const PlainTensors plain;
     const fs::path staging = staging_folder(folder_, job_, id_);
     const fs::path claim = staging / "claim";
     bool commits = false;
     try {
-      const auto reports = together(exchange, "write the checkpoint", [&] {
+      const auto reports = on_every_rank(exchange, "write the checkpoint", [&] {
         fs::create_directories(staging);
-        // One rank for each folder, so that this also works when every host has its own disk.
+        // The first rank to create `claim` will commit the folder. If every host has its own disk,
+        // this picks one rank on each host.
         commits = fs::create_directory(claim);
         if (commits) tidy_folder(folder_, job_);
         json::array parts;
-        for (const Manifest::Part& part : snapshot.write(staging)) parts.push_back(to_json(part));
+        for (const Manifest::Part& part : snapshot_.write(staging)) parts.push_back(to_json(part));
         return json::serialize(parts);
       });
-      together(exchange, "commit the checkpoint", [&] {
+      on_every_rank(exchange, "commit the checkpoint", [&] {
         if (!commits) return std::string();
         for (const std::string& report : reports) {
           const json::value parts = json::parse(report);
           for (const json::value& part : parts.as_array())
-            snapshot.manifest.files.push_back(part_from_json(part));
+            snapshot_.manifest.files.push_back(part_from_json(part));
         }
-        snapshot.manifest.sequence = next_sequence(folder_);
+        snapshot_.manifest.sequence = next_sequence(folder_);
         fs::remove(claim);
-        replace_file(staging / Manifest::kFileName, snapshot.manifest.encode());
+        replace_file(staging / Manifest::kFileName, snapshot_.manifest.encode());
         commit_checkpoint(staging, options_.tag, options_.keep_last);
         return std::string();
       });
@@ -92,11 +100,10 @@ class Save {
     }
   }
 
-  Snapshot snapshot;
-
  private:
-  std::vector<std::string> together(const Exchange& exchange, const std::string& label,
-                                    const std::function<std::string()>& work) const {
+  /// Runs `work` on each rank, and returns every rank's result. Throws on all ranks if any fails.
+  std::vector<std::string> on_every_rank(const Exchange& exchange, const std::string& label,
+                                         const std::function<std::string()>& work) const {
     std::string report;
     if (const auto failure = failure_of([&] { report = "+" + work(); })) report = "-" + *failure;
     std::vector<std::string> reports = exchange(report, label);
@@ -110,133 +117,69 @@ class Save {
     return reports;
   }
 
+  Snapshot snapshot_;
   fs::path folder_;
   SaveOptions options_;
   std::string job_;
   int64_t id_ = 0;
 };
 
-class BackgroundSave final : public Background {
- public:
-  BackgroundSave(Save save, const std::vector<int>& members)
-      : result_(std::async(std::launch::async, [this, save = std::move(save), members]() mutable {
-          try {
-            // Moved here so that the copies are freed as soon as they are written.
-            Save running = std::move(save);
-            running.run([&](const std::string& message, const std::string& label) {
-              return Job::get().all_gather_through_store(members, running.name() + ": " + label,
-                                                         message);
-            });
-          } catch (...) {
-            failed_ = true;
-            throw;
-          }
-        })) {}
-  BackgroundSave(const BackgroundSave&) = delete;
-  BackgroundSave& operator=(const BackgroundSave&) = delete;
+}  // namespace
 
-  ~BackgroundSave() override {
-    try {
-      if (result_.valid()) result_.get();
-    } catch (const std::exception& error) {
-      std::cerr << "zeroshard: " << error.what() << '\n';
-    }
-  }
-
-  void finish() override { result_.get(); }
-  bool failed() const override { return failed_; }
-
- private:
-  std::atomic<bool> failed_ = false;
-  std::future<void> result_;
-};
-
-void add_parameter(Snapshot& snapshot, const Parameter& parameter, const at::Tensor& local) {
-  snapshot.add_cut({.name = parameter.names.front(),
-                    .role = Role::kParameter,
-                    .dtype = local.scalar_type(),
-                    .aliases = {parameter.names.begin() + 1, parameter.names.end()}},
-                   *parameter.page, local);
-}
-
-void add_buffers(Snapshot& snapshot, const torch::nn::Module& model) {
-  for (const auto& [name, buffer] : list_buffers(model)) {
-    snapshot.add_whole({name, Role::kBuffer, buffer.scalar_type(), buffer.sizes().vec()}, buffer);
-  }
-}
-
-void add_optimizer_state(Snapshot& snapshot, const ParameterState& slot) {
-  for (const auto& [key, local] : Optimizer::state(slot)) {
-    Manifest::Tensor tensor{optimizer_prefix(slot.names.front()) + key, Role::kOptimizer,
-                            local.scalar_type()};
-    if (local.dim() == 0) {
-      tensor.value = local.item<double>();
-      snapshot.add_whole(std::move(tensor), local);
-    } else {
-      snapshot.add_cut(std::move(tensor), *slot.page, local);
-    }
-  }
-}
-
-void run_now(Save& save, Group& group) {
+fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& groups,
+                          const fs::path& folder, const SaveOptions& options) {
+  const PlainTensors plain;
+  Save save(contents, groups, folder, options);
   save.run([&](const std::string& message, const std::string& label) {
-    return group.all_gather_object(message, label);
+    return groups.all.all_gather_object(message, label);
+  });
+  return save.path();
+}
+
+BackgroundSave::BackgroundSave(const CheckpointContents& contents, ProcessGroups& groups,
+                               const fs::path& folder, const SaveOptions& options) {
+  const PlainTensors plain;
+  Save save(contents, groups, folder, options);
+  save.copy_to_host();
+  path_ = save.path();
+  result_ = std::async(std::launch::async, [this, save = std::move(save),
+                                            members = groups.mesh.members]() mutable {
+    try {
+      // Move the save into a local, so that its copies of the tensors are freed when the save ends.
+      Save running = std::move(save);
+      // The training thread is using the process groups, so this thread talks through the store.
+      running.run([&](const std::string& message, const std::string& label) {
+        return Job::get().all_gather_through_store(members, running.name() + ": " + label, message);
+      });
+    } catch (...) {
+      failed_ = true;
+      throw;
+    }
   });
 }
 
-}  // namespace
+BackgroundSave::~BackgroundSave() {
+  if (!result_.valid()) return;
+  if (const auto failure = failure_of([&] { finish(); })) print_notice(*failure);
+}
 
-fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
+                         const SaveOptions& options) {
+  if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
+  const std::vector<ModelParameter> parameters = shard_model(model);
   const PlainTensors plain;
-  State& state = *state_;
-  state.refuse_if_half_loaded("engine.save_checkpoint");
-  state.finish_background();
-  Save save(state.groups, folder, options, state.counters.steps);
-  if (state.reducer.has_gradients()) {
-    fail(
-        "save_checkpoint was called between a backward pass and its update, and would lose those "
-        "gradients. Save after a step whose result is applied or skipped.");
+  CheckpointContents contents;
+  for (const ModelParameter& parameter : parameters) {
+    if (const ParameterOwner* owner = parameter.sharded->owner())
+      owner->refuse_if_half_loaded("saving the model");
+    contents.add_parameter(parameter);
   }
-  Snapshot& snapshot = save.snapshot;
-  snapshot.manifest.training = describe_training(state);
-  for (const ParameterState& slot : state.slots) add_parameter(snapshot, slot, slot.weight());
-  add_buffers(snapshot, *state.model);
-  for (const ParameterState& slot : state.slots) {
-    if (slot.trainable) add_optimizer_state(snapshot, slot);
-  }
-  for (const auto& [name, buffer] : list_buffers(*state.model))
-    snapshot.add_private(kOwnBufferPrefix + name, buffer);
-  const RandomState random(device());
-  snapshot.add_private(kHostRandomKey, random.host);
-  if (random.accelerator.defined()) snapshot.add_private(kDeviceRandomKey, random.accelerator);
-
-  fs::path path = save.path();
-  if (options.asynchronous) {
-    snapshot.detach();
-    state.background = std::make_unique<BackgroundSave>(std::move(save), state.mesh.impl().members);
-  } else {
-    run_now(save, state.groups.all);
-  }
-  state.monitor.restart();
-  return path;
+  contents.add_buffers(list_buffers(model));
+  return write_checkpoint(contents, groups_of_model(parameters), folder, options);
 }
 
 fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOptions& options) {
-  if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
-  const std::vector<Parameter> parameters = shard_module(module.get());
-  const PlainTensors plain;
-  ProcessGroups& groups = present_topology(parameters);
-  Save save(groups, folder, options, 0);
-  for (const Parameter& parameter : parameters) {
-    const auto* engine = dynamic_cast<Engine::State*>(parameter.page->owner);
-    if (engine != nullptr) engine->refuse_if_half_loaded("saving the model");
-    add_parameter(save.snapshot, parameter,
-                  engine != nullptr ? engine->slot_index.at(parameter.page.get())->weight()
-                                    : parameter.page->local());
-  }
-  add_buffers(save.snapshot, module.get());
-  run_now(save, groups.all);
-  return save.path();
+  return save_checkpoint(view_of(module.get()), folder, options);
 }
 
 }  // namespace zeroshard

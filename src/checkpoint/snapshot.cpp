@@ -15,9 +15,29 @@ namespace zeroshard {
 
 using Content = Manifest::Content;
 
-Snapshot::Snapshot(const ProcessGroups& groups) : rank_(groups.all.rank()) {
+Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& groups)
+    : rank_(groups.all.rank()) {
   manifest.world_size = groups.all.size();
   manifest.tensor_size = groups.tensor.size();
+  manifest.training = contents.training;
+  for (const auto& [names, role, values, layout] : contents.entries) {
+    Manifest::Tensor tensor{.name = names.front(),
+                            .role = role,
+                            .dtype = values.scalar_type(),
+                            .shape = layout ? layout->slice().shape : values.sizes().vec(),
+                            .aliases = {names.begin() + 1, names.end()}};
+    if (!layout && role == Manifest::Role::kOptimizer) tensor.value = values.item<double>();
+    if (layout && layout->partition.numel > 0) {
+      add_sharded(std::move(tensor), *layout, values);
+    } else {
+      add_whole(std::move(tensor), values);
+    }
+  }
+  for (const auto& [name, values] : contents.rank_state) {
+    files_[{Content::kRank, 0}].push_back(
+        {name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
+    values_.push_back(values);
+  }
 }
 
 void Snapshot::add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
@@ -31,21 +51,22 @@ void Snapshot::add_piece(const Manifest::Tensor& tensor, size_t file, const Box&
   values_.push_back(values);
 }
 
-void Snapshot::add_cut(Manifest::Tensor tensor, const Page& page, const at::Tensor& local) {
-  const Split split = page.split();
-  tensor.shape = split.shape;
-  if (page.numel() == 0) return add_whole(std::move(tensor), local);
-  const FileShare own(page);
+void Snapshot::add_sharded(Manifest::Tensor tensor, const ShardLayout& layout,
+                           const at::Tensor& local) {
+  const Split split = layout.slice();
+  const FileShare own(layout);
   tensor.chunk = own.chunk;
   tensor.share = own.share;
-  tensor.shards = page.group().size();
-  tensor.split = page.home.split;
-  if (tensor.split || page.home.groups->tensor.rank() == 0) {
-    const Shape strides = row_major_strides(page.shape);
+  tensor.shards = layout.groups->shard.size();
+  tensor.split = layout.split;
+  // Every tensor-parallel rank has a copy of a tensor that is not split, and only the first writes
+  // it.
+  if (tensor.split || layout.groups->tensor.rank() == 0) {
+    const Shape strides = row_major_strides(layout.shape);
     for (size_t file = 0; const Box& box : split.boxes(own.range)) {
       const int64_t start =
           std::inner_product(box.offsets.begin(), box.offsets.end(), strides.begin(),
-                             local.storage_offset() - page.range().begin);
+                             local.storage_offset() - layout.range().begin);
       add_piece(tensor, file++, split.place(box), local.as_strided(box.sizes, strides, start));
     }
   }
@@ -58,13 +79,7 @@ void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
   manifest.tensors.push_back(std::move(tensor));
 }
 
-void Snapshot::add_private(const std::string& name, const at::Tensor& values) {
-  files_[{Content::kRank, 0}].push_back(
-      {name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
-  values_.push_back(values);
-}
-
-void Snapshot::detach() {
+void Snapshot::copy_to_host() {
   for (at::Tensor& values : values_) {
     values = allocate(values.numel(), values.scalar_type(), at::kCPU).view_as(values).copy_(values);
   }
@@ -72,7 +87,7 @@ void Snapshot::detach() {
 
 Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
                                     std::vector<Piece> pieces) const {
-  // The last has another suffix so that PyTorch, which reads every .safetensors file, skips it.
+  // PyTorch reads every .safetensors file in the folder, so a rank's own file has another suffix.
   constexpr std::array kNames{"weights-%05d-%d.safetensors", "optimizer-%05d-%d.safetensors",
                               "rank-%05d-%d.state"};
   Manifest::Part part{.name = text(boost::format(kNames.at(static_cast<size_t>(key.first)),
@@ -80,6 +95,7 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
                                    rank_ % key.second),
                       .rank = rank_,
                       .content = key.first};
+  // Putting the widest dtypes first keeps every tensor aligned without padding.
   std::ranges::stable_sort(pieces, std::greater<>(), [&](const Piece& piece) {
     return values_[piece.values].element_size();
   });
@@ -92,7 +108,8 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
     offsets[name] = {{"saved_offsets", json::value_from(box.offsets)}};
   }
   header.metadata[kOffsetsKey] = json::serialize(offsets);
-  // The checksums come last, into the room that is kept for them here.
+  // The checksums are known only after the data has been written, so the header is written last.
+  // Measure the header now, with placeholders, to find where the data starts.
   std::string& checksums = header.metadata[kChecksumsKey];
   checksums.assign(blocks * to_hex(0).size(), '0');
   part.bytes = std::ssize(header.encode());

@@ -1,44 +1,40 @@
 #pragma once
 
-#include "checkpoint/manifest.h"
-#include "parameter/managed_storage.h"
+#include "checkpoint/contents.h"
 
 namespace zeroshard {
 
-/// What one rank contributes to a checkpoint.
+/// One rank's part of a checkpoint, arranged into the files that the rank will write.
 class Snapshot {
  public:
-  explicit Snapshot(const ProcessGroups& groups);
-
-  /// `local` covers this rank's range of `page`: its weights, or their optimizer state.
-  void add_cut(Manifest::Tensor tensor, const Page& page, const at::Tensor& local);
-  /// Rank 0 writes all of it.
-  void add_whole(Manifest::Tensor tensor, const at::Tensor& values);
-  /// For this rank alone, when it resumes at the same world size.
-  void add_private(const std::string& name, const at::Tensor& values);
+  /// The snapshot refers to the tensors of `contents`, and does not copy them.
+  Snapshot(const CheckpointContents& contents, const ProcessGroups& groups);
 
   /// Copies the tensors to host memory, so that training can go on.
-  void detach();
-  /// Writes this rank's files, durably.
+  void copy_to_host();
+  /// Writes this rank's files, and flushes them to the disk.
   std::vector<Manifest::Part> write(const fs::path& folder) const;
 
-  Manifest manifest;  // The same on all ranks, without its files.
+  Manifest manifest;  // The same on all ranks. The list of files is still empty.
 
  private:
   struct Piece {
     std::string name;
     Box box;
-    size_t values;  // Its index in values_, which tied names share.
+    size_t values;  // An index into `values_`. The names of a tied weight share one index.
   };
   using FileKey = std::pair<Manifest::Content, size_t>;
 
+  void add_sharded(Manifest::Tensor tensor, const ShardLayout& layout, const at::Tensor& local);
+  void add_whole(Manifest::Tensor tensor, const at::Tensor& values);
   void add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
                  const at::Tensor& values);
   Manifest::Part write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const;
 
   int rank_;
   std::vector<at::Tensor> values_;
-  // PyTorch reads one box of a tensor from a file, so a rank's n-th boxes share its n-th file.
+  // A rank's range of a tensor may be several boxes, but PyTorch's loader expects at most one box
+  // of each tensor in a file. So the n-th box of every tensor goes into the rank's n-th file.
   std::map<FileKey, std::vector<Piece>> files_;
 };
 

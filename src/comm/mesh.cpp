@@ -10,7 +10,7 @@
 namespace zeroshard {
 namespace {
 
-// Never freed: parameters refer to their mesh and may outlive every handle to it.
+// A mesh is never freed, because parameters refer to their mesh and may outlive every handle.
 Mesh lasting_mesh(int first, int count, int tensor_size) {
   static auto* const kMeshes = new std::map<std::array<int, 3>, Mesh::Impl>;
   static auto* const kMutex = new std::mutex;
@@ -61,7 +61,7 @@ ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_si
   all.agree(
       {text("a tensor-parallel degree of ", tensor_size), text("shards over ", shards, " ranks")},
       "form a mesh", "Give every rank the same mesh, ZeRO stage and mics_shard_size.");
-  // The `count` ranks, `stride` apart, among which this one is.
+  // Returns the group of `count` ranks, `stride` apart, that includes this rank.
   const auto along = [&](int stride, int count) -> Group& {
     if (count == all.size()) return all;
     if (count == 1) return solitary_groups.emplace_back(device);

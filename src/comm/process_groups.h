@@ -8,45 +8,59 @@
 
 #include "comm/group.h"
 #include "device/memory.h"
-#include "device/stopwatch.h"
 #include "device/streams.h"
 
 namespace zeroshard {
 
-/// A mesh connected on one device. Like groups, connected live until the process exits.
+/// This rank's process groups for one mesh, one device and one shard size. Each sharded parameter
+/// names its own ProcessGroups. Like the groups themselves, they live until the process exits.
 ///
-/// The rank's index in `all` is (replica x shard.size() + shard) x tensor.size() + tensor, so that
-/// the ranks that talk most are neighbours.
+/// A rank's index in `all` is (replica x shard.size() + shard) x tensor.size() + tensor, so that
+/// the ranks that exchange the most data are neighbours.
 struct ProcessGroups {
   at::Device device() const { return all.device(); }
+  /// The index in `tensor` of the rank whose index in `all` is `rank`.
+  int tensor_rank_of(int rank) const { return rank % tensor.size(); }
+  /// The index in `data` of the rank whose index in `all` is `rank`.
+  int data_rank_of(int rank) const { return rank / tensor.size(); }
 
   Mesh::Impl& mesh;
-  Group& all;      // Every rank that holds a part of the model.
-  Group& tensor;   // The ranks that take the same batch, each with its slice of split parameters.
-  Group& data;     // The ranks that have the same slices as this one. The next two divide it.
-  Group& shard;    // The ranks among which each parameter is cut.
-  Group& replica;  // The ranks that hold the same shard as this one.
+  /// Every rank of the mesh.
+  Group& all;
+  /// The tensor-parallel ranks. They take the same batch, and each holds a different slice.
+  Group& tensor;
+  /// The data-parallel ranks. They take different batches, and hold the same slices as this rank.
+  /// The size of this group is the product of the sizes of the next two.
+  Group& data;
+  /// The data-parallel ranks among which one copy of a parameter is sharded.
+  Group& shard;
+  /// The data-parallel ranks that hold the same shard as this rank, as under hybrid sharding.
+  Group& replica;
+
+  /// The stream for the copies between host and device that offload needs.
   SideStream copies{device()};
+  /// The buffers that gathers and reductions use again on every step.
   std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>(device());
-  Stopwatch stopwatch{device()};
 };
 
 struct Mesh::Impl {
-  /// Connects on first use, which is collective. Each parameter is cut among `shard_size` ranks, by
-  /// default all those of the data axis.
+  /// Returns the groups that shard each parameter among `shard_size` ranks, by default all the
+  /// data-parallel ones. The first call for a device and a size connects the groups, and is
+  /// collective.
   ProcessGroups& groups(at::Device device, std::optional<int> shard_size = std::nullopt);
+  /// A public handle, which need not own this object because meshes are never freed.
   Mesh handle() { return Mesh({std::shared_ptr<void>(), this}); }
 
-  std::vector<int> members;  // Consecutive job ranks.
+  std::vector<int> members;  // Consecutive ranks of the job.
   int tensor_size = 1;
-  Group* connection = nullptr;  // If set, used in place of the job's own group of `members`.
+  Group* connection = nullptr;  // If set, this group is used in place of the job's for `members`.
   std::atomic<int64_t> next_parameter_id = 0;
   std::mutex mutex;
-  std::list<Group> solitary_groups;
-  std::map<std::pair<std::string, int>, ProcessGroups> connected;
+  std::list<Group> solitary_groups;  // The groups whose only member is this rank.
+  std::map<std::pair<std::string, int>, ProcessGroups> connected;  // By device and shard size.
 };
 
-/// `wanted` with its index filled in, or the rank's default device.
+/// Returns `wanted` with its index filled in, or the rank's default device if `wanted` is empty.
 at::Device resolve_device(std::optional<at::Device> wanted);
 
 }  // namespace zeroshard

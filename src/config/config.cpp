@@ -46,9 +46,9 @@ void read_zero(ConfigReader& in, Settings& out) {
     out.ignored.push_back(zero + "offload_param");
   }
   out.offload_optimizer = out.offload_optimizer || out.offload_parameters == true;
-  assign(out.overlap, in.flag(zero + "overlap_comm"));
-  out.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
-  out.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
+  assign(out.communication.overlap, in.flag(zero + "overlap_comm"));
+  out.communication.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
+  out.communication.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
   assign(out.persistence_threshold, in.integer(zero + "stage3_param_persistence_threshold", 0));
   assign(out.persistence_limit, in.integer(zero + "stage3_model_persistence_threshold", 0));
 }
@@ -66,7 +66,7 @@ void read_precision(ConfigReader& in, Settings& out) {
   assign(scale.hysteresis, in.integer("fp16.hysteresis", 0));
   assign(scale.consecutive_hysteresis, in.flag("fp16.consecutive_hysteresis"));
   assign(scale.minimum, in.number("fp16.min_loss_scale", 0));
-  out.reduce_dtype = read_dtype(in, "communication_data_type");
+  out.communication.reduce_dtype = read_dtype(in, "communication_data_type");
   if (read_dtype(in, "data_types.grad_accum_dtype").value_or(c10::kFloat) != c10::kFloat) {
     in.refuse(
         "data_types.grad_accum_dtype",
@@ -77,10 +77,11 @@ void read_precision(ConfigReader& in, Settings& out) {
   assign(out.most_skips, in.integer("zeroshard.max_skipped_steps", 1));
 }
 
-void read_optimizer(ConfigReader& in, OptimizerSettings& out) {
+void read_optimizer(ConfigReader& in, Settings& settings) {
+  OptimizerSettings& out = settings.optimizer;
   const std::string params = "optimizer.params.";
   const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "SGD"});
-  out.rate = in.number(params + "lr", 0);
+  settings.learning_rate = in.number(params + "lr", 0);
   const auto decay = in.number(params + "weight_decay", 0);
   assign(out.weight_decay, decay);
   if (type == "SGD") {
@@ -109,16 +110,17 @@ void read_optimizer(ConfigReader& in, OptimizerSettings& out) {
   out.betas = {betas[0], betas[1]};
 }
 
-void read_schedule(ConfigReader& in, ScheduleSettings& out) {
+void read_schedule(ConfigReader& in, Settings& settings) {
   using Kind = ScheduleSettings::Kind;
+  ScheduleSettings& out = settings.schedule;
   const std::string params = "scheduler.params.";
   const bool has_params = in.has_section("scheduler.params");
   const auto type = in.choice("scheduler.type", {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"});
   if (!type && has_params) in.refuse("scheduler.type", "is missing. Name one, such as WarmupLR.");
   out.linear_warmup = in.choice(params + "warmup_type", {"log", "linear"}) == "linear";
-  out.warmup_steps = in.integer(params + "warmup_num_steps", 0);
+  settings.warmup_steps = in.integer(params + "warmup_num_steps", 0);
   if (!type) return;
-  if (type != "WarmupLR") out.total_steps = in.integer(params + "total_num_steps", 1);
+  if (type != "WarmupLR") settings.total_steps = in.integer(params + "total_num_steps", 1);
   if (type == "WarmupCosineLR") {
     out.kind = Kind::kWarmupCosine;
     assign(out.warmup_min_ratio, in.number(params + "warmup_min_ratio", 0, 1));
@@ -131,13 +133,13 @@ void read_schedule(ConfigReader& in, ScheduleSettings& out) {
 }
 
 void read_monitoring(ConfigReader& in, Settings& out) {
-  assign(out.wall_clock_breakdown, in.flag("wall_clock_breakdown"));
-  assign(out.steps_per_print, in.integer("steps_per_print", 1));
+  assign(out.monitor.wall_clock_breakdown, in.flag("wall_clock_breakdown"));
+  assign(out.monitor.steps_per_print, in.integer("steps_per_print", 1));
   const std::string folder = in.string("tensorboard.output_path").value_or("");
   const std::string job = in.string("tensorboard.job_name").value_or("DeepSpeedJobName");
   if (in.flag("tensorboard.enabled") != true) return;
   if (!job.empty()) check_file_name(job, text(out.origin, ": \"tensorboard.job_name\""));
-  out.tensorboard_folder = fs::path(folder.empty() ? "runs" : folder) / job;
+  out.monitor.tensorboard_folder = fs::path(folder.empty() ? "runs" : folder) / job;
 }
 
 std::shared_ptr<const Settings> read_settings(const json::object& root, std::string origin) {
@@ -151,8 +153,8 @@ std::shared_ptr<const Settings> read_settings(const json::object& root, std::str
   assign(settings->clipping, in.number("gradient_clipping", 0));
   read_zero(in, *settings);
   read_precision(in, *settings);
-  read_optimizer(in, settings->optimizer);
-  read_schedule(in, settings->schedule);
+  read_optimizer(in, *settings);
+  read_schedule(in, *settings);
   read_monitoring(in, *settings);
   in.finish();
   return settings;

@@ -11,6 +11,7 @@ constexpr const char* kBatch = "train_batch_size";
 constexpr const char* kMicroBatch = "train_micro_batch_size_per_gpu";
 constexpr const char* kAccumulation = "gradient_accumulation_steps";
 
+/// Fills `field` with the value that the program gives, if any. The config may not give another.
 template <typename T>
 void supply(Settings& settings, const char* key, std::optional<T>& field,
             const std::optional<T>& given, T least) {
@@ -35,6 +36,7 @@ void supply(Settings& settings, const char* key, std::optional<T>& field,
        ", or pass ", flag, " to `zeroshard train`.");
 }
 
+/// Any two of the three batch sizes give the third, as in DeepSpeed.
 void resolve_batch(Settings& s, int ranks) {
   if (!s.batch && !s.micro_batch) {
     for (const char* key : {kMicroBatch, kBatch}) {
@@ -73,11 +75,12 @@ void resolve_schedule(Settings& s, const AutoValues& given) {
     fail(s.origin,
          " has no \"scheduler\", so warm-up steps would do nothing. Add one, such as WarmupLR.");
   }
-  supply<int64_t>(s, kWarmup, schedule.warmup_steps, given.warmup_steps, 0);
-  if (!schedule.warmup_steps) schedule.warmup_steps = s.automatic.contains(kWarmup) ? 0 : 1000;
-  // A run may stop before its schedule ends, so the config's length wins.
-  if (!schedule.total_steps) supply<int64_t>(s, kTotal, schedule.total_steps, given.total_steps, 1);
-  if (!schedule.total_steps && schedule.kind >= Kind::kWarmupDecay) {
+  supply<int64_t>(s, kWarmup, s.warmup_steps, given.warmup_steps, 0);
+  if (!s.warmup_steps) s.warmup_steps = s.automatic.contains(kWarmup) ? 0 : 1000;
+  // A run may stop before its schedule ends, so the program's number of steps may differ from the
+  // config's, and is used only if the config has none.
+  if (!s.total_steps) supply<int64_t>(s, kTotal, s.total_steps, given.total_steps, 1);
+  if (!s.total_steps && schedule.kind >= Kind::kWarmupDecay) {
     unresolved(s, kTotal, "total_steps", "--steps");
   }
   if (schedule.kind == Kind::kWarmupDecay && schedule.max_rates.empty() &&
@@ -95,22 +98,72 @@ void resolve_precision(Settings& s, std::optional<c10::ScalarType> given) {
   supply(s, "bf16.enabled", s.bf16, std::optional(given == c10::kBFloat16), false);
 }
 
+void resolve_learning_rate(Settings& s, std::optional<double> given) {
+  constexpr const char* kRate = "optimizer.params.lr";
+  supply(s, kRate, s.learning_rate, given, 0.0);
+  if (!s.learning_rate && s.automatic.contains(kRate))
+    unresolved(s, kRate, "learning_rate", "--lr");
+}
+
 }  // namespace
 
-Settings resolve(Settings settings, const AutoValues& given, int data_ranks) {
-  constexpr const char* kRate = "optimizer.params.lr";
-  supply<int64_t>(settings, kBatch, settings.batch, given.batch_size, 1);
-  supply<int64_t>(settings, kMicroBatch, settings.micro_batch, given.micro_batch_size, 1);
-  supply<int64_t>(settings, kAccumulation, settings.accumulation, given.accumulation_steps, 1);
-  resolve_batch(settings, data_ranks);
-  supply(settings, kRate, settings.optimizer.rate, given.learning_rate, 0.0);
-  if (!settings.optimizer.rate && settings.automatic.contains(kRate)) {
-    unresolved(settings, kRate, "learning_rate", "--lr");
-  }
-  settings.optimizer.rate = settings.optimizer.rate.value_or(1e-3);
-  resolve_schedule(settings, given);
-  resolve_precision(settings, given.precision);
-  return settings;
+TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
+  supply<int64_t>(s, kBatch, s.batch, given.batch_size, 1);
+  supply<int64_t>(s, kMicroBatch, s.micro_batch, given.micro_batch_size, 1);
+  supply<int64_t>(s, kAccumulation, s.accumulation, given.accumulation_steps, 1);
+  resolve_batch(s, data_ranks);
+  resolve_learning_rate(s, given.learning_rate);
+  resolve_schedule(s, given);
+  resolve_precision(s, given.precision);
+  const bool offloads_weights = s.offload_parameters == true;
+  return {.origin = s.origin,
+          .lines = s.lines,
+          .ignored = s.ignored,
+          .stage = s.stage,
+          .shard_size = s.stage == 0 ? 1 : s.shard_size.value_or(data_ranks),
+          .reduce_every_micro_batch = s.stage >= 2,
+          .reshard_weights = s.stage == 3,
+          // A persistent parameter stays on the device, which is what offload is meant to avoid.
+          .persistence_threshold = offloads_weights ? 0 : s.persistence_threshold,
+          .persistence_limit = s.persistence_limit,
+          .weight_tier = offloads_weights ? Tier::kHost : Tier::kDevice,
+          .optimizer_tier = s.offload_optimizer ? Tier::kHost : Tier::kDevice,
+          .communication = s.communication,
+          .compute_dtype = s.precision().value_or(c10::kFloat),
+          .master_weights = s.master_weights,
+          .buffer_dtype = s.buffer_dtype,
+          // Only fp16 gradients need scaling, so any other precision has a fixed scale of 1.
+          .loss_scale = s.fp16 == true ? s.loss_scale : LossScaleSettings{.fixed = 1},
+          .micro_batch = s.micro_batch,
+          .accumulation = s.accumulation.value_or(1),
+          .clipping = s.clipping,
+          .most_skips = s.most_skips,
+          .optimizer = s.optimizer,
+          .learning_rate = s.learning_rate.value_or(1e-3),
+          .schedule = s.schedule,
+          .warmup_steps = s.warmup_steps.value_or(0),
+          .total_steps = s.total_steps.value_or(0),
+          .monitor = s.monitor};
+}
+
+c10::ScalarType TrainingPlan::master_dtype(c10::ScalarType parameter_dtype) const {
+  const bool mixed =
+      compute_dtype != c10::kFloat && master_weights && c10::isReducedFloatingType(parameter_dtype);
+  return mixed ? c10::kFloat : parameter_dtype;
+}
+
+// Both defaults are at most a quarter of the model, so that even a small model overlaps its
+// communication with computation, and never holds all its weights or gradients at once.
+
+int64_t TrainingPlan::bucket_elements(int64_t model_elements, bool on_cpu) const {
+  return communication.bucket_elements.value_or(
+      std::min<int64_t>(on_cpu ? 2'000'000 : 25'000'000, model_elements / 4));
+}
+
+int64_t TrainingPlan::prefetch_elements(int64_t model_elements, bool on_cpu) const {
+  if (!communication.overlap) return 0;
+  return communication.prefetch_elements.value_or(
+      std::min<int64_t>(on_cpu ? 4'000'000 : 50'000'000, model_elements / 4));
 }
 
 }  // namespace zeroshard

@@ -6,8 +6,73 @@
 
 namespace zeroshard {
 
-/// `settings` with every value that training needs: the three batch sizes, the rate, the schedule's
-/// lengths and the precision. A config that gives no batch size leaves those two empty.
-Settings resolve(Settings settings, const AutoValues& given, int data_ranks);
+/// Where a part of the training state is kept between its uses.
+enum class Tier : uint8_t { kDevice, kHost };
+
+/// How an engine will train. `make_plan` has applied every default, and has worked out what the
+/// ZeRO stage means, so code that reads a plan does neither. The engine and `zeroshard plan` both
+/// read it.
+struct TrainingPlan {
+  /// The dtype of the master weights, gradient sums and moments of a parameter with this dtype.
+  c10::ScalarType master_dtype(c10::ScalarType parameter_dtype) const;
+  /// Whether the optimizer runs on the host, and must copy the new weights to the device.
+  bool uploads_weights() const {
+    return optimizer_tier == Tier::kHost && weight_tier == Tier::kDevice;
+  }
+  /// Whether the optimizer updates a master copy of such a parameter, and not the shard itself.
+  bool needs_master(c10::ScalarType parameter_dtype) const {
+    return master_dtype(parameter_dtype) != parameter_dtype || uploads_weights();
+  }
+  /// How many gradient elements share one reduction, for a model that trains `model_elements`.
+  int64_t bucket_elements(int64_t model_elements, bool on_cpu) const;
+  /// How many elements are gathered ahead of their use, for a model of `model_elements`.
+  int64_t prefetch_elements(int64_t model_elements, bool on_cpu) const;
+
+  // Where the config came from.
+  std::string origin;
+  std::vector<std::string> lines;    // Each key that takes effect, with its value.
+  std::vector<std::string> ignored;  // The keys that have no effect.
+  int stage = 0;                     // Only for the record in a checkpoint.
+
+  // Placement. These members are all that a stage means.
+  /// The number of ranks among which each parameter's optimizer state is sharded. 1 at stage 0.
+  int shard_size = 1;
+  /// Whether gradients are reduced to shards after every backward pass, as at stages 2 and 3.
+  /// Otherwise each rank adds up full gradients, and reduces them once for each update.
+  bool reduce_every_micro_batch = false;
+  /// Whether weights are freed after each use, as at stage 3. Otherwise they are all persistent.
+  bool reshard_weights = false;
+  /// Even if weights are resharded, a parameter with fewer elements than the threshold is
+  /// persistent, as long as the total of such parameters is within the limit.
+  int64_t persistence_threshold = 0;
+  int64_t persistence_limit = 0;
+  Tier weight_tier = Tier::kDevice;
+  Tier optimizer_tier = Tier::kDevice;  // The gradient shards are kept with the optimizer state.
+  CommunicationSettings communication;
+
+  // Precision.
+  c10::ScalarType compute_dtype = c10::kFloat;
+  bool master_weights = true;
+  std::optional<c10::ScalarType> buffer_dtype;  // If empty, each buffer keeps its own dtype.
+  LossScaleSettings loss_scale;
+
+  // Updates.
+  std::optional<int64_t> micro_batch;  // Empty if the program alone knows its batch size.
+  int64_t accumulation = 1;
+  double clipping = 0;
+  int64_t most_skips = 0;
+  OptimizerSettings optimizer;
+  double learning_rate = 0;
+  ScheduleSettings schedule;
+  int64_t warmup_steps = 0;
+  int64_t total_steps = 0;  // 0 if the schedule has no end.
+
+  MonitorSettings monitor;
+};
+
+/// Resolves a config for a mesh of `data_ranks` data-parallel ranks. `given` supplies the values
+/// that the config leaves out or sets to "auto". Throws if a value is missing, or contradicts
+/// another.
+TrainingPlan make_plan(Settings settings, const AutoValues& given, int data_ranks);
 
 }  // namespace zeroshard

@@ -15,7 +15,6 @@ struct OptimizerSettings {
   enum class Kind : uint8_t { kAdam, kSgd };
 
   Kind kind = Kind::kAdam;
-  std::optional<double> rate;
   double weight_decay = 0;
   bool decoupled_decay = true;
   std::array<double, 2> betas{0.9, 0.999};
@@ -31,9 +30,8 @@ struct ScheduleSettings {
 
   Kind kind = Kind::kConstant;
   bool linear_warmup = false;
-  std::optional<int64_t> warmup_steps;
-  std::optional<int64_t> total_steps;
-  // One value for all groups, or one for each. With no maximum, each group's own rate.
+  // Each list has one rate for all parameter groups, or one for each group. If `max_rates` is
+  // empty, the warm-up ends at each group's own rate.
   std::vector<double> min_rates;
   std::vector<double> max_rates;
   double warmup_min_ratio = 0;
@@ -41,7 +39,7 @@ struct ScheduleSettings {
 };
 
 struct LossScaleSettings {
-  double fixed = 0;  // Zero means dynamic.
+  double fixed = 0;  // If zero, the scale is dynamic.
   int64_t initial_power = 16;
   int64_t window = 1000;
   int64_t hysteresis = 2;
@@ -49,27 +47,39 @@ struct LossScaleSettings {
   double minimum = 1;
 };
 
-/// What a config says. Values that it leaves out or gives as "auto" are empty or the default.
+struct CommunicationSettings {
+  bool overlap = true;
+  // If these are empty, they depend on the model's size and device.
+  std::optional<int64_t> bucket_elements;
+  std::optional<int64_t> prefetch_elements;
+  std::optional<c10::ScalarType> reduce_dtype;
+};
+
+struct MonitorSettings {
+  std::optional<std::filesystem::path> tensorboard_folder;
+  bool wall_clock_breakdown = false;
+  int64_t steps_per_print = 100;
+};
+
+/// What a config says. A value that the config leaves out, or gives as "auto", is empty or has its
+/// default. An engine does not read settings: it reads the TrainingPlan that is made from them.
 struct Settings {
-  std::string origin;
-  std::vector<std::string> lines;  // Each key that takes effect, with its value.
-  std::set<std::string> automatic;
-  std::vector<std::string> ignored;
+  std::string origin;                // The file's name, for messages.
+  std::vector<std::string> lines;    // Each key that takes effect, with its value.
+  std::set<std::string> automatic;   // The keys whose value is "auto".
+  std::vector<std::string> ignored;  // The keys that have no effect.
 
   int stage = 0;
   std::optional<int> shard_size;  // Empty means all data-parallel ranks.
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
-  bool overlap = true;
-  std::optional<int64_t> bucket_elements;
-  std::optional<int64_t> prefetch_elements;
+  CommunicationSettings communication;
   int64_t persistence_threshold = 0;
   int64_t persistence_limit = INT64_MAX;
 
   std::optional<bool> fp16;
   std::optional<bool> bf16;
   bool master_weights = true;
-  std::optional<c10::ScalarType> reduce_dtype;
   std::optional<c10::ScalarType> buffer_dtype;
   LossScaleSettings loss_scale;
   int64_t most_skips = 10;
@@ -79,13 +89,14 @@ struct Settings {
   std::optional<int64_t> accumulation;
   double clipping = 1;
   OptimizerSettings optimizer;
+  std::optional<double> learning_rate;
   ScheduleSettings schedule;
+  std::optional<int64_t> warmup_steps;
+  std::optional<int64_t> total_steps;
 
-  std::optional<std::filesystem::path> tensorboard_folder;
-  bool wall_clock_breakdown = false;
-  int64_t steps_per_print = 100;
+  MonitorSettings monitor;
 
-  /// The compute dtype, if the config settles it.
+  /// The compute dtype, or nullopt if the config does not mention it or leaves it to "auto".
   std::optional<c10::ScalarType> precision() const {
     if (fp16 == true) return c10::kHalf;
     if (bf16 == true) return c10::kBFloat16;

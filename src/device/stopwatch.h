@@ -6,19 +6,20 @@
 
 namespace zeroshard {
 
-/// Adds up the time that a rank spends on gathers, reductions and updates, while it is `running`.
-/// On a GPU it waits for the stream around each section.
+/// Adds up the time that one engine spends on gathers, reductions and updates. On a GPU, reading
+/// the clock waits for the current stream, so a stopwatch that is not `running` never reads it.
 class Stopwatch {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// Adds its lifetime to one total, unless it is inside another section.
+  /// Adds the section's lifetime to one of the totals. A section inside another section adds
+  /// nothing, and neither does one with a null stopwatch.
   class Section {
    public:
-    Section(Stopwatch& watch, double Stopwatch::* total) : total_(total) {
-      if (!watch.running || std::exchange(watch.in_section_, true)) return;
-      watch_ = &watch;
-      began_ = watch.now();
+    Section(Stopwatch* watch, double Stopwatch::* total) : total_(total) {
+      if (watch == nullptr || !watch->running || std::exchange(watch->in_section_, true)) return;
+      watch_ = watch;
+      began_ = watch->now();
     }
     Section(const Section&) = delete;
     Section& operator=(const Section&) = delete;

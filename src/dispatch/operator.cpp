@@ -14,7 +14,8 @@ using Fill = Operator::Fill;
 
 constexpr size_t kMostArguments = 64;
 
-/// Operators that their schema and tags do not describe, by name or by name and overload.
+/// The operators that cannot be classified by their schema and tags. A key is an operator's name,
+/// or its name and overload.
 const std::unordered_map<std::string_view, Operator>& special_operators() {
   static const auto* const kTable = new std::unordered_map<std::string_view, Operator>{
       {"empty", {Kind::kFactory}},
@@ -104,7 +105,7 @@ Operator classify(const c10::OperatorHandle& op) {
 }  // namespace
 
 const Operator& Operator::of(const c10::OperatorHandle& op) {
-  // Leaked, because tensors with static lifetimes may still be used while the process exits.
+  // The table is never freed, because static tensors may still be used while the process exits.
   static auto* const kKnown = new std::unordered_map<c10::OperatorHandle, Operator>;
   static auto* const kMutex = new std::mutex;
   const std::scoped_lock lock(*kMutex);
@@ -129,7 +130,8 @@ void Call::for_each_tensor(const Visit& visit) const {
 Call::Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack)
     : op(op), traits(Operator::of(op)), keys_(keys), stack_(stack) {
   for_each_tensor([&](const at::Tensor& tensor, size_t argument) {
-    if (Page* page = Page::of(tensor)) paged.push_back({tensor, page->share(), argument});
+    if (ManagedStorage* storage = ManagedStorage::of(tensor))
+      managed.push_back({tensor, storage->share(), argument});
   });
 }
 
@@ -160,7 +162,7 @@ bool Call::differentiable() const {
 
 void Call::run() const {
   const c10::impl::ExcludeDispatchKeyGuard excluded(kDispatchKey);
-  // From the top, since the arguments may have moved to their parameter's device.
+  // Dispatch afresh and do not redispatch, because arguments may have moved to another device.
   op.callBoxed(stack_);
 }
 

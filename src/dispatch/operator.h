@@ -2,27 +2,29 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "parameter/managed_storage.h"
+#include "parameter/sharded_parameter.h"
 
 namespace zeroshard {
 
-/// What paging needs to know about an operator. It is worked out once for each.
+/// What the fallback needs to know about an operator. Each operator is classified once, from its
+/// schema and tags, and from a short table of exceptions.
 struct Operator {
   enum class Kind : uint8_t {
-    kReadsData,
+    kReadsData,    // Any operator that is of no other kind. Its arguments need their data.
     kIgnoresData,  // Views and shape queries.
-    kDecomposes,   // A view or a copy, depending on its arguments: its parts are intercepted.
-    kFactory,      // Any tensor argument supplies only a shape and options.
+    kDecomposes,   // May be a view or a copy, like `reshape`. The fallback sees its inner calls.
+    kFactory,      // Makes a tensor. A tensor argument supplies only a shape and options.
     kInitializer,  // Replaces every element of its output without reading it.
     kCopy,         // copy_
     kConvert,      // _to_copy and clone
-    kPointwise,
-    kSet,
-    kSetData,
-    kResize,
-    kReinterpret,
-    kCudnnProbe,
+    kPointwise,    // Each element of the result depends only on the same element of the inputs.
+    kSet,          // set_
+    kSetData,      // The check that `set_data` makes before it replaces a tensor's storage.
+    kResize,       // resize_ and resize_as_
+    kReinterpret,  // A view with another dtype.
+    kCudnnProbe,   // The question whether a recurrent module's weights suit cuDNN.
   };
+  /// The values that a factory or an initializer writes.
   enum class Fill : uint8_t { kNone, kZeros, kOnes, kConstant, kUniform, kNormal, kEye };
 
   static const Operator& of(const c10::OperatorHandle& op);
@@ -30,16 +32,17 @@ struct Operator {
   Kind kind = Kind::kReadsData;
   Fill fill = Fill::kNone;
   uint64_t written = 0;        // One bit for each argument that the schema says is written.
-  uint64_t maybe_written = 0;  // Those written without saying so, as by batch_norm in training.
+  uint64_t maybe_written = 0;  // The same for writes that the schema omits, as batch_norm's does.
 };
 
 /// One call that reached the fallback.
 class Call {
  public:
-  struct Paged {
+  /// A tensor among the arguments whose storage is a ManagedStorage.
+  struct Managed {
     at::Tensor tensor;
-    PagePtr page;
-    size_t argument;
+    StoragePtr storage;
+    size_t argument;  // Its position in the schema. The tensors of a list share one position.
   };
 
   Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
@@ -57,14 +60,14 @@ class Call {
   void run() const;
   /// Runs the operator, and intercepts those that it calls.
   void decompose() const;
-  /// After `run`, for an operator with one result.
+  /// The result after `run`, for an operator that has one result.
   c10::IValue& result() const { return stack_.back(); }
-  /// Returns `result` without running the operator.
+  /// Makes `result` the call's result, without running the operator.
   void finish(c10::IValue result) const;
 
   const c10::OperatorHandle& op;
   const Operator& traits;
-  c10::SmallVector<Paged, 4> paged;
+  c10::SmallVector<Managed, 4> managed;
 
  private:
   template <typename Visit>

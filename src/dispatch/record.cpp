@@ -23,17 +23,22 @@ Region region_of(const at::Tensor& view) {
   return {view.storage_offset(), view.sizes(), view.strides()};
 }
 
-/// Whether the page's values can be computed from its recipe alone.
-bool is_replayable(const Page* page) {
-  if (page == nullptr || page->recipe.cost() >= Recipe::kLongest) return false;
-  return page->kind() == Page::Kind::kDeferred ||
-         (page->sharded() && !page->shard.defined() && page->owner == nullptr);
+/// Whether the storage's values can be computed from its recipe alone.
+bool is_replayable(const ManagedStorage* storage) {
+  if (storage == nullptr || storage->recipe().cost() >= Recipe::kLongest) return false;
+  const ShardedParameter* parameter = storage->parameter();
+  if (parameter == nullptr) return storage->kind() == ManagedStorage::Kind::kDeferred;
+  return parameter->residency() == ShardedParameter::Residency::kUnmaterialized &&
+         parameter->owner() == nullptr;
+}
+
+bool has_local_data(const at::Tensor& tensor) {
+  const ManagedStorage* storage = ManagedStorage::of(tensor);
+  return storage == nullptr || storage->kind() == ManagedStorage::Kind::kOrdinary;
 }
 
 bool is_plain_scalar(const at::Tensor& tensor) {
-  const Page* page = Page::of(tensor);
-  return tensor.dim() == 0 && !tensor.is_complex() &&
-         (page == nullptr || page->kind() == Page::Kind::kOrdinary);
+  return tensor.dim() == 0 && !tensor.is_complex() && has_local_data(tensor);
 }
 
 InitOpPtr fill_op(const Call& call) {
@@ -56,15 +61,15 @@ InitOpPtr fill_op(const Call& call) {
   }
 }
 
-void append_fill(const Call& call, Page& page, const at::Tensor& view) {
+void record_fill(const Call& call, ManagedStorage& storage, const at::Tensor& view) {
   if (call.traits.fill == Fill::kNone) return;
-  InitOpPtr step = fill_op(call);
-  if (const auto& split = page.home.split; split && page.sharded()) {
-    step = slice_op(Recipe(page.dtype(), element_count(split->shape), std::move(step)), *split);
+  InitOpPtr op = fill_op(call);
+  // A slice takes its part of a fill of the unsplit tensor, so that splitting changes no value.
+  if (const auto& split = storage.spec().split; split && storage.parameter() != nullptr) {
+    op = slice_op(Recipe(storage.dtype(), element_count(split->shape), std::move(op)), *split);
   }
-  page.recipe.append(region_of(view), std::move(step));
-  if (call.traits.fill == Fill::kEye)
-    page.recipe.append(region_of(view.diagonal()), constant_op(1));
+  storage.record(region_of(view), std::move(op));
+  if (call.traits.fill == Fill::kEye) storage.record(region_of(view.diagonal()), constant_op(1));
 }
 
 Shape eye_shape(const Call& call) {
@@ -80,7 +85,8 @@ bool asks_for_plain_layout(const Call& call) {
           format == at::MemoryFormat::Preserve);
 }
 
-/// The device that the call names, or else `fallback`, unless it is one that cannot be deferred.
+/// The device that the call names, or else `fallback`. Returns nullopt for a device on which
+/// tensors are not deferred, such as the meta device.
 std::optional<at::Device> result_device(const Call& call, at::Device fallback) {
   const auto device = call.named("device").toOptional<at::Device>().value_or(fallback);
   if (device.is_cpu()) return at::Device(at::kCPU);
@@ -88,21 +94,21 @@ std::optional<at::Device> result_device(const Call& call, at::Device fallback) {
   return std::nullopt;
 }
 
-/// Gathers the operands of a recorded step, noting the whole values that it has to keep.
+/// Turns the arguments of a call into the operands of an InitOp. Each method returns nullopt if an
+/// argument cannot be an operand, and the call must then run.
 struct Operands {
-  const at::Tensor& target;  // The step runs on elements laid out like these.
+  const at::Tensor& target;  // The tensor that the InitOp writes, or one with the same layout.
   int64_t target_offset;
-  bool may_hold_values;
-  int64_t held_bytes = 0;
+  bool may_hold_values;    // Whether an operand may be a full-sized copy of an ordinary tensor.
+  int64_t held_bytes = 0;  // The size of such copies so far.
 
   std::optional<Source> source(const at::Tensor& tensor) {
-    const Page* page = Page::of(tensor);
+    const ManagedStorage* storage = ManagedStorage::of(tensor);
     if (!target.is_contiguous()) return std::nullopt;
-    if (is_replayable(page) && tensor.sizes() == target.sizes() && tensor.is_contiguous()) {
-      return Source{page->recipe, tensor.storage_offset() - target_offset};
+    if (is_replayable(storage) && tensor.sizes() == target.sizes() && tensor.is_contiguous()) {
+      return Source{storage->recipe(), tensor.storage_offset() - target_offset};
     }
-    const bool has_data = page == nullptr || page->kind() == Page::Kind::kOrdinary;
-    if (!may_hold_values || !has_data || tensor.layout() != at::kStrided ||
+    if (!may_hold_values || !has_local_data(tensor) || tensor.layout() != at::kStrided ||
         !at::is_expandable_to(tensor.sizes(), target.sizes()) || tensor.is_complex()) {
       return std::nullopt;
     }
@@ -134,7 +140,8 @@ struct Operands {
   }
 };
 
-/// Runs the operator on empty tensors, which also raises now any error that replay would raise.
+/// Finds the result's dtype by running the operator on empty tensors. If the arguments are invalid,
+/// this also throws LibTorch's error now, at the user's call, and not later when the recipe runs.
 at::ScalarType result_dtype(const Call& call, const std::vector<Operand>& operands) {
   torch::jit::Stack stack;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -160,12 +167,12 @@ InitOpPtr write_op(const Call& call, Operands& operands) {
 }
 
 /// Links a deferred conversion to its parameter in the autograd graph. `Module::to` converts with
-/// grad mode on, and must not make the parameter whole.
+/// grad mode on, and that must not gather the parameter.
 struct Conversion : torch::autograd::Function<Conversion> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
-                            Page* page) {
+                            ManagedStorage* storage) {
     context->saved_data["device"] = input.device();
-    return page->make_tensor();
+    return storage->make_tensor();
   }
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  torch::autograd::variable_list gradients) {
@@ -175,7 +182,7 @@ struct Conversion : torch::autograd::Function<Conversion> {
 
 }  // namespace
 
-bool defer_factory(const Call& call, const ShardingSpec& home) {
+bool defer_factory(const Call& call, const ShardingSpec& spec) {
   const c10::IValue& self = call.named("self");
   const auto like = self.isTensor() ? self.toTensor().options() : at::TensorOptions();
   const c10::IValue& value = call.named("fill_value");
@@ -198,14 +205,14 @@ bool defer_factory(const Call& call, const ShardingSpec& home) {
   uint64_t numel = 0;
   const bool impossible = std::ranges::any_of(shape, [](int64_t size) { return size < 0; }) ||
                           c10::safe_multiplies_u64(shape, &numel) || numel > uint64_t{1} << 56;
-  if (impossible) return false;  // LibTorch has the error message.
+  if (impossible) return false;  // Let LibTorch run the call, and throw its usual error.
 
   const PlainTensors plain;
-  const auto page = c10::make_intrusive<Page>(
-      Page::Kind::kDeferred, Recipe(dtype, static_cast<int64_t>(numel)), shape, *device, home);
-  const at::Tensor tensor = page->make_tensor();
-  append_fill(call, *page, tensor);
-  if (page->numel() <= kLargestEager) page->make_ordinary();
+  const auto storage = c10::make_intrusive<ManagedStorage>(
+      Recipe(dtype, static_cast<int64_t>(numel)), shape, *device, spec);
+  const at::Tensor tensor = storage->make_tensor();
+  record_fill(call, *storage, tensor);
+  if (storage->numel() <= kLargestEager) storage->materialize_if_deferred();
   Scope::watch(tensor);
   call.finish(tensor);
   return true;
@@ -215,116 +222,123 @@ bool record_write(const Call& call) {
   const Kind kind = call.traits.kind;
   if (kind != Kind::kInitializer && kind != Kind::kCopy && kind != Kind::kPointwise) return false;
   const auto written = std::ranges::find_if(
-      call.paged, [&](const Call::Paged& paged) { return call.writes(paged.argument); });
-  if (written == call.paged.end() || call.differentiable()) return false;
+      call.managed, [&](const Call::Managed& managed) { return call.writes(managed.argument); });
+  if (written == call.managed.end() || call.differentiable()) return false;
   const at::Tensor& target = written->tensor;
-  Page& page = *written->page;
-  // A small tensor gets the random values that it would have got had it been deferred.
+  ManagedStorage& storage = *written->storage;
+  ShardedParameter* parameter = storage.parameter();
+  const bool is_split = storage.spec().split.has_value();
+  // A small tensor has its data already. It still takes its random values from a recipe, so that
+  // the values of a model do not depend on which of its tensors were deferred.
   const bool small_and_random =
-      page.kind() == Page::Kind::kOrdinary && Scope::current() != nullptr && page.undecided &&
-      fills_page(target, page) && target.scalar_type() == page.dtype() &&
+      has_local_data(target) && Scope::current() != nullptr && storage.may_become_parameter() &&
+      storage.is_filled_by(target) && target.scalar_type() == storage.dtype() &&
       (call.traits.fill == Fill::kUniform || call.traits.fill == Fill::kNormal);
-  if ((page.kind() == Page::Kind::kOrdinary && !small_and_random) || page.guards > 0 ||
-      !region_of(target).regular() || !is_recordable(page.dtype())) {
+  if ((has_local_data(target) && !small_and_random) ||
+      (parameter != nullptr && parameter->is_guarded()) || !region_of(target).regular() ||
+      !is_recordable(storage.dtype())) {
     return false;
   }
   // Only a write to all of a slice means the same as it would on the unsplit tensor.
-  if (page.home.split && (!fills_page(target, page) || call.traits.fill == Fill::kEye))
-    return false;
+  if (is_split && (!storage.is_filled_by(target) || call.traits.fill == Fill::kEye)) return false;
   const c10::IValue& value = call.named("value");
   if (kind == Kind::kInitializer &&
       ((value.isTensor() && !is_plain_scalar(value.toTensor())) ||
        (call.traits.fill == Fill::kEye && target.sizes() != eye_shape(call)))) {
     return false;
   }
-  if (page.recipe.cost() >= Recipe::kLongest) {
-    if (!page.sharded()) return false;
-    settle(std::array{written->page});
+  if (storage.recipe().cost() >= Recipe::kLongest) {
+    if (parameter == nullptr) return false;
+    materialize(std::array{parameter->share()});
   }
 
   const PlainTensors plain;
-  Operands operands{target, target.storage_offset(), page.sharded() && !page.home.split};
+  Operands operands{target, target.storage_offset(), parameter != nullptr && !is_split};
   if (small_and_random) {
-    Recipe(page.dtype(), page.numel(), fill_op(call)).evaluate(target.view(-1), 0);
+    Recipe(storage.dtype(), storage.numel(), fill_op(call)).evaluate(target.view(-1), 0);
   } else if (kind == Kind::kInitializer) {
-    append_fill(call, page, target);
-  } else if (const InitOpPtr step = write_op(call, operands)) {
-    page.recipe.append(region_of(target), step);
+    record_fill(call, storage, target);
+  } else if (const InitOpPtr op = write_op(call, operands)) {
+    storage.record(region_of(target), op);
   } else {
     return false;
   }
-  page.agreed = false;
   target.unsafeGetTensorImpl()->bump_version();
-  if (operands.held_bytes > 0) note_held_values(page, operands.held_bytes);
+  if (operands.held_bytes > 0) note_held_values(*parameter, operands.held_bytes);
   call.finish(target);
   return true;
 }
 
+bool defer_result(const Call& call) {
+  const bool converts = call.traits.kind == Kind::kConvert;
+  if ((!converts && call.traits.kind != Kind::kPointwise) || call.traits.written != 0) return false;
+  // The result takes its shape from the first argument that has no data yet.
+  const auto input = std::ranges::find_if(call.managed, [](const Call::Managed& managed) {
+    return is_replayable(managed.storage.get());
+  });
+  if (input == call.managed.end() || input->tensor.numel() <= kLargestEager) return false;
+  // Outside a scope a result must have data. The exception is the conversion that `Module::to`
+  // makes, whose result becomes the parameter.
+  const bool module_to = converts && !call.named("dtype").isNone() && input->tensor.is_leaf() &&
+                         input->storage->is_filled_by(input->tensor) &&
+                         input->tensor.is_same(input->storage->main_tensor());
+  const bool differentiable = call.differentiable();
+  if ((Scope::current() == nullptr && !module_to) || (differentiable && !converts)) return false;
+  const auto device = result_device(call, input->tensor.device());
+  if (!device || !asks_for_plain_layout(call)) return false;
+
+  StoragePtr storage;
+  {
+    const PlainTensors plain;
+    Operands operands{input->tensor, 0, /*may_hold_values=*/false};
+    auto dtype = call.named("dtype").toOptional<at::ScalarType>().value_or(input->storage->dtype());
+    InitOpPtr op;
+    if (converts) {
+      if (auto source = operands.source(input->tensor)) op = copy_op(std::move(*source));
+    } else if (auto found = operands.of(call)) {
+      dtype = result_dtype(call, *found);
+      op = pointwise_op(call.op, std::move(*found));
+    }
+    if (!op || !is_recordable(dtype)) return false;
+    ShardingSpec spec = Scope::current() != nullptr ? *Scope::current() : input->storage->spec();
+    spec.split.reset();
+    storage =
+        c10::make_intrusive<ManagedStorage>(Recipe(dtype, input->tensor.numel(), std::move(op)),
+                                            input->tensor.sizes().vec(), *device, spec);
+  }
+  // One rank alone may later run the result's recipe, without a collective. The parameters that the
+  // recipe reads must therefore take rank 0's random keys now.
+  for (const Call::Managed& managed : call.managed) {
+    if (ShardedParameter* parameter = managed.storage->parameter())
+      agree_on_recipes(std::array{parameter->share()});
+  }
+  const at::Tensor result =
+      differentiable ? Conversion::apply(input->tensor, storage.get()) : storage->make_tensor();
+  Scope::watch(result);
+  call.finish(result);
+  return true;
+}
+
 void watch_result(const Call& call) {
-  const ShardingSpec* home = Scope::current();
-  if (home == nullptr || call.op.schema().returns().size() != 1 || !call.result().isTensor())
+  const ShardingSpec* spec = Scope::current();
+  if (spec == nullptr || call.op.schema().returns().size() != 1 || !call.result().isTensor())
     return;
   const at::Tensor& result = call.result().toTensor();
+  // The result's memory can be taken over only if nothing else refers to the tensor or its storage.
   const bool fresh = result.defined() && result.use_count() == 1 &&
                      result.layout() == at::kStrided && !result.is_nested() &&
                      (result.is_cpu() || result.is_cuda()) && result.has_storage() &&
-                     result.storage().use_count() == 1 && Page::of(result) == nullptr;
+                     result.storage().use_count() == 1 && ManagedStorage::of(result) == nullptr;
   if (!fresh || result.requires_grad() || !is_recordable(result.scalar_type()) ||
       !result.is_contiguous() || result.numel() == 0 ||
       result.nbytes() != result.storage().nbytes()) {
     return;
   }
-  const auto page =
-      c10::make_intrusive<Page>(Page::Kind::kDeferred, Recipe(result.scalar_type(), result.numel()),
-                                result.sizes().vec(), result.device(), *home);
-  page->make_ordinary(result);
-  call.result() = page->make_tensor();
+  const auto storage = c10::make_intrusive<ManagedStorage>(
+      Recipe(result.scalar_type(), result.numel()), result.sizes().vec(), result.device(), *spec);
+  storage->take_memory_of(result);
+  call.result() = storage->make_tensor();
   Scope::watch(call.result().toTensor());
-}
-
-bool derive(const Call& call) {
-  const bool converts = call.traits.kind == Kind::kConvert;
-  if ((!converts && call.traits.kind != Kind::kPointwise) || call.traits.written != 0) return false;
-  const auto model = std::ranges::find_if(
-      call.paged, [](const Call::Paged& paged) { return is_replayable(paged.page.get()); });
-  if (model == call.paged.end() || model->tensor.numel() <= kLargestEager) return false;
-  // Outside a scope a result must have data, except on the way through Module::to.
-  const bool module_to = converts && !call.named("dtype").isNone() && model->tensor.is_leaf() &&
-                         fills_page(model->tensor, *model->page) &&
-                         model->tensor.is_same(at::Tensor(model->page->first_tensor.lock()));
-  const bool differentiable = call.differentiable();
-  if ((Scope::current() == nullptr && !module_to) || (differentiable && !converts)) return false;
-  const auto device = result_device(call, model->tensor.device());
-  if (!device || !asks_for_plain_layout(call)) return false;
-
-  PagePtr page;
-  {
-    const PlainTensors plain;
-    Operands operands{model->tensor, 0, /*may_hold_values=*/false};
-    auto dtype = call.named("dtype").toOptional<at::ScalarType>().value_or(model->page->dtype());
-    InitOpPtr step;
-    if (converts) {
-      if (auto source = operands.source(model->tensor)) step = copy_op(std::move(*source));
-    } else if (auto found = operands.of(call)) {
-      dtype = result_dtype(call, *found);
-      step = pointwise_op(call.op, std::move(*found));
-    }
-    if (!step || !is_recordable(dtype)) return false;
-    ShardingSpec home = Scope::current() != nullptr ? *Scope::current() : model->page->home;
-    home.split.reset();
-    page = c10::make_intrusive<Page>(Page::Kind::kDeferred,
-                                     Recipe(dtype, model->tensor.numel(), std::move(step)),
-                                     model->tensor.sizes().vec(), *device, home);
-  }
-  // The result may be replayed locally, so the parameters that it reads need rank 0's keys now.
-  for (const Call::Paged& paged : call.paged) {
-    if (paged.page->sharded()) agree_on(std::array{paged.page});
-  }
-  const at::Tensor result =
-      differentiable ? Conversion::apply(model->tensor, page.get()) : page->make_tensor();
-  Scope::watch(result);
-  call.finish(result);
-  return true;
 }
 
 }  // namespace zeroshard

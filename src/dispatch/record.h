@@ -1,25 +1,28 @@
 #pragma once
 
+// Deferred initialization: operations that are recorded in a recipe, in place of being run.
+
 #include "dispatch/operator.h"
 
 namespace zeroshard {
 
-/// Tensors of at most this many elements are made at once, so that `accessor` and
-/// `torch::tensor` work in a scope. They are sharded once they are known to be parameters.
+/// A tensor of at most this many elements gets its data at once, so that `accessor` and
+/// `torch::tensor` work in a scope. Such a tensor is still sharded if it becomes a parameter.
 inline constexpr int64_t kLargestEager = 16384;
 
-// Each of these finishes the call without touching a parameter's data and returns true, or does
-// nothing and returns false.
+// Each of the next three functions either finishes the call without touching a parameter's data and
+// returns true, or does nothing and returns false.
 
-/// Makes a deferred tensor in place of a factory's result.
-bool defer_factory(const Call& call, const ShardingSpec& home);
-/// Appends an in-place write to its target's recipe.
+/// For a factory, such as `empty`: returns a deferred tensor in place of the factory's result.
+bool defer_factory(const Call& call, const ShardingSpec& spec);
+/// For an in-place write, such as `normal_`: appends the write to its target's recipe.
 bool record_write(const Call& call);
-/// Makes a deferred tensor whose recipe reads those of the arguments.
-bool derive(const Call& call);
+/// For an element-wise operator or a conversion, such as `randn(...) * 0.02`: returns a deferred
+/// tensor whose recipe reads the recipes of the arguments.
+bool defer_result(const Call& call);
 
-/// After a call has run in a scope: moves a new floating-point result onto an ordinary page, so
-/// that it is sharded should it become a parameter.
+/// To be called after a call has run. In a scope, moves a new floating-point result onto a
+/// ManagedStorage, so that the result is sharded if it becomes a parameter.
 void watch_result(const Call& call);
 
 }  // namespace zeroshard

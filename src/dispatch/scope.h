@@ -6,38 +6,34 @@
 
 namespace zeroshard {
 
-/// One entry in a thread's stack of scopes. The innermost live entry decides whether factories are
-/// deferred. Entries may end in any order, but on the thread that began them.
+/// One entry in a thread's stack of scopes, which is what a ZeroInit or a ZeroInit::Pause holds.
+/// The innermost entry decides whether factory calls are deferred. Entries may end in any order,
+/// but each must end on the thread that began it.
 class Scope {
  public:
-  /// With no home, it pauses the scopes around it.
-  explicit Scope(std::optional<ShardingSpec> home);
+  /// New tensors get `spec`. A scope without a spec pauses the scopes around it.
+  explicit Scope(std::optional<ShardingSpec> spec);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
-  /// The home for new tensors, or null outside a scope and in a pause.
+  /// The spec for new tensors. Null outside a scope, and during a pause.
   static const ShardingSpec* current();
-  /// The home of the innermost scope, paused or not.
+  /// The spec of the innermost scope that has one, even during a pause.
   static const ShardingSpec* enclosing();
 
-  /// Keeps an eye on a new tensor, since nothing announces that it has become a parameter.
+  /// Adds a new tensor to this thread's watch list. `register_parameter` has no hook, so the only
+  /// sign that a tensor has become a parameter is that it requires grad when it is next looked at.
   static void watch(const at::Tensor& tensor);
-  /// Shards the watched tensors that now require grad, in the order of their creation.
-  static void sweep();
+  /// Shards the watched tensors that now require grad, in the order in which they were made.
+  static void shard_watched_parameters();
 
  private:
-  std::optional<ShardingSpec> home_;
+  std::optional<ShardingSpec> spec_;
 };
 
-/// Shards the page of `tensor` if this use shows that it is a parameter.
-void notice(const at::Tensor& tensor, Page& page);
-
-/// Makes `tensor` a parameter in `home`, with its present values, and returns its page.
-PagePtr adopt(const at::Tensor& tensor, const ShardingSpec& home,
-              std::optional<int64_t> id = std::nullopt);
-
-/// Whether the tensor is all of its page, in order.
-bool fills_page(const at::Tensor& tensor, const Page& page);
+/// To be called before each use of `tensor`, whose storage is `storage`. Shards the storage if the
+/// tensor has become a parameter, and gives the tensor the parameter's present dtype and device.
+void recognize_parameter(const at::Tensor& tensor, ManagedStorage& storage);
 
 }  // namespace zeroshard

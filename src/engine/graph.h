@@ -12,7 +12,8 @@ struct Node;
 
 namespace zeroshard {
 
-/// The autograd graph behind some tensors. Backward runs its nodes by falling sequence number.
+/// The autograd graph behind some tensors. Autograd numbers its nodes as it creates them, and
+/// backward runs the nodes from the highest sequence number to the lowest.
 class Graph {
  public:
   struct Leaf {
@@ -20,13 +21,13 @@ class Graph {
     uint64_t last_use;  // The sequence number of the node after which its gradient is complete.
   };
 
-  /// Stops at nodes made before sequence number `oldest`.
+  /// Walks the graph from `roots`, and stops at nodes whose sequence number is below `oldest`.
   explicit Graph(const std::vector<at::Tensor>& roots, uint64_t oldest = 0);
 
-  /// In an order that depends only on the graph's structure.
+  /// The tensors that receive gradients, in an order that depends only on the graph's structure.
   const std::vector<Leaf>& leaves() const { return leaves_; }
   const Leaf* find(const at::Tensor& leaf) const;
-  /// The name of a node at which the walk stopped, or nothing.
+  /// The name of a node at which the walk stopped. Empty if the walk met no older node.
   const std::string& older_node() const { return older_node_; }
   bool has_node_in(uint64_t begin, uint64_t end) const;
   /// Calls `action` just before backward runs its first node below `sequence`, if there is one.

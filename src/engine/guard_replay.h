@@ -1,41 +1,46 @@
 #pragma once
 
 #include "engine/reducer.h"
-#include "parameter/owner.h"
+#include "parameter/guarded_region.h"
 #include "parameter/unshard.h"
 
 namespace zeroshard {
 
-using ParameterIndex = std::unordered_map<const Page*, ParameterState*>;
-
-/// Takes backward through the stretches where ranks diverged. On reaching one it gathers all its
-/// parameters, and on leaving it reports all their gradients ready, so the collectives are the same
-/// whichever of them a rank used.
+/// Repeats the forward pass's GatheredParameters guards during one backward pass. When backward
+/// enters a guarded region, all the region's parameters are gathered. When backward leaves the
+/// region, they are resharded and their gradients count as ready. The collectives are then the same
+/// on every rank, whichever of those parameters a rank used.
 class GuardReplay {
  public:
-  /// Collective if `candidates` is not empty. Those that no rank's graph crosses are passed over.
+  /// Collective if `candidates` is not empty. A region is replayed if any rank's graph passes
+  /// through it.
   GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& candidates, const Graph& graph,
-              Group& group, Reducer& reducer, const ParameterIndex& slots);
-
+              Group& group, Reducer& reducer, const ParameterIndex& index);
   GuardReplay(const GuardReplay&) = delete;
   GuardReplay& operator=(const GuardReplay&) = delete;
 
-  /// Passes the boundaries that this rank's graph did not reach.
-  void finish() { (*pass_)(0); }
+  /// Call after backward. Passes the boundaries that this rank's graph did not reach.
+  void finish() { pass_boundaries(0); }
 
  private:
+  /// Backward runs the nodes by falling sequence number, so it enters a region at the region's end.
   struct Boundary {
     uint64_t sequence;
-    size_t divergence;
+    size_t region;
     bool enters;
   };
 
-  std::vector<std::shared_ptr<GuardedRegion>> divergences_;
-  std::vector<std::optional<UnshardGuard>> leases_;
-  std::vector<Boundary> boundaries_;  // In the order of backward.
+  /// Passes every boundary at or above `sequence` that has not been passed yet.
+  void pass_boundaries(uint64_t sequence);
+
+  Reducer& reducer_;
+  const ParameterIndex& index_;
+  std::vector<std::shared_ptr<GuardedRegion>> regions_;
+  std::vector<std::optional<UnshardGuard>> unsharded_;  // For each region, while backward is in it.
+  std::vector<Boundary> boundaries_;                    // In the order of backward.
   size_t passed_ = 0;
-  // The graph's hooks hold it weakly, because a graph may outlive this pass.
-  std::shared_ptr<std::function<void(uint64_t)>> pass_;
+  // The hooks in the graph hold this pointer weakly, because the graph may outlive this object.
+  std::shared_ptr<GuardReplay*> self_ = std::make_shared<GuardReplay*>(this);
 };
 
 }  // namespace zeroshard

@@ -1,31 +1,26 @@
 #include "engine/monitor.h"
 
-#include <iostream>
-
 #include <boost/format.hpp>
 
-#include "base/fail.h"
+#include "base/notice.h"
 #include "comm/job.h"
 #include "engine/step_scalars.h"
 
 namespace zeroshard {
 
-Monitor::Monitor(const Settings& settings, ProcessGroups& groups)
-    : settings_(settings), groups_(groups) {
+Monitor::Monitor(const MonitorSettings& settings, Group& group)
+    : settings_(settings), group_(group), stopwatch_(group.device()) {
   if (!settings.tensorboard_folder || Job::get().environment().rehearses) return;
-  groups.all.run_or_fail_all("open the TensorBoard log", [&] {
-    if (groups.all.rank() == 0) events_.emplace(*settings.tensorboard_folder);
+  group.run_or_fail_all("open the TensorBoard log", [&] {
+    if (group.rank() == 0) events_.emplace(*settings.tensorboard_folder);
   });
 }
 
-Monitor::~Monitor() {
-  if (settings_.wall_clock_breakdown) groups_.stopwatch.running = false;
-  print_times();
-}
+Monitor::~Monitor() { print_times(); }
 
 void Monitor::restart() {
   if (!settings_.wall_clock_breakdown) return;
-  Stopwatch& watch = groups_.stopwatch;
+  Stopwatch& watch = stopwatch_;
   watch.running = true;
   watch.gathering = watch.reducing = watch.updating = 0;
   began_ = watch.now();
@@ -33,12 +28,11 @@ void Monitor::restart() {
 
 void Monitor::print_times() {
   const double scale = 1000.0 / static_cast<double>(unprinted_steps_);
-  if (unprinted_steps_ > 0 && groups_.all.rank() == 0) {
-    std::cerr << text(boost::format("zeroshard: mean of %d steps, in ms: compute %.1f, waiting for "
-                                    "gathers %.1f, reduction %.1f, update %.1f\n") %
-                      unprinted_steps_ % (unprinted_.compute * scale) %
-                      (unprinted_.gather * scale) % (unprinted_.reduce * scale) %
-                      (unprinted_.update * scale));
+  if (unprinted_steps_ > 0 && group_.rank() == 0) {
+    print_notice(boost::format("mean of %d steps, in ms: compute %.1f, waiting for "
+                               "gathers %.1f, reduction %.1f, update %.1f") %
+                 unprinted_steps_ % (unprinted_.compute * scale) % (unprinted_.gather * scale) %
+                 (unprinted_.reduce * scale) % (unprinted_.update * scale));
   }
   unprinted_ = {};
   unprinted_steps_ = 0;
@@ -46,7 +40,7 @@ void Monitor::print_times() {
 
 void Monitor::record(int64_t step, StepResult& result) {
   if (settings_.wall_clock_breakdown) {
-    const Stopwatch& watch = groups_.stopwatch;
+    const Stopwatch& watch = stopwatch_;
     const double total = std::chrono::duration<double>(watch.now() - began_).count();
     result.times = {total - watch.gathering - watch.reducing - watch.updating, watch.gathering,
                     watch.reducing, watch.updating};
@@ -57,7 +51,7 @@ void Monitor::record(int64_t step, StepResult& result) {
     if (++unprinted_steps_ >= settings_.steps_per_print) print_times();
     restart();
   }
-  if (events_) log(step, step_scalars(result, groups_.device()));
+  if (events_) log(step, step_scalars(result, group_.device()));
 }
 
 void Monitor::log(int64_t step, const EventFile::Scalars& scalars) {

@@ -2,35 +2,39 @@
 
 #include <zeroshard/engine.h>
 
-#include "comm/process_groups.h"
+#include "comm/group.h"
 #include "config/settings.h"
+#include "device/stopwatch.h"
 #include "formats/event_file.h"
 
 namespace zeroshard {
 
-/// Times steps and logs them, as far as `wall_clock_breakdown` and `tensorboard` ask.
+/// Times an engine's steps if the config enables `wall_clock_breakdown`, and logs them if it
+/// enables `tensorboard`.
 class Monitor {
  public:
   /// Collective, so that a folder that cannot be written is an error on every rank.
-  Monitor(const Settings& settings, ProcessGroups& groups);
+  Monitor(const MonitorSettings& settings, Group& group);
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   ~Monitor();
 
-  /// Begins timing the next step anew.
+  Stopwatch& stopwatch() { return stopwatch_; }
+  /// Starts timing the next step from now, so that a save or a load does not count as part of it.
   void restart();
-  /// Adds the times to the result of a finished step, and logs it.
+  /// Adds the times to the result of a finished step, and logs the result.
   void record(int64_t step, StepResult& result);
   void log(int64_t step, const EventFile::Scalars& scalars);
 
  private:
   void print_times();
 
-  const Settings& settings_;
-  ProcessGroups& groups_;
+  const MonitorSettings& settings_;
+  Group& group_;
+  Stopwatch stopwatch_;
   std::optional<EventFile> events_;
   Stopwatch::Clock::time_point began_;
-  StepTimes unprinted_;
+  StepTimes unprinted_;  // The sum over the steps since the times were last printed.
   int64_t unprinted_steps_ = 0;
 };
 

@@ -1,38 +1,46 @@
 #pragma once
 
-#include <torch/optim/optimizer.h>
+#include <deque>
+#include <unordered_map>
 
-#include "model/shard_model.h"
+#include "model/model_parameter.h"
+#include "optim/optimizer.h"
 
 namespace zeroshard {
 
-/// What an engine keeps for one parameter. Vectors cover this rank's range unless they say whole.
-struct ParameterState : Parameter {
-  explicit ParameterState(Parameter parameter) : Parameter(std::move(parameter)) {}
+/// A parameter's gradient on its way from autograd to the optimizer.
+struct GradientState {
+  /// This rank's own gradients that have not been reduced yet, added up. It has the full size.
+  at::Tensor unreduced;
+  /// This rank's chunk of the sum over ranks and micro-batches. The buffer may outlive its values.
+  at::Tensor reduced;
+  bool has_reduced = false;  // Whether `reduced` holds values.
+  /// Whether the parameter has had a gradient since the last update. Until `reduce_grad_norm` has
+  /// run, this covers only this rank's gradients.
+  bool used = false;
+};
 
-  /// The most precise copy of this rank's range, which is the one that the optimizer updates.
-  at::Tensor weight() const { return master.defined() ? master : page->local(); }
-  /// Tells autograd that the values have changed.
-  void bump_version() const {
-    for (const at::Tensor& leaf : leaves) leaf.unsafeGetTensorImpl()->bump_version();
+/// All that an engine keeps for one parameter.
+struct ParameterState : ModelParameter {
+  explicit ParameterState(const ModelParameter& parameter)
+      : ModelParameter(parameter), trainable(requires_grad()) {}
+
+  /// The most precise copy of this rank's range: the master weights, or else the shard.
+  at::Tensor weight() const { return optimizer.weight(*sharded); }
+  /// Overwrites the master weights and the shard with `values`, a vector over this rank's range.
+  void assign(const at::Tensor& values) const {
+    if (optimizer.master.defined()) optimizer.master.copy_(values);
+    sharded->assign(optimizer.master.defined() ? optimizer.master : values);
+    bump_version();
   }
 
-  bool trainable = false;
-  size_t group = 0;
-  at::ScalarType master_dtype =
-      at::kFloat;  // Of the master, gradient sum, moments and state dicts.
-
-  at::Tensor master;  // In fp32 under mixed precision, and on the host under offload.
-  NamedTensors moments;
-  bool blank = true;  // No update or load has written the moments, which are all zeros.
-  int64_t updates = 0;
-  std::unique_ptr<torch::optim::Optimizer> plugin;
-
-  at::Tensor gradient;  // The sum over ranks and micro-batches, padded to a whole chunk.
-  bool has_gradient = false;
-  at::Tensor local_sum;  // Whole. Gradients that this rank has yet to send.
-  bool used = false;     // This rank has had a gradient for it since the last update.
-  at::Tensor withheld;   // What `grad()` shows between backward passes.
+  bool trainable;  // Whether the parameter required grad when the engine was made.
+  GradientState gradient;
+  OptimizerState optimizer;
 };
+
+/// In the model's order. A deque, because other objects keep pointers to the elements.
+using ParameterStates = std::deque<ParameterState>;
+using ParameterIndex = std::unordered_map<const ShardedParameter*, ParameterState*>;
 
 }  // namespace zeroshard

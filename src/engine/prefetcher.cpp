@@ -17,8 +17,8 @@ bool Prefetcher::follows_prediction(const Use& use) {
   return true;
 }
 
-std::vector<PagePtr> Prefetcher::abandon_window() {
-  std::vector<PagePtr> abandoned;
+std::vector<ParameterPtr> Prefetcher::abandon_window() {
+  std::vector<ParameterPtr> abandoned;
   for (int64_t position = cursor_; position < frontier_; ++position) {
     abandoned.push_back(at(position).first->share());
   }
@@ -44,32 +44,33 @@ void Prefetcher::remember(const Use& use) {
   }
 }
 
-void Prefetcher::extend_window(std::vector<PagePtr>& wanted) {
+void Prefetcher::extend_window(std::vector<ParameterPtr>& wanted) {
   for (; frontier_ >= 0 && frontier_ < end() && expected_elements_ < window_; ++frontier_) {
-    Page* page = at(frontier_).first;
-    if (page == nullptr) break;
-    if (expected_[page]++ > 0) continue;
-    expected_elements_ += page->numel();
-    wanted.push_back(page->share());
+    ShardedParameter* parameter = at(frontier_).first;
+    if (parameter == nullptr) break;
+    if (expected_[parameter]++ > 0) continue;
+    expected_elements_ += parameter->numel();
+    wanted.push_back(parameter->share());
   }
 }
 
-void Prefetcher::fault(Page& page) {
-  const Use use{&page, in_backward_};
-  std::vector<PagePtr> abandoned;
+void Prefetcher::start_unshard(ShardedParameter& parameter) {
+  const Use use{&parameter, in_backward_};
+  std::vector<ParameterPtr> abandoned;
   if (!follows_prediction(use)) {
     abandoned = abandon_window();
     cursor_ = frontier_ = -1;
   }
   remember(use);
 
-  std::vector<PagePtr> wanted{page.share()};
-  // Waiting until half is used lets small neighbours share a collective.
+  std::vector<ParameterPtr> wanted{parameter.share()};
+  // Refill the window only when half of it has been used, so that several small parameters enter it
+  // at once and can share a collective.
   if (expected_elements_ <= window_ / 2) extend_window(wanted);
-  for (const PagePtr& stale : abandoned) {
-    if (stale.get() != &page && !expects(*stale)) evict(*stale);
+  for (const ParameterPtr& stale : abandoned) {
+    if (stale.get() != &parameter && !expects(*stale)) stale->reshard();
   }
-  start_gathers(wanted, Buffers::kRecycled);
+  zeroshard::start_unshard(wanted, Buffers::kRecycled);
 }
 
 void Prefetcher::end_backward() {
@@ -80,7 +81,7 @@ void Prefetcher::end_backward() {
 }
 
 void Prefetcher::drop() {
-  for (const PagePtr& page : abandon_window()) evict(*page);
+  for (const ParameterPtr& parameter : abandon_window()) parameter->reshard();
 }
 
 }  // namespace zeroshard

@@ -11,7 +11,7 @@
 #include "device/random_state.h"
 #include "dispatch/scope.h"
 #include "engine/graph.h"
-#include "parameter/owner.h"
+#include "parameter/guarded_region.h"
 
 namespace zeroshard {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 using torch::autograd::AutogradContext;
 
-/// The settings that decide what a function computes besides its inputs.
+/// The state besides its inputs on which a function's result depends: random numbers and autocast.
 struct Circumstances {
   explicit Circumstances(at::Device device)
       : random(device),
@@ -37,6 +37,7 @@ struct Circumstances {
   at::ScalarType autocast_dtype;
 };
 
+/// A function whose activations are computed again in backward, with what that second call needs.
 struct Block : torch::CustomClassHolder {
   Block(std::function<Tensors(const Tensors&)> function, size_t inputs, at::Device device)
       : function(std::move(function)), inputs(inputs), circumstances(device) {}
@@ -45,14 +46,15 @@ struct Block : torch::CustomClassHolder {
   Tensors call(std::span<const at::Tensor> given, Tensors& detached) const {
     const Scope pause(std::nullopt);
     const at::AutoGradMode record(true);
-    // A cached cast would tie this graph to another.
+    // Autocast caches a weight's cast with its autograd node, which would link this graph to
+    // another.
     const bool cached = at::autocast::is_autocast_cache_enabled();
     at::autocast::set_autocast_cache_enabled(false);
     const auto restore =
         c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(cached); });
     for (const at::Tensor& input : given) {
-      if (Page* page = Page::of(input); page != nullptr && !page->sharded())
-        page->undecided = false;
+      // The detached input is a leaf that requires grad, and must not be taken for a parameter.
+      if (ManagedStorage* storage = ManagedStorage::of(input)) storage->rule_out_parameter();
       detached.push_back(input.detach().requires_grad_(input.requires_grad()));
     }
     return function(detached);
@@ -65,8 +67,9 @@ struct Block : torch::CustomClassHolder {
   std::vector<bool> differentiable;
 };
 
-/// One node for the whole block. Its inputs are the function's and then the parameters that the
-/// function used, so the outer graph is complete and each parameter gets its gradient once.
+/// One autograd node for the whole block. The node's inputs are the function's inputs, followed by
+/// the parameters that the function used. The outer graph therefore reaches every parameter, and
+/// each parameter gets its gradient once.
 struct Recompute : torch::autograd::Function<Recompute> {
   static Tensors forward(AutogradContext* context, at::TensorList sources,
                          const c10::intrusive_ptr<Block>& block) {
@@ -106,7 +109,7 @@ struct Recompute : torch::autograd::Function<Recompute> {
       seeds.push_back(gradients[i]);
     }
     Tensors result = differentiate(roots, seeds, sources);
-    result.emplace_back();  // For `block`.
+    result.emplace_back();  // The argument `block` has no gradient.
     return result;
   }
 
@@ -168,8 +171,9 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
     }
   }
   Tensors outputs = Recompute::apply(at::TensorList(sources), block);
-  // Where ranks diverged inside the block, they now diverge in its one node.
-  for (const auto& divergence : log.entries) divergence->close();
+  // The block's own nodes are gone. Extend each guarded region of the block over the one node that
+  // has replaced them, so that backward gathers the region's parameters before it runs that node.
+  for (const auto& region : log.entries) region->close();
   return outputs;
 }
 

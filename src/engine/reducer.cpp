@@ -1,248 +1,211 @@
 #include "engine/reducer.h"
 
 #include <bit>
-#include <map>
 
 #include "base/plain_tensors.h"
-#include "parameter/unshard.h"
 
 namespace zeroshard {
 
-Reducer::Reducer(std::deque<ParameterState>& slots, ProcessGroups& groups, const Settings& settings)
-    : slots_(slots), groups_(groups), settings_(settings), store_(groups, settings) {}
-
-// The order in which rank 0's first backward pass completes the gradients.
-void Reducer::plan(const Graph& graph) {
-  std::vector<std::pair<int64_t, int64_t>> order;
-  int64_t total = 0;
-  for (size_t i = 0; i < slots_.size(); ++i) {
-    if (!slots_[i].trainable) continue;
-    const Graph::Leaf* leaf = graph.find(slots_[i].leaves.front());
-    order.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
-    total += slots_[i].page->numel();
-    // A power of two, which changes no digit of what it divides.
-    if (slots_[i].page->dtype() == at::kHalf || settings_.reduce_dtype == at::kHalf)
-      divisor_ = std::bit_ceil(static_cast<unsigned>(groups_.data.size()));
+void Reducer::make_buckets(const Graph& graph) {
+  buckets_ = plan_buckets(parameters_, graph, plan_, ranks_);
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    for (const ParameterState* state : buckets_[i].members) readiness_[state].bucket = i;
+    // The divisor is a power of two, so dividing by it changes only the exponents.
+    if (buckets_[i].first().dtype() == at::kHalf || plan_.communication.reduce_dtype == at::kHalf)
+      divisor_ = std::bit_ceil(static_cast<unsigned>(ranks_.size()));
   }
-  groups_.data.broadcast_coalesced(
-      {at::from_blob(order.data(), {2 * std::ssize(order)}, at::kLong)},
-      "plan the gradient buckets");
-  groups_.data.confirm("plan the gradient buckets");
-  std::ranges::sort(order, std::greater<>());
-
-  const int64_t capacity = settings_.bucket_elements.value_or(
-      std::min<int64_t>(groups_.device().is_cpu() ? 2'000'000 : 25'000'000, total / 4));
-  const auto close = [&](Bucket bucket) {
-    std::vector<PagePtr> pages;
-    for (const ParameterState* slot : bucket.slots) {
-      progress_[slot].bucket = buckets_.size();
-      pages.push_back(slot->page);
-    }
-    bucket.label = "reduce the gradients of " + names_of(pages);
-    if (!pages.empty()) buckets_.push_back(std::move(bucket));
-  };
-  std::map<at::ScalarType, Bucket> open;
-  for (const auto& [last_use, index] : order) {
-    ParameterState& slot = slots_[index];
-    const Page& page = *slot.page;
-    const int64_t share = ceil_div(page.numel(), groups_.data.size());
-    if (groups_.data.size() == 1 ||
-        !worth_packing(share * static_cast<int64_t>(at::elementSize(page.dtype())),
-                       page.device())) {
-      close({.slots = {&slot}, .width = page.partition.chunk});
-      continue;
-    }
-    Bucket& pack = open[page.dtype()];
-    pack.slots.push_back(&slot);
-    pack.width += page.partition.chunk;
-    if (pack.width * page.partition.ranks >= capacity) close(std::exchange(pack, {}));
-  }
-  for (auto& [dtype, pack] : open) close(std::move(pack));
 }
 
-void Reducer::begin(const Graph& graph, bool sends) {
+void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
   const PlainTensors plain;
-  if (buckets_.empty()) plan(graph);
-  stream_ = HomeStream(groups_.device());
-  sends_ = sends;
-  unsent_ = has_gradients_ = true;
+  if (buckets_.empty()) make_buckets(graph);
+  stream_ = HomeStream(ranks_.device());
+  // With one rank, a reduction only hands the gradient to the store, so there is no reason to wait.
+  reduces_ = plan_.reduce_every_micro_batch || last_micro_batch || ranks_.size() == 1;
+  has_unreduced_ = has_gradients_ = true;
   next_bucket_ = 0;
-  for (Bucket& bucket : buckets_) {
-    bucket.waiting = 0;
-    for (const ParameterState* slot : bucket.slots) {
-      Progress& progress = progress_[slot];
-      progress.held = false;
-      progress.missing = static_cast<int>(std::ranges::count_if(
-          slot->leaves, [&](const at::Tensor& leaf) { return graph.find(leaf) != nullptr; }));
-      if (progress.missing > 0) ++bucket.waiting;
-    }
+  unready_members_.assign(buckets_.size(), 0);
+  for (auto& [state, readiness] : readiness_) {
+    readiness.held = false;
+    readiness.missing = static_cast<int>(std::ranges::count_if(
+        state->leaves, [&](const at::Tensor& leaf) { return graph.find(leaf) != nullptr; }));
+    if (readiness.missing > 0) ++unready_members_[readiness.bucket];
   }
 }
 
-void Reducer::hold(ParameterState& slot) {
-  if (!slot.trainable) return;
-  Progress& progress = progress_[&slot];
-  if (progress.missing == 0) ++buckets_[progress.bucket].waiting;
-  progress.missing = std::exchange(progress.held, true) ? progress.missing + 1 : 1;
+void Reducer::hold(ParameterState& state) {
+  if (!state.trainable) return;
+  Readiness& readiness = readiness_[&state];
+  if (readiness.missing == 0) ++unready_members_[readiness.bucket];
+  readiness.missing = std::exchange(readiness.held, true) ? readiness.missing + 1 : 1;
 }
 
-void Reducer::release(ParameterState& slot) {
-  if (slot.trainable) count_down(progress_[&slot]);
+void Reducer::release(ParameterState& state) {
+  if (state.trainable) count_down(readiness_[&state]);
 }
 
-void Reducer::count_down(Progress& progress) {
-  if (progress.missing == 1) --buckets_[progress.bucket].waiting;
-  progress.missing = std::max(0, progress.missing - 1);
-  send_ready();
-}
-
-void Reducer::arrive(ParameterState& slot, at::Tensor gradient) {
-  const Stopwatch::Section timed(groups_.stopwatch, &Stopwatch::reducing);
+void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
+  const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
   stream_.borrow(gradient);
   const auto home = stream_.enter();
-  if (slot.local_sum.defined()) {
-    accumulate(slot.local_sum, slot.master_dtype, gradient);
+  at::Tensor& unreduced = state.gradient.unreduced;
+  if (unreduced.defined()) {
+    accumulate(unreduced, plan_.master_dtype(state.sharded->dtype()), gradient);
   } else {
-    slot.local_sum = gradient;
+    unreduced = gradient;
   }
+  // Drop this reference now, so that the full gradient can be freed as soon as it has been reduced.
   gradient.reset();
-  slot.used = true;
-  Progress& progress = progress_[&slot];
-  if (!progress.held) count_down(progress);
+  state.gradient.used = true;
+  Readiness& readiness = readiness_[&state];
+  if (!readiness.held) count_down(readiness);
 }
 
-void Reducer::send_ready() {
+void Reducer::count_down(Readiness& readiness) {
+  if (readiness.missing == 1) --unready_members_[readiness.bucket];
+  readiness.missing = std::max(0, readiness.missing - 1);
   const PlainTensors plain;
   const auto home = stream_.enter();
-  while (sends_ && next_bucket_ < buckets_.size() && buckets_[next_bucket_].waiting == 0) {
-    send(buckets_[next_bucket_++]);
-  }
+  while (reduces_ && next_bucket_ < buckets_.size() && unready_members_[next_bucket_] == 0)
+    reduce(buckets_[next_bucket_++]);
 }
 
-at::ScalarType Reducer::reduction_dtype(at::ScalarType gradient_dtype) const {
-  if (gradient_dtype == at::kDouble) return at::kDouble;
-  // NCCL rounds a sum after every rank's term, where the host's transports round it once. An fp16
-  // sum has no room either: the terms would overflow if left whole, and underflow if divided first.
-  const bool rounds_often = !groups_.device().is_cpu() && groups_.data.size() > 2;
-  return settings_.reduce_dtype.value_or(
-      rounds_often || gradient_dtype == at::kHalf ? at::kFloat : gradient_dtype);
+at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const {
+  const at::ScalarType dtype = parameter.dtype();
+  if (dtype == at::kDouble) return at::kDouble;
+  // NCCL rounds a sum after adding each rank's term, whereas the host backends round once. So with
+  // more than two GPUs, 16-bit gradients are reduced in fp32. fp16 gradients always are, because
+  // their sum could overflow, and dividing the terms first could make those underflow.
+  const bool rounds_often = !parameter.device().is_cpu() && parameter.groups().data.size() > 2;
+  return plan_.communication.reduce_dtype.value_or(rounds_often || dtype == at::kHalf ? at::kFloat
+                                                                                      : dtype);
 }
 
-/// A reduction in fp16 divides its terms, here. Any other divides its sum, in `land`.
-at::Tensor Reducer::take_local_sum(ParameterState& slot, at::ScalarType dtype) const {
-  const at::Tensor sum = std::exchange(slot.local_sum, {});
-  return dtype == at::kHalf && sum.defined() ? sum / divisor_ : sum;
+/// For a reduction in fp16, the terms are divided here. For any other dtype, the sum is divided in
+/// `wait_for_reductions`.
+at::Tensor Reducer::take_unreduced(ParameterState& state, at::ScalarType dtype) const {
+  const at::Tensor gradient = std::exchange(state.gradient.unreduced, {});
+  return dtype == at::kHalf && gradient.defined() ? gradient / divisor_ : gradient;
 }
 
+/// Returns the input of the bucket's reduction. It has a row for each rank of the shard group, in
+/// which that rank's chunks of all members lie side by side.
 at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
-  const int ranks = groups_.shard.size();
-  // A reduce-scatter only reads its input. An all-reduce would write to memory that autograd
-  // shares.
-  ParameterState& only = *bucket.slots.front();
-  if (ranks > 1 && bucket.slots.size() == 1 && only.local_sum.defined()) {
-    return take_local_sum(only, dtype).to(dtype);
-  }
-  const at::Tensor packed = groups_.pool->take(bucket.width * ranks, dtype);
+  ProcessGroups& groups = bucket.first().groups();
+  const int ranks = groups.shard.size();
+  const bool single = bucket.members.size() == 1;
+  // A reduce-scatter only reads its input, so a single gradient needs no copy. An all-reduce does
+  // need one, because it would write to memory that autograd may still use.
+  if (ranks > 1 && single && bucket.members.front()->gradient.unreduced.defined())
+    return take_unreduced(*bucket.members.front(), dtype).to(dtype);
+  const at::Tensor packed = groups.pool->take(bucket.width * ranks, dtype);
   const at::Tensor rows = packed.view({ranks, bucket.width});
   int64_t offset = 0;
-  for (ParameterState* slot : bucket.slots) {
-    const Partition& partition = slot->page->partition;
+  for (ParameterState* state : bucket.members) {
+    const Partition& partition = state->sharded->layout().partition;
     const at::Tensor columns = rows.narrow(1, offset, partition.chunk);
     offset += partition.chunk;
-    if (const at::Tensor sum = take_local_sum(*slot, dtype); sum.defined()) {
-      const int64_t missing = partition.padded() - partition.numel;
-      columns.copy_((missing > 0 ? at::constant_pad_nd(sum, {0, missing}) : sum).view_as(columns));
+    if (const at::Tensor gradient = take_unreduced(*state, dtype); gradient.defined()) {
+      const int64_t padding = partition.padded() - partition.numel;
+      columns.copy_(
+          (padding > 0 ? at::constant_pad_nd(gradient, {0, padding}) : gradient).view_as(columns));
     } else {
       columns.zero_();
     }
   }
-  // As long as the gradient that other ranks send in its place.
-  return bucket.slots.size() == 1 ? packed.narrow(0, 0, bucket.slots.front()->page->numel())
-                                  : packed;
+  // For a single parameter, drop the padding. A rank with no gradient sends zeros, and must send as
+  // many elements as the ranks that send the unpadded gradient.
+  return single ? packed.narrow(0, 0, bucket.first().numel()) : packed;
 }
 
-void Reducer::send(const Bucket& bucket) {
-  ParameterState& first = *bucket.slots.front();
-  if (groups_.data.size() == 1) {
-    if (first.local_sum.defined()) store_.add(first, std::exchange(first.local_sum, {}), true);
+void Reducer::reduce(const Bucket& bucket) {
+  ParameterState& first = *bucket.members.front();
+  ProcessGroups& groups = first.sharded->groups();
+  if (groups.data.size() == 1) {
+    if (first.gradient.unreduced.defined())
+      store_.add(first, std::exchange(first.gradient.unreduced, {}), /*disposable=*/true);
     return;
   }
-  const at::ScalarType dtype = reduction_dtype(first.page->dtype());
-  // One reduction runs while the next is prepared. More would only hold more whole gradients.
-  land(1);
-  Flight flight{.bucket = &bucket, .sum = pack(bucket, dtype)};
-  if (groups_.shard.size() > 1) {
-    const at::Tensor whole = std::exchange(flight.sum, {});
-    const bool direct = bucket.slots.size() == 1 && groups_.replica.size() == 1;
-    if (direct) flight.sum = store_.claim(first, dtype);
-    if (!flight.sum.defined()) flight.sum = groups_.pool->take(bucket.width, dtype);
-    flight.pending = groups_.shard.reduce_scatter(flight.sum, whole, bucket.label);
+  const at::ScalarType dtype = reduction_dtype(*first.sharded);
+  // Let one reduction run while the next is prepared. More would hold more full gradients in
+  // memory, and would be no faster.
+  wait_for_reductions(1);
+  Reduction reduction{.bucket = &bucket, .sum = pack(bucket, dtype)};
+  if (groups.shard.size() > 1) {
+    const at::Tensor input = std::exchange(reduction.sum, {});
+    const bool direct = bucket.members.size() == 1 && groups.replica.size() == 1;
+    if (direct) reduction.sum = store_.claim(first, dtype);
+    if (!reduction.sum.defined()) reduction.sum = groups.pool->take(bucket.width, dtype);
+    reduction.pending = groups.shard.reduce_scatter(reduction.sum, input, bucket.label);
   }
-  if (groups_.replica.size() > 1) {
-    flight.pending.wait();
-    flight.pending = groups_.replica.all_reduce(flight.sum, bucket.label);
+  if (groups.replica.size() > 1) {
+    reduction.pending.wait();
+    reduction.pending = groups.replica.all_reduce(reduction.sum, bucket.label);
   }
-  flights_.push_back(std::move(flight));
-  if (!settings_.overlap) land(0);
+  reductions_.push_back(std::move(reduction));
+  if (!plan_.communication.overlap) wait_for_reductions(0);
 }
 
-void Reducer::land(size_t left) {
-  for (; flights_.size() > left; flights_.pop_front()) {
-    Flight& flight = flights_.front();
-    flight.pending.wait();
-    if (divisor_ > 1 && flight.sum.scalar_type() != at::kHalf) flight.sum.div_(divisor_);
-    const std::vector<ParameterState*>& slots = flight.bucket->slots;
-    if (slots.size() == 1) {
-      store_.add(*slots.front(), flight.sum, /*disposable=*/groups_.shard.size() == 1);
+void Reducer::wait_for_reductions(size_t left) {
+  for (; reductions_.size() > left; reductions_.pop_front()) {
+    auto& [bucket, sum, pending] = reductions_.front();
+    pending.wait();
+    if (divisor_ > 1 && sum.scalar_type() != at::kHalf) sum.div_(divisor_);
+    if (bucket->members.size() == 1) {
+      // An unsharded sum is the full gradient, and copying it would double that memory.
+      store_.add(*bucket->members.front(), sum,
+                 /*disposable=*/bucket->first().groups().shard.size() == 1);
       continue;
     }
     int64_t offset = 0;
-    for (ParameterState* slot : slots) {
-      const int64_t chunk = slot->page->partition.chunk;
-      store_.add(*slot, flight.sum.narrow(0, offset, chunk), /*disposable=*/false);
+    for (ParameterState* state : bucket->members) {
+      const int64_t chunk = state->sharded->layout().partition.chunk;
+      store_.add(*state, sum.narrow(0, offset, chunk), /*disposable=*/false);
       offset += chunk;
     }
   }
 }
 
-void Reducer::end() {
-  if (!sends_) return;
-  const Stopwatch::Section timed(groups_.stopwatch, &Stopwatch::reducing);
+void Reducer::end_backward() {
+  if (!reduces_) return;
+  const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
-  const size_t sent = next_bucket_;
   for (size_t i = 0; i < buckets_.size(); ++i) {
-    // A bucket goes again if a gradient came after it had left.
-    const auto late = [](const ParameterState* slot) { return slot->local_sum.defined(); };
-    if (i >= sent || std::ranges::any_of(buckets_[i].slots, late)) send(buckets_[i]);
+    // A bucket is reduced again if a gradient came after its first reduction, as one from a nested
+    // backward pass can.
+    const auto is_late = [](const ParameterState* state) {
+      return state->gradient.unreduced.defined();
+    };
+    if (i >= next_bucket_ || std::ranges::any_of(buckets_[i].members, is_late)) reduce(buckets_[i]);
   }
-  land(0);
+  wait_for_reductions(0);
   store_.finish();
-  sends_ = unsent_ = false;
+  reduces_ = has_unreduced_ = false;
 }
 
 void Reducer::flush() {
-  if (!unsent_) return;
-  sends_ = true;
+  if (!has_unreduced_) return;
+  reduces_ = true;
   next_bucket_ = 0;
-  end();
+  end_backward();
 }
 
 void Reducer::clear() {
   const PlainTensors plain;
   store_.finish();
-  // A shard buffer is reused. A whole gradient, or a shard beside one, would only add to the peak.
-  const bool keep =
-      settings_.offload_optimizer ||
-      (groups_.shard.size() > 1 && (settings_.stage >= 2 || settings_.accumulation == 1));
-  for (ParameterState& slot : slots_) {
-    if (!keep || !flights_.empty()) slot.gradient.reset();
-    slot.local_sum.reset();
-    slot.has_gradient = slot.used = false;
+  // Free a reduced gradient's buffer if it is full-sized, or if the rank also accumulates a
+  // full-sized local gradient, as at stage 1. Keeping it would raise the device's peak memory. Also
+  // free it if an abandoned reduction may still write to it. Otherwise keep it for the next step.
+  const bool adds_up_locally = !plan_.reduce_every_micro_batch && plan_.accumulation > 1;
+  for (ParameterState& state : parameters_) {
+    const bool small = state.sharded->groups().shard.size() > 1 && !adds_up_locally;
+    const bool keep = (plan_.optimizer_tier == Tier::kHost || small) && reductions_.empty();
+    state.gradient = {.reduced = keep ? state.gradient.reduced : at::Tensor()};
   }
-  flights_.clear();
-  sends_ = unsent_ = has_gradients_ = false;
+  reductions_.clear();
+  reduces_ = has_unreduced_ = has_gradients_ = false;
 }
 
 }  // namespace zeroshard

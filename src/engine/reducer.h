@@ -1,73 +1,84 @@
 #pragma once
 
-#include "config/settings.h"
+#include "device/stopwatch.h"
+#include "engine/buckets.h"
 #include "engine/gradient_store.h"
-#include "engine/graph.h"
 
 namespace zeroshard {
 
-/// Sums gradients over the ranks while backward runs: a reduce-scatter within the shard group, then
-/// an all-reduce across replicas. Buckets go in one fixed order, with zeros for what a rank did not
-/// use, so ranks may produce their gradients in any order.
+/// Sums gradients over the data-parallel ranks while backward runs. Each bucket takes a
+/// reduce-scatter within its parameters' shard group, and then an all-reduce across their replicas.
+///
+/// Buckets are reduced in one fixed order, and a rank sends zeros for a parameter that it did not
+/// use. Ranks may therefore produce their gradients in any order.
 class Reducer {
  public:
-  Reducer(std::deque<ParameterState>& slots, ProcessGroups& groups, const Settings& settings);
+  /// `ranks` holds the data-parallel ranks, which agree on the buckets in the first backward pass.
+  Reducer(ParameterStates& parameters, const TrainingPlan& plan, Group& ranks, Stopwatch& stopwatch)
+      : parameters_(parameters), plan_(plan), ranks_(ranks), stopwatch_(stopwatch), store_(plan) {}
 
-  /// Prepares for the backward pass of `graph`. Unless it `sends`, gradients only add up locally.
-  void begin(const Graph& graph, bool sends);
-  /// Makes the slot's readiness independent of this rank's graph: it is ready at `release`.
-  void hold(ParameterState& slot);
-  void release(ParameterState& slot);
-  void arrive(ParameterState& slot, at::Tensor gradient);
-  void end();
-  /// Sends what has only been added up locally.
+  /// Prepares for the backward pass of `graph`. The plan decides whether a pass that is not the
+  /// last before an update reduces its gradients, or only adds them up on this rank.
+  void begin_backward(const Graph& graph, bool last_micro_batch);
+  /// Makes the parameter's bucket wait for `release`, and not for this rank's gradient. That is for
+  /// a parameter that some ranks may use while others do not. Holds nest.
+  void hold(ParameterState& state);
+  void release(ParameterState& state);
+  /// Takes a gradient from autograd, and starts reducing the buckets that are now ready.
+  void post_backward(ParameterState& state, at::Tensor gradient);
+  /// Reduces the remaining buckets, and waits for all reductions.
+  void end_backward();
+  /// Reduces the gradients that have only been added up on this rank, if there are any.
   void flush();
-  /// Whether a backward pass has run since `clear`.
-  bool has_gradients() const { return has_gradients_; }
-  /// What the sums over the ranks have been divided by, so that they fit in fp16.
-  double divisor() const { return divisor_; }
   /// Forgets all gradients.
   void clear();
 
+  /// Whether a backward pass has run since `clear`.
+  bool has_gradients() const { return has_gradients_; }
+  /// What the reduced gradients have been divided by, so that a sum over the ranks fits in fp16.
+  double divisor() const { return divisor_; }
+
  private:
-  struct Bucket {
-    std::vector<ParameterState*> slots;
-    int64_t width = 0;  // The sum of the slots' chunks.
-    std::string label;
-    int waiting = 0;  // Slots that are not ready.
-  };
-  struct Progress {
+  /// How close one parameter is to being ready in this backward pass.
+  struct Readiness {
     size_t bucket = 0;
-    int missing = 0;  // Leaves whose gradient is still to come, or holds.
+    /// The number of gradients that autograd has yet to deliver or, if `held`, of releases to come.
+    int missing = 0;
     bool held = false;
   };
-  struct Flight {
+  /// A reduction that has been started, and whose result has not been stored.
+  struct Reduction {
     const Bucket* bucket;
     at::Tensor sum;
     Pending pending;
   };
 
-  void plan(const Graph& graph);
-  void count_down(Progress& progress);
-  void send_ready();
-  void send(const Bucket& bucket);
-  at::ScalarType reduction_dtype(at::ScalarType gradient_dtype) const;
-  at::Tensor take_local_sum(ParameterState& slot, at::ScalarType dtype) const;
+  void make_buckets(const Graph& graph);
+  void count_down(Readiness& readiness);
+  void reduce(const Bucket& bucket);
+  at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
+  at::Tensor take_unreduced(ParameterState& state, at::ScalarType dtype) const;
   at::Tensor pack(const Bucket& bucket, at::ScalarType dtype);
-  void land(size_t left);
+  /// Waits for the oldest reductions, and stores their results, until only `left` remain.
+  void wait_for_reductions(size_t left);
 
-  std::deque<ParameterState>& slots_;
-  ProcessGroups& groups_;
-  const Settings& settings_;
+  ParameterStates& parameters_;
+  const TrainingPlan& plan_;
+  Group& ranks_;
+  Stopwatch& stopwatch_;
   GradientStore store_;
   std::vector<Bucket> buckets_;
-  std::unordered_map<const ParameterState*, Progress> progress_;
-  std::deque<Flight> flights_;
-  HomeStream stream_;  // The one on which backward was called.
   double divisor_ = 1;
+
+  // The state of the present backward pass.
+  std::unordered_map<const ParameterState*, Readiness> readiness_;
+  std::vector<int> unready_members_;  // For each bucket.
   size_t next_bucket_ = 0;
-  bool sends_ = false;
-  bool unsent_ = false;
+  std::deque<Reduction> reductions_;
+  HomeStream stream_;     // The stream on which backward was called.
+  bool reduces_ = false;  // If false, this pass only adds up its gradients.
+
+  bool has_unreduced_ = false;
   bool has_gradients_ = false;
 };
 

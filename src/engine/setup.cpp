@@ -1,273 +1,201 @@
-// How an engine takes a model over, and gives it back.
+// How an engine takes a model over. `Setup::resolve` runs first, and then the constructor that
+// takes its result.
 
-#include <iostream>
 #include <set>
 
-#include <torch/csrc/autograd/function_hook.h>
-
+#include "base/notice.h"
 #include "base/plain_tensors.h"
-#include "config/plan.h"
 #include "device/random_state.h"
-#include "dispatch/scope.h"
+#include "engine/parameter_groups.h"
 #include "engine/state.h"
+#include "model/shard_model.h"
+#include "parameter/materialize.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
 
-class GradientHook final : public torch::autograd::PostAccumulateGradHook {
- public:
-  GradientHook(Engine::State& engine, ParameterState& slot) : engine_(engine), slot_(slot) {}
-
-  void operator()(const at::Tensor& leaf) override {
-    at::Tensor gradient = std::exchange(leaf.mutable_grad(), {});
-    if (!engine_.in_backward) {
-      fail(slot_.page->label(),
-           " got a gradient outside its engine's backward pass. Call "
-           "engine.backward(loss) in place of loss.backward(), and freeze or detach the models of "
-           "other engines.");
-    }
-    if (gradient.defined()) engine_.reducer.arrive(slot_, std::move(gradient));
-  }
-
- private:
-  Engine::State& engine_;
-  ParameterState& slot_;
-};
-
-void print_notice(const std::string& notice) {
-  static auto* const kPrinted = new std::set<std::string>;
-  if (rank() == 0 && kPrinted->insert(notice).second) std::cerr << "zeroshard: " << notice << '\n';
+/// The groups on which the model was built, or else those that `options` asks for.
+ProcessGroups& groups_before_engine(const std::vector<ModelParameter>& parameters,
+                                    const EngineOptions& options) {
+  const bool built_in_scope = std::ranges::any_of(parameters, [](const ModelParameter& parameter) {
+    return ManagedStorage::of(parameter.leaves.front()) != nullptr;
+  });
+  return options.mesh && !built_in_scope
+             ? options.mesh->impl().groups(resolve_device(options.device))
+             : groups_of_model(parameters);
 }
 
-void print_notices(const Settings& settings, const std::vector<Parameter>& parameters, int ranks) {
-  if (!settings.ignored.empty()) {
-    print_notice(text(settings.origin,
-                      ": these keys only tune or log in DeepSpeed, and have no "
-                      "effect here: ",
-                      listing(settings.ignored, SIZE_MAX), "."));
-  }
-  if (settings.stage == 3 && ranks > 1 && !parameters.empty() && is_plain(parameters)) {
-    print_notice(
-        "this model was built outside zs::ZeroInit, so every rank held all of it until "
-        "now. Build it inside a scope to avoid that.");
-  }
-}
-
-std::unique_ptr<Engine::State> make_state(std::shared_ptr<torch::nn::Module> model,
-                                          const Config& config, const EngineOptions& options) {
-  if (!model) fail("zs::Engine was given a null model. Build the model first.");
-  std::vector<Parameter> parameters = list_parameters(*model);
-  const auto paged = std::ranges::find_if(
-      parameters, [](const Parameter& p) { return Page::of(p.leaves.front()) != nullptr; });
-  const bool stated = options.mesh && paged == parameters.end();
-  ProcessGroups& present = stated ? options.mesh->impl().groups(resolve_device(options.device))
-                                  : present_topology(parameters);
-  const Mesh mesh = options.mesh.value_or(present.mesh.handle());
-  for (const Parameter& parameter : parameters) {
-    if (!parameter.page) continue;
-    if (parameter.page->owner != nullptr || parameter.page->is_open()) {
+void check_available(const std::vector<ModelParameter>& parameters, const Mesh& mesh) {
+  for (const ModelParameter& parameter : parameters) {
+    if (!parameter.sharded) continue;
+    if (parameter.sharded->owner() != nullptr || parameter.sharded->is_open()) {
       fail(parameter.names.front(),
            " is held by another engine or by a zs::GatheredParameters "
            "guard. Destroy that first.");
     }
-    if (&parameter.page->home.groups->mesh != &mesh.impl()) {
+    if (&parameter.sharded->groups().mesh != &mesh.impl()) {
       fail(parameter.names.front(),
            " was built for another mesh than the engine's. Give "
            "zs::ZeroInit and zs::Engine the same one.");
     }
   }
-  Settings settings = resolve(config.settings(), options.automatic, mesh.data_size());
-  // Compared first, since the config decides which groups the ranks go on to form.
-  present.all.agree(settings.lines, "compare configs", "Give every rank the same config.");
-  ProcessGroups& groups =
-      mesh.impl().groups(options.device ? resolve_device(options.device) : present.device(),
-                         settings.stage == 0 ? 1 : settings.shard_size);
-  print_notices(settings, parameters, mesh.data_size());
-  return std::make_unique<Engine::State>(std::move(model), std::move(parameters), mesh,
-                                         std::move(settings), groups, options);
 }
 
-/// For each parameter, the index of the list that holds it, if any does.
-std::vector<std::optional<size_t>> membership(const std::vector<Parameter>& parameters,
-                                              const std::vector<std::vector<at::Tensor>>& lists,
-                                              std::string_view option) {
-  std::unordered_map<const void*, size_t> index;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    for (const at::Tensor& leaf : parameters[i].leaves) index[leaf.unsafeGetTensorImpl()] = i;
+/// Rank 0 prints each notice once, however many engines the program makes.
+void print_once(const std::string& notice) {
+  static auto* const kPrinted = new std::set<std::string>;
+  if (rank() == 0 && kPrinted->insert(notice).second) print_notice(notice);
+}
+
+void print_notices(const TrainingPlan& plan, const std::vector<ModelParameter>& parameters,
+                   int ranks) {
+  if (!plan.ignored.empty()) {
+    print_once(text(plan.origin,
+                    ": these keys only tune or log in DeepSpeed, and have no "
+                    "effect here: ",
+                    listing(plan.ignored, SIZE_MAX), "."));
   }
-  std::vector<std::optional<size_t>> found(parameters.size());
-  for (size_t list = 0; list < lists.size(); ++list) {
-    for (const at::Tensor& tensor : lists[list]) {
-      if (!tensor.defined()) continue;
-      const auto entry = index.find(tensor.unsafeGetTensorImpl());
-      if (entry == index.end()) {
-        fail("EngineOptions::", option, " lists a tensor of shape ", tensor.sizes(),
-             " that is not a parameter of the model. List only its parameters.");
-      }
-      if (std::exchange(found[entry->second], list).value_or(list) != list) {
-        fail(parameters[entry->second].names.front(),
-             " is in two parameter groups. Keep it in one.");
-      }
-    }
+  if (plan.reshard_weights && ranks > 1 && !parameters.empty() && is_plain(parameters)) {
+    print_once(
+        "this model was built outside zs::ZeroInit, so every rank held all of it until "
+        "now. Build it inside a scope to avoid that.");
   }
-  return found;
+}
+
+Optimizer::PluginFactory plugin_factory(const EngineOptions& options) {
+  if (!options.optimizer) return nullptr;
+  return [make = options.optimizer](const at::Tensor& weight, const Optimizer::Group& group) {
+    return make({{weight}, group.rate, group.weight_decay});
+  };
+}
+
+int64_t count_elements(const ParameterStates& parameters) {
+  int64_t total = 0;
+  for (const ParameterState& state : parameters) total += state.leaves.front().numel();
+  return total;
 }
 
 }  // namespace
 
-Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
-               const EngineOptions& options)
-    : state_(make_state(std::move(model), config, options)) {}
+/// What must be known before an engine's members can be built. Making it changes nothing in the
+/// model.
+struct Engine::State::Setup {
+  /// Collective.
+  static Setup resolve(const ModelView& model, const Config& config, const EngineOptions& options) {
+    std::vector<ModelParameter> parameters = list_parameters(model);
+    ProcessGroups& before = groups_before_engine(parameters, options);
+    const Mesh mesh = options.mesh.value_or(before.mesh.handle());
+    check_available(parameters, mesh);
+    TrainingPlan plan = make_plan(config.settings(), options.automatic, mesh.data_size());
+    // Compare the configs first, because they decide which groups the ranks form next.
+    before.all.agree(plan.lines, "compare configs", "Give every rank the same config.");
+    ProcessGroups& groups = mesh.impl().groups(
+        options.device ? resolve_device(options.device) : before.device(), plan.shard_size);
+    print_notices(plan, parameters, mesh.data_size());
+    return {std::move(parameters), mesh, std::move(plan), groups};
+  }
 
-Engine::State::State(std::shared_ptr<torch::nn::Module> module, std::vector<Parameter> parameters,
-                     Mesh mesh_of_ranks, Settings resolved, ProcessGroups& connected,
-                     const EngineOptions& options)
-    : model(std::move(module)),
-      mesh(std::move(mesh_of_ranks)),
-      settings(std::move(resolved)),
-      groups(connected),
-      schedule(options.schedule),
-      optimizer(settings, groups, options),
-      reducer(slots, groups, settings),
-      loss_scale(settings.loss_scale, settings.fp16 == true),
-      monitor(settings, groups) {
-  try {
-    take_over(parameters, options);
-  } catch (...) {
-    give_back();
-    throw;
+  std::vector<ModelParameter> parameters;
+  Mesh mesh;
+  TrainingPlan plan;
+  ProcessGroups& groups;
+};
+
+Engine::State::State(const ModelView& model, const Config& config, const EngineOptions& options)
+    : State(model, Setup::resolve(model, config, options), options) {}
+
+Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
+    : model_(std::move(model)),
+      mesh_(std::move(setup.mesh)),
+      plan_(std::move(setup.plan)),
+      groups_(setup.groups),
+      trims_pool_(groups_.pool.get()),
+      schedule_(options.schedule),
+      parameters_(setup.parameters.begin(), setup.parameters.end()),
+      optimizer_(plan_, assign_groups(parameters_, options.groups, plan_), plugin_factory(options)),
+      monitor_(plan_.monitor, groups_.all),
+      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch()),
+      prefetcher_(plan_.prefetch_elements(count_elements(parameters_), device().is_cpu()),
+                  parameters_.size()),
+      loss_scale_(plan_.loss_scale) {
+  shard_parameters(setup.parameters, options);
+  attach_parameters();
+  const PlainTensors plain;
+  synchronize_ranks();
+  for (ParameterState& state : parameters_) {
+    if (state.trainable) optimizer_.prepare(*state.sharded, state.optimizer);
+  }
+  // The hooks come last, so that the model keeps its own gradients if anything above throws.
+  for (ParameterState& state : parameters_) {
+    if (!state.trainable) continue;
+    hooks_.emplace_back(
+        state, [this, &state](at::Tensor gradient) { post_backward(state, std::move(gradient)); });
+  }
+  monitor_.restart();
+}
+
+/// Gives each parameter the groups, the dtype and the offload that the plan asks for.
+void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
+                                     const EngineOptions& options) {
+  const bool reduced_precision = plan_.compute_dtype != at::kFloat;
+  const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
+  adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
+    ShardingSpec spec = present_spec(parameters[index], groups_);
+    spec.groups = &groups_;
+    spec.offloaded = plan_.weight_tier == Tier::kHost;
+    if (stays_fp32[index]) {
+      spec.dtype = at::kFloat;
+      spec.keeps_dtype = true;
+    } else if (reduced_precision && !spec.keeps_dtype) {
+      spec.dtype = plan_.compute_dtype;
+    }
+    if (parameters[index].beside_statistics && (plan_.buffer_dtype || reduced_precision))
+      spec.dtype = plan_.buffer_dtype.value_or(at::kFloat);
+    return spec;
+  });
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters_[i].sharded = parameters[i].sharded;
+    index_[parameters[i].sharded.get()] = &parameters_[i];
   }
 }
 
-Engine::State::~State() { give_back(); }
+/// Makes this engine the owner of every parameter, and materializes each one, either as a shard or
+/// as a persistent copy.
+void Engine::State::attach_parameters() {
+  // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
+  const bool ends_ordinary = !plan_.reshard_weights && mesh_.tensor_size() == 1;
+  std::vector<ParameterPtr> all;
+  std::vector<ParameterPtr> resharded;
+  int64_t small_elements = 0;
+  for (const ParameterState& state : parameters_) {
+    const ParameterPtr& parameter = all.emplace_back(state.sharded);
+    attachments_.push_back(parameter->attach(*this, ends_ordinary));
+    const bool small = parameter->numel() < plan_.persistence_threshold;
+    if (small) small_elements += parameter->numel();
+    const bool persists =
+        !plan_.reshard_weights || (small && small_elements <= plan_.persistence_limit);
+    (persists ? persistent_ : resharded).push_back(parameter);
+  }
+  agree_on_recipes(all);
+  materialize(resharded);
+  make_persistent(persistent_);
+}
 
-void Engine::State::take_over(std::vector<Parameter>& parameters, const EngineOptions& options) {
-  for (const Parameter& parameter : parameters)
-    slots.emplace_back(parameter).trainable = parameter.requires_grad();
-  assign_groups(parameters, options);
-  place_parameters(parameters, options);
-
-  const PlainTensors plain;
-  const NamedTensors buffers = list_buffers(*model);
-  place_buffers(buffers, groups.device(), settings.buffer_dtype);
+/// Makes the state that is not sharded equal on the ranks that need it equal.
+void Engine::State::synchronize_ranks() {
+  const NamedTensors buffers = list_buffers(model_);
+  place_buffers(buffers, device(), plan_.buffer_dtype);
   std::vector<at::Tensor> values;
   for (const auto& [name, buffer] : buffers) values.push_back(buffer);
-  groups.all.broadcast_coalesced(values, "take rank 0's buffers");
+  groups_.all.broadcast_coalesced(values, "take rank 0's buffers");
 
-  // Ranks that take the same batch must drop out the same activations.
-  RandomState random(groups.device());
+  // Tensor-parallel ranks compute one model on one batch, so their dropout masks must be the same.
+  RandomState random(device());
   std::vector<at::Tensor> states{random.host};
   if (random.accelerator.defined()) states.push_back(random.accelerator);
-  groups.tensor.broadcast_coalesced(states, "take the first tensor-parallel rank's random state");
+  groups_.tensor.broadcast_coalesced(states, "take the first tensor-parallel rank's random state");
   random.restore();
-
-  for (ParameterState& slot : slots) {
-    if (slot.trainable) optimizer.prepare(slot);
-  }
-  take_ownership();
-  monitor.restart();
-}
-
-void Engine::State::assign_groups(const std::vector<Parameter>& parameters,
-                                  const EngineOptions& options) {
-  std::vector<std::vector<at::Tensor>> lists;
-  lists.reserve(options.groups.size());
-  for (const ParameterGroup& group : options.groups) lists.push_back(group.parameters);
-  const auto found = membership(parameters, lists, "groups");
-  size_t used = lists.size();
-  for (size_t i = 0; i < slots.size(); ++i) {
-    slots[i].group = found[i].value_or(lists.size());
-    if (slots[i].trainable) used = std::max(used, slots[i].group + 1);
-  }
-  optimizer.groups.resize(std::max<size_t>(used, 1));
-  for (const auto* rates : {&settings.schedule.min_rates, &settings.schedule.max_rates}) {
-    if (rates->size() > 1 && rates->size() != optimizer.groups.size()) {
-      fail(settings.origin, ": warmup_min_lr or warmup_max_lr lists ", rates->size(), " rates for ",
-           optimizer.groups.size(), " parameter groups. Give one rate, or one for each.");
-    }
-  }
-}
-
-void Engine::State::place_parameters(std::vector<Parameter>& parameters,
-                                     const EngineOptions& options) {
-  const at::ScalarType precision = settings.precision().value_or(at::kFloat);
-  const auto pinned = membership(parameters, {options.fp32_parameters}, "fp32_parameters");
-  const auto final_home = [&](const Parameter& parameter) {
-    ShardingSpec home = present_home(parameter, groups);
-    home.groups = &groups;
-    home.offloaded = settings.offload_parameters == true;
-    if (pinned[&parameter - parameters.data()]) {
-      home.dtype = at::kFloat;
-      home.keeps_dtype = true;
-    } else if (precision != at::kFloat && !home.keeps_dtype) {
-      home.dtype = precision;
-    }
-    if (parameter.beside_statistics && (settings.buffer_dtype || precision != at::kFloat)) {
-      home.dtype = settings.buffer_dtype.value_or(at::kFloat);
-    }
-    return home;
-  };
-  adopt_parameters(parameters, list_buffers(*model), groups.all, final_home);
-
-  std::vector<PagePtr> paged;
-  int64_t persistent = 0;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const PagePtr& page = slots[i].page = parameters[i].page;
-    const bool mixed = precision != at::kFloat && settings.master_weights &&
-                       at::isReducedFloatingType(page->dtype());
-    slots[i].master_dtype = mixed ? at::kFloat : page->dtype();
-    slot_index[page.get()] = &slots[i];
-    const bool persists = page->numel() < settings.persistence_threshold && !page->home.offloaded &&
-                          (persistent += page->numel()) <= settings.persistence_limit;
-    (settings.stage < 3 || persists ? resident : paged).push_back(page);
-  }
-  agree_on(pages_of(parameters));
-  settle(paged);
-  make_resident(resident);
-}
-
-void Engine::State::take_ownership() {
-  int64_t total = 0;
-  for (ParameterState& slot : slots) {
-    Page& page = *slot.page;
-    page.owner = this;
-    total += page.numel();
-    if (!slot.trainable) continue;
-    const auto marker =
-        c10::make_intrusive<Page>(Page::Kind::kWithheld, Recipe(page.dtype(), page.numel()),
-                                  page.shape, page.device(), page.home);
-    marker->name = page.name;
-    marker->undecided = false;
-    slot.withheld = marker->make_tensor();
-    for (const at::Tensor& leaf : slot.leaves) {
-      leaf.mutable_grad().reset();
-      torch::autograd::impl::set_post_acc_grad_hooks(leaf,
-                                                     std::make_unique<GradientHook>(*this, slot));
-    }
-  }
-  const int64_t window = settings.prefetch_elements.value_or(
-      std::min<int64_t>(groups.device().is_cpu() ? 4'000'000 : 50'000'000, total / 4));
-  prefetcher.emplace(settings.overlap ? window : 0, slots.size());
-}
-
-void Engine::State::give_back() {
-  background.reset();
-  for (ParameterState& slot : slots) {
-    if (!slot.page) continue;
-    Page& page = *slot.page;
-    page.owner = nullptr;
-    // Abandoned and not awaited, since the other ranks may have failed.
-    page.arriving.reset();
-    if (page.resident)
-      page.end_residency(/*keep_whole=*/settings.stage < 3 && mesh.tensor_size() == 1);
-    if (page.sharded()) evict(page);
-    for (const at::Tensor& leaf : slot.leaves) {
-      if (!slot.trainable) continue;
-      leaf.mutable_grad().reset();
-      torch::autograd::impl::set_post_acc_grad_hooks(leaf, nullptr);
-    }
-  }
-  groups.pool->trim();
 }
 
 }  // namespace zeroshard

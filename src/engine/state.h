@@ -2,96 +2,130 @@
 
 #include <zeroshard/engine.h>
 
-#include "engine/guard_replay.h"
+#include "checkpoint/save.h"
+#include "engine/gradient_hook.h"
 #include "engine/monitor.h"
 #include "engine/prefetcher.h"
-#include "optim/loss_scale.h"
-#include "optim/optimizer.h"
+#include "engine/reducer.h"
+#include "engine/training_state.h"
+#include "parameter/owner.h"
 
 namespace zeroshard {
 
-/// Work that an engine carries on beside training, such as writing a checkpoint.
-class Background {
- public:
-  virtual ~Background() = default;
-  /// Collective. Waits for the work, and throws on every rank if it failed on any.
-  virtual void finish() = 0;
-  /// Whether this rank's part has failed.
-  virtual bool failed() const = 0;
-};
-
-/// An engine's insides, shared by the files that implement it.
-struct Engine::State final : ParameterOwner {
-  struct Counters {
-    int64_t steps = 0;
-    int64_t updates = 0;      // Steps that were not skipped.
-    int64_t micro_steps = 0;  // Since the last step of the optimizer.
-    int64_t skips_in_a_row = 0;
-  };
-
-  State(std::shared_ptr<torch::nn::Module> model, std::vector<Parameter> parameters, Mesh mesh,
-        Settings settings, ProcessGroups& groups, const EngineOptions& options);
+/// The engine itself. `Engine` only forwards to this class, so zeroshard/engine.h documents the
+/// public methods. Each group of methods below names the file that defines it.
+struct Engine::State final : private ParameterOwner {
+  // setup.cpp
+  State(const ModelView& model, const Config& config, const EngineOptions& options);
   State(const State&) = delete;
   State& operator=(const State&) = delete;
-  ~State() override;
+  ~State() override = default;
 
-  void fault(Page& page) override { prefetcher->fault(page); }
-  bool expects(const Page& page) const override { return prefetcher->expects(page); }
-  void rewritten(Page& page) override;
-  void diverged(const std::shared_ptr<GuardedRegion>& divergence) override;
-
+  // training.cpp
   void backward(const at::Tensor& loss);
   StepResult step();
 
-  ParameterState& slot_of(const at::Tensor& parameter, std::string_view use);
-  /// Before the shards change: refuses if a guard is open, and frees what was gathered ahead.
-  void prepare_to_write(std::string_view use);
-  /// Sets the master and the shard from `values`, which cover the slot's range.
-  static void assign(ParameterState& slot, const at::Tensor& values);
-  /// Collective. After the shards have changed: updates the whole copies.
-  void publish(bool trained_only = false);
-  /// What turns a slot's gradient sum into the mean gradient.
-  double gradient_scale() const {
-    return reducer.divisor() / (loss_scale.value * mesh.data_size());
-  }
-  void finish_background();
-  void refuse_if_half_loaded(std::string_view use) const;
+  // state_dict.cpp
+  StateDict state_dict(const StateDictOptions& options) const;
+  void load_state_dict(const StateDict& given, const LoadStateDictOptions& options);
+  StateDict local_state_dict(const LocalStateDictOptions& options) const;
+  void load_local_state_dict(const StateDict& given);
+  at::Tensor gradient(const at::Tensor& parameter);
+  StateDict optimizer_state(const at::Tensor& parameter) const;
 
-  std::shared_ptr<torch::nn::Module> model;
-  Mesh mesh;
-  Settings settings;
-  ProcessGroups& groups;
-  decltype(EngineOptions::schedule) schedule;
-  std::deque<ParameterState> slots;
-  ParameterIndex slot_index;
-  std::vector<PagePtr> resident;
-  Optimizer optimizer;
-  Reducer reducer;
-  std::optional<Prefetcher> prefetcher;
-  LossScale loss_scale;
-  Monitor monitor;
-  Counters counters;
-  at::Tensor loss_sum;  // This rank's, since the last update.
-  std::vector<std::shared_ptr<GuardedRegion>> divergences;
-  bool in_backward = false;
+  // checkpointing.cpp
+  fs::path save_checkpoint(const fs::path& folder, const SaveOptions& options);
+  LoadedCheckpoint load_checkpoint(const fs::path& folder, const LoadOptions& options);
+  void wait_for_checkpoint();
+
+  // stats.cpp
+  EngineStats stats() const;
+
+  const Mesh& mesh() const { return mesh_; }
+  const TrainingPlan& plan() const { return plan_; }
+  at::Device device() const { return groups_.device(); }
+  int64_t steps() const { return counters_.steps; }
+  void log(const std::string& name, double value) { monitor_.log(steps(), {{name, value}}); }
+
+ private:
+  // setup.cpp
+  struct Setup;
+  State(ModelView model, Setup setup, const EngineOptions& options);
+  void shard_parameters(std::vector<ModelParameter>& parameters, const EngineOptions& options);
+  void attach_parameters();
+  void synchronize_ranks();
+
+  // ownership.cpp: what the lower layers call, through ParameterOwner.
+  void start_unshard(ShardedParameter& parameter) override;
+  bool expects(const ShardedParameter& parameter) const override;
+  Stopwatch& stopwatch() override;
+  void after_guarded_write(ShardedParameter& parameter) override;
+  void add_guarded_region(const std::shared_ptr<GuardedRegion>& region) override;
+  at::Tensor master(const ShardedParameter& parameter) override;
+  void refuse_if_half_loaded(std::string_view use) const override;
+  void before_write(std::string_view use) override;
+  void after_write() override;
+  void after_failed_write() override;
+
+  // training.cpp
+  void post_backward(ParameterState& state, at::Tensor gradient);
+  double learning_rate(size_t group) const;
+  void update(StepResult& result, const std::vector<double>& rates);
+  void all_gather_weights(Parameters parameters);
+  void skip_step(double norm);
+  /// The factor that turns a reduced gradient into the mean gradient of the unscaled loss.
+  double gradient_scale() const {
+    return reducer_.divisor() / (loss_scale_.value * mesh_.data_size());
+  }
+
+  // state_dict.cpp
+  const ParameterState& trained_state_of(const at::Tensor& parameter, std::string_view use) const;
+  at::Device state_dict_device() const;
+
+  // checkpointing.cpp
+  class TrainingLoad;
+  TrainingState training_state() const { return {counters_, loss_scale_, optimizer_.groups()}; }
+
+  /// Frees the idle gather buffers, when everything that could hold one has been destroyed.
+  struct PoolTrimmer {
+    void operator()(BufferPool* pool) const { pool->trim(); }
+  };
+
+  ModelView model_;
+  Mesh mesh_;
+  TrainingPlan plan_;
+  /// For collectives over the whole model. Gathers and reductions use each parameter's own groups.
+  ProcessGroups& groups_;
+  std::unique_ptr<BufferPool, PoolTrimmer> trims_pool_;
+  decltype(EngineOptions::schedule) schedule_;
+
+  ParameterStates parameters_;
+  ParameterIndex index_;
+  std::vector<ParameterPtr> persistent_;
+  Optimizer optimizer_;
+  Monitor monitor_;
+  Reducer reducer_;
+  Prefetcher prefetcher_;
+  LossScale loss_scale_;
+  Counters counters_;
+
+  // Since the last update.
+  int64_t micro_steps_ = 0;
+  at::Tensor loss_sum_;  // Of this rank.
+  std::vector<std::shared_ptr<GuardedRegion>> guarded_regions_;
+
+  bool in_backward_ = false;
   /// What a load that failed halfway has left as a mixture of old and new values.
   struct {
     bool weights = false;
     bool optimizer = false;
-  } half_loaded;
-  std::unique_ptr<Background> background;
+  } half_loaded_;
 
- private:
-  void take_over(std::vector<Parameter>& parameters, const EngineOptions& options);
-  /// Frees the model for other uses, however far `take_over` got.
-  void give_back();
-  void place_parameters(std::vector<Parameter>& parameters, const EngineOptions& options);
-  void assign_groups(const std::vector<Parameter>& parameters, const EngineOptions& options);
-  void take_ownership();
-  void show_gradients(bool withheld);
-  void survey_gradients(StepResult& result);
-  void update(StepResult& result, const std::vector<double>& rates);
-  void skip_step(double norm);
+  // Destroying these two gives the model back, even if the constructor throws. They come after the
+  // members that the model's parameters call into, and so are destroyed before those.
+  std::vector<ShardedParameter::Attachment> attachments_;
+  std::deque<GradientHook> hooks_;
+  std::unique_ptr<BackgroundSave> background_save_;
 };
 
 }  // namespace zeroshard

@@ -1,10 +1,11 @@
-// Copies of an engine's tensors, whole or by shard, and loading them back.
+// Copies of an engine's tensors, in full or by shard, and loading such copies back.
 
 #include <set>
 
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
 #include "engine/state.h"
+#include "parameter/full_tensor.h"
 
 namespace zeroshard {
 namespace {
@@ -15,10 +16,6 @@ at::Tensor copy_to(const at::Tensor& tensor, at::Device device, at::ScalarType d
   return tensor.to(device, dtype, /*non_blocking=*/false, /*copy=*/true);
 }
 
-at::Device state_device(const Engine::State& state) {
-  return state.settings.offload_optimizer ? at::kCPU : state.groups.device();
-}
-
 /// A tied parameter may come under any of its names.
 const at::Tensor* find_any(const StateDict& dict, const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -27,7 +24,7 @@ const at::Tensor* find_any(const StateDict& dict, const std::vector<std::string>
   return nullptr;
 }
 
-/// The dict's values, which may themselves be paged, as plain tensors.
+/// Copies those of the dict's values that are sharded or deferred into ordinary tensors.
 StateDict plain_values(const StateDict& dict) {
   const Scope pause(std::nullopt);
   const c10::NoGradGuard no_grad;
@@ -36,11 +33,12 @@ StateDict plain_values(const StateDict& dict) {
     const at::Tensor& value = item.value();
     if (!value.defined()) fail("the state dict's ", item.key(), " is undefined. Remove the key.");
     plain.insert(item.key(),
-                 Page::of(value) != nullptr ? at::empty_like(value).copy_(value) : value);
+                 ManagedStorage::of(value) != nullptr ? at::empty_like(value).copy_(value) : value);
   }
   return plain;
 }
 
+/// An entry that a state dict should have.
 struct Expected {
   std::vector<std::string> names;
   Shape shape;
@@ -78,26 +76,31 @@ std::vector<Expected> expected_buffers(const NamedTensors& buffers) {
 
 }  // namespace
 
-StateDict Engine::state_dict(const StateDictOptions& options) {
+at::Device Engine::State::state_dict_device() const {
+  return plan_.optimizer_tier == Tier::kHost ? at::kCPU : device();
+}
+
+StateDict Engine::State::state_dict(const StateDictOptions& options) const {
   const PlainTensors plain;
-  Group& group = state_->groups.all;
+  Group& group = groups_.all;
+  // Check that every rank has made this call, before the first gather could pair with another call.
   group.all_gather_object("", "engine.state_dict");
-  const at::Device device = options.device.value_or(state_device(*state_));
+  const at::Device place = options.device.value_or(state_dict_device());
   const bool keeps = !options.rank0_only || group.rank() == 0;
 
   std::unordered_map<std::string, at::Tensor> values;
-  for (const ParameterState& slot : state_->slots) {
-    const at::Tensor whole = gather_unsplit(*slot.page, slot.weight(), slot.page->label());
+  for (const ParameterState& state : parameters_) {
+    const at::Tensor whole =
+        gather_full_tensor(state.sharded->layout(), state.weight(), state.sharded->label());
     if (!keeps) continue;
-    const at::Tensor value = whole.to(device, slot.master_dtype);
-    for (const std::string& name : slot.names) values[name] = value;
+    const at::Tensor value = whole.to(place, plan_.master_dtype(state.sharded->dtype()));
+    for (const std::string& name : state.names) values[name] = value;
   }
   std::vector<at::Tensor> copies;
-  for (const auto& [name, buffer] : list_buffers(*state_->model)) {
-    const bool widened = state_->settings.buffer_dtype && state_->settings.master_weights &&
+  for (const auto& [name, buffer] : list_buffers(model_)) {
+    const bool widened = plan_.buffer_dtype && plan_.master_weights &&
                          at::isReducedFloatingType(buffer.scalar_type());
-    values[name] =
-        copy_to(buffer, device, widened ? at::kFloat : buffer.scalar_type()).contiguous();
+    values[name] = copy_to(buffer, place, widened ? at::kFloat : buffer.scalar_type()).contiguous();
     copies.push_back(values[name]);
   }
   group.broadcast_coalesced(copies, "take rank 0's buffers");
@@ -105,36 +108,38 @@ StateDict Engine::state_dict(const StateDictOptions& options) {
 
   StateDict dict;
   if (!keeps) return dict;
-  for (const auto& named : {state_->model->named_parameters(), state_->model->named_buffers()}) {
-    for (const auto& item : named) {
-      if (!values.contains(item.key())) {
-        fail(item.key(), " was added to the model after its engine was made. Make a new engine.");
+  for (const auto& named : {model_.parameters(), model_.buffers()}) {
+    for (const auto& [name, tensor] : named) {
+      if (!values.contains(name)) {
+        fail(name, " was added to the model after its engine was made. Make a new engine.");
       }
-      dict.insert(item.key(), values[item.key()]);
+      dict.insert(name, values[name]);
     }
   }
   return dict;
 }
 
-void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions& options) {
-  Group& group = state_->groups.all;
+void Engine::State::load_state_dict(const StateDict& given, const LoadStateDictOptions& options) {
+  Group& group = groups_.all;
   const bool reads = !options.rank0_only || group.rank() == 0;
-  const NamedTensors buffers = list_buffers(*state_->model);
+  const NamedTensors buffers = list_buffers(model_);
   std::vector<Expected> expected = expected_buffers(buffers);
-  for (const ParameterState& slot : state_->slots)
-    expected.push_back({slot.names, slot.split().shape});
+  for (const ParameterState& state : parameters_)
+    expected.push_back({state.names, state.slice().shape});
   StateDict dict;
   group.run_or_fail_all("engine.load_state_dict", [&] {
-    if (reads) check_keys(dict = plain_values(state), expected, options.strict);
-    state_->prepare_to_write("engine.load_state_dict");
+    if (reads) check_keys(dict = plain_values(given), expected, options.strict);
+    before_write("engine.load_state_dict");
   });
 
   const PlainTensors plain;
+  // One character for each expected entry says whether the dict has it.
   std::string present;
   for (const Expected& entry : expected)
     present += find_any(dict, entry.names) != nullptr ? '1' : '0';
   if (options.rank0_only) present = group.all_gather_object(present, "find rank 0's keys").front();
   size_t index = 0;
+  // Returns the value of the next expected entry, or an undefined tensor if the dict lacks it.
   const auto next_value = [&](at::ScalarType dtype) {
     const auto& [names, shape] = expected[index];
     if (present[index++] == '0') return at::Tensor();
@@ -148,83 +153,96 @@ void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions&
     if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined())
       buffer.copy_(value);
   }
-  for (ParameterState& slot : state_->slots) {
-    const at::Tensor value = next_value(slot.master_dtype);
+  for (const ParameterState& state : parameters_) {
+    const at::Tensor value = next_value(plan_.master_dtype(state.sharded->dtype()));
     if (!value.defined()) continue;
-    const at::Tensor own = view_of_slice(slot.split(), value.contiguous());
-    State::assign(slot, slice(own.reshape(-1), slot.page->range()));
+    const at::Tensor own = view_of_slice(state.slice(), value.contiguous());
+    state.assign(slice(own.reshape(-1), state.sharded->range()));
   }
-  state_->publish();
+  after_write();
 }
 
-StateDict Engine::local_state_dict(const LocalStateDictOptions& options) const {
+StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) const {
   const PlainTensors plain;
-  const at::Device device = state_device(*state_);
+  const at::Device place = state_dict_device();
   StateDict dict;
   std::vector<at::Tensor> shards;
-  for (const ParameterState& slot : state_->slots) {
-    shards.push_back(copy_to(slot.weight(), device, slot.master_dtype));
+  for (const ParameterState& state : parameters_) {
+    shards.push_back(copy_to(state.weight(), place, plan_.master_dtype(state.sharded->dtype())));
     if (options.flat) continue;
-    for (const std::string& name : slot.names) dict.insert(name, shards.back());
+    for (const std::string& name : state.names) dict.insert(name, shards.back());
   }
   if (options.flat) dict.insert(kFlatKey, shards.empty() ? at::empty({0}) : at::cat(shards));
-  for (const auto& [name, buffer] : list_buffers(*state_->model)) {
-    dict.insert(name, copy_to(buffer, device, buffer.scalar_type()));
+  for (const auto& [name, buffer] : list_buffers(model_)) {
+    dict.insert(name, copy_to(buffer, place, buffer.scalar_type()));
   }
   return dict;
 }
 
-void Engine::load_local_state_dict(const StateDict& state) {
-  const NamedTensors buffers = list_buffers(*state_->model);
-  const bool flat = state.contains(kFlatKey);
+void Engine::State::load_local_state_dict(const StateDict& given) {
+  const NamedTensors buffers = list_buffers(model_);
+  const bool flat = given.contains(kFlatKey);
   std::vector<Expected> expected = expected_buffers(buffers);
   int64_t total = 0;
-  for (const ParameterState& slot : state_->slots) {
-    if (!flat) expected.push_back({slot.names, {slot.page->range().size()}});
-    total += slot.page->range().size();
+  for (const ParameterState& state : parameters_) {
+    if (!flat) expected.push_back({state.names, {state.sharded->range().size()}});
+    total += state.sharded->range().size();
   }
   if (flat) expected.push_back({{kFlatKey}, {total}});
   StateDict dict;
-  state_->groups.all.run_or_fail_all("engine.load_local_state_dict", [&] {
-    check_keys(dict = plain_values(state), expected, /*strict=*/true);
-    state_->prepare_to_write("engine.load_local_state_dict");
+  groups_.all.run_or_fail_all("engine.load_local_state_dict", [&] {
+    check_keys(dict = plain_values(given), expected, /*strict=*/true);
+    before_write("engine.load_local_state_dict");
   });
 
   const PlainTensors plain;
   int64_t offset = 0;
-  for (ParameterState& slot : state_->slots) {
-    const int64_t count = slot.page->range().size();
-    State::assign(slot,
-                  flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, slot.names));
+  for (const ParameterState& state : parameters_) {
+    const int64_t count = state.sharded->range().size();
+    state.assign(flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, state.names));
     offset += count;
   }
   for (const auto& [name, buffer] : buffers) buffer.copy_(dict[name]);
-  state_->publish();
+  after_write();
 }
 
-torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
-  const PlainTensors plain;
-  const ParameterState& slot = state_->slot_of(parameter, "engine.gradient");
-  state_->reducer.flush();
-  const int64_t count = slot.page->range().size();
-  const at::ScalarType dtype = at::promote_types(slot.master_dtype, at::kFloat);
-  const at::Tensor local =
-      slot.has_gradient ? slot.gradient.narrow(0, 0, count).to(dtype) : at::zeros({count}, dtype);
-  at::Tensor whole = gather_unsplit(*slot.page, local, "the gradient of " + slot.page->label());
-  state_->groups.all.confirm("engine.gradient");
-  return whole.mul_(state_->gradient_scale());
-}
-
-StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
-  const PlainTensors plain;
-  const ParameterState& slot = state_->slot_of(parameter, "engine.optimizer_state");
-  StateDict dict;
-  for (const auto& [name, local] : Optimizer::state(slot)) {
-    dict.insert(name, local.dim() == 0 ? local
-                                       : gather_unsplit(*slot.page, local,
-                                                        text(name, " of ", slot.page->label())));
+const ParameterState& Engine::State::trained_state_of(const at::Tensor& parameter,
+                                                      std::string_view use) const {
+  const auto found = index_.find(ShardedParameter::of(parameter));
+  if (found == index_.end() || !found->second->trainable) {
+    fail(use, " needs a parameter that this engine trains, but this tensor is ",
+         found == index_.end() ? "not in its model." : "frozen.");
   }
-  state_->groups.all.confirm("engine.optimizer_state");
+  return *found->second;
+}
+
+at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
+  const PlainTensors plain;
+  const ParameterState& state = trained_state_of(parameter, "engine.gradient");
+  reducer_.flush();
+  const int64_t count = state.sharded->range().size();
+  const at::ScalarType dtype =
+      at::promote_types(plan_.master_dtype(state.sharded->dtype()), at::kFloat);
+  const at::Tensor local = state.gradient.has_reduced
+                               ? state.gradient.reduced.narrow(0, 0, count).to(dtype)
+                               : at::zeros({count}, dtype);
+  at::Tensor whole = gather_full_tensor(state.sharded->layout(), local,
+                                        "the gradient of " + state.sharded->label());
+  groups_.all.confirm("engine.gradient");
+  return whole.mul_(gradient_scale());
+}
+
+StateDict Engine::State::optimizer_state(const at::Tensor& parameter) const {
+  const PlainTensors plain;
+  const ParameterState& state = trained_state_of(parameter, "engine.optimizer_state");
+  StateDict dict;
+  for (const auto& [name, local] : state.optimizer.by_name()) {
+    dict.insert(name, local.dim() == 0
+                          ? local
+                          : gather_full_tensor(state.sharded->layout(), local,
+                                               text(name, " of ", state.sharded->label())));
+  }
+  groups_.all.confirm("engine.optimizer_state");
   return dict;
 }
 

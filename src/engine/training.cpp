@@ -1,40 +1,18 @@
 // An engine's backward pass and step.
 
-#include <cstring>
-
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
+#include "engine/grad_norm.h"
+#include "engine/guard_replay.h"
 #include "engine/state.h"
 #include "optim/schedule.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
-
-// Forward passes with grad mode on and no step between them would otherwise pile these up.
-constexpr size_t kMostDivergences = 1 << 16;
-
-/// What a rank reports in a step, before one bit for each parameter that it used.
-struct Survey {
-  double sliced_squares = 0;
-  double copied_squares = 0;
-  double loss = 0;
-  double background_failures = 0;
-};
-
-/// Copies that are given different gradients would drift apart without a sign. The margin is for
-/// GPU kernels whose rounding does not repeat.
-void check_copies(const std::vector<double>& squares) {
-  for (size_t rank = 1; rank < squares.size(); ++rank) {
-    if (std::abs(squares[rank] - squares[0]) <= 0.01 * squares[0]) continue;
-    fail(
-        "tensor-parallel ranks 0 and ", rank,
-        " have different gradients for the parameters that are not split. Give them the same batch "
-        "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
-  }
-}
 
 /// Autograd would run a GPU's nodes on one thread and the CPU's on another. The order of the nodes,
 /// and with it the order of the collectives, would then depend on the speed of the two threads.
@@ -47,28 +25,16 @@ void backward_on_this_thread(const at::Tensor& loss) {
   loss.backward();
 }
 
+void refuse_unfrozen(const ParameterStates& parameters) {
+  for (const ParameterState& state : parameters) {
+    if (state.trainable || !state.requires_grad()) continue;
+    fail(state.sharded->label(),
+         " was frozen when its engine was made, and has no optimizer state. "
+         "Make a new engine to train it.");
+  }
+}
+
 }  // namespace
-
-void Engine::State::diverged(const std::shared_ptr<GuardedRegion>& divergence) {
-  // Whole parameters need no gathers, and the buckets' order is fixed anyway.
-  if (settings.stage < 3) return;
-  if (divergences.size() >= kMostDivergences) {
-    divergences.erase(divergences.begin(), divergences.begin() + kMostDivergences / 2);
-  }
-  divergences.push_back(divergence);
-}
-
-void Engine::State::show_gradients(bool withheld) {
-  for (const ParameterState& slot : slots) {
-    if (!slot.trainable && slot.requires_grad()) {
-      fail(slot.page->label(),
-           " was frozen when its engine was made, and has no optimizer state. "
-           "Make a new engine to train it.");
-    }
-    for (const at::Tensor& leaf : slot.leaves)
-      leaf.mutable_grad() = withheld ? slot.withheld : at::Tensor();
-  }
-}
 
 void Engine::State::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
@@ -76,152 +42,142 @@ void Engine::State::backward(const at::Tensor& loss) {
         "engine.backward needs a loss with one element that requires grad. Take the mean, and "
         "check that grad mode is on and that some parameter is not frozen.");
   }
+  refuse_unfrozen(parameters_);
+  // If the caller has a ZeroInit scope open, backward's tensors must not be deferred.
   const Scope pause(std::nullopt);
   const at::AutoGradMode record(true);
-  const int64_t accumulation = settings.accumulation.value_or(1);
   const at::Tensor scaled = (loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat)) *
-                            (loss_scale.value / static_cast<double>(accumulation));
-  const at::Tensor share = loss.detach().to(at::kDouble) / accumulation;
-  loss_sum = reducer.has_gradients() ? loss_sum + share : share;
+                            (loss_scale_.value / static_cast<double>(plan_.accumulation));
+  const at::Tensor share = loss.detach().to(at::kDouble) / plan_.accumulation;
+  loss_sum_ = reducer_.has_gradients() ? loss_sum_ + share : share;
   const Graph graph({scaled});
-  show_gradients(false);
-  // Stages 0 and 1 keep whole gradients, and so need to communicate only once for each update.
-  reducer.begin(graph, settings.stage >= 2 || counters.micro_steps + 1 >= accumulation ||
-                           groups.data.size() == 1);
+  // Between backward passes, `grad()` shows a marker, to which autograd must not add.
+  for (const GradientHook& hook : hooks_) hook.hide_marker();
+  reducer_.begin_backward(graph, /*last_micro_batch=*/micro_steps_ + 1 >= plan_.accumulation);
   try {
-    GuardReplay replay(divergences, graph, groups.all, reducer, slot_index);
-    for (ParameterState& slot : slots) {
-      if (slot.page->guards > 0) reducer.hold(slot);
+    GuardReplay replay(guarded_regions_, graph, groups_.all, reducer_, index_);
+    // Ranks may use a parameter differently under a guard that is still open, so its reduction must
+    // wait until backward has ended.
+    for (ParameterState& state : parameters_) {
+      if (state.sharded->is_guarded()) reducer_.hold(state);
     }
-    in_backward = true;
-    prefetcher->begin_backward();
+    in_backward_ = true;
+    prefetcher_.begin_backward();
     backward_on_this_thread(scaled);
     replay.finish();
-    reducer.end();
+    reducer_.end_backward();
   } catch (...) {
-    // Half a gradient is of no use.
-    in_backward = false;
-    reducer.clear();
-    counters.micro_steps = 0;
-    prefetcher->end_backward();
+    // Only some parameters have this micro-batch's gradient, so start the accumulation again.
+    in_backward_ = false;
+    reducer_.clear();
+    micro_steps_ = 0;
+    prefetcher_.end_backward();
     throw;
   }
-  in_backward = false;
-  prefetcher->end_backward();
-  show_gradients(true);
+  in_backward_ = false;
+  prefetcher_.end_backward();
+  for (const GradientHook& hook : hooks_) hook.show_marker();
 }
 
-/// The one collective of a step. It finds the loss and the gradient norm, marks the slots that any
-/// rank used, and proves that the ranks have agreed so far.
-void Engine::State::survey_gradients(StepResult& result) {
-  // The gradients of split parameters, and those of which each tensor-parallel rank has a copy.
-  std::vector<at::Tensor> sliced;
-  std::vector<at::Tensor> copied;
-  std::string report(sizeof(Survey) + ceil_div(std::ssize(slots), 8), '\0');
-  const auto flag = [](auto& bytes, size_t i) -> auto& { return bytes[sizeof(Survey) + i / 8]; };
-  for (size_t i = 0; i < slots.size(); ++i) {
-    const Page& page = *slots[i].page;
-    if (slots[i].used) flag(report, i) = static_cast<char>(flag(report, i) | 1 << i % 8);
-    if (slots[i].has_gradient && !page.range().empty() && groups.replica.rank() == 0) {
-      (page.home.split ? sliced : copied)
-          .push_back(slots[i].gradient.narrow(0, 0, page.range().size()));
-    }
+void Engine::State::post_backward(ParameterState& state, at::Tensor gradient) {
+  if (!in_backward_) {
+    fail(state.sharded->label(),
+         " got a gradient outside its engine's backward pass. Call "
+         "engine.backward(loss) in place of loss.backward(), and freeze or detach the models of "
+         "other engines.");
   }
-  const auto read = [&](const at::Tensor& value) {
-    return groups.all.to_host(value, "engine.step").item<double>();
-  };
-  const Survey own{read(sum_of_squares(sliced)), read(sum_of_squares(copied)),
-                   reducer.has_gradients() ? read(loss_sum) : 0,
-                   background && background->failed() ? 1.0 : 0.0};
-  std::memcpy(report.data(), &own, sizeof own);
-
-  Survey total;
-  std::vector<double> copied_squares(groups.tensor.size());
-  for (size_t rank = 0; const std::string& theirs :
-                        groups.all.all_gather_object(report, "engine.step", std::ssize(report))) {
-    Survey survey;
-    std::memcpy(&survey, theirs.data(), sizeof survey);
-    total.sliced_squares += survey.sliced_squares;
-    total.copied_squares += survey.copied_squares / groups.tensor.size();
-    total.loss += survey.loss / groups.all.size();
-    total.background_failures += survey.background_failures;
-    copied_squares[rank++ % copied_squares.size()] += survey.copied_squares;
-    for (size_t i = 0; i < slots.size(); ++i) {
-      slots[i].used = slots[i].used || (flag(theirs, i) >> i % 8 & 1) != 0;
-    }
-  }
-  if (total.background_failures > 0) finish_background();
-  result.loss = total.loss;
-  result.gradient_norm = std::sqrt(total.sliced_squares + total.copied_squares) * gradient_scale();
-  if (std::isfinite(result.gradient_norm)) check_copies(copied_squares);
-}
-
-void Engine::State::update(StepResult& result, const std::vector<double>& rates) {
-  const Stopwatch::Section timed(groups.stopwatch, &Stopwatch::updating);
-  survey_gradients(result);
-  result.applied = std::isfinite(result.gradient_norm);
-  result.skipped = !result.applied;
-  const double divisor =
-      settings.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / settings.clipping) : 1;
-  result.clipped_norm = result.gradient_norm / divisor;
-  if (result.skipped) return;
-  for (ParameterState& slot : slots) {
-    if (slot.used) optimizer.update(slot, rates[slot.group], gradient_scale() / divisor);
-  }
-  optimizer.finish();
-}
-
-void Engine::State::skip_step(double norm) {
-  const bool curable = loss_scale.overflowed();
-  counters.skips_in_a_row = curable ? 0 : counters.skips_in_a_row + 1;
-  if (loss_scale.dynamic && !curable) {
-    fail("the gradient norm is ", norm, " even at the lowest loss scale, ", loss_scale.value,
-         ". Check the data and the rate, or use bf16.");
-  }
-  if (counters.skips_in_a_row >= settings.most_skips) {
-    fail(counters.skips_in_a_row, " steps in a row were skipped because the gradient norm is ",
-         norm,
-         ". Check the data, the rate and the loss scale, or raise zeroshard.max_skipped_steps.");
-  }
+  if (gradient.defined()) reducer_.post_backward(state, std::move(gradient));
 }
 
 StepResult Engine::State::step() {
   refuse_if_half_loaded("engine.step");
-  const auto rate_of = [&](size_t group) {
-    const double base = optimizer.groups[group].rate;
-    const double rate = schedule ? base * schedule(counters.updates)
-                                 : scheduled_rate(settings.schedule, counters.updates, group, base);
-    if (!(rate >= 0 && std::isfinite(rate))) {
-      fail("the schedule gives the rate ", rate, " after ", counters.updates,
-           " updates. Return a finite factor of 0 or more.");
-    }
-    return rate;
-  };
-  StepResult result{.learning_rate = rate_of(0), .loss_scale = loss_scale.value};
-  if (counters.micro_steps + 1 < settings.accumulation.value_or(1)) {
-    ++counters.micro_steps;
+  StepResult result{.learning_rate = learning_rate(0), .loss_scale = loss_scale_.value};
+  if (micro_steps_ + 1 < plan_.accumulation) {
+    ++micro_steps_;
     return result;
   }
   std::vector<double> rates{result.learning_rate};
-  while (rates.size() < optimizer.groups.size()) rates.push_back(rate_of(rates.size()));
+  while (rates.size() < optimizer_.groups().size()) rates.push_back(learning_rate(rates.size()));
 
   const PlainTensors plain;
-  prepare_to_write("engine.step");
-  reducer.flush();
+  before_write("engine.step");
+  reducer_.flush();
   update(result, rates);
   if (result.applied) {
-    publish(/*trained_only=*/true);
-    loss_scale.succeeded();
-    ++counters.updates;
-    counters.skips_in_a_row = 0;
+    std::vector<ParameterPtr> changed;
+    for (const ParameterPtr& parameter : persistent_) {
+      if (index_.at(parameter.get())->gradient.used) changed.push_back(parameter);
+    }
+    all_gather_weights(changed);
+    loss_scale_.succeeded();
+    ++counters_.updates;
+    counters_.skips_in_a_row = 0;
   }
-  reducer.clear();
-  divergences.clear();
-  counters.micro_steps = 0;
-  ++counters.steps;
-  monitor.record(counters.steps, result);
+  reducer_.clear();
+  guarded_regions_.clear();
+  micro_steps_ = 0;
+  ++counters_.steps;
+  monitor_.record(counters_.steps, result);
   if (result.skipped) skip_step(result.gradient_norm);
   return result;
+}
+
+double Engine::State::learning_rate(size_t group) const {
+  const double base = optimizer_.groups()[group].rate;
+  const double rate = schedule_ ? base * schedule_(counters_.updates)
+                                : scheduled_rate(plan_, counters_.updates, group, base);
+  if (!(rate >= 0 && std::isfinite(rate))) {
+    fail("the schedule gives the rate ", rate, " after ", counters_.updates,
+         " updates. Return a finite factor of 0 or more.");
+  }
+  return rate;
+}
+
+/// Finds the gradient norm and, if the norm is finite, clips the gradients and updates the shards.
+void Engine::State::update(StepResult& result, const std::vector<double>& rates) {
+  const Stopwatch::Section timed(&stopwatch(), &Stopwatch::updating);
+  const StepTotals totals =
+      reduce_grad_norm(parameters_, reducer_.has_gradients() ? loss_sum_ : at::Tensor(),
+                       background_save_ && background_save_->failed(), groups_);
+  if (totals.save_failed) wait_for_checkpoint();  // This throws the save's error on every rank.
+  result.loss = totals.mean_loss;
+  result.gradient_norm = totals.norm * gradient_scale();
+  result.applied = std::isfinite(result.gradient_norm);
+  result.skipped = !result.applied;
+  const double divisor =
+      plan_.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / plan_.clipping) : 1;
+  result.clipped_norm = result.gradient_norm / divisor;
+  if (result.skipped) return;
+  totals.check_copies();
+  for (ParameterState& state : parameters_) {
+    // Like PyTorch's optimizers, leave a parameter alone if no rank had a gradient for it.
+    if (!state.gradient.used) continue;
+    optimizer_.update(*state.sharded, state.optimizer, state.gradient.reduced,
+                      rates[state.optimizer.group], gradient_scale() / divisor);
+    state.bump_version();
+  }
+  optimizer_.wait_for_uploads();
+}
+
+/// Collective. Each rank has changed only its own shard of these persistent parameters.
+void Engine::State::all_gather_weights(Parameters parameters) {
+  const Stopwatch::Section timed(&stopwatch(), &Stopwatch::gathering);
+  refresh_unsharded(parameters);
+}
+
+/// Lowers a dynamic loss scale, and throws if skipping steps has no prospect of ending.
+void Engine::State::skip_step(double norm) {
+  const bool curable = loss_scale_.overflowed();
+  counters_.skips_in_a_row = curable ? 0 : counters_.skips_in_a_row + 1;
+  if (loss_scale_.dynamic && !curable) {
+    fail("the gradient norm is ", norm, " even at the lowest loss scale, ", loss_scale_.value,
+         ". Check the data and the rate, or use bf16.");
+  }
+  if (counters_.skips_in_a_row >= plan_.most_skips) {
+    fail(counters_.skips_in_a_row, " steps in a row were skipped because the gradient norm is ",
+         norm,
+         ". Check the data, the rate and the loss scale, or raise zeroshard.max_skipped_steps.");
+  }
 }
 
 }  // namespace zeroshard

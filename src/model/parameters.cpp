@@ -9,13 +9,13 @@
 namespace zeroshard {
 
 std::optional<ShardInfo> info(const at::Tensor& tensor) {
-  if (Page* page = Page::of(tensor)) notice(tensor, *page);
-  const Page* page = Page::sharded_of(tensor);
-  if (page == nullptr) return std::nullopt;
-  return ShardInfo{.id = page->id,
-                   .offset = page->range().begin,
-                   .numel = page->range().size(),
-                   .unsplit_shape = page->split().shape};
+  if (ManagedStorage* storage = ManagedStorage::of(tensor)) recognize_parameter(tensor, *storage);
+  const ShardedParameter* parameter = ShardedParameter::of(tensor);
+  if (parameter == nullptr) return std::nullopt;
+  return ShardInfo{.id = parameter->id(),
+                   .offset = parameter->range().begin,
+                   .numel = parameter->range().size(),
+                   .unsplit_shape = parameter->layout().slice().shape};
 }
 
 at::Tensor local_shard(const at::Tensor& parameter) {
@@ -24,12 +24,12 @@ at::Tensor local_shard(const at::Tensor& parameter) {
         "zs::local_shard needs a sharded parameter, but this tensor is ordinary. Build it under "
         "zs::ZeroInit, or call zs::shard(module).");
   }
-  const PagePtr page = Page::of(parameter)->share();
-  settle(std::array{page});
+  const ParameterPtr sharded = ShardedParameter::of(parameter)->share();
+  materialize(std::array{sharded});
   const PlainTensors plain;
-  return page->local();
+  return sharded->shard();
 }
 
-void shard(ModuleRef module) { shard_module(module.get()); }
+void shard(ModuleRef module) { shard_model(view_of(module.get())); }
 
 }  // namespace zeroshard

@@ -1,57 +1,38 @@
 #pragma once
 
-#include <functional>
+// Sharding a whole model, which an engine, a save and a load all begin with.
 
-#include <torch/nn/module.h>
-
-#include "parameter/managed_storage.h"
+#include "model/model_parameter.h"
 
 namespace zeroshard {
 
-/// One parameter of a model. Tied weights have several names, and perhaps several leaves.
-struct Parameter {
-  PagePtr page;
-  std::vector<std::string> names;
-  std::vector<at::Tensor> leaves;
-  /// It belongs to a normalization with running statistics, whose dtype it has to share.
-  bool beside_statistics = false;
+/// The groups for collectives over the whole model. They are those of the first parameter that was
+/// made in a scope, or else those of the open scope, or else those of the whole job.
+ProcessGroups& groups_of_model(const std::vector<ModelParameter>& parameters);
 
-  bool requires_grad() const { return std::ranges::any_of(leaves, &at::Tensor::requires_grad); }
-  Split split() const {
-    return page && page->home.split ? *page->home.split : Split{leaves.front().sizes().vec()};
-  }
-};
+/// The spec that the parameter has or that its scope gave it. A tensor from outside any scope gets
+/// the open scope's spec if that scope is on the ranks of `fallback`, and otherwise just
+/// `fallback`.
+ShardingSpec present_spec(const ModelParameter& parameter, ProcessGroups& fallback);
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+/// Collective. Checks that all ranks of `group` have the same model, and then shards each parameter
+/// by the spec that `choose_spec` returns for the parameter's index. A parameter that an engine
+/// owns is left alone. Parameters stay unmaterialized where possible, so that a load can replace
+/// them.
+void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensors& buffers,
+                      Group& group, const std::function<ShardingSpec(size_t index)>& choose_spec);
 
-/// The module's floating-point parameters, with ties merged. Those that are not sharded yet have no
-/// page. Throws if parameters overlap.
-std::vector<Parameter> list_parameters(const torch::nn::Module& module);
+/// Collective. Calls `adopt_parameters` with each parameter's present spec, and returns the model's
+/// groups.
+ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
+                                const NamedTensors& buffers);
 
-/// Whether none of them is sharded, or may yet be.
-bool is_plain(const std::vector<Parameter>& parameters);
-
-/// The tensors that are never sharded: buffers, and parameters that are not floating point.
-NamedTensors list_buffers(const torch::nn::Module& module);
-
-/// The home of the parameter's page, or else the one that it would get now.
-ShardingSpec present_home(const Parameter& parameter, ProcessGroups& fallback);
-
-/// The groups of the first parameter that has one, or else that of the scope or of the job.
-ProcessGroups& present_topology(const std::vector<Parameter>& parameters);
-
-/// Collective. Checks that all ranks have the same model, and gives each parameter a page in the
-/// home that `place` chooses. Allocates only what it must.
-void adopt_parameters(std::vector<Parameter>& parameters, const NamedTensors& buffers, Group& group,
-                      const std::function<ShardingSpec(const Parameter&)>& place);
-
-/// Makes buffers ordinary, contiguous tensors on `device`.
+/// Makes the buffers ordinary, contiguous tensors on `device`. If `dtype` is given, floating-point
+/// buffers are converted to it.
 void place_buffers(const NamedTensors& buffers, at::Device device,
                    std::optional<at::ScalarType> dtype);
 
-/// Collective. What `zs::shard` does.
-std::vector<Parameter> shard_module(const torch::nn::Module& module);
-
-std::vector<PagePtr> pages_of(const std::vector<Parameter>& parameters);
+/// Collective. Shards and materializes all parameters, and places the buffers, as `zs::shard` does.
+std::vector<ModelParameter> shard_model(const ModelView& model);
 
 }  // namespace zeroshard

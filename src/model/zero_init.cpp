@@ -7,9 +7,11 @@
 namespace zeroshard {
 namespace {
 
-ShardingSpec home_for(const Settings& settings, const InitOptions& options) {
+/// The spec of a new scope. What neither the config nor the options state comes from the enclosing
+/// scope, if there is one.
+ShardingSpec spec_for(const Settings& settings, const InitOptions& options) {
   const ShardingSpec* outer = Scope::enclosing();
-  ShardingSpec home = outer != nullptr ? *outer : ShardingSpec{};
+  ShardingSpec spec = outer != nullptr ? *outer : ShardingSpec{};
   Mesh::Impl& mesh = options.mesh       ? options.mesh->impl()
                      : outer != nullptr ? outer->groups->mesh
                                         : Mesh().impl();
@@ -17,38 +19,39 @@ ShardingSpec home_for(const Settings& settings, const InitOptions& options) {
   if (!shard_size && outer != nullptr && &outer->groups->mesh == &mesh) {
     shard_size = outer->groups->shard.size();
   }
-  home.groups = &mesh.groups(
+  spec.groups = &mesh.groups(
       options.device || outer == nullptr ? resolve_device(options.device) : outer->groups->device(),
       shard_size);
-  home.offloaded = settings.offload_parameters.value_or(home.offloaded);
+  spec.offloaded = settings.offload_parameters.value_or(spec.offloaded);
   if (options.dtype) {
     if (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2) {
       fail("ZeroInit cannot build ", *options.dtype, " parameters. Use fp32, bf16, fp16 or fp64.");
     }
-    home.dtype = options.dtype;
-    home.keeps_dtype = true;
+    spec.dtype = options.dtype;
+    spec.keeps_dtype = true;
   } else if (const auto stated = settings.precision()) {
-    // An inner config that departs from the outer one means it.
-    const bool departs = outer != nullptr && outer->dtype.value_or(at::kFloat) != *stated;
-    home.keeps_dtype = home.keeps_dtype || departs;
-    if (departs || *stated != at::kFloat) home.dtype = stated;
+    // If a nested scope names another precision than the enclosing scope, pin that dtype, so that
+    // the engine does not convert these parameters.
+    const bool differs = outer != nullptr && outer->dtype.value_or(at::kFloat) != *stated;
+    spec.keeps_dtype = spec.keeps_dtype || differs;
+    if (differs || *stated != at::kFloat) spec.dtype = stated;
   }
-  return home;
+  return spec;
 }
 
 }  // namespace
 
 ZeroInit::ZeroInit(const Config& config, const InitOptions& options)
-    : scope_(std::make_unique<Scope>(home_for(config.settings(), options))) {}
+    : scope_(std::make_unique<Scope>(spec_for(config.settings(), options))) {}
 
 ZeroInit::ZeroInit(const InitOptions& options)
-    : scope_(std::make_unique<Scope>(home_for(Settings{}, options))) {}
+    : scope_(std::make_unique<Scope>(spec_for(Settings{}, options))) {}
 
 ZeroInit::~ZeroInit() = default;
 
 Mesh ZeroInit::current_mesh() {
-  const ShardingSpec* home = Scope::current();
-  return home != nullptr ? home->groups->mesh.handle() : Mesh::solo();
+  const ShardingSpec* spec = Scope::current();
+  return spec != nullptr ? spec->groups->mesh.handle() : Mesh::solo();
 }
 
 ZeroInit::Pause::Pause() : scope_(std::make_unique<Scope>(std::nullopt)) {}

@@ -6,14 +6,18 @@
 
 namespace zeroshard {
 
-/// DeepSpeed's loss scale. It is 1 unless the precision is fp16.
+/// The factor by which the loss is multiplied, so that small fp16 gradients do not underflow. A
+/// dynamic scale follows DeepSpeed's rule: it halves after overflows, and doubles after a run of
+/// clean steps.
 struct LossScale {
-  LossScale(const LossScaleSettings& settings, bool fp16)
-      : settings(settings), dynamic(fp16 && settings.fixed == 0), tolerated(settings.hysteresis) {
-    if (fp16) value = dynamic ? std::exp2(settings.initial_power) : settings.fixed;
-  }
+  explicit LossScale(const LossScaleSettings& settings)
+      : settings(settings),
+        dynamic(settings.fixed == 0),
+        value(dynamic ? std::exp2(settings.initial_power) : settings.fixed),
+        tolerated(settings.hysteresis) {}
 
-  /// Returns whether a lower scale may yet cure the overflow.
+  /// Call after a step whose gradients were not finite. Returns whether a lower scale may still
+  /// help.
   bool overflowed() {
     if (!dynamic) return false;
     clean_steps = 0;
@@ -27,6 +31,7 @@ struct LossScale {
     return true;
   }
 
+  /// Call after a step that updated the weights.
   void succeeded() {
     if (!dynamic) return;
     const bool doubles = clean_steps > 0 && clean_steps % settings.window == 0;
@@ -37,9 +42,9 @@ struct LossScale {
 
   LossScaleSettings settings;
   bool dynamic;
-  double value = 1;
-  int64_t tolerated;
-  int64_t clean_steps = 0;
+  double value;
+  int64_t tolerated;        // The scale halves at an overflow that finds this count at 1 or less.
+  int64_t clean_steps = 0;  // Since the last overflow.
 };
 
 }  // namespace zeroshard

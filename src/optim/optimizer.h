@@ -1,47 +1,74 @@
 #pragma once
 
-#include <zeroshard/engine.h>
+#include <map>
 
-#include "config/settings.h"
-#include "engine/parameter_state.h"
+#include <torch/optim/optimizer.h>
+
+#include "config/plan.h"
 #include "kernels/update.h"
+#include "model/model_view.h"
+#include "parameter/sharded_parameter.h"
 
 namespace zeroshard {
 
-/// Updates each slot's range of its parameter, where the optimizer state lives.
+/// What the optimizer keeps for one parameter. Each tensor is a vector over this rank's range.
+struct OptimizerState {
+  /// The most precise copy of the rank's weights, which is the copy that the optimizer updates.
+  at::Tensor weight(const ShardedParameter& parameter) const {
+    return master.defined() ? master : parameter.shard();
+  }
+  /// The state under PyTorch's names: vectors, and scalars such as "step". The vectors of the
+  /// built-in optimizers are the moments themselves, and not copies.
+  NamedTensors by_name() const;
+
+  size_t group = 0;   // An index into the optimizer's groups.
+  at::Tensor master;  // Undefined unless the precision is mixed, or the optimizer is offloaded.
+  NamedTensors moments;
+  bool moments_are_zero = true;  // No update or load has written the moments yet.
+  int64_t updates = 0;
+  std::unique_ptr<torch::optim::Optimizer> plugin;  // If set, it replaces `moments` and `updates`.
+};
+
+/// Updates this rank's range of each parameter, on the device or the host that holds the state.
 class Optimizer {
  public:
+  /// The settings of one parameter group.
   struct Group {
     double rate;
     double weight_decay;
   };
+  /// Makes the user's own optimizer for one vector of weights.
+  using PluginFactory =
+      std::function<std::unique_ptr<torch::optim::Optimizer>(const at::Tensor&, const Group&)>;
 
-  Optimizer(const Settings& settings, ProcessGroups& mesh_groups, const EngineOptions& options);
+  /// Without a `factory`, the optimizer is the Adam or SGD that the plan describes.
+  Optimizer(const TrainingPlan& plan, std::vector<Group> groups, PluginFactory factory)
+      : plan_(plan), groups_(std::move(groups)), factory_(std::move(factory)) {}
 
-  /// Allocates the moments, and the master if the slot needs one.
-  void prepare(ParameterState& slot) const;
-  /// The gradient counts `scale` times. The result reaches the device by `finish`.
-  void update(ParameterState& slot, double rate, double scale);
-  void finish();
-
-  /// The slot's state by name: vectors over its range, and scalars. The vectors of the built-in
-  /// optimizers are not copies.
-  static NamedTensors state(const ParameterState& slot);
-  /// The inverse. An empty `state` starts afresh.
-  void restore(ParameterState& slot, const NamedTensors& state) const;
-  /// "Adam", "SGD" or "plug-in": state of one kind does not suit another.
+  /// "Adam", "SGD" or "plug-in". The state of one kind cannot be loaded into another.
   std::string kind() const;
+  const std::vector<Group>& groups() const { return groups_; }
+  void set_groups(std::vector<Group> groups) { groups_ = std::move(groups); }
 
-  std::vector<Group> groups;
+  /// Allocates the moments, and the master weights if the parameter needs them.
+  void prepare(const ShardedParameter& parameter, OptimizerState& state) const;
+  /// Updates the master weights and the shard, with `gradient` multiplied by `scale`. An offloaded
+  /// optimizer only starts the copy to the device, and `wait_for_uploads` must follow.
+  void update(const ShardedParameter& parameter, OptimizerState& state, const at::Tensor& gradient,
+              double rate, double scale);
+  void wait_for_uploads();
+  /// Restores what `OptimizerState::by_name` returned. An empty `saved` resets the state.
+  void restore(const ShardedParameter& parameter, OptimizerState& state,
+               const NamedTensors& saved) const;
 
  private:
-  UpdateRule rule(const ParameterState& slot, double rate, double scale) const;
-  void plug_in(ParameterState& slot) const;
+  UpdateRule rule(const OptimizerState& state, double rate, double scale) const;
+  void make_plugin(const ShardedParameter& parameter, OptimizerState& state) const;
 
-  const Settings& settings_;
-  ProcessGroups& mesh_groups_;
-  decltype(EngineOptions::optimizer) factory_;
-  Fence uploaded_;
+  const TrainingPlan& plan_;
+  std::vector<Group> groups_;
+  PluginFactory factory_;
+  std::map<const SideStream*, Fence> uploads_;  // The end of the latest upload on each stream.
 };
 
 }  // namespace zeroshard

@@ -5,14 +5,14 @@
 
 namespace zeroshard {
 
-double scheduled_rate(const ScheduleSettings& schedule, int64_t updates, size_t group,
-                      double base) {
+double scheduled_rate(const TrainingPlan& plan, int64_t updates, size_t group, double base) {
   using Kind = ScheduleSettings::Kind;
+  const ScheduleSettings& schedule = plan.schedule;
   if (schedule.kind == Kind::kConstant) return base;
   // DeepSpeed's counter starts at -1, so its first two updates both use the lowest rate.
   const auto i = static_cast<double>(updates - 1);
-  const auto warmup = static_cast<double>(std::max<int64_t>(2, schedule.warmup_steps.value_or(0)));
-  const auto total = static_cast<double>(schedule.total_steps.value_or(0));
+  const auto warmup = static_cast<double>(std::max<int64_t>(2, plan.warmup_steps));
+  const auto total = static_cast<double>(plan.total_steps);
   const double decay_length = std::max(1.0, total - warmup);
   double progress = 1;
   if (i < warmup) {

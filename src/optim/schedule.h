@@ -1,11 +1,11 @@
 #pragma once
 
-#include "config/settings.h"
+#include "config/plan.h"
 
 namespace zeroshard {
 
-/// DeepSpeed's rate for the update that follows `updates` applied ones, in the group whose own rate
-/// is `base`. The settings are resolved.
-double scheduled_rate(const ScheduleSettings& schedule, int64_t updates, size_t group, double base);
+/// The learning rate that DeepSpeed's scheduler gives the next update, after `updates` have been
+/// applied. `base` is the configured rate of the parameter group whose index is `group`.
+double scheduled_rate(const TrainingPlan& plan, int64_t updates, size_t group, double base);
 
 }  // namespace zeroshard

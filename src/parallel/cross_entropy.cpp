@@ -5,6 +5,7 @@
 
 #include <zeroshard/tensor_parallel.h>
 
+#include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
 #include "kernels/logits.h"
@@ -19,7 +20,8 @@ at::ScalarType wide_dtype(const at::Tensor& tensor) {
   return at::promote_types(tensor.scalar_type(), at::kFloat);
 }
 
-/// The targets' columns in a piece of the vocabulary. Others' are clamped into it, and masked.
+/// Each target's column within one piece of the vocabulary. A target outside the piece is a miss:
+/// its column is clamped into the piece, and the logit that it picks is replaced by zero.
 struct Hits {
   Hits(const at::Tensor& targets, Range piece) {
     const at::Tensor shifted = (targets - piece.begin).unsqueeze(1);
@@ -34,33 +36,36 @@ struct Hits {
   at::Tensor misses;
 };
 
-/// Keeps the tensors' data in place, so that a weight is gathered once for all its pieces.
+/// Gives the tensors their data for as long as the result lives, so that a weight is gathered once
+/// for all pieces of the vocabulary.
 std::optional<UnshardGuard> hold_data(std::initializer_list<at::Tensor> tensors) {
-  std::vector<PagePtr> pages;
+  std::vector<ParameterPtr> parameters;
   for (const at::Tensor& tensor : tensors) {
-    Page* page = Page::of(tensor);
-    if (page == nullptr) continue;
-    notice(tensor, *page);
-    if (page->kind() == Page::Kind::kDeferred) page->make_ordinary();
-    if (page->sharded()) pages.push_back(page->share());
+    ManagedStorage* storage = ManagedStorage::of(tensor);
+    if (storage == nullptr) continue;
+    recognize_parameter(tensor, *storage);
+    storage->materialize_if_deferred();
+    if (storage->parameter() != nullptr) parameters.push_back(storage->parameter()->share());
   }
-  return pages.empty() ? std::nullopt : std::optional(UnshardGuard::for_operation(pages));
+  return parameters.empty() ? std::nullopt : std::optional(UnshardGuard::for_operation(parameters));
 }
 
-/// Room for the gradient of a weight whose data is held. It may be the gathered weight itself,
-/// so each piece must be read for the last time before its gradient is written.
+/// Returns memory for the gradient of a weight that `hold_data` holds. The memory may be that of
+/// the gathered weight, so each piece must be read for the last time before its gradient is
+/// written.
 at::Tensor gradient_buffer(const at::Tensor& weight) {
-  Page* page = Page::of(weight);
-  if (page == nullptr || page->owner == nullptr)
+  ShardedParameter* parameter = ShardedParameter::of(weight);
+  if (parameter == nullptr || parameter->owner() == nullptr)
     return allocate(weight.numel(), weight.scalar_type(), weight.device());
-  const bool all_of_it = weight.is_contiguous() && weight.numel() == page->numel();
-  const at::Tensor gathered = all_of_it ? page->give_up_whole() : at::Tensor();
+  const bool all_of_it = weight.is_contiguous() && weight.numel() == parameter->numel();
+  const at::Tensor gathered = all_of_it ? parameter->give_up_unsharded() : at::Tensor();
   return gathered.defined() ? gathered
-                            : page->home.groups->pool->take(weight.numel(), weight.scalar_type());
+                            : parameter->groups().pool->take(weight.numel(), weight.scalar_type());
 }
 
 std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabulary) {
-  // A piece stays in a CPU's cache, or is large enough to hide a GPU's launches.
+  // On a CPU, a piece's logits should fit in the cache. On a GPU, a piece should be large enough
+  // that the time to launch its kernels does not matter.
   const int64_t elements = int64_t{1} << (hidden.is_cpu() ? 19 : 26);
   const int64_t columns = round_up(elements / std::max<int64_t>(1, hidden.size(0)) + 1, 1024);
   std::vector<Range> pieces;
@@ -69,12 +74,13 @@ std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabular
   return pieces;
 }
 
-/// Both numbers, as two columns, for the logits `hidden` x `weight`. Backward reuses as many logits
-/// as the weight has elements, or 2^24, and computes the rest again.
+/// Computes each row's log-sum-exp and target logit, as two columns, for the logits `hidden` x
+/// `weight`. Forward keeps as many logits as the weight has elements, but at least 2^24, and
+/// backward computes the other logits again.
 struct LogitSummary : torch::autograd::Function<LogitSummary> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& targets, bool trains) {
-    const auto lease = hold_data({hidden, weight});
+    const auto held = hold_data({hidden, weight});
     const PlainTensors plain;
     std::vector<at::Tensor> saved{hidden, weight, targets, at::Tensor()};
     int64_t room = trains ? std::max<int64_t>(weight.numel(), 1 << 24) : 0;
@@ -103,7 +109,7 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
     }
     const auto saved = context->get_saved_variables();
     const auto& [hidden, weight, targets, total] = std::tie(saved[0], saved[1], saved[2], saved[3]);
-    const auto lease = hold_data({hidden, weight});
+    const auto held = hold_data({hidden, weight});
     const PlainTensors plain;
     at::Tensor to_hidden;
     at::Tensor to_weight;
@@ -127,7 +133,8 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
   }
 };
 
-/// As a vector on the device of `rows`, which has a row for each.
+/// Returns the targets as a vector on the device of `rows`, which must have one row for each
+/// target.
 at::Tensor checked_targets(const at::Tensor& targets, const at::Tensor& rows, int64_t vocabulary) {
   if (targets.numel() != rows.size(0) || targets.is_floating_point()) {
     fail("the cross-entropy has ", rows.size(0), " positions, but ", targets.scalar_type(),
@@ -144,7 +151,8 @@ at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const
   if (mesh.tensor_size() == 1) {
     losses = summary.select(1, 0) - summary.select(1, 1);
   } else {
-    // The targets go along, since the sums over slices would hide a difference from all else.
+    // Gather the targets too, and check that they match. Activations are summed over these ranks,
+    // so nothing else would reveal that their batches differ.
     const at::Tensor own = targets.to(summary.scalar_type()).unsqueeze(1);
     const at::Tensor all =
         join_slices(at::cat({summary, own}, 1).unsqueeze(2), mesh.tensor_size(), mesh);
@@ -173,15 +181,15 @@ at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits, const at::Tens
 
 at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weight,
                                 const at::Tensor& targets) {
-  const Page* page = Page::sharded_of(weight);
-  const bool is_split = page != nullptr && page->home.split;
-  const Split split = is_split ? page->split() : Split{weight.sizes().vec()};
+  const ShardedParameter* parameter = ShardedParameter::of(weight);
+  const bool is_split = parameter != nullptr && parameter->spec().split;
+  const Split split = is_split ? parameter->layout().slice() : Split{weight.sizes().vec()};
   if (weight.dim() != 2 || weight.numel() == 0 || weight.size(1) != hidden.size(-1) ||
       split.dim != 0 || split.fused != 1 || split.slice_shape() != weight.sizes()) {
     fail("zs::linear_cross_entropy needs a weight of shape [vocabulary, ", hidden.size(-1),
          "] that is whole or split by rows, but got ", weight.sizes(), ".");
   }
-  const Mesh mesh = is_split ? page->home.groups->mesh.handle() : Mesh::solo();
+  const Mesh mesh = is_split ? parameter->groups().mesh.handle() : Mesh::solo();
   const at::Tensor rows =
       copy_to_slices(hidden, mesh).reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);

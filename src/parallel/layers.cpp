@@ -9,6 +9,7 @@
 namespace zeroshard {
 namespace {
 
+/// Registers the weight and the bias of `unsplit` with `layer`, and returns them.
 std::pair<at::Tensor, at::Tensor> take_over(torch::nn::Module& layer,
                                             const torch::nn::Module& unsplit) {
   const auto parameters = unsplit.named_parameters();
@@ -50,7 +51,7 @@ at::Tensor RowParallelLinearImpl::forward(const at::Tensor& input) {
   const at::Tensor matrix = transposed_ ? weight.t() : weight;
   if (mesh_.tensor_size() == 1) return at::linear(input, matrix, bias);
   const at::Tensor sum = sum_slices(at::linear(input, matrix), mesh_);
-  // Under autocast the sum is narrower than the bias, and must stay so.
+  // Under autocast the sum has a 16-bit dtype, which adding an fp32 bias would widen.
   return bias.defined() ? sum + bias.to(sum.scalar_type()) : sum;
 }
 

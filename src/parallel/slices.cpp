@@ -1,14 +1,16 @@
-// Moving activations between the ranks that take the same batch.
+// The collectives on activations that tensor parallelism needs, with their gradients.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <zeroshard/tensor_parallel.h>
 
+#include "base/fail.h"
 #include "base/hash.h"
+#include "base/plain_tensors.h"
 #include "device/random_state.h"
 #include "dispatch/scope.h"
-#include "parameter/unshard.h"
+#include "parameter/full_tensor.h"
 
 namespace zeroshard {
 namespace {
@@ -16,12 +18,13 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// A contiguous copy that has its data, whatever scope is open.
+/// Returns a contiguous copy. The copy is an ordinary tensor even if a scope is open.
 at::Tensor plain_copy(const at::Tensor& tensor) {
   const Scope pause(std::nullopt);
   return at::empty(tensor.sizes(), tensor.options()).copy_(tensor);
 }
 
+/// Carries a mesh from a custom function's forward to its backward.
 struct Ranks : torch::CustomClassHolder {
   explicit Ranks(Mesh mesh) : mesh(std::move(mesh)) {}
 
@@ -103,7 +106,8 @@ struct SliceRandomness::Impl {
   RandomState shared;
 };
 
-// The seed is drawn from the shared stream, so there is no second state to save or to replay.
+// The slice's seed is drawn from the generator that the tensor-parallel ranks share. Checkpoints
+// and `recompute` therefore need to save only that one generator's state.
 SliceRandomness::SliceRandomness(const Mesh& mesh) {
   if (mesh.tensor_size() == 1) return;
   const PlainTensors plain;

@@ -92,7 +92,8 @@ class Slice final : public InitOp {
     constexpr int64_t kScratchElements = int64_t{1} << 20;
     const Range columns = split_.columns();
     const int64_t width = split_.width();
-    // Where a call costs more than the neighbours' columns do, whole rows are computed at once.
+    // If the slice is narrow, a call for each row costs more than computing the other ranks'
+    // columns as well. In that case, compute many whole rows at once, and keep this rank's columns.
     const int64_t shortest_run = out.is_cpu() && !unsplit_.needs_alignment() ? 1024 : 1 << 16;
     const int64_t most_rows = columns.size() < shortest_run ? kScratchElements / width : 0;
     for (int64_t done = 0; done < out.numel();) {
@@ -118,6 +119,7 @@ class Slice final : public InitOp {
                 ")");
   }
   void collect(RankInputs& inputs) override {
+    // Inside a slice, supplied values are unsplit ones, and random values differ between slices.
     const bool random_unsliced = inputs.random_unsliced;
     std::swap(inputs.values, inputs.unsplit_values);
     unsplit_.collect(inputs);

@@ -12,7 +12,8 @@
 
 namespace zeroshard {
 
-/// Another tensor's recipe, as read by a step: the step's element i is its element i + shift.
+/// Another tensor as an operand. Element i of the result reads element i + shift of that tensor,
+/// which is computed from `recipe`.
 struct Source {
   Recipe recipe;
   int64_t shift = 0;
@@ -28,19 +29,20 @@ InitOpPtr constant_op(const at::Scalar& value);
 InitOpPtr uniform_op(double low, double high, const std::optional<at::Generator>& generator);
 InitOpPtr normal_op(double mean, double deviation, const std::optional<at::Generator>& generator);
 
-/// Copies, with a cast if the dtypes differ.
+/// Copies from another tensor, with a cast if the dtypes differ.
 InitOpPtr copy_op(Source source);
 
-/// Takes a slice of what `unsplit` gives.
+/// Takes one tensor-parallel rank's slice of the values that `unsplit` describes.
 InitOpPtr slice_op(Recipe unsplit, Split split);
 
-/// Holds a whole contiguous tensor, which it keeps and does not copy.
+/// Copies from a contiguous tensor of the full size. The operation keeps `values` alive, and shares
+/// their memory.
 InitOpPtr values_op(const at::Tensor& values);
 
 /// An element-wise operator, which is in-place if the first operand is Output.
 InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> operands);
 
-/// Gets its elements from outside, such as from a file. `read` may be called from several threads.
+/// Gets the elements from outside, such as from a file. `read` may be called from several threads.
 using ReadElements = std::function<void(const at::Tensor& out, int64_t first)>;
 InitOpPtr read_op(std::string description, ReadElements read);
 

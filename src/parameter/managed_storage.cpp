@@ -2,9 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "parameter/init_ops.h"
+#include "parameter/sharded_parameter.h"
 #include "parameter/torch_compat.h"
 
 namespace zeroshard {
@@ -16,156 +16,150 @@ constexpr const char* kNoData =
     "memory, hold a zs::GatheredParameters guard. To get at a large buffer's, build it under "
     "zs::ZeroInit::Pause or call zs::shard(module) first.";
 
-size_t byte_size(const Recipe& recipe) { return recipe.numel() * at::elementSize(recipe.dtype()); }
-
-at::Tensor tensor_on(Page& page, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
+/// The tensor carries zeroshard's dispatch key, so every operation on it reaches the fallback.
+at::Tensor tensor_on(ManagedStorage& storage, at::IntArrayRef sizes, at::IntArrayRef strides,
+                     int64_t offset) {
   const c10::InferenceMode mutable_tensor(false);
-  const c10::DispatchKeySet keys{c10::computeDispatchKey(page.dtype(), at::kStrided, page.device()),
-                                 kDispatchKey};
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(page.share()), keys,
-                                                         c10::scalarTypeToTypeMeta(page.dtype()));
+  const c10::DispatchKeySet keys{
+      c10::computeDispatchKey(storage.dtype(), at::kStrided, storage.device()), kDispatchKey};
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage.share()), keys, c10::scalarTypeToTypeMeta(storage.dtype()));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
 
 }  // namespace
 
-Page::Page(Kind kind, Recipe recipe, Shape shape, at::Device device, ShardingSpec home)
-    : StorageImpl(use_byte_size_t(), static_cast<int64_t>(byte_size(recipe)),
+ManagedStorage::ManagedStorage(Recipe recipe, Shape shape, at::Device device, ShardingSpec spec)
+    : StorageImpl(use_byte_size_t(),
+                  recipe.numel() * static_cast<int64_t>(at::elementSize(recipe.dtype())),
                   at::DataPtr(nullptr, device), nullptr, /*resizable=*/false),
-      shape(std::move(shape)),
-      home(std::move(home)),
-      recipe(std::move(recipe)),
-      first_tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()),
-      kind_(kind) {
+      recipe_(std::move(recipe)),
+      shape_(std::move(shape)),
+      spec_(std::move(spec)),
+      main_tensor_(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()) {
   release_data_and_set_meta_custom_data_ptr_error_msg_(kNoData);
 }
 
-Page* Page::of(const at::Tensor& tensor) {
+ManagedStorage::~ManagedStorage() = default;
+
+at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& parameter) {
+  const auto marker =
+      c10::make_intrusive<ManagedStorage>(Recipe(parameter.dtype(), parameter.numel()),
+                                          parameter.shape(), parameter.device(), parameter.spec());
+  marker->kind_ = Kind::kGradientMarker;
+  marker->marked_name_ = parameter.label();
+  marker->rule_out_parameter();
+  return marker->make_tensor();
+}
+
+ManagedStorage* ManagedStorage::of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.key_set().has(kDispatchKey) || !tensor.has_storage()) {
     return nullptr;
   }
-  return dynamic_cast<Page*>(tensor.storage().unsafeGetStorageImpl());
+  return dynamic_cast<ManagedStorage*>(tensor.storage().unsafeGetStorageImpl());
 }
 
-Page* Page::sharded_of(const at::Tensor& tensor) {
-  Page* page = of(tensor);
-  return page != nullptr && page->sharded() ? page : nullptr;
-}
+const Recipe& ManagedStorage::recipe() const { return parameter_ ? parameter_->recipe() : recipe_; }
 
-at::Tensor Page::make_tensor() {
+const ShardingSpec& ManagedStorage::spec() const { return parameter_ ? parameter_->spec() : spec_; }
+
+at::Tensor ManagedStorage::make_tensor() {
+  const Shape& shape = parameter_ ? parameter_->shape() : shape_;
   return tensor_on(*this, shape, c10::contiguous_strides(shape), 0);
 }
 
-std::string Page::label() const {
-  return name.empty() ? text("parameter ", id, " ", at::IntArrayRef(split().shape)) : name;
+bool ManagedStorage::is_filled_by(const at::Tensor& tensor) const {
+  return tensor.is_contiguous() && tensor.storage_offset() == 0 && tensor.numel() == numel() &&
+         tensor.nbytes() == nbytes();
 }
 
-// Weak pointers keep the object, but must not keep its memory.
-void Page::release_resources() {
-  StorageImpl::release_resources();
-  recipe = Recipe(dtype(), numel());
-  shard = whole = at::Tensor();
-  arriving.reset();
-  first_tensor.reset();
-}
-
-void Page::show(void* address, at::Device device) {
-  set_data_access_fails(*this, false);
-  set_data_ptr_noswap(at::DataPtr(address, device));
-}
-
-void Page::hide(at::Device device) {
-  set_data_access_fails(*this, true);
-  set_data_ptr_noswap(at::DataPtr(nullptr, device));
-}
-
-void Page::make_ordinary() {
-  static auto* const kMutex = new std::mutex;
-  const std::scoped_lock lock(*kMutex);
-  if (kind_ != Kind::kDeferred) return;
-  const PlainTensors plain;
-  const at::Tensor values = at::empty({numel()}, at::TensorOptions(dtype()).device(device()));
-  recipe.evaluate(values, 0);
-  make_ordinary(values);
-}
-
-void Page::make_ordinary(const at::Tensor& values) {
-  // The storage takes over the allocation, so that `record_stream` works as ever.
-  own(values.storage().set_data_ptr(at::DataPtr(nullptr, device())));
-}
-
-void Page::end_residency(bool keep_whole) {
-  const PlainTensors plain;
-  resident = false;
-  if (keep_whole && guards == 0) {
-    open_count_ = 0;
-    undecided = false;
-    own(c10::InefficientStdFunctionContext::makeDataPtr(
-        whole.data_ptr(), [held = whole](void*) {}, device()));
-    shard = whole = at::Tensor();
-    return;
-  }
-  // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.
-  if (!shard.is_same(whole)) std::ignore = failure_of([&] { shard = shard.clone(); });
-  close();
-  if (!is_open()) whole.reset();
-}
-
-void Page::own(at::DataPtr data) {
-  recipe = Recipe(dtype(), numel());
-  set_data_access_fails(*this, false);
-  set_data_ptr_noswap(std::move(data));
-  set_allocator(c10::GetAllocator(device().type()));
-  set_resizable(true);
-  // Last, since another thread that sees this kind goes on to read the data without a lock.
-  kind_ = Kind::kOrdinary;
-}
-
-void Page::make_sharded(std::optional<int64_t> known_id) {
-  const PlainTensors plain;
-  Recipe values = recipe;
-  if (kind_ == Kind::kOrdinary) {
-    // `resize_` may have changed the size.
-    const auto count = static_cast<int64_t>(nbytes() / at::elementSize(dtype()));
-    if (count != numel()) shape = {count};
-    const auto options = at::TensorOptions(dtype()).device(device());
-    c10::Storage plain_storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(nbytes()),
-                               set_data_ptr(at::DataPtr(nullptr, device())), nullptr, false);
-    values = Recipe(dtype(), count,
-                    values_op(at::empty({0}, options).set_(std::move(plain_storage), 0, {count})));
-    agreed = false;
-  }
-  kind_ = Kind::kSharded;
-  id = known_id ? *known_id : home.groups->mesh.next_parameter_id++;
-  set_resizable(false);
-  reset(values.cast(home.dtype.value_or(values.dtype())));
-}
-
-void Page::reset(Recipe values) {
-  recipe = std::move(values);
-  shard = whole = at::Tensor();
-  partition = {numel(), std::min(numel(), split().chunk(group().size())), group().size()};
-  set_nbytes(byte_size(recipe));
-  hide(home.groups->device());
-}
-
-void Page::refresh(const at::Tensor& tensor) {
+void ManagedStorage::refresh(const at::Tensor& tensor) {
   if (tensor.scalar_type() == dtype() && tensor.device() == device()) return;
   const PlainTensors plain;
   tensor.set_data(tensor_on(*this, tensor.sizes(), tensor.strides(), tensor.storage_offset()));
 }
 
-void Page::open() {
-  if (open_count_++ == 0) show(whole.data_ptr(), device());
+void ManagedStorage::record(const Region& region, InitOpPtr op) {
+  parameter_ ? parameter_->record(region, std::move(op)) : recipe_.append(region, std::move(op));
 }
 
-at::Tensor Page::give_up_whole() {
-  return open_count_ == 1 && !whole.is_same(shard) ? std::exchange(whole, {}) : at::Tensor();
+void ManagedStorage::materialize_if_deferred() {
+  if (kind_ != Kind::kDeferred) return;
+  static auto* const kMutex = new std::mutex;
+  const std::scoped_lock lock(*kMutex);
+  if (kind_ != Kind::kDeferred) return;  // Another thread did the work while this one waited.
+  const PlainTensors plain;
+  const at::Tensor values = at::empty({numel()}, at::TensorOptions(dtype()).device(device()));
+  recipe_.evaluate(values, 0);
+  take_memory_of(values);
 }
 
-void Page::close() {
-  if (--open_count_ == 0) hide(device());
+void ManagedStorage::take_memory_of(const at::Tensor& values) {
+  // Take over the allocation itself, and not a reference to `values`. CUDA's allocator finds a
+  // block by its DataPtr, so `record_stream` would otherwise have no effect on this storage.
+  become_ordinary(values.storage().set_data_ptr(at::DataPtr(nullptr, device())));
+}
+
+ShardedParameter& ManagedStorage::make_sharded(const at::Tensor& tensor, ShardingSpec spec,
+                                               std::optional<int64_t> id) {
+  const PlainTensors plain;
+  if (tensor.is_contiguous() && tensor.numel() == numel()) shape_ = tensor.sizes().vec();
+  set_main_tensor(tensor);
+  Recipe values = std::exchange(recipe_, Recipe(dtype(), numel()));
+  if (kind_ == Kind::kOrdinary) {
+    // The present data becomes the recipe. `resize_` may have changed the number of elements.
+    const auto count = static_cast<int64_t>(nbytes() / at::elementSize(dtype()));
+    if (count != numel()) shape_ = {count};
+    const auto options = at::TensorOptions(dtype()).device(device());
+    c10::Storage data(c10::Storage::use_byte_size_t(), static_cast<int64_t>(nbytes()),
+                      set_data_ptr(at::DataPtr(nullptr, device())), nullptr, false);
+    values = Recipe(dtype(), count,
+                    values_op(at::empty({0}, options).set_(std::move(data), 0, {count})));
+  }
+  set_resizable(false);
+  if (!id) id = spec.groups->mesh.next_parameter_id++;
+  parameter_ = std::make_unique<ShardedParameter>(*this, *id, shape_, std::move(spec), values);
+  kind_ = Kind::kSharded;
+  return *parameter_;
+}
+
+// LibTorch calls this when only weak pointers remain. They keep the object, but not its memory.
+void ManagedStorage::release_resources() {
+  StorageImpl::release_resources();
+  parameter_.reset();
+  recipe_ = Recipe(dtype(), numel());
+  main_tensor_.reset();
+}
+
+void ManagedStorage::show(void* address) {
+  set_data_access_fails(*this, false);
+  set_data_ptr_noswap(at::DataPtr(address, device()));
+}
+
+void ManagedStorage::hide(at::Device device) {
+  set_data_access_fails(*this, true);
+  set_data_ptr_noswap(at::DataPtr(nullptr, device));
+}
+
+void ManagedStorage::dissolve_parameter(const at::Tensor& unsharded) {
+  at::DataPtr data = c10::InefficientStdFunctionContext::makeDataPtr(
+      unsharded.data_ptr(), [held = unsharded](void*) {}, device());
+  recipe_ = parameter_->recipe();
+  spec_ = parameter_->spec();
+  parameter_.reset();
+  rule_out_parameter();
+  become_ordinary(std::move(data));
+}
+
+void ManagedStorage::become_ordinary(at::DataPtr data) {
+  recipe_ = Recipe(dtype(), numel());
+  set_data_access_fails(*this, false);
+  set_data_ptr_noswap(std::move(data));
+  set_allocator(c10::GetAllocator(device().type()));
+  set_resizable(true);
+  // The kind changes last, because a thread that sees kOrdinary reads the data without a lock.
+  kind_ = Kind::kOrdinary;
 }
 
 }  // namespace zeroshard

@@ -6,111 +6,109 @@
 
 #include <c10/core/StorageImpl.h>
 
-#include "base/split.h"
-#include "comm/process_groups.h"
 #include "parameter/recipe.h"
+#include "parameter/sharding_spec.h"
 
 namespace zeroshard {
 
-class Gather;
-class Page;
-class ParameterOwner;
-using PagePtr = c10::intrusive_ptr<Page>;
+class ManagedStorage;
+class ShardedParameter;
+using StoragePtr = c10::intrusive_ptr<ManagedStorage>;
 
-/// Where a tensor goes if it proves to be a parameter.
-struct ShardingSpec {
-  ProcessGroups* groups = nullptr;
-  std::optional<at::ScalarType> dtype;
-  bool keeps_dtype = false;    // An engine's precision does not override `dtype`.
-  bool offloaded = false;      // The shard lives in pinned host memory.
-  std::optional<Split> split;  // If set, the page holds this rank's slice.
-};
-
-/// The storage of a tensor that zeroshard manages. It has the tensor's full size whether or not it
-/// holds data, and views and tied weights share it.
+/// The storage of a tensor that was made in a scope, or adopted later. It reports the tensor's full
+/// size whether or not it holds any data. Views and tied weights share one storage, and so they all
+/// lead to the same ShardedParameter.
 ///
-///   deferred:  no data, only a recipe. It becomes one of the next two.
-///   ordinary:  whole, local data, like any other tensor's.
-///   sharded:   a parameter. The rank keeps its `shard`, and `whole` while operations need it.
-///   withheld:  stands where a gradient would be, to catch code that looks for one.
-class Page final : public c10::StorageImpl {
+/// LibTorch does not say whether a new tensor will become a parameter, a buffer or a temporary, so
+/// a storage starts as kDeferred, and changes its kind when the tensor's use shows what it is.
+class ManagedStorage final : public c10::StorageImpl {
  public:
-  enum class Kind : uint8_t { kDeferred, kOrdinary, kSharded, kWithheld };
+  enum class Kind : uint8_t {
+    /// There is no data yet, only a recipe for it.
+    kDeferred,
+    /// The storage holds all its data on this rank, like the storage of any other tensor.
+    kOrdinary,
+    /// The storage belongs to a parameter, and `parameter()` manages the data.
+    kSharded,
+    /// The tensor stands in for a gradient that an engine holds in shards. Any use is an error.
+    kGradientMarker,
+  };
 
-  Page(Kind kind, Recipe recipe, Shape shape, at::Device device, ShardingSpec home);
+  /// Makes a deferred storage. `spec` applies if the tensor turns out to be a parameter.
+  ManagedStorage(Recipe recipe, Shape shape, at::Device device, ShardingSpec spec);
+  ManagedStorage(const ManagedStorage&) = delete;
+  ManagedStorage& operator=(const ManagedStorage&) = delete;
+  ~ManagedStorage() override;
 
-  /// The tensor's page, or null.
-  static Page* of(const at::Tensor& tensor);
-  static Page* sharded_of(const at::Tensor& tensor);
-  PagePtr share() { return PagePtr::reclaim_copy(this); }
-  /// A new tensor over all of this page.
+  /// A tensor of the parameter's shape, whose storage has the kind kGradientMarker.
+  static at::Tensor make_gradient_marker(const ShardedParameter& parameter);
+  /// The tensor's storage, or null if zeroshard does not manage it.
+  static ManagedStorage* of(const at::Tensor& tensor);
+  StoragePtr share() { return StoragePtr::reclaim_copy(this); }
+
+  Kind kind() const { return kind_; }
+  /// Null unless the kind is kSharded.
+  ShardedParameter* parameter() const { return parameter_.get(); }
+  /// For a gradient marker: the name of the parameter whose gradient the marker stands in for.
+  const std::string& marked_name() const { return marked_name_; }
+
+  // For a sharded storage, these four report the parameter's own values.
+  const Recipe& recipe() const;
+  const ShardingSpec& spec() const;
+  at::ScalarType dtype() const { return recipe().dtype(); }
+  int64_t numel() const { return recipe().numel(); }
+
+  /// Whether the storage would become sharded if its tensor were seen to require grad.
+  bool may_become_parameter() const { return may_become_parameter_ && parameter_ == nullptr; }
+  /// Marks the tensor as a buffer or an input, which stays local even if it requires grad.
+  void rule_out_parameter() { may_become_parameter_ = false; }
+
+  /// The tensor that the storage was made for, and later the parameter itself, as opposed to their
+  /// views. The result is undefined if that tensor has died.
+  at::Tensor main_tensor() const { return at::Tensor(main_tensor_.lock()); }
+  void set_main_tensor(const at::Tensor& tensor) { main_tensor_ = tensor.getIntrusivePtr(); }
+  /// A new, contiguous tensor over all of the storage.
   at::Tensor make_tensor();
+  /// Whether `tensor` covers all of the storage, in row-major order.
+  bool is_filled_by(const at::Tensor& tensor) const;
+  /// Gives a tensor on this storage the storage's dtype and device, which sharding may have
+  /// changed.
+  void refresh(const at::Tensor& tensor);
+
+  /// Adds a write to the recipe of a deferred or sharded storage.
+  void record(const Region& region, InitOpPtr op);
+  /// Gives a deferred storage its data, by running the whole recipe on this rank. Does nothing to a
+  /// storage of another kind. Several threads may call this at once.
+  void materialize_if_deferred();
+  /// Makes a deferred storage ordinary by taking the memory away from `values`.
+  void take_memory_of(const at::Tensor& values);
+  /// Makes a deferred or ordinary storage the storage of the parameter `tensor`. The parameter is
+  /// not materialized. It gets the mesh's next ID unless `id` is given.
+  ShardedParameter& make_sharded(const at::Tensor& tensor, ShardingSpec spec,
+                                 std::optional<int64_t> id);
 
   void release_resources() override;
 
-  Kind kind() const { return kind_; }
-  bool sharded() const { return kind_ == Kind::kSharded; }
-  at::ScalarType dtype() const { return recipe.dtype(); }
-  int64_t numel() const { return recipe.numel(); }
-  std::string label() const;
-
-  /// Replays a deferred page's recipe locally. Several threads may make a page's first use at once.
-  void make_ordinary();
-  /// Takes the memory away from `values` instead.
-  void make_ordinary(const at::Tensor& values);
-  /// Ends a page's residency. It keeps `whole` as ordinary data, or else goes back to its shard.
-  void end_residency(bool keep_whole);
-  /// Turns a deferred or ordinary page into a parameter in its home, and allocates nothing.
-  void make_sharded(std::optional<int64_t> known_id = std::nullopt);
-  /// Forgets the shard and starts again from `values`, cut for the current home.
-  void reset(Recipe values);
-  /// Gives a tensor on this page the dtype and device that the page has now.
-  void refresh(const at::Tensor& tensor);
-
-  /// Which part of the model's tensor this page holds.
-  Split split() const { return home.split.value_or(Split{shape}); }
-  Group& group() const { return home.groups->shard; }
-  Range range() const { return partition.range(group().rank()); }
-  /// This rank's elements, without the padding.
-  at::Tensor local() const { return shard.narrow(0, 0, range().size()); }
-  bool settled() const { return shard.defined() && recipe.empty(); }
-
-  /// Operations can reach `whole` between `open` and `close`. Calls nest.
-  void open();
-  void close();
-  bool is_open() const { return open_count_ > 0; }
-  /// Hands `whole` over to be overwritten, if it is a copy and only the caller has it open. The
-  /// caller keeps it alive, and opens the page no more, until it has closed the page.
-  at::Tensor give_up_whole();
-
-  Shape shape;
-  ShardingSpec home;
-  Recipe recipe;          // The writes that have not been run yet.
-  bool agreed = false;    // The ranks have compared `recipe` and share its inputs.
-  bool undecided = true;  // It would become a parameter if it were seen to require grad.
-  // The tensor that it was made for, and later the parameter itself.
-  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> first_tensor;
-
-  int64_t id = -1;
-  std::string name;
-  Partition partition;
-  at::Tensor shard;                  // `partition.chunk` elements.
-  at::Tensor whole;                  // `partition.padded()` elements.
-  std::shared_ptr<Gather> arriving;  // What `whole` is waiting for.
-  HomeStream gathered_on;            // The stream that allocated and fills a gathered `whole`.
-  bool resident = false;             // `whole` is kept open for good, and `shard` is part of it.
-  int guards = 0;                    // Live GatheredParameters guards, and the writable ones.
-  int writable_guards = 0;
-  bool write_refused = false;  // A read-only guard must tell the other ranks.
-  ParameterOwner* owner = nullptr;
-
  private:
-  void own(at::DataPtr data);
-  void show(void* address, at::Device device);
-  void hide(at::Device device);
+  friend class ShardedParameter;
 
-  std::atomic<Kind> kind_;
-  int open_count_ = 0;
+  /// Lets kernels reach the memory at `address`, which the caller keeps alive.
+  void show(void* address);
+  /// Makes any access to the data pointer throw an error that explains why there is no data.
+  void hide(at::Device device);
+  /// Destroys the parameter, and keeps its unsharded buffer as ordinary data.
+  void dissolve_parameter(const at::Tensor& unsharded);
+  void become_ordinary(at::DataPtr data);
+
+  std::atomic<Kind> kind_ = Kind::kDeferred;
+  std::unique_ptr<ShardedParameter> parameter_;
+  // The next three apply while there is no parameter.
+  Recipe recipe_;
+  Shape shape_;
+  ShardingSpec spec_;
+  bool may_become_parameter_ = true;
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> main_tensor_;
+  std::string marked_name_;
 };
 
 }  // namespace zeroshard

@@ -1,31 +1,28 @@
 #pragma once
 
-#include <span>
-
-#include "parameter/managed_storage.h"
+#include "parameter/sharded_parameter.h"
 
 namespace zeroshard {
 
-using Pages = std::span<const PagePtr>;
+/// Collective. Checks that all ranks have recorded the same writes, and gives every rank the random
+/// keys and the supplied values of rank 0. The number of collectives does not grow with the number
+/// of parameters.
+void agree_on_recipes(Parameters parameters);
 
-/// Collective. Checks that all ranks recorded the same writes, and gives every rank rank 0's
-/// random keys and given values. The number of collectives does not grow with the number of pages.
-void agree_on(Pages pages);
+/// Collective. Agrees on the recipes, allocates the shards that are missing, and runs each recipe
+/// on its shard. Does nothing, and does not communicate, if all the parameters are up to date.
+void materialize(Parameters parameters);
 
-/// Collective. Agrees on the pages, allocates their shards and runs their recipes there.
-void settle(Pages pages);
+/// Collective. Shards a parameter by another spec, and keeps its values.
+void change_spec(ShardedParameter& parameter, const ShardingSpec& spec);
 
-/// Collective. Settles the pages and keeps them whole and open.
-void make_resident(Pages pages);
+/// Collective if the parameter has a shard, which is then gathered. Returns a recipe that gives any
+/// range of the parameter's present values.
+Recipe full_recipe(ShardedParameter& parameter);
 
-/// Collective. Gives a parameter another home or dtype, and keeps its values.
-void rehome(Page& page, const ShardingSpec& home);
-
-/// Notes that a page's recipe holds `bytes` of whole values. Collective once several MiB have
-/// built up on this thread, when those pages are settled to get rid of them.
-void note_held_values(Page& page, int64_t bytes);
-
-/// "a, b and 5 more", for the label of a collective.
-std::string names_of(Pages pages);
+/// Notes that the parameter's recipe holds a full-sized tensor of `bytes` bytes. Once several MiB
+/// of those have built up on this thread, this call materializes their parameters in order to free
+/// them, and is then collective.
+void note_held_values(ShardedParameter& parameter, int64_t bytes);
 
 }  // namespace zeroshard

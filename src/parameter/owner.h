@@ -1,72 +1,48 @@
 #pragma once
 
 #include <memory>
-#include <span>
-#include <vector>
+#include <string_view>
 
-#include <ATen/SequenceNumber.h>
-
-#include "parameter/managed_storage.h"
+#include "device/stopwatch.h"
+#include "parameter/guarded_region.h"
 
 namespace zeroshard {
 
-/// A stretch of a forward pass in which ranks may use `pages` differently. Its autograd nodes are
-/// those with sequence numbers in [begin, end).
-struct GuardedRegion {
-  std::vector<PagePtr> pages;
-  uint64_t begin = 0;
-  uint64_t end = 0;
-  int64_t opened_at = 0;
-  int64_t closed_at = 0;
-
-  /// The clock of `opened_at` and `closed_at`, which ticks whenever it is read.
-  static int64_t now() {
-    static std::atomic<int64_t> clock = 0;
-    return ++clock;
-  }
-  void close() {
-    end = at::sequence_number::peek();
-    closed_at = now();
-  }
-};
-
-/// How an engine takes over the paging of its parameters.
+/// What the lower layers need from the engine that trains a parameter. They reach an engine only
+/// through this interface, by `ShardedParameter::owner`.
 class ParameterOwner {
  public:
   virtual ~ParameterOwner() = default;
 
-  /// Starts gathering `page`, unless it is here or on its way, and whatever should follow it.
-  virtual void fault(Page& page) = 0;
-  /// Whether a page that no operation needs any more should stay gathered.
-  virtual bool expects(const Page& page) const = 0;
-  /// A writable guard has changed the shard.
-  virtual void rewritten(Page& page) = 0;
-  virtual void diverged(const std::shared_ptr<GuardedRegion>& divergence) = 0;
-};
+  // For operations on the parameter.
 
-/// Collects the divergences that end on this thread while it lives.
-class GuardedRegionLog {
- public:
-  GuardedRegionLog() : outer_(std::exchange(current(), this)) {}
-  GuardedRegionLog(const GuardedRegionLog&) = delete;
-  GuardedRegionLog& operator=(const GuardedRegionLog&) = delete;
-  ~GuardedRegionLog() { current() = outer_; }
+  /// An operation needs `parameter`. Starts gathering it, unless it is unsharded or on its way, and
+  /// starts gathering the parameters that are likely to be needed next.
+  virtual void start_unshard(ShardedParameter& parameter) = 0;
+  /// Whether the parameter will be needed again so soon that it should stay unsharded.
+  virtual bool expects(const ShardedParameter& parameter) const = 0;
+  /// Times the waits for gathers.
+  virtual Stopwatch& stopwatch() = 0;
 
-  static void add(const std::shared_ptr<GuardedRegion>& divergence) {
-    for (GuardedRegionLog* log = current(); log != nullptr; log = log->outer_) {
-      log->entries.push_back(divergence);
-    }
-  }
+  // For GatheredParameters guards.
 
-  std::vector<std::shared_ptr<GuardedRegion>> entries;
+  /// A writable guard has changed the parameter's shard, and the master weights must follow.
+  virtual void after_guarded_write(ShardedParameter& parameter) = 0;
+  /// A guard has ended in a forward pass that may be trained.
+  virtual void add_guarded_region(const std::shared_ptr<GuardedRegion>& region) = 0;
 
- private:
-  static GuardedRegionLog*& current() {
-    thread_local GuardedRegionLog* log = nullptr;
-    return log;
-  }
+  // For saving and loading. `use` names the user's call in errors.
 
-  GuardedRegionLog* outer_;
+  /// The most precise copy of this rank's range: the master weights, or else the shard itself.
+  virtual at::Tensor master(const ShardedParameter& parameter) = 0;
+  /// Throws if a failed load has left a mixture of old and new values.
+  virtual void refuse_if_half_loaded(std::string_view use) const = 0;
+  /// The caller is about to overwrite masters and shards. Throws if that is not possible now.
+  virtual void before_write(std::string_view use) = 0;
+  /// Collective. The shards have been overwritten, and the persistent copies must follow.
+  virtual void after_write() = 0;
+  /// The caller may have overwritten only some of the weights.
+  virtual void after_failed_write() = 0;
 };
 
 }  // namespace zeroshard

@@ -11,24 +11,25 @@
 namespace zeroshard {
 namespace {
 
-// A host block stays in cache through all its steps. A GPU's is large enough to hide launches.
+// A recipe is replayed in blocks. A block on the host is small enough to stay in the cache through
+// all the writes, and a block on a GPU is large enough to hide the cost of launching kernels.
 constexpr int64_t kHostBlock = int64_t{1} << 16;
 constexpr int64_t kDeviceBlock = int64_t{1} << 21;
 
 }  // namespace
 
-Recipe::Recipe(at::ScalarType dtype, int64_t numel, InitOpPtr step) : Recipe(dtype, numel) {
-  append(Region({0, numel}), std::move(step));
+Recipe::Recipe(at::ScalarType dtype, int64_t numel, InitOpPtr op) : Recipe(dtype, numel) {
+  append(Region({0, numel}), std::move(op));
 }
 
-void Recipe::append(const Region& region, InitOpPtr step) {
-  if (region.covers(numel_) && !step->reads_output()) {
+void Recipe::append(const Region& region, InitOpPtr op) {
+  if (region.covers(numel_) && !op->reads_output()) {
     *this = Recipe(dtype_, numel_);
     overwrites_ = true;
   }
-  needs_alignment_ = needs_alignment_ || step->needs_alignment();
-  cost_ += step->cost();
-  writes_.push_back({region, std::move(step)});
+  needs_alignment_ = needs_alignment_ || op->needs_alignment();
+  cost_ += op->cost();
+  writes_.push_back({region, std::move(op)});
 }
 
 Recipe Recipe::cast(at::ScalarType dtype) const {
@@ -51,7 +52,8 @@ void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const 
     const Range part = block.intersect(wanted);
     const at::Tensor target = out.narrow(0, part.begin - first, part.size());
     if (from_zero && !overwrites_) target.zero_();
-    // Every rank that owns a part of the block computes all of it, and so gets the same bits.
+    // If alignment matters, compute the whole block and keep only the wanted part. The bits are
+    // then the same however the block is divided among ranks.
     const Range window = needs_alignment_ ? block : part;
     const at::Tensor work =
         window == part ? target
@@ -60,7 +62,7 @@ void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const 
     if (window != part && !overwrites_) kept.copy_(target);
     for (const Write& write : writes_) {
       write.region.for_each_run(window, [&](Range run) {
-        write.step->run(work.narrow(0, run.begin - window.begin, run.size()), run.begin);
+        write.op->run(work.narrow(0, run.begin - window.begin, run.size()), run.begin);
       });
     }
     if (window != part) target.copy_(kept);
@@ -72,7 +74,8 @@ void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const 
     for (int64_t index = from; index < std::min(to, end); ++index) run_block(index);
   };
   if (out.is_cpu() && (needs_alignment_ || end - begin > 1)) {
-    // Even one block runs in a parallel region, where ATen does not split it by thread count.
+    // Run even a single block in a parallel region. Outside one, ATen would divide the block among
+    // its threads, and the bits would depend on the number of threads.
     at::parallel_for(begin, std::max(end, begin + 2), 1, run_blocks);
   } else {
     run_blocks(begin, end);
@@ -82,14 +85,14 @@ void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const 
 std::string Recipe::describe() const {
   std::string out;
   for (const Write& write : writes_) {
-    out += text(out.empty() ? "" : " then ", write.step->describe());
+    out += text(out.empty() ? "" : " then ", write.op->describe());
     if (!write.region.covers(numel_)) out += text(" on ", write.region.describe());
   }
   return out.empty() ? "no initializer" : out;
 }
 
 void Recipe::collect(RankInputs& inputs) const {
-  for (const Write& write : writes_) write.step->collect(inputs);
+  for (const Write& write : writes_) write.op->collect(inputs);
 }
 
 }  // namespace zeroshard

@@ -10,68 +10,75 @@
 
 namespace zeroshard {
 
-/// The parts of recipes that ranks may hold differently. Every rank takes rank 0's.
+/// Ranks record the same writes, but the inputs of those writes may differ between ranks.
+/// Materializing replaces them with rank 0's, so that the shards of all ranks are parts of one
+/// tensor.
 struct RankInputs {
-  std::vector<uint64_t*> keys;
-  std::vector<at::Tensor> values;
-  std::vector<at::Tensor> unsplit_values;  // Those that a slice is taken from.
-  bool sliced = false;
-  bool random_unsliced = false;  // Some random values do not depend on the slice.
+  std::vector<uint64_t*> keys;             // Of the random operations.
+  std::vector<at::Tensor> values;          // Tensors that the program has supplied.
+  std::vector<at::Tensor> unsplit_values;  // Supplied tensors of which only a slice is taken.
+  bool sliced = false;                     // Some operation takes a tensor-parallel slice.
+  bool random_unsliced = false;            // Some random values would be the same in every slice.
 };
 
-/// One write, which can be replayed on any run of elements.
+/// One recorded write, such as a call of `normal_`. It can be replayed on any run of elements.
 class InitOp {
  public:
   virtual ~InitOp() = default;
 
-  /// `out` is a vector that holds the tensor's elements from `first` on.
+  /// Performs the write on `out`, a vector that holds the tensor's elements from `first` on.
   virtual void run(const at::Tensor& out, int64_t first) const = 0;
-  /// Equal on ranks that recorded the same write, whatever their RankInputs.
+  /// The text is equal on all ranks that recorded the same write, whatever their RankInputs are.
   virtual std::string describe() const = 0;
+  /// Adds the operation's own inputs to `inputs`, by reference, so that they can be replaced.
   virtual void collect(RankInputs& /*inputs*/) {}
+  /// Whether the result depends on the values that `out` holds, as the result of `mul_` does.
   virtual bool reads_output() const { return false; }
-  /// Whether the last bits of a result depend on where a run starts, as SIMD tails make them do.
+  /// Whether the last bits of a result depend on where the run starts. They do for ATen's
+  /// element-wise operators, which compute the tail of a vector without SIMD instructions.
   virtual bool needs_alignment() const { return false; }
-  /// The number of steps that this one runs, itself included.
+  /// The number of operations that `run` performs, counting this one and those of its operands.
   virtual int64_t cost() const { return 1; }
 };
 
 using InitOpPtr = std::shared_ptr<InitOp>;
 
-/// The writes that a tensor has yet to receive. Copies share their steps.
+/// The writes that have been recorded for a tensor and not yet performed. A rank replays them on
+/// its own range alone. Copies of a recipe share their operations.
 class Recipe {
  public:
-  /// Past this cost a recipe is run rather than extended, which bounds time and recursion.
+  /// Once `cost()` reaches this limit, the recipe is run before it takes another write. That bounds
+  /// the time and the depth of recursion that running a recipe takes.
   static constexpr int64_t kLongest = 512;
 
   Recipe(at::ScalarType dtype, int64_t numel) : dtype_(dtype), numel_(numel) {}
-  /// A recipe that is one write to everything.
-  Recipe(at::ScalarType dtype, int64_t numel, InitOpPtr step);
+  /// A recipe that consists of one write to all elements.
+  Recipe(at::ScalarType dtype, int64_t numel, InitOpPtr op);
 
   at::ScalarType dtype() const { return dtype_; }
   int64_t numel() const { return numel_; }
   bool empty() const { return writes_.empty(); }
-  /// Whether the result is independent of what the tensor held before.
-  bool overwrites() const { return overwrites_; }
   int64_t cost() const { return cost_; }
   bool needs_alignment() const { return needs_alignment_; }
 
-  /// A write that replaces everything drops those before it.
-  void append(const Region& region, InitOpPtr step);
+  /// Adds a write. If the write replaces every element, the earlier writes are dropped.
+  void append(const Region& region, InitOpPtr op);
+  /// A recipe for the same values, rounded to `dtype`.
   Recipe cast(at::ScalarType dtype) const;
 
-  /// Writes the elements from `first` on into `out`, taking unwritten ones as zero.
+  /// Fills `out` with the tensor's elements from `first` on. An element that no write covers is 0.
   void evaluate(const at::Tensor& out, int64_t first) const;
-  /// The same, on top of the values that `out` holds.
+  /// Like `evaluate`, but performs the writes on top of the values that `out` holds.
   void apply(const at::Tensor& out, int64_t first) const;
 
   std::string describe() const;
+  /// The inputs of all writes, added to `inputs`.
   void collect(RankInputs& inputs) const;
 
  private:
   struct Write {
     Region region;
-    InitOpPtr step;
+    InitOpPtr op;
   };
 
   void replay(const at::Tensor& out, int64_t first, bool from_zero) const;
@@ -79,7 +86,7 @@ class Recipe {
   at::ScalarType dtype_;
   int64_t numel_;
   std::vector<Write> writes_;
-  bool overwrites_ = false;
+  bool overwrites_ = false;  // The result does not depend on what the tensor held before.
   bool needs_alignment_ = false;
   int64_t cost_ = 0;
 };

@@ -8,7 +8,8 @@ namespace {
 using Flag = bool c10::StorageImpl::*;
 Flag access_error_flag();
 
-// LibTorch 2.10 has no public way to clear the flag. Explicit instantiation may name it.
+// LibTorch 2.10 has no public way to clear the flag. C++ does not check access in an explicit
+// instantiation, so the one below can name the private member.
 template <Flag kFlag>
 struct Reveal {
   friend Flag access_error_flag() { return kFlag; }

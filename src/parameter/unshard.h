@@ -1,68 +1,41 @@
 #pragma once
 
-#include "base/fail.h"
-#include "parameter/materialize.h"
+#include "parameter/all_gather.h"
 
 namespace zeroshard {
 
-enum class Buffers : uint8_t {
-  kRecycled,  // For the gathers of every step.
-  kOneOff,    // Freed with the last page that uses them.
-};
+/// Collective. Starts gathering those of the parameters that have no unsharded buffer. All must be
+/// materialized, and the list may name a parameter twice.
+void start_unshard(Parameters parameters, Buffers buffers);
 
-/// Whether a chunk is so small that the copy to pack it costs less than a collective of its own.
-inline bool worth_packing(int64_t chunk_bytes, at::Device device) {
-  return chunk_bytes <= (device.is_cpu() ? 256 << 10 : 1 << 20);
-}
+/// Collective. Fills the unsharded buffers of these parameters from their shards again, after the
+/// shards have changed.
+void refresh_unsharded(Parameters parameters);
 
-/// Collective. Starts filling `whole` for the settled pages that lack it. Large ones are gathered
-/// straight into place, and small neighbours are packed into one collective.
-void start_gathers(Pages pages, Buffers buffers);
-
-/// Collective. Starts filling `whole` from the shards again, for pages that have it already.
-void start_refresh(Pages pages);
-
-/// Returns when the current stream, or on the CPU the thread, can read `whole`.
-void await_gather(Page& page);
-
-/// Frees `whole` unless the page is open.
-void evict(Page& page);
-
-/// Collective. The whole vector, on the page's device, of which `local` is this rank's range.
-at::Tensor gather_whole(const Page& page, const at::Tensor& local, const std::string& what);
-
-/// Collective. The same in the tensor's shape, joined with the other slices if it is split.
-at::Tensor gather_unsplit(const Page& page, const at::Tensor& local, const std::string& what);
-
-/// Collective. The unsplit tensor, given this rank's slice of it.
-at::Tensor join(const Split& split, Group& group, const at::Tensor& own, const std::string& what);
-
-/// The slice, as a matrix that shares the memory of the contiguous `unsplit`.
-at::Tensor view_of_slice(const Split& split, const at::Tensor& unsplit);
-
-[[noreturn]] inline void refuse_guarded_write(const std::string& parameter) {
-  fail(parameter,
-       " was written inside a read-only zs::GatheredParameters guard. Give the guard a "
-       "source rank to make it writable.");
-}
-
-/// Keeps parameters whole and open while it lives.
+/// Keeps parameters unsharded and open while it lives. At its end, each parameter is resharded
+/// unless something else holds it open, or its owner expects to need it soon.
 class UnshardGuard {
  public:
-  /// Collective, unless all the pages are open already. Owners may prefetch.
-  static UnshardGuard for_operation(Pages pages);
-  /// Collective. Bypasses the owners, so that their plans are not disturbed.
-  static UnshardGuard for_guard(Pages pages, Buffers buffers);
+  /// For one operation. Collective, unless all the parameters are open already. A parameter's
+  /// owner does the gathering, and may prefetch other parameters.
+  static UnshardGuard for_operation(Parameters parameters);
+  /// For a longer stretch of code. Collective. The owners are not told, so the order of uses from
+  /// which they predict is not disturbed.
+  static UnshardGuard for_region(Parameters parameters, Buffers buffers);
 
-  UnshardGuard(UnshardGuard&& other) noexcept : pages_(std::exchange(other.pages_, {})) {}
+  UnshardGuard(UnshardGuard&& other) noexcept : parameters_(std::exchange(other.parameters_, {})) {}
   UnshardGuard& operator=(UnshardGuard&&) = delete;
   ~UnshardGuard();
 
  private:
   UnshardGuard() = default;
-  void hold(const PagePtr& page);
+  void hold(const ParameterPtr& parameter);
 
-  c10::SmallVector<PagePtr, 4> pages_;
+  c10::SmallVector<ParameterPtr, 4> parameters_;
 };
+
+/// Collective. Materializes parameters that have an owner, and keeps them unsharded and open for as
+/// long as they have that owner.
+void make_persistent(Parameters parameters);
 
 }  // namespace zeroshard

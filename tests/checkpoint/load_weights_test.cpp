@@ -1,4 +1,4 @@
-#include "parameter/managed_storage.h"
+#include "parameter/sharded_parameter.h"
 #include "support/common.h"
 
 namespace zeroshard::test {
@@ -19,7 +19,8 @@ RANKS_TEST(Models, LoadingReadsOnlyTheRanksBytesInFewCollectivesAndLittleMemory,
     bool fills = false;
     load_weights(model, scratch() / "model.safetensors", {.progress = [&](int64_t, int64_t) {
                    for (const Tensor& w : model->parameters())
-                     fills = fills || has_all(Page::of(w)->recipe.describe(), {"normal"});
+                     fills =
+                         fills || has_all(ShardedParameter::of(w)->recipe().describe(), {"normal"});
                  }});
     EXPECT_FALSE(fills);
     return std::pair(model, collectives() - before);

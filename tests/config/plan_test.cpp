@@ -6,8 +6,12 @@
 namespace zeroshard::test {
 namespace {
 
-Settings resolved(const std::string& json, const AutoValues& given = {}, int ranks = 4) {
-  return resolve(Config::from_json(json).settings(), given, ranks);
+TrainingPlan resolved(const std::string& json, const AutoValues& given = {}, int ranks = 4) {
+  return make_plan(Config::from_json(json).settings(), given, ranks);
+}
+
+int64_t batch_of(const TrainingPlan& plan) {
+  return 4 * plan.micro_batch.value_or(0) * plan.accumulation;
 }
 
 TEST(Config, AnyTwoBatchSizesGiveTheThird) {
@@ -18,17 +22,42 @@ TEST(Config, AnyTwoBatchSizesGiveTheThird) {
     const std::string others = keys.at((left_out + 1) % 3) + keys.at((left_out + 2) % 3);
     for (const std::string& third :
          {std::string(), keys.at(left_out).substr(0, keys.at(left_out).find(':')) + ": \"auto\""}) {
-      const Settings s = resolved(text("{", others, third, "}"));
-      EXPECT_EQ(std::tuple(s.batch, s.micro_batch, s.accumulation), std::tuple(24, 2, 3));
+      const TrainingPlan s = resolved(text("{", others, third, "}"));
+      EXPECT_EQ(std::tuple(batch_of(s), s.micro_batch, s.accumulation), std::tuple(24, 2, 3));
     }
   }
   EXPECT_EQ(resolved("{" + keys[0] + "}").micro_batch, 6);
-  EXPECT_EQ(resolved("{" + keys[1] + "}").batch, 8);
+  EXPECT_EQ(batch_of(resolved("{" + keys[1] + "}")), 8);
   EXPECT_ERROR(resolved("{" + keys[2] + "}"), "train_micro_batch_size_per_gpu");
   EXPECT_ERROR(resolved("{" + keys[0] + keys[1] + keys[2] + "}", {}, 5), "(24)", "(2)", "(3)",
                "(5)");
   EXPECT_ERROR(resolved("{" + keys[0] + "}", {}, 48), "(24)", "(48)");
   EXPECT_ERROR(resolved("{" + keys[0] + "}", {.batch_size = 12}), "train_batch_size", "24", "12");
+}
+
+TEST(Config, AStageOnlySetsThePlacement) {
+  const auto placement = [](int stage, const std::string& zero = "") {
+    const TrainingPlan plan = make_plan(config_of(stage, "", zero).settings(), {}, 4);
+    return std::tuple(plan.shard_size, plan.reduce_every_micro_batch, plan.reshard_weights,
+                      plan.weight_tier, plan.optimizer_tier);
+  };
+  EXPECT_EQ(placement(0, shards_over(2)),
+            std::tuple(1, false, false, Tier::kDevice, Tier::kDevice));
+  EXPECT_EQ(placement(1), std::tuple(4, false, false, Tier::kDevice, Tier::kDevice));
+  EXPECT_EQ(placement(2, kOffload), std::tuple(4, true, false, Tier::kDevice, Tier::kHost));
+  EXPECT_EQ(placement(3, shards_over(2)), std::tuple(2, true, true, Tier::kDevice, Tier::kDevice));
+  EXPECT_EQ(placement(3, kOffload), std::tuple(4, true, true, Tier::kHost, Tier::kHost));
+}
+
+TEST(Config, MastersExistForMixedPrecisionAndForUploads) {
+  const TrainingPlan mixed = resolved(R"({"bf16": {"enabled": true}})");
+  EXPECT_EQ(mixed.master_dtype(torch::kBFloat16), torch::kFloat);
+  EXPECT_TRUE(mixed.needs_master(torch::kBFloat16));
+  EXPECT_FALSE(mixed.needs_master(torch::kFloat));
+  EXPECT_FALSE(resolved("{}").needs_master(torch::kBFloat16));
+  EXPECT_TRUE(
+      make_plan(config_of(3, "", kOffloads[1]).settings(), {}, 4).needs_master(torch::kFloat));
+  EXPECT_FALSE(make_plan(config_of(3, "", kOffload).settings(), {}, 4).needs_master(torch::kFloat));
 }
 
 RANKS_TEST(Config, BatchSizesUseTheJobsWorldSizeThoughParsedBeforeIt, 4) {

@@ -18,9 +18,9 @@ TEST(Config, AFileAsPeopleSaveItEqualsACleanOne) {
                 "  \"BFloat16\": {\"enabled\": True,},\r\n  \"zero_optimization\": {\"stage\": "
                 "\"3\", \"reduce_bucket_size\": 5e8},\r\n}\r\n"))
           .settings();
-  EXPECT_EQ(std::tie(messy.clipping, messy.bf16, messy.stage, messy.bucket_elements),
-            std::tie(clean.clipping, clean.bf16, clean.stage, clean.bucket_elements));
-  EXPECT_EQ(messy.bucket_elements, 500'000'000);
+  EXPECT_EQ(std::tie(messy.clipping, messy.bf16, messy.stage, messy.communication.bucket_elements),
+            std::tie(clean.clipping, clean.bf16, clean.stage, clean.communication.bucket_elements));
+  EXPECT_EQ(messy.communication.bucket_elements, 500'000'000);
 }
 
 TEST(Config, AmbiguousOrBrokenFilesNameTheCause) {

@@ -104,5 +104,24 @@ RANKS_TEST(StateDict, ABadOneOnOneRankFailsOnAllAndChangesNothing, 2) {
   EXPECT_TRUE(same(engine.state_dict()["up.weight"], state["up.weight"]));
 }
 
+RANKS_TEST(Engine, WholeGradientsAndOptimizerStateCanBeRead, 3) {
+  for (int stage = 0; stage <= 3; ++stage) {
+    const auto model = build([] { return bag([](Bag& m) { m.add("w", torch::zeros({5, 7})); }); });
+    Engine engine(model, config_of(stage, kTwoMicroBatches + R"("gradient_clipping": 0,)",
+                                   kOffloads[stage % 2]));
+    const Tensor mean = (data({5, 7}, 0) + data({5, 7}, 1) + data({5, 7}, 2)) / 3;
+    for (const double part : {0.5, 1.0}) {
+      engine.backward(((*model)["w"] * data({5, 7}, rank())).sum());
+      EXPECT_TRUE(close(engine.gradient((*model)["w"]), mean * part));
+      engine.step();
+    }
+    const StateDict state = engine.optimizer_state((*model)["w"]);
+    EXPECT_TRUE(close(state["exp_avg"], mean * 0.1));
+    EXPECT_TRUE(close(state["exp_avg_sq"], mean.square() * 0.001));
+    EXPECT_EQ(state["step"].item<int>(), 1);
+    EXPECT_ERROR(engine.gradient(mean), "not in its model");
+  }
+}
+
 }  // namespace
 }  // namespace zeroshard::test

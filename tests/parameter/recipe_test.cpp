@@ -1,5 +1,5 @@
 #include "comm/process_groups.h"
-#include "parameter/managed_storage.h"
+#include "parameter/sharded_parameter.h"
 #include "support/common.h"
 
 namespace zeroshard::test {
@@ -11,7 +11,7 @@ RANKS_TEST(Init, OverwrittenInitializersNeverRunAndNoWeightIsSent, 2) {
     nn::init::normal_(made->weight, 0, 0.5);
     return made;
   });
-  EXPECT_EQ(Page::of(layer->weight)->recipe.describe(), "normal(0, 0.5)");
+  EXPECT_EQ(ShardedParameter::of(layer->weight)->recipe().describe(), "normal(0, 0.5)");
   shard(layer);
   EXPECT_LT(Mesh().impl().groups(device()).all.bytes_sent(), 1000);
 }

@@ -1,5 +1,5 @@
 #include "comm/process_groups.h"
-#include "parameter/managed_storage.h"
+#include "parameter/sharded_parameter.h"
 #include "support/common.h"
 #include "support/stack.h"
 
@@ -23,7 +23,8 @@ RANKS_TEST(RunTime, ASteadyStepAllocatesNoBuffers, 1, 3) {
   EXPECT_EQ(settled > 0, world_size() > 1 && device().is_cpu());
   const GatheredParameters guard(model);
   const Tensor weight = model->layers[0]->weight;
-  EXPECT_EQ(weight.data_ptr() == Page::of(weight)->shard.data_ptr(), world_size() == 1);
+  EXPECT_EQ(weight.data_ptr() == ShardedParameter::of(weight)->padded_shard().data_ptr(),
+            world_size() == 1);
 }
 
 RANKS_TEST(RunTime, AHeadsGradientTakesThePlaceOfItsGatheredWeight, 3) {

@@ -1,3 +1,5 @@
+#include "config/plan.h"
+
 #include <iostream>
 #include <set>
 
@@ -19,32 +21,38 @@ struct Counts {
   int64_t largest = 0;
 };
 
-struct Placement {
-  int stage;
-  bool mixed;
-  std::string_view offload;
-};
+/// The plan for one row of the table.
+TrainingPlan plan_for(int stage, bool mixed, std::string_view offload, int data_ranks) {
+  json::object zero{{"stage", stage}};
+  if (offload != "none")
+    zero[offload == "optimizer" ? "offload_optimizer" : "offload_param"] = {{"device", "cpu"}};
+  const json::object config{{"zero_optimization", zero}, {"bf16", {{"enabled", mixed}}}};
+  return make_plan(Config::from_json(json::serialize(config)).settings(), {}, data_ranks);
+}
 
-/// Model state under Adam, with gradients being accumulated.
-json::object predict(const Counts& counts, const Placement& placement) {
-  const auto [stage, mixed, offload] = placement;
-  const int64_t width = mixed ? 2 : 4;
-  const int64_t own = stage == 0 ? counts.whole : counts.chunks;
-  const bool offloaded = offload != "none";
-  const bool uploads = offload == "optimizer";
-  const int64_t weights = width * (stage == 3 ? own : counts.whole);
-  const int64_t unsent = stage < 2 ? 4 * counts.whole : 0;
-  const int64_t reduced = stage >= 2 || offloaded ? 4 * own : 0;
-  const int64_t optimizer = own * (8 + (mixed || uploads ? 4 : 0));
-  const int64_t host = offloaded ? optimizer + reduced + (uploads ? 0 : weights) : 0;
-  const int64_t total = weights + unsent + reduced + optimizer;
-  return {{"stage", stage},
-          {"precision", mixed ? "16-bit" : "fp32"},
+/// The bytes of weights, gradients and Adam's state on one rank, while gradients are accumulated.
+json::object predict(const Counts& counts, const TrainingPlan& plan, std::string_view offload) {
+  const auto width = static_cast<int64_t>(at::elementSize(plan.compute_dtype));
+  const auto master_width =
+      static_cast<int64_t>(at::elementSize(plan.master_dtype(plan.compute_dtype)));
+  const int64_t own = plan.shard_size == 1 ? counts.whole : counts.chunks;
+  const bool optimizer_on_host = plan.optimizer_tier == Tier::kHost;
+
+  const int64_t weights = width * (plan.reshard_weights ? own : counts.whole);
+  const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : master_width * counts.whole;
+  const int64_t reduced =
+      plan.reduce_every_micro_batch || optimizer_on_host ? master_width * own : 0;
+  // Adam has two moments.
+  const int64_t optimizer = master_width * own * (plan.needs_master(plan.compute_dtype) ? 3 : 2);
+  const int64_t host = (optimizer_on_host ? optimizer + reduced : 0) +
+                       (plan.weight_tier == Tier::kHost ? weights : 0);
+  return {{"stage", plan.stage},
+          {"precision", width == 2 ? "16-bit" : "fp32"},
           {"offload", offload},
           {"weight_bytes", weights},
-          {"gradient_bytes", unsent + reduced},
+          {"gradient_bytes", unreduced + reduced},
           {"optimizer_bytes", optimizer},
-          {"device_bytes", total - host},
+          {"device_bytes", weights + unreduced + reduced + optimizer - host},
           {"host_bytes", host}};
 }
 
@@ -92,8 +100,9 @@ void run_plan(const PlanFlags& flags) {
   for (int stage = 0; stage <= 3; ++stage) {
     for (const bool mixed : {false, true}) {
       for (const std::string_view offload : {"none", "optimizer", "parameters"}) {
-        if (stage == 3 || offload != "parameters")
-          rows.push_back(predict(counts, {stage, mixed, offload}));
+        const TrainingPlan plan = plan_for(stage, mixed, offload, ranks / tensor_size);
+        // Leave out the rows in which the plan ignores the offload of parameters.
+        if (plan.ignored.empty()) rows.push_back(predict(counts, plan, offload));
       }
     }
   }

@@ -17,7 +17,7 @@ from . import build
 from .process import BUILD, ROOT, announce, output, run
 
 _INTERNAL = re.compile(
-    r"boost::|zeroshard::(Page|Group|Job|Recipe|Manifest|Engine::State|Mesh::Impl)::"
+    r"boost::|zeroshard::(ShardedParameter|ManagedStorage|Group|Job|Recipe|Manifest|Engine::State|Mesh::Impl)::"
 )
 
 

@@ -1,0 +1,31 @@
+#include "checkpoint/contents.h"
+
+#include "parameter/owner.h"
+
+namespace zeroshard {
+
+void CheckpointContents::add_parameter(const ModelParameter& parameter) {
+  const ShardedParameter& sharded = *parameter.sharded;
+  ParameterOwner* owner = sharded.owner();
+  entries.push_back({parameter.names, Manifest::Role::kParameter,
+                     owner != nullptr ? owner->master(sharded) : sharded.shard(),
+                     sharded.layout()});
+}
+
+void CheckpointContents::add_buffers(const NamedTensors& buffers) {
+  for (const auto& [name, buffer] : buffers)
+    entries.push_back({{name}, Manifest::Role::kBuffer, buffer});
+}
+
+void CheckpointContents::add_optimizer_state(const ModelParameter& parameter,
+                                             const NamedTensors& state) {
+  for (const auto& [key, values] : state) {
+    entries.push_back(
+        {{optimizer_prefix(parameter.names.front()) + key},
+         Manifest::Role::kOptimizer,
+         values,
+         values.dim() > 0 ? std::optional(parameter.sharded->layout()) : std::nullopt});
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "checkpoint/manifest.h"
+#include "model/model_parameter.h"
+
+namespace zeroshard {
+
+/// One tensor of a checkpoint, as this rank holds it.
+struct CheckpointEntry {
+  std::vector<std::string> names;  // A tied weight has several.
+  Manifest::Role role = Manifest::Role::kParameter;
+  /// With a layout, `values` is a vector over this rank's range. Without one, `values` is the whole
+  /// tensor, and rank 0's copy is saved.
+  at::Tensor values;
+  std::optional<ShardLayout> layout;
+};
+
+/// A plain description of what to save. All ranks must list the same entries in the same order.
+struct CheckpointContents {
+  /// Adds the weights. For a parameter that an engine trains, these are the master weights.
+  void add_parameter(const ModelParameter& parameter);
+  void add_buffers(const NamedTensors& buffers);
+  /// Adds the optimizer's vectors over this rank's range of the parameter, and its scalars.
+  void add_optimizer_state(const ModelParameter& parameter, const NamedTensors& state);
+
+  std::vector<CheckpointEntry> entries;
+  /// Tensors that differ between ranks, such as the random state. Each rank saves its own, and gets
+  /// them back only when the job resumes with the same number of ranks.
+  NamedTensors rank_state;
+  json::object training;  // Becomes the manifest's "training" object.
+  int64_t steps = 0;      // For the default tag, "step-N".
+};
+
+/// What the names of a parameter's optimizer state start with. PyTorch's distributed checkpoints
+/// use the same names.
+inline std::string optimizer_prefix(const std::string& parameter) {
+  return "optim.state." + parameter + ".";
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "checkpoint/load_failures.h"
+#include "checkpoint/source.h"
+#include "model/model_parameter.h"
+
+namespace zeroshard {
+
+/// Loads a model's weights and buffers in two phases. `prepare` finds every error that can be found
+/// beforehand, and changes nothing. Only `commit` overwrites the model.
+class WeightLoad {
+ public:
+  /// `group` holds all the model's ranks, and every parameter must be sharded. If `group` is null,
+  /// the parameters must be ordinary tensors, and nothing is collective.
+  WeightLoad(std::vector<ModelParameter> parameters, NamedTensors buffers, Group* group)
+      : parameters_(std::move(parameters)), buffers_(std::move(buffers)), group_(group) {}
+
+  /// Not collective. Matches the names, and checks every byte that `commit` will read.
+  void prepare(const fs::path& path, const LoadWeightsOptions& options);
+  /// Collective. Checks that all ranks have found the same source, which ranks that each have their
+  /// own disk might not.
+  void compare_sources() const;
+  /// Collective. Read errors go to `failures`, and `progress` must not throw.
+  void commit(const LoadFailures& failures, const Progress& progress);
+
+  const WeightSource& source() const { return source_; }
+  const LoadReport& report() const { return report_; }
+
+ private:
+  /// Whether this rank reads the tensors that are not sharded.
+  bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
+  void record_reads() const;
+  void commit_parameter(const ModelParameter& parameter, const StoredTensor* match) const;
+  void commit_buffers() const;
+
+  std::vector<ModelParameter> parameters_;
+  NamedTensors buffers_;
+  Group* group_;
+  WeightSource source_;
+  LoadReport report_;
+  // For each parameter, and then for each buffer: the source's tensor, or null if it is not loaded.
+  std::vector<const StoredTensor*> matches_;
+};
+
+/// What the public `load_weights` does, for any model.
+LoadReport load_weights(const ModelView& model, const fs::path& source,
+                        const LoadWeightsOptions& options);
+
+}  // namespace zeroshard

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+
+#include <zeroshard/checkpoint.h>
+
+#include "checkpoint/contents.h"
+
+namespace zeroshard {
+
+/// Collective over `groups.all`. Writes a checkpoint into a new folder inside `folder`, and returns
+/// the new folder's path. If any rank fails, all ranks throw, and earlier checkpoints are intact.
+fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& groups,
+                          const fs::path& folder, const SaveOptions& options);
+
+/// Does what `write_checkpoint` does, but writes the files on another thread.
+class BackgroundSave {
+ public:
+  /// Collective. Copies the tensors to host memory, so the caller may change them afterwards.
+  BackgroundSave(const CheckpointContents& contents, ProcessGroups& groups, const fs::path& folder,
+                 const SaveOptions& options);
+  BackgroundSave(const BackgroundSave&) = delete;
+  BackgroundSave& operator=(const BackgroundSave&) = delete;
+  /// Waits for the save, and prints its error unless `finish` has thrown that error.
+  ~BackgroundSave();
+
+  const fs::path& path() const { return path_; }
+  /// Whether the save has ended with an error. This call does not wait.
+  bool failed() const { return failed_; }
+  /// Waits for the save, and throws on every rank if the save failed on any rank.
+  void finish() { result_.get(); }
+
+ private:
+  fs::path path_;
+  std::atomic<bool> failed_ = false;
+  std::future<void> result_;
+};
+
+/// What the public `save_checkpoint` does, for any model.
+fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
+                         const SaveOptions& options);
+
+}  // namespace zeroshard

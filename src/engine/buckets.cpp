@@ -1,0 +1,78 @@
+#include "engine/buckets.h"
+
+#include <map>
+
+#include "parameter/all_gather.h"
+
+namespace zeroshard {
+namespace {
+
+/// Collective. The trained parameters, sorted by when their gradients complete on the first rank.
+/// Parameters that are not in that rank's graph come last.
+std::vector<ParameterState*> completion_order(ParameterStates& parameters, const Graph& graph,
+                                              Group& ranks) {
+  std::vector<std::pair<int64_t, int64_t>>
+      last_uses;  // A sequence number, and a parameter's index.
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].trainable) continue;
+    const Graph::Leaf* leaf = graph.find(parameters[i].leaves.front());
+    last_uses.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
+  }
+  ranks.broadcast_coalesced(
+      {at::from_blob(last_uses.data(), {2 * std::ssize(last_uses)}, at::kLong)},
+      "plan the gradient buckets");
+  ranks.confirm("plan the gradient buckets");
+  std::ranges::sort(last_uses, std::greater<>());
+  std::vector<ParameterState*> order;
+  order.reserve(last_uses.size());
+  for (const auto& [last_use, index] : last_uses) order.push_back(&parameters[index]);
+  return order;
+}
+
+bool shares_a_bucket(const ShardedParameter& parameter) {
+  const int ranks = parameter.groups().data.size();
+  const auto element_bytes = static_cast<int64_t>(at::elementSize(parameter.dtype()));
+  return ranks > 1 &&
+         worth_packing(ceil_div(parameter.numel(), ranks) * element_bytes, parameter.device());
+}
+
+}  // namespace
+
+std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph,
+                                 const TrainingPlan& plan, Group& ranks) {
+  const std::vector<ParameterState*> order = completion_order(parameters, graph, ranks);
+  int64_t total = 0;
+  for (const ParameterState* state : order) total += state->sharded->numel();
+  const int64_t capacity = plan.bucket_elements(total, ranks.device().is_cpu());
+
+  std::vector<Bucket> buckets;
+  const auto close = [&](Bucket bucket) {
+    if (bucket.members.empty()) return;
+    std::vector<ParameterPtr> members;
+    members.reserve(bucket.members.size());
+    for (const ParameterState* state : bucket.members) members.push_back(state->sharded);
+    bucket.label = "reduce the gradients of " + names_of(members);
+    buckets.push_back(std::move(bucket));
+  };
+  // One bucket is open for each set of groups and each dtype. Groups are numbered as they appear,
+  // because the order of their addresses would differ between ranks.
+  std::map<const ProcessGroups*, size_t> numbers;
+  std::map<std::pair<size_t, at::ScalarType>, Bucket> open;
+  for (ParameterState* state : order) {
+    const ShardedParameter& parameter = *state->sharded;
+    const Partition& partition = parameter.layout().partition;
+    if (!shares_a_bucket(parameter)) {
+      close({.members = {state}, .width = partition.chunk});
+      continue;
+    }
+    const size_t number = numbers.emplace(&parameter.groups(), numbers.size()).first->second;
+    Bucket& bucket = open[{number, parameter.dtype()}];
+    bucket.members.push_back(state);
+    bucket.width += partition.chunk;
+    if (bucket.width * partition.ranks >= capacity) close(std::exchange(bucket, {}));
+  }
+  for (auto& [key, bucket] : open) close(std::move(bucket));
+  return buckets;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,203 @@
+// Describes an engine's state to the checkpoint layer, which knows nothing of engines.
+
+#include "base/plain_tensors.h"
+#include "checkpoint/file_share.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/load_optimizer.h"
+#include "checkpoint/load_weights.h"
+#include "device/random_state.h"
+#include "engine/state.h"
+
+namespace zeroshard {
+namespace {
+
+// The names in a rank's own state.
+constexpr const char* kHostRandomKey = "random.cpu";
+constexpr const char* kDeviceRandomKey = "random.cuda";
+constexpr const char* kOwnBufferPrefix = "buffer.";
+
+/// What differs between ranks: the random state, and buffers such as BatchNorm's statistics.
+NamedTensors describe_rank_state(const NamedTensors& buffers, at::Device device) {
+  NamedTensors state;
+  for (const auto& [name, buffer] : buffers) state.emplace_back(kOwnBufferPrefix + name, buffer);
+  const RandomState random(device);
+  state.emplace_back(kHostRandomKey, random.host);
+  if (random.accelerator.defined()) state.emplace_back(kDeviceRandomKey, random.accelerator);
+  return state;
+}
+
+/// Returns nothing if the checkpoint was saved on another mesh, where this rank had no counterpart.
+std::map<std::string, at::Tensor> read_rank_state(CheckpointReader& reader,
+                                                  const ProcessGroups& groups) {
+  std::map<std::string, at::Tensor> state;
+  if (reader.manifest().world_size != groups.all.size() ||
+      reader.manifest().tensor_size != groups.tensor.size()) {
+    return state;
+  }
+  for (const StoredTensor& tensor : reader.private_tensors(groups.all.rank()))
+    state[tensor.name] = read_whole(tensor);
+  return state;
+}
+
+void restore_rank_state(const std::map<std::string, at::Tensor>& state, const NamedTensors& buffers,
+                        at::Device device) {
+  for (const auto& [name, buffer] : buffers) {
+    if (const auto found = state.find(kOwnBufferPrefix + name); found != state.end())
+      buffer.copy_(found->second);
+  }
+  RandomState random(device);
+  if (state.contains(kHostRandomKey)) random.host = state.at(kHostRandomKey);
+  if (random.accelerator.defined() && state.contains(kDeviceRandomKey))
+    random.accelerator = state.at(kDeviceRandomKey);
+  random.restore();
+}
+
+std::vector<ParameterState*> trained_among(ParameterStates& parameters) {
+  std::vector<ParameterState*> trained;
+  for (ParameterState& state : parameters) {
+    if (state.trainable) trained.push_back(&state);
+  }
+  return trained;
+}
+
+std::vector<OptimizerTarget> optimizer_targets(const std::vector<ParameterState*>& trained) {
+  std::vector<OptimizerTarget> targets;
+  targets.reserve(trained.size());
+  for (const ParameterState* state : trained) {
+    targets.push_back({state->names.front(), state->sharded->layout(), state->optimizer.moments,
+                       state->weight(), state->optimizer.moments_are_zero});
+  }
+  return targets;
+}
+
+LoadedCheckpoint describe_loaded(const WeightSource& source) {
+  LoadedCheckpoint loaded{.path = source.path, .user_state = "{}"};
+  if (!source.checkpoint) return loaded;
+  const Manifest& manifest = source.checkpoint->manifest();
+  const json::value* steps = manifest.training.if_contains("steps");
+  loaded.steps = steps != nullptr && steps->is_int64() ? steps->get_int64() : 0;
+  loaded.user_state = json::serialize(manifest.user_state);
+  return loaded;
+}
+
+}  // namespace
+
+fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
+  const PlainTensors plain;
+  refuse_if_half_loaded("engine.save_checkpoint");
+  wait_for_checkpoint();
+  if (reducer_.has_gradients()) {
+    fail(
+        "save_checkpoint was called between a backward pass and its update, and would lose those "
+        "gradients. Save after a step whose result is applied or skipped.");
+  }
+  const NamedTensors buffers = list_buffers(model_);
+  CheckpointContents contents{
+      .rank_state = describe_rank_state(buffers, device()),
+      .training = describe_training(training_state(), plan_, optimizer_.kind(), parameters_),
+      .steps = counters_.steps};
+  for (const ParameterState& state : parameters_) contents.add_parameter(state);
+  contents.add_buffers(buffers);
+  for (const ParameterState* state : trained_among(parameters_))
+    contents.add_optimizer_state(*state, state->optimizer.by_name());
+
+  fs::path path;
+  if (options.asynchronous) {
+    background_save_ = std::make_unique<BackgroundSave>(contents, groups_, folder, options);
+    path = background_save_->path();
+  } else {
+    path = write_checkpoint(contents, groups_, folder, options);
+  }
+  monitor_.restart();
+  return path;
+}
+
+void Engine::State::wait_for_checkpoint() {
+  if (const auto save = std::exchange(background_save_, nullptr)) save->finish();
+}
+
+/// Loads all of an engine's state but the weights. The constructor reads and checks, and if
+/// `commit` is never called, the engine ends up as it was.
+class Engine::State::TrainingLoad {
+ public:
+  TrainingLoad(State& engine, const WeightSource& source)
+      : engine_(engine),
+        training_(parse_training(source.checkpoint->manifest().training, source.path.string(),
+                                 engine.training_state(), engine.optimizer_.kind(),
+                                 engine.parameters_)),
+        trained_(trained_among(engine.parameters_)),
+        optimizer_(source, optimizer_targets(trained_)),
+        rank_state_(read_rank_state(*source.checkpoint, engine.groups_)) {}
+
+  int64_t bytes() const { return optimizer_.bytes(); }
+
+  void commit(const LoadFailures& failures, const Progress& progress) {
+    engine_.counters_ = training_.counters;
+    engine_.loss_scale_ = training_.loss_scale;
+    engine_.optimizer_.set_groups(training_.groups);
+    // Gradients that have been accumulated belong to the weights that the load has replaced.
+    engine_.reducer_.clear();
+    engine_.guarded_regions_.clear();
+    engine_.micro_steps_ = 0;
+    const auto restore = [&](size_t index, const NamedTensors& saved) {
+      engine_.optimizer_.restore(*trained_[index]->sharded, trained_[index]->optimizer, saved);
+    };
+    optimizer_.commit(failures, restore, progress);
+    restore_rank_state(rank_state_, list_buffers(engine_.model_), engine_.device());
+  }
+
+ private:
+  State& engine_;
+  TrainingState training_;
+  std::vector<ParameterState*> trained_;
+  OptimizerLoad optimizer_;
+  std::map<std::string, at::Tensor> rank_state_;
+};
+
+LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
+                                                const LoadOptions& options) {
+  const PlainTensors plain;
+  wait_for_checkpoint();
+  before_write("engine.load_checkpoint");
+
+  // First every rank checks all that it will read. An error here leaves the engine as it was.
+  WeightLoad weights({parameters_.begin(), parameters_.end()}, list_buffers(model_), &groups_.all);
+  std::optional<TrainingLoad> training;
+  groups_.all.run_or_fail_all("load_checkpoint", [&] {
+    const bool any_source = options.weights_only && options.tag.empty();
+    weights.prepare(any_source ? folder : require_checkpoint(folder, options.tag),
+                    {.allow_unexpected = false});
+    if (options.weights_only) return;
+    if (!weights.source().checkpoint) {
+      fail(weights.source().path,
+           " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
+    }
+    training.emplace(*this, weights.source());
+  });
+  weights.compare_sources();
+
+  // Then the state is overwritten. The engine counts as half loaded until that has succeeded.
+  const LoadFailures failures;
+  const Progress progress = failures.watch(options.progress);
+  const int64_t optimizer_bytes = training ? training->bytes() : 0;
+  int64_t weight_bytes = 0;
+  half_loaded_.weights = true;
+  weights.commit(failures, [&](int64_t done, int64_t total) {
+    weight_bytes = total;
+    progress(done, weight_bytes + optimizer_bytes);
+  });
+  if (training) {
+    half_loaded_.optimizer = true;
+    training->commit(failures, [&](int64_t done, int64_t /*total*/) {
+      progress(weight_bytes + done, weight_bytes + optimizer_bytes);
+    });
+  }
+  failures.throw_read_error(&groups_.all);
+  half_loaded_.weights = false;
+  if (training) half_loaded_.optimizer = false;
+  monitor_.restart();
+  failures.throw_callback_error();
+  return describe_loaded(weights.source());
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/parameter_state.h"
+
+namespace zeroshard {
+
+/// What the ranks find out together before an update.
+struct StepTotals {
+  /// Throws if the tensor-parallel ranks have different gradients for the parameters that are not
+  /// split. Their copies of those parameters would otherwise drift apart without any sign.
+  void check_copies() const;
+
+  /// The L2 norm of the reduced gradients, which still include the loss scale.
+  double norm = 0;
+  double mean_loss = 0;
+  bool save_failed = false;  // On any rank.
+  /// For each tensor-parallel rank: the sum of squares of the gradients that are not split.
+  std::vector<double> unsplit_squares;
+};
+
+/// Collective over `groups.all`. Finds the totals with one collective, which also checks that the
+/// ranks have made the same calls so far. Marks each parameter as used if any rank has used it.
+/// `loss` is this rank's loss, and is undefined if the rank has run no backward pass.
+StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss, bool save_failed,
+                            ProcessGroups& groups);
+
+}  // namespace zeroshard

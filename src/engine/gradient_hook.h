@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+
+#include "model/model_parameter.h"
+
+namespace zeroshard {
+
+/// Takes each gradient of one parameter away from autograd, for as long as the hook lives.
+class GradientHook {
+ public:
+  /// Autograd calls `receive` when it has computed the gradient of one of the parameter's leaves.
+  /// The gradient may be undefined.
+  GradientHook(const ModelParameter& parameter, const std::function<void(at::Tensor)>& receive);
+  GradientHook(const GradientHook&) = delete;
+  GradientHook& operator=(const GradientHook&) = delete;
+  ~GradientHook();
+
+  /// Makes `grad()` return a tensor whose use is an error. Code that expects the gradient there,
+  /// such as a torch::optim optimizer, would otherwise find none and silently skip the parameter.
+  void show_marker() const;
+  /// Makes `grad()` undefined again, so that autograd can store a gradient.
+  void hide_marker() const;
+
+ private:
+  std::vector<at::Tensor> leaves_;
+  at::Tensor marker_;
+};
+
+}  // namespace zeroshard

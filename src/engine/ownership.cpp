@@ -1,0 +1,63 @@
+// The engine as the ParameterOwner of its parameters. parameter/owner.h says when each is called.
+
+#include "base/fail.h"
+#include "engine/state.h"
+
+namespace zeroshard {
+
+void Engine::State::start_unshard(ShardedParameter& parameter) {
+  prefetcher_.start_unshard(parameter);
+}
+
+bool Engine::State::expects(const ShardedParameter& parameter) const {
+  return prefetcher_.expects(parameter);
+}
+
+Stopwatch& Engine::State::stopwatch() { return monitor_.stopwatch(); }
+
+void Engine::State::after_guarded_write(ShardedParameter& parameter) {
+  const at::Tensor& master = index_.at(&parameter)->optimizer.master;
+  if (!master.defined()) return;
+  // An element that the guard did not change keeps the extra precision that only the master has.
+  const at::Tensor shard = parameter.shard().to(master.device());
+  master.copy_(at::where(shard == master.to(shard.scalar_type()), master, shard));
+}
+
+void Engine::State::add_guarded_region(const std::shared_ptr<GuardedRegion>& region) {
+  // Persistent weights need no gathers in backward, and the order of reductions is fixed anyway.
+  if (!plan_.reshard_weights) return;
+  // Only a step clears the list, so a long evaluation with grad mode on would let it grow forever.
+  constexpr ptrdiff_t kMostRegions = 1 << 16;
+  if (std::ssize(guarded_regions_) >= kMostRegions)
+    guarded_regions_.erase(guarded_regions_.begin(), guarded_regions_.begin() + kMostRegions / 2);
+  guarded_regions_.push_back(region);
+}
+
+at::Tensor Engine::State::master(const ShardedParameter& parameter) {
+  return index_.at(&parameter)->weight();
+}
+
+void Engine::State::refuse_if_half_loaded(std::string_view use) const {
+  if (!half_loaded_.weights && !half_loaded_.optimizer) return;
+  fail(use, " cannot go on, because a load failed after it had overwritten a part of the ",
+       half_loaded_.optimizer ? "weights and optimizer state" : "weights",
+       ". Call engine.load_checkpoint with an intact checkpoint.");
+}
+
+void Engine::State::before_write(std::string_view use) {
+  for (const ParameterState& state : parameters_) {
+    if (!state.sharded->is_guarded()) continue;
+    fail(use, " would change ", state.sharded->label(),
+         " while a zs::GatheredParameters guard holds it. End the guard first.");
+  }
+  // A prefetched copy would keep the old values.
+  prefetcher_.drop();
+  // An upload to the device may still be reading an offloaded shard.
+  if (plan_.weight_tier == Tier::kHost) Fence(device()).block_host();
+}
+
+void Engine::State::after_write() { all_gather_weights(persistent_); }
+
+void Engine::State::after_failed_write() { half_loaded_.weights = true; }
+
+}  // namespace zeroshard

@@ -1,0 +1,62 @@
+#include "engine/parameter_groups.h"
+
+#include "base/fail.h"
+
+namespace zeroshard {
+
+std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& parameters,
+                                                 const std::vector<std::vector<at::Tensor>>& lists,
+                                                 std::string_view option) {
+  std::unordered_map<const void*, size_t> index;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    for (const at::Tensor& leaf : parameters[i].leaves) index[leaf.unsafeGetTensorImpl()] = i;
+  }
+  std::vector<std::optional<size_t>> found(parameters.size());
+  for (size_t list = 0; list < lists.size(); ++list) {
+    for (const at::Tensor& tensor : lists[list]) {
+      if (!tensor.defined()) continue;
+      const auto entry = index.find(tensor.unsafeGetTensorImpl());
+      if (entry == index.end()) {
+        fail("EngineOptions::", option, " lists a tensor of shape ", tensor.sizes(),
+             " that is not a parameter of the model. List only its parameters.");
+      }
+      if (std::exchange(found[entry->second], list).value_or(list) != list) {
+        fail(parameters[entry->second].names.front(),
+             " is in two parameter groups. Keep it in one.");
+      }
+    }
+  }
+  return found;
+}
+
+std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
+                                            const std::vector<ParameterGroup>& given,
+                                            const TrainingPlan& plan) {
+  const Optimizer::Group standard{plan.learning_rate, plan.optimizer.weight_decay};
+  std::vector<Optimizer::Group> groups;
+  std::vector<std::vector<at::Tensor>> lists;
+  for (const ParameterGroup& group : given) {
+    lists.push_back(group.parameters);
+    groups.push_back({group.learning_rate.value_or(standard.rate),
+                      group.weight_decay.value_or(standard.weight_decay)});
+    if (!(groups.back().rate >= 0 && groups.back().weight_decay >= 0)) {
+      fail("parameter group ", groups.size() - 1, " has a negative rate or decay. Give 0 or more.");
+    }
+  }
+  const auto found = find_in_lists(parameters, lists, "groups");
+  bool needs_standard = given.empty();
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].optimizer.group = found[i].value_or(given.size());
+    needs_standard = needs_standard || (parameters[i].trainable && !found[i]);
+  }
+  if (needs_standard) groups.push_back(standard);
+  for (const auto* rates : {&plan.schedule.min_rates, &plan.schedule.max_rates}) {
+    if (rates->size() > 1 && rates->size() != groups.size()) {
+      fail(plan.origin, ": warmup_min_lr or warmup_max_lr lists ", rates->size(), " rates for ",
+           groups.size(), " parameter groups. Give one rate, or one for each.");
+    }
+  }
+  return groups;
+}
+
+}  // namespace zeroshard

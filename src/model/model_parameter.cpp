@@ -1,0 +1,108 @@
+#include "model/model_parameter.h"
+
+#include <map>
+#include <set>
+
+#include "base/fail.h"
+#include "dispatch/scope.h"
+
+namespace zeroshard {
+namespace {
+
+/// The bytes of the storage from the tensor's first element to its last.
+Range byte_extent(const at::Tensor& tensor) {
+  int64_t last = tensor.storage_offset();
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return {tensor.storage_offset() * tensor.element_size(), (last + 1) * tensor.element_size()};
+}
+
+bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.storage_offset() == b.storage_offset() &&
+         a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
+void check_shardable(const std::string& name, const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_meta() || !tensor.is_leaf()) {
+    fail("the parameter ", name,
+         " is sparse, on the meta device, or the result of an operation "
+         "that autograd recorded. Register a dense leaf tensor; `detach()` makes one.");
+  }
+  if (!Region(tensor.storage_offset(), tensor.sizes(), tensor.strides()).regular()) {
+    fail("elements of the parameter ", name, " share memory, as after `expand`. Register a clone.");
+  }
+}
+
+/// The name prefixes, such as "block.norm.", of the modules that keep running statistics.
+std::set<std::string> prefixes_with_statistics(const ModelView& model) {
+  constexpr std::string_view kSuffix = "running_mean";
+  std::set<std::string> prefixes;
+  for (const auto& [name, buffer] : model.buffers()) {
+    if (name.ends_with(kSuffix)) prefixes.insert(name.substr(0, name.size() - kSuffix.size()));
+  }
+  return prefixes;
+}
+
+}  // namespace
+
+std::vector<ModelParameter> list_parameters(const ModelView& model) {
+  Scope::shard_watched_parameters();
+  const std::set<std::string> normalizations = prefixes_with_statistics(model);
+  std::vector<ModelParameter> parameters;
+  // For each storage, a map from the byte at which a parameter starts to that parameter's index.
+  std::map<const void*, std::map<int64_t, size_t>> placed;
+  for (const auto& [name, tensor] : model.parameters()) {
+    if (!tensor.is_floating_point()) continue;
+    check_shardable(name, tensor);
+    if (ManagedStorage* storage = ManagedStorage::of(tensor)) recognize_parameter(tensor, *storage);
+
+    const Range extent = byte_extent(tensor);
+    auto& neighbours = placed[tensor.storage().unsafeGetStorageImpl()];
+    const auto after = neighbours.lower_bound(std::max(extent.end, extent.begin + 1));
+    size_t index = parameters.size();
+    if (after != neighbours.begin()) {
+      const ModelParameter& other = parameters[std::prev(after)->second];
+      if (same_view(other.leaves.front(), tensor)) {
+        index = std::prev(after)->second;
+      } else if (!byte_extent(other.leaves.front()).intersect(extent).empty()) {
+        fail("the parameters ", other.names.front(), " and ", name,
+             " are different views of the "
+             "same memory. Register one, and take the other view of it in forward().");
+      }
+    }
+    if (index == parameters.size()) {
+      neighbours[extent.begin] = index;
+      ShardedParameter* sharded = ShardedParameter::of(tensor);
+      parameters.push_back({.sharded = sharded != nullptr ? sharded->share() : ParameterPtr()});
+    }
+    ModelParameter& parameter = parameters[index];
+    parameter.names.push_back(name);
+    parameter.beside_statistics = normalizations.contains(name.substr(0, name.rfind('.') + 1));
+    const auto is_this = [&](const at::Tensor& leaf) { return leaf.is_same(tensor); };
+    if (std::ranges::none_of(parameter.leaves, is_this)) parameter.leaves.push_back(tensor);
+  }
+  return parameters;
+}
+
+NamedTensors list_buffers(const ModelView& model) {
+  NamedTensors buffers = model.parameters();
+  std::erase_if(buffers, [](const auto& named) { return named.second.is_floating_point(); });
+  std::ranges::move(model.buffers(), std::back_inserter(buffers));
+  return buffers;
+}
+
+bool is_plain(const std::vector<ModelParameter>& parameters) {
+  return std::ranges::all_of(parameters, [](const ModelParameter& parameter) {
+    const ManagedStorage* storage = ManagedStorage::of(parameter.leaves.front());
+    return storage == nullptr ||
+           (storage->kind() == ManagedStorage::Kind::kOrdinary && !storage->may_become_parameter());
+  });
+}
+
+std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters) {
+  std::vector<ParameterPtr> sharded;
+  sharded.reserve(parameters.size());
+  for (const ModelParameter& parameter : parameters) sharded.push_back(parameter.sharded);
+  return sharded;
+}
+
+}  // namespace zeroshard

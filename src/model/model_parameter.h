@@ -1,0 +1,44 @@
+#pragma once
+
+#include "model/model_view.h"
+#include "parameter/sharded_parameter.h"
+
+namespace zeroshard {
+
+/// One parameter as its model knows it. Tied weights are one ModelParameter with several names.
+struct ModelParameter {
+  bool requires_grad() const { return std::ranges::any_of(leaves, &at::Tensor::requires_grad); }
+  /// This rank's tensor-parallel slice, which is the whole tensor if the parameter is not split.
+  Split slice() const {
+    return sharded && sharded->spec().split ? *sharded->spec().split
+                                            : Split{leaves.front().sizes().vec()};
+  }
+  /// Tells autograd that the values have changed, so that a stale graph refuses to run.
+  void bump_version() const {
+    for (const at::Tensor& leaf : leaves) leaf.unsafeGetTensorImpl()->bump_version();
+  }
+
+  /// Null until the parameter has been sharded.
+  ParameterPtr sharded;
+  std::vector<std::string> names;
+  /// The tensors that the model holds. There are several if weights were tied with `set_data`.
+  std::vector<at::Tensor> leaves;
+  /// Whether the parameter belongs to a normalization with running statistics. LibTorch's kernels
+  /// need such a parameter to have the dtype of those statistics.
+  bool beside_statistics = false;
+};
+
+/// The model's floating-point parameters, with tied weights merged. Throws if a parameter cannot be
+/// sharded, or if two parameters overlap in memory without being tied.
+std::vector<ModelParameter> list_parameters(const ModelView& model);
+
+/// The tensors that are never sharded: the buffers, and the parameters that are not floating point.
+NamedTensors list_buffers(const ModelView& model);
+
+/// Whether the parameters are all ordinary tensors, as in a model that was built outside a scope.
+bool is_plain(const std::vector<ModelParameter>& parameters);
+
+/// The `sharded` member of each parameter.
+std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters);
+
+}  // namespace zeroshard

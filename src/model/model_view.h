@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace torch::nn {
+class Module;
+}
+
+namespace zeroshard {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// All that the library needs from a model: its parameters and its buffers, by name. The public
+/// functions turn their module into a ModelView at once, and nothing below them sees a module.
+///
+/// The members are callbacks, because a model may replace a buffer with another tensor at any time.
+/// Each list must be in the same order on all ranks. A tied parameter appears under every name.
+struct ModelView {
+  std::function<NamedTensors()> parameters;
+  std::function<NamedTensors()> buffers;
+};
+
+/// The view does not keep `module` alive.
+ModelView view_of(const torch::nn::Module& module);
+/// The view keeps `module` alive.
+ModelView view_of(const std::shared_ptr<const torch::nn::Module>& module);
+
+}  // namespace zeroshard

@@ -1,0 +1,208 @@
+#include "parameter/sharded_parameter.h"
+
+#include <ranges>
+
+#include <ATen/ATen.h>
+
+#include "base/fail.h"
+#include "base/plain_tensors.h"
+#include "parameter/all_gather.h"
+
+namespace zeroshard {
+
+ShardedParameter::ShardedParameter(ManagedStorage& storage, int64_t id, Shape shape,
+                                   ShardingSpec spec, const Recipe& values)
+    : storage_(storage), id_(id), layout_{.shape = std::move(shape)}, recipe_(values) {
+  reset(std::move(spec), values);
+}
+
+ShardedParameter* ShardedParameter::of(const at::Tensor& tensor) {
+  const ManagedStorage* storage = ManagedStorage::of(tensor);
+  return storage != nullptr ? storage->parameter() : nullptr;
+}
+
+ParameterPtr ShardedParameter::share() { return ParameterPtr(storage_.share()); }
+
+std::string ShardedParameter::label() const {
+  if (!name_.empty()) return name_;
+  return text("parameter ", id_, " ", at::IntArrayRef(layout_.slice().shape));
+}
+
+void ShardedParameter::require(const char* action, bool condition, const char* otherwise) const {
+  if (condition) return;
+  fail("cannot ", action, " ", label(), ", which is ", otherwise,
+       ". This is a bug in zeroshard: please report it, with the calls that led here.");
+}
+
+void ShardedParameter::require(const char* action, std::initializer_list<Residency> allowed) const {
+  constexpr std::array kNames{"not materialized", "sharded", "being gathered", "unsharded",
+                              "persistent"};
+  require(action, std::ranges::find(allowed, residency_) != allowed.end(),
+          kNames.at(static_cast<size_t>(residency_)));
+}
+
+void ShardedParameter::transition(const char* action, std::initializer_list<Residency> from,
+                                  Residency to) {
+  require(action, from);
+  residency_ = to;
+}
+
+void ShardedParameter::record(const Region& region, InitOpPtr op) {
+  require("record a write to", owner_ == nullptr, "owned by an engine");
+  reshard();  // An unsharded copy would miss the write.
+  recipe_.append(region, std::move(op));
+  agreed_ = false;
+}
+
+void ShardedParameter::materialize() {
+  require("materialize", agreed_, "not yet compared between the ranks");
+  const PlainTensors plain;
+  const Range own = range();
+  if (residency_ == Residency::kUnmaterialized) {
+    const at::Tensor chunk =
+        (spec_.offloaded ? allocate_pinned : allocate)(layout_.partition.chunk, dtype(), device());
+    recipe_.evaluate(chunk.narrow(0, 0, own.size()), own.begin);
+    slice(chunk, {own.size(), chunk.numel()}).zero_();
+    transition("materialize", {Residency::kUnmaterialized}, Residency::kSharded);
+    shard_ = chunk;
+  } else {
+    recipe_.apply(shard(), own.begin);
+  }
+  recipe_ = Recipe(dtype(), numel());
+}
+
+bool ShardedParameter::try_keeping_shard(const ShardingSpec& spec) {
+  require("change the spec of", owner_ == nullptr, "owned by an engine");
+  const bool fits = spec.groups == spec_.groups && spec.dtype.value_or(dtype()) == dtype() &&
+                    spec.offloaded == spec_.offloaded && spec.split == spec_.split;
+  if (fits) spec_ = spec;
+  return fits;
+}
+
+void ShardedParameter::reset(ShardingSpec spec, const Recipe& values) {
+  require("reset", owner_ == nullptr, "owned by an engine");
+  reshard();
+  transition("reset", {Residency::kUnmaterialized, Residency::kSharded},
+             Residency::kUnmaterialized);
+  shard_.reset();
+  recipe_ = values.cast(spec.dtype.value_or(values.dtype()));
+  spec_ = std::move(spec);
+  layout_.groups = spec_.groups;
+  layout_.split = spec_.split;
+  const int ranks = groups().shard.size();
+  layout_.partition = {numel(), std::min(numel(), layout_.slice().chunk(ranks)), ranks};
+  storage_.set_nbytes(numel() * at::elementSize(dtype()));
+  storage_.hide(device());
+}
+
+void ShardedParameter::assign(const at::Tensor& values) {
+  require("overwrite", is_up_to_date(), "not materialized");
+  const at::Tensor own = shard();
+  if (values.data_ptr() != own.data_ptr()) own.copy_(values);
+}
+
+void ShardedParameter::begin_unshard(at::Tensor buffer, std::shared_ptr<AllGather> gather) {
+  require("gather", is_up_to_date(), "not materialized");
+  if (residency_ == Residency::kSharded) {
+    // With one rank the buffer is the shard itself, which belongs to no stream in particular.
+    gathered_on_ = buffer.is_same(shard_) ? HomeStream() : HomeStream(device());
+  }
+  if (residency_ != Residency::kPersistent)
+    transition("gather", {Residency::kSharded, Residency::kUnsharded}, Residency::kGathering);
+  unsharded_ = std::move(buffer);
+  gather_ = std::move(gather);
+}
+
+void ShardedParameter::wait_for_unshard() {
+  if (residency_ != Residency::kPersistent)
+    transition("wait for", {Residency::kGathering, Residency::kUnsharded}, Residency::kUnsharded);
+  if (gather_) {
+    const PlainTensors plain;
+    std::exchange(gather_, nullptr)->wait();
+  }
+  if (residency_ != Residency::kPersistent) gathered_on_.lend(unsharded_);
+}
+
+void ShardedParameter::reshard() {
+  if (is_open() || !unsharded_.defined()) return;
+  // The buffer must not be reused while the all-gather still writes to it.
+  wait_for_unshard();
+  transition("reshard", {Residency::kUnsharded}, Residency::kSharded);
+  unsharded_.reset();
+}
+
+void ShardedParameter::persist() {
+  require("keep", owner_ != nullptr, "not owned by an engine");
+  require("keep", agreed_, "not yet compared between the ranks");
+  const PlainTensors plain;
+  if (residency_ == Residency::kUnmaterialized) {
+    const at::Tensor all = allocate(layout_.partition.padded(), dtype(), device());
+    recipe_.evaluate(slice(all, {0, numel()}), 0);
+    slice(all, {numel(), all.numel()}).zero_();
+    recipe_ = Recipe(dtype(), numel());
+    unsharded_ = all;
+  }
+  transition("keep", {Residency::kUnmaterialized, Residency::kUnsharded}, Residency::kPersistent);
+  const Group& group = groups().shard;
+  const int64_t chunk = layout_.partition.chunk;
+  shard_ = group.size() == 1 ? unsharded_ : unsharded_.narrow(0, group.rank() * chunk, chunk);
+  open();
+}
+
+void ShardedParameter::open() {
+  require("open", {Residency::kUnsharded, Residency::kPersistent});
+  if (open_count_++ == 0) storage_.show(unsharded_.data_ptr());
+}
+
+void ShardedParameter::close() {
+  require("close", is_open(), "not open");
+  if (--open_count_ == 0) storage_.hide(device());
+}
+
+at::Tensor ShardedParameter::give_up_unsharded() {
+  if (residency_ != Residency::kUnsharded || open_count_ != 1 || unsharded_.is_same(shard_))
+    return {};
+  transition("give up the buffer of", {Residency::kUnsharded}, Residency::kSharded);
+  return std::exchange(unsharded_, {});
+}
+
+void ShardedParameter::begin_guard(bool writable) {
+  require("guard", is_open(), "not open");
+  ++guards_;
+  if (writable) ++writable_guards_;
+}
+
+void ShardedParameter::end_guard(bool writable) {
+  --guards_;
+  if (writable) --writable_guards_;
+}
+
+ShardedParameter::Attachment ShardedParameter::attach(ParameterOwner& owner, bool ends_ordinary) {
+  require("attach an engine to", owner_ == nullptr, "owned by an engine");
+  owner_ = &owner;
+  return {share(), ends_ordinary};
+}
+
+void ShardedParameter::detach(bool ends_ordinary) {
+  const PlainTensors plain;
+  owner_ = nullptr;
+  // Drop a gather without waiting for it, because the other ranks may have failed.
+  gather_.reset();
+  if (residency_ == Residency::kPersistent) {
+    // This call destroys the parameter, so nothing may follow it.
+    if (ends_ordinary && !is_guarded()) return storage_.dissolve_parameter(at::Tensor(unsharded_));
+    // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.
+    if (!shard_.is_same(unsharded_)) std::ignore = failure_of([&] { shard_ = shard_.clone(); });
+    transition("release", {Residency::kPersistent}, Residency::kUnsharded);
+    gathered_on_ = HomeStream();
+    close();
+  }
+  reshard();
+}
+
+std::string names_of(Parameters parameters) {
+  const auto label = [](const ParameterPtr& parameter) { return parameter->label(); };
+  return listing(parameters | std::views::transform(label), 4);
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,217 @@
+#pragma once
+
+#include <span>
+
+#include "parameter/managed_storage.h"
+
+namespace zeroshard {
+
+class AllGather;
+class ParameterOwner;
+class ParameterPtr;
+
+/// All that this rank knows and holds of one parameter: its shard, the writes that the shard has
+/// yet to receive, and the unsharded copy while an operation needs one. The parameter's
+/// ManagedStorage owns this object.
+///
+/// The methods below are the only way to change that state, and each one checks the residency that
+/// it starts from. None of them starts a collective: materialize.h and unshard.h do that for many
+/// parameters at once, and then call these methods.
+///
+///   kUnmaterialized --materialize--> kSharded --begin_unshard--> kGathering
+///          |                            ^                            |
+///       persist                      reshard                  wait_for_unshard
+///          v                            |                            |
+///     kPersistent <-----persist---- kUnsharded <---------------------+
+///          +--the Attachment ends------^
+class ShardedParameter {
+ public:
+  enum class Residency : uint8_t {
+    /// Nothing is allocated, and the recipe describes the values.
+    kUnmaterialized,
+    /// The rank holds its shard alone.
+    kSharded,
+    /// An all-gather is filling the unsharded buffer.
+    kGathering,
+    /// The unsharded buffer holds the values, until `reshard` frees it.
+    kUnsharded,
+    /// The unsharded buffer stays for as long as the owner does, and the shard is a part of it.
+    kPersistent,
+  };
+  class Attachment;
+
+  /// Only ManagedStorage::make_sharded calls this.
+  ShardedParameter(ManagedStorage& storage, int64_t id, Shape shape, ShardingSpec spec,
+                   const Recipe& values);
+  ShardedParameter(const ShardedParameter&) = delete;
+  ShardedParameter& operator=(const ShardedParameter&) = delete;
+
+  /// The parameter that `tensor` is, or is a view of. Null for any other tensor.
+  static ShardedParameter* of(const at::Tensor& tensor);
+  ParameterPtr share();
+  ManagedStorage& storage() const { return storage_; }
+
+  // What the parameter is.
+
+  /// The ID is the same on all ranks of the mesh.
+  int64_t id() const { return id_; }
+  /// For messages: the parameter's name in its model, or else its ID and shape.
+  std::string label() const;
+  void set_name(std::string name) { name_ = std::move(name); }
+  at::ScalarType dtype() const { return recipe_.dtype(); }
+  int64_t numel() const { return recipe_.numel(); }
+  const Shape& shape() const { return layout_.shape; }
+  at::Device device() const { return groups().device(); }
+  const ShardingSpec& spec() const { return spec_; }
+  const ShardLayout& layout() const { return layout_; }
+  ProcessGroups& groups() const { return *spec_.groups; }
+  /// The elements that belong to this rank.
+  Range range() const { return layout_.range(); }
+
+  // What the rank holds now.
+
+  Residency residency() const { return residency_; }
+  /// One chunk, padded with zeros. Undefined while the parameter is kUnmaterialized.
+  const at::Tensor& padded_shard() const { return shard_; }
+  /// This rank's elements, as a vector that shares the shard's memory.
+  at::Tensor shard() const { return shard_.narrow(0, 0, range().size()); }
+  /// The chunks of all ranks. Undefined while the parameter is kUnmaterialized or kSharded.
+  const at::Tensor& padded_unsharded() const { return unsharded_; }
+  /// All elements, as a vector that shares the memory of the unsharded buffer.
+  at::Tensor unsharded() const { return unsharded_.narrow(0, 0, numel()); }
+
+  // Initialization.
+
+  /// The writes that have been recorded and not yet performed.
+  const Recipe& recipe() const { return recipe_; }
+  /// Whether the shard exists and has received every recorded write.
+  bool is_up_to_date() const { return shard_.defined() && recipe_.empty(); }
+  /// Adds a write to the recipe. The ranks must then agree on the recipe again before it runs.
+  void record(const Region& region, InitOpPtr op);
+  /// Whether the ranks have compared their recipes, and have all taken rank 0's inputs.
+  bool is_agreed() const { return agreed_; }
+  void mark_agreed() { agreed_ = true; }
+  /// Allocates the shard unless it exists, and runs the agreed recipe on it.
+  void materialize();
+  /// Applies another spec to a parameter that has no owner. Returns false, and changes nothing, if
+  /// the new spec needs another shard, because its groups, dtype or offload differ.
+  bool try_keeping_shard(const ShardingSpec& spec);
+  /// Frees the shard, and starts again from `values` under another spec. The ranks must have agreed
+  /// on `values` if they have agreed on the present recipe.
+  void reset(ShardingSpec spec, const Recipe& values);
+  /// Overwrites the shard. Does nothing if `values` is the shard's own memory.
+  void assign(const at::Tensor& values);
+
+  // Unsharding.
+
+  /// Records that `gather` is filling `buffer`. A null `gather` means that the buffer is complete.
+  /// If the parameter is unsharded already, `buffer` must be its present buffer.
+  void begin_unshard(at::Tensor buffer, std::shared_ptr<AllGather> gather);
+  /// Returns when the current stream, or on the CPU the thread, can read the unsharded buffer.
+  void wait_for_unshard();
+  /// Frees the unsharded buffer, if there is one and the parameter is not open.
+  void reshard();
+  /// Keeps the parameter unsharded and open until its Attachment ends. A parameter that is
+  /// kUnmaterialized computes all its values from the agreed recipe, so nothing crosses the
+  /// network.
+  void persist();
+
+  /// Kernels can reach the unsharded buffer through the storage between `open` and `close`. The
+  /// calls nest.
+  void open();
+  void close();
+  bool is_open() const { return open_count_ > 0; }
+  /// Lets the caller reuse the unsharded buffer, for example for the gradient. Returns an undefined
+  /// tensor if another operation is using the buffer, or if the buffer is the shard itself. The
+  /// caller must keep the buffer alive until it has closed the parameter.
+  at::Tensor give_up_unsharded();
+
+  // GatheredParameters guards.
+
+  void begin_guard(bool writable);
+  void end_guard(bool writable);
+  bool is_guarded() const { return guards_ > 0; }
+  bool has_writable_guard() const { return writable_guards_ > 0; }
+  /// Notes an attempt to write under a read-only guard, so that the guard can tell the other ranks.
+  void note_refused_write() { write_refused_ = true; }
+  /// Whether such an attempt has been made since the last call.
+  bool take_refused_write() { return std::exchange(write_refused_, false); }
+
+  // Engines.
+
+  /// The engine that trains the parameter, or null.
+  ParameterOwner* owner() const { return owner_; }
+  /// Gives the parameter an owner for as long as the result lives. If `ends_ordinary` is true, a
+  /// persistent parameter then becomes an ordinary tensor. Otherwise it goes back to its shard.
+  Attachment attach(ParameterOwner& owner, bool ends_ordinary);
+
+ private:
+  /// Checks that `action` may start from the present residency. Throws if it may not.
+  void require(const char* action, std::initializer_list<Residency> allowed) const;
+  /// Throws unless `condition` holds, without which `action` would give wrong values.
+  void require(const char* action, bool condition, const char* otherwise) const;
+  /// The only place where the residency changes.
+  void transition(const char* action, std::initializer_list<Residency> from, Residency to);
+  void detach(bool ends_ordinary);
+
+  ManagedStorage& storage_;
+  int64_t id_;
+  std::string name_;
+  ShardingSpec spec_;
+  ShardLayout layout_;
+
+  Residency residency_ = Residency::kUnmaterialized;
+  Recipe recipe_;
+  bool agreed_ = false;
+  at::Tensor shard_;
+  at::Tensor unsharded_;
+  std::shared_ptr<AllGather> gather_;  // It is filling `unsharded_`, and perhaps other buffers.
+  HomeStream gathered_on_;             // The stream on which `unsharded_` was allocated.
+  int open_count_ = 0;
+
+  int guards_ = 0;
+  int writable_guards_ = 0;
+  bool write_refused_ = false;
+  ParameterOwner* owner_ = nullptr;
+};
+
+/// A pointer to a parameter that keeps the parameter's storage alive.
+class ParameterPtr {
+ public:
+  ParameterPtr() = default;
+  explicit ParameterPtr(StoragePtr storage) : storage_(std::move(storage)) {}
+
+  ShardedParameter* get() const { return storage_ ? storage_->parameter() : nullptr; }
+  ShardedParameter& operator*() const { return *storage_->parameter(); }
+  ShardedParameter* operator->() const { return storage_->parameter(); }
+  explicit operator bool() const { return get() != nullptr; }
+
+ private:
+  StoragePtr storage_;
+};
+
+using Parameters = std::span<const ParameterPtr>;
+
+/// An owner's hold on a parameter. Destroying the attachment frees the parameter for other uses.
+class ShardedParameter::Attachment {
+ public:
+  Attachment(Attachment&& other) noexcept
+      : parameter_(std::exchange(other.parameter_, {})), ends_ordinary_(other.ends_ordinary_) {}
+  Attachment& operator=(Attachment&&) = delete;
+  ~Attachment() {
+    if (parameter_) parameter_->detach(ends_ordinary_);
+  }
+
+ private:
+  friend class ShardedParameter;
+  Attachment(ParameterPtr parameter, bool ends_ordinary)
+      : parameter_(std::move(parameter)), ends_ordinary_(ends_ordinary) {}
+
+  ParameterPtr parameter_;
+  bool ends_ordinary_;
+};
+
+/// The parameters' labels as "a, b and 5 more", for messages and for the labels of collectives.
+std::string names_of(Parameters parameters);
+
+}  // namespace zeroshard
