@@ -61,6 +61,8 @@ add_test(NAME Resume.EveryCaseOfTheMatrixForAFewSteps
                  --data "${PROJECT_SOURCE_DIR}/LICENSE" --steps 6 --save-at 3 --seq-len 16)
 set_tests_properties(Resume.EveryCaseOfTheMatrixForAFewSteps PROPERTIES TIMEOUT 900)
 
+add_test(NAME Lint.FindsFaultsInTheLayers COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/devtool/layers_test.py")
+
 # The manual's code must compile.
 file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
 add_custom_command(OUTPUT manual.cpp DEPENDS manual/extract.py ${pages}

@@ -7,10 +7,12 @@ import json
 import os
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from . import build
+from .layers import layer_errors
 from .packages import conda_environment, python_environment
 from .process import BUILD, ROOT, announce, output, run
 
@@ -99,7 +101,7 @@ def _clang_tidy(tools: Path) -> None:
 
 
 def lint(options: argparse.Namespace, _: list[str]) -> None:
-    """Run clang-format, ruff, mypy, shellcheck and clang-tidy."""
+    """Check the layers, and run clang-format, ruff, mypy, shellcheck and clang-tidy."""
     specs = ["clang-tools=22", "clang=22", "ruff", "mypy", "shellcheck", "python=3.13"]
     tools = conda_environment("lint", specs) / "bin"
     native = _files(".h", ".cpp", ".cu")
@@ -109,6 +111,9 @@ def lint(options: argparse.Namespace, _: list[str]) -> None:
         run(tools / "ruff", "format", *python)
         run(tools / "ruff", "check", "--fix", *python)
         return
+    announce("The layers' includes, and the names of test files")
+    if errors := layer_errors(ROOT):
+        sys.exit("\n".join(errors))
     announce("clang-format, ruff, mypy and shellcheck")
     run(tools / "clang-format", "--dry-run", "--Werror", *native)
     run(tools / "ruff", "format", "--check", *python)
