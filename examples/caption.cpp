@@ -75,7 +75,7 @@ int main() try {
   const Batch held_out = draw(32, random);
   for (int step = 1; step <= 3000; ++step) {
     const Batch batch = draw(16, random);
-    engine.backward(model->loss(batch.images, batch.captions));
+    engine.backward(model->weighted_loss(batch.images, batch.captions));
     engine.step();
     if (step % 50 != 0) continue;
 

@@ -1,5 +1,3 @@
-#include <c10/util/ScopeExit.h>
-
 #include <zeroshard/models/vision.h>
 
 #include "base/fail.h"
@@ -70,12 +68,15 @@ Tensor VisionEncoderDecoder::loss(const Tensor& images, const Tensor& labels) {
   return decoder_->loss(shifted.masked_fill(shifted == -100, pad), labels, {encode(images)});
 }
 
+WeightedLoss VisionEncoderDecoder::weighted_loss(const Tensor& images, const Tensor& labels) {
+  const double count = count_labels(labels);
+  return {loss(images, labels), count};
+}
+
 std::vector<std::vector<int64_t>> VisionEncoderDecoder::generate(const Tensor& images,
                                                                  GenerateOptions options) {
   const torch::NoGradGuard no_grad;
-  const auto restore = c10::make_scope_exit(
-      [this, training = encoder_->is_training()] { encoder_->train(training); });
-  encoder_->eval();
+  const EvaluationMode evaluation(*encoder_);
   options.encoder_states = encode(images);
   return decoder_->generate(torch::full({images.size(0), 1}, token("decoder_start_token_id")),
                             options);

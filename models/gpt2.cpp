@@ -6,11 +6,19 @@
 namespace zeroshard::models {
 namespace {
 
+/// Returns the key under which the config has one of GPT-2's sizes. As in `transformers`, the name
+/// that other models use wins.
+const char* key_for(const Fields& in, const char* own, const char* common) {
+  return in.has(common) ? common : own;
+}
+const char* width_key(const Fields& in) { return key_for(in, "n_embd", "hidden_size"); }
+const char* heads_key(const Fields& in) { return key_for(in, "n_head", "num_attention_heads"); }
+
 struct Sizes {
   explicit Sizes(const Fields& in)
-      : layers(in.size("n_layer", 12, Fields::kMostLayers)),
-        width(in.size("n_embd", 768)),
-        head(in.divide(width, "n_embd", head_count(in, "n_head", 12), "n_head")),
+      : layers(in.size(key_for(in, "n_layer", "num_hidden_layers"), 12, Fields::kMostLayers)),
+        width(in.size(width_key(in), 768)),
+        head(in.divide(width, width_key(in), head_count(in, heads_key(in), 12), heads_key(in))),
         inner(in.size("n_inner", 4 * width)),
         deviation(in.number("initializer_range", 0.02)),
         epsilon(in.number("layer_norm_epsilon", 1e-5)),
@@ -128,7 +136,7 @@ Gpt2::Gpt2(const ModelConfig& config)
       body_(register_module("transformer", std::make_shared<Body>())) {
   const Fields in(config);
   const Sizes sizes(in);
-  const int64_t positions = in.size("n_positions", 1024);
+  const int64_t positions = in.size(key_for(in, "n_positions", "max_position_embeddings"), 1024);
   Body& body = *body_;
   body.dropout = in.number("embd_pdrop", 0.1, 1);
   const bool tied = in.flag("tie_word_embeddings", true);

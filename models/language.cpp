@@ -1,5 +1,4 @@
 #include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
 #include "layers.h"
@@ -24,6 +23,7 @@ Tensor choose_tokens(const Tensor& logits, const GenerateOptions& options,
 
 void LanguageModel::finish_building(const Tensor& embedding, bool tied, double deviation,
                                     int64_t max_positions) {
+  require_causal(Fields(config()));
   max_positions_ = max_positions;
   const auto sharded = info(embedding);
   vocabulary_ = sharded ? sharded->unsplit_shape[0] : embedding.size(0);
@@ -62,6 +62,12 @@ Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
   return linear_cross_entropy(decode(tokens, inputs), head_, targets);
 }
 
+WeightedLoss LanguageModel::weighted_loss(const Tensor& tokens, const Tensor& targets,
+                                          const DecoderInputs& inputs) {
+  const double labels = count_labels(targets);
+  return {loss(tokens, targets, inputs), labels};
+}
+
 std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
                                                           const GenerateOptions& options) {
   if (prompts.dim() != 2 || prompts.numel() == 0 || !(options.temperature >= 0)) {
@@ -72,8 +78,7 @@ std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
   }
   const ZeroInit::Pause pause;
   const torch::NoGradGuard no_grad;
-  const auto restore = c10::make_scope_exit([this, training = is_training()] { train(training); });
-  eval();
+  const EvaluationMode evaluation(*this);
   const Mesh mesh = options.mesh.value_or(info(head_) ? Mesh() : Mesh::solo());
   const at::Generator generator = at::detail::createCPUGenerator(options.seed);
 

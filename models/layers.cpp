@@ -41,6 +41,26 @@ VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied) {
   return VocabParallelEmbedding(table);
 }
 
+double count_labels(const Tensor& targets) { return targets.ne(-100).sum().item<double>(); }
+
+EvaluationMode::EvaluationMode(torch::nn::Module& module)
+    : modes_{{&module, module.is_training()}} {
+  for (const auto& child : module.modules(/*include_self=*/false))
+    modes_.emplace_back(child.get(), child->is_training());
+  module.eval();
+}
+
+EvaluationMode::~EvaluationMode() {
+  for (const auto& [module, training] : modes_) {
+    if (module->is_training() != training) module->train(training);
+  }
+}
+
+void require_causal(const Fields& fields) {
+  if (!fields.flag("is_causal", true))
+    fields.refuse("is_causal", "These models attend only to earlier tokens. Remove the key.");
+}
+
 int64_t head_count(const Fields& fields, std::string_view key, int64_t fallback) {
   const int64_t heads = fields.size(key, fallback);
   if (const int ranks = ZeroInit::current_mesh().tensor_size(); heads % ranks != 0) {

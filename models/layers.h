@@ -26,6 +26,26 @@ torch::nn::Embedding embedding(int64_t count, int64_t width, double deviation,
 VocabParallelEmbedding token_embedding(torch::nn::Embedding table, bool tied);
 torch::nn::LayerNorm layer_norm(int64_t width, double epsilon);
 
+/// The number of targets that a loss does not ignore.
+double count_labels(const Tensor& targets);
+
+/// Puts a module in evaluation mode while it lives, and then gives each submodule its own earlier
+/// mode back.
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(torch::nn::Module& module);
+  EvaluationMode(const EvaluationMode&) = delete;
+  EvaluationMode& operator=(const EvaluationMode&) = delete;
+  ~EvaluationMode();
+
+ private:
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;  // Parents come before their children.
+};
+
+/// Throws if the config asks for attention in both directions, which would show a language model
+/// its targets.
+void require_causal(const Fields& fields);
+
 /// Returns the number of attention heads under `key`. Throws unless the tensor-parallel degree
 /// divides that number.
 int64_t head_count(const Fields& fields, std::string_view key, int64_t fallback);

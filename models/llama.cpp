@@ -13,7 +13,9 @@ namespace {
 /// config needs both.
 ModelConfig with_both_rope_forms(const ModelConfig& config) {
   const Fields in(config);
-  const char* key = in.has("rope_parameters") ? "rope_parameters" : "rope_scaling";
+  // As in `transformers`, the older key replaces the newer one unless it is empty.
+  const bool scales = in.has("rope_scaling") && in.root.at("rope_scaling") != json::object();
+  const char* key = scales ? "rope_scaling" : "rope_parameters";
   const Fields given(in.has(key) ? in.section(key) : ModelConfig::from_json("{}"));
   const double theta = given.number("rope_theta", in.number("rope_theta", 10000));
   json::object rope = given.root;
@@ -29,7 +31,12 @@ ModelConfig with_both_rope_forms(const ModelConfig& config) {
                                    {"rope_parameters", rope}}));
 }
 
-Tensor frequencies_of(const Fields& rope, int64_t head) {
+Tensor frequencies_of(const Fields& in, int64_t head) {
+  const Fields rope(in.section("rope_parameters"));
+  for (const Fields* place : {&in, &rope}) {
+    if (place->number("partial_rotary_factor", 1) != 1)
+      place->refuse("partial_rotary_factor", "Llama rotates whole heads. Remove the key.");
+  }
   const ZeroInit::Pause pause;
   Tensor base =
       1 / torch::pow(rope.number("rope_theta", 0), torch::arange(0, head, 2, torch::kFloat) / head);
@@ -40,8 +47,10 @@ Tensor frequencies_of(const Fields& rope, int64_t head) {
   if (type != "llama3") rope.refuse("rope_type", "Use default, linear or llama3.");
   // Slow rotations are stretched by `factor`, fast ones are kept, and those between are blended.
   const double low = rope.number("low_freq_factor", 1);
-  const Tensor turns =
-      base * (rope.number("original_max_position_embeddings", 8192) / (2 * std::numbers::pi));
+  constexpr const char* kOriginal = "original_max_position_embeddings";
+  const double context =
+      in.number(kOriginal, rope.number(kOriginal, in.number("max_position_embeddings", 2048)));
+  const Tensor turns = base * (context / (2 * std::numbers::pi));
   return torch::lerp(base / factor, base,
                      ((turns - low) / (rope.number("high_freq_factor", 4) - low)).clamp(0, 1));
 }
@@ -154,7 +163,7 @@ Llama::Llama(const ModelConfig& config)
         static_cast<int64_t>(in.number("pad_token_id", 0, static_cast<double>(vocabulary - 1)));
   }
   Body& body = *body_;
-  body.frequencies = frequencies_of(Fields(in.section("rope_parameters")), head_size(in));
+  body.frequencies = frequencies_of(in, head_size(in));
   const bool tied = in.flag("tie_word_embeddings", false);
   body.tokens = body.register_module(
       "embed_tokens",

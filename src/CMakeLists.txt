@@ -1,5 +1,6 @@
 # Plumbing with no global state, which the models and tools link as well.
-add_library(zeroshard_base STATIC base/file.cpp base/json.cpp base/ranges.cpp base/split.cpp)
+add_library(zeroshard_base STATIC base/file.cpp base/folder_lock.cpp base/json.cpp base/ranges.cpp base/split.cpp
+                                  formats/model_files.cpp)
 zeroshard_target(zeroshard_base)
 target_include_directories(zeroshard_base PUBLIC . "${PROJECT_SOURCE_DIR}/include")
 target_include_directories(zeroshard_base SYSTEM PUBLIC "${ZEROSHARD_XXHASH_INCLUDE_DIR}")
@@ -20,7 +21,7 @@ target_link_libraries(zeroshard_plan PUBLIC zeroshard_base torch)
 file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
-list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan)\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan|formats/model_files)\\.cpp$")
 add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/fill.cpp kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
@@ -35,6 +36,7 @@ function(add_kernel source)
   set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                               COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;${ARGN}")
 endfunction()
+add_kernel(kernels/crc32.cpp)
 add_kernel(kernels/update.cpp)
 add_kernel(kernels/fill_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")

@@ -28,13 +28,17 @@ struct SaveOptions {
   /// config.json when its output is a Hugging Face folder.
   std::string model_config;
   /// If set, a successful save keeps this many of the newest checkpoints in the folder and deletes
-  /// the older ones.
+  /// the older ones. Permanent checkpoints, and your own copies and links, are neither counted nor
+  /// deleted.
   std::optional<int> keep_last;
   /// If true, the save returns once the state has been copied in memory, and the files are written
   /// in the background. If writing fails, a later call to the engine's `step`, `save_checkpoint`,
   /// `load_checkpoint` or `wait_for_checkpoint` throws the error. Only an engine can save
   /// asynchronously.
   bool asynchronous = false;
+  /// If true, `keep_last` never deletes this checkpoint, as suits the best one so far. A save under
+  /// the same tag still replaces it.
+  bool permanent = false;
 };
 
 struct LoadOptions {
@@ -44,6 +48,9 @@ struct LoadOptions {
   /// the random state keep their current values.
   bool weights_only = false;
   Progress progress;
+  /// If true, the learning rates and weight decays in `EngineOptions::groups` take effect.
+  /// Otherwise the saved ones replace them, with a notice where they differ.
+  bool keep_group_settings = false;
 };
 
 /// Describes the checkpoint that `Engine::load_checkpoint` loaded.
@@ -78,7 +85,8 @@ struct InspectOptions {
 };
 
 /// Collective. Saves a module without an engine, so the checkpoint holds weights and buffers but no
-/// optimizer state. The module is first sharded as by `zs::shard`. Returns the path of the new
+/// optimizer state. A module with no sharded parameter is left as it is, and rank 0's values are
+/// saved. Any other module is first sharded as by `zs::shard`. Returns the path of the new
 /// checkpoint inside `folder`.
 ZEROSHARD_API std::filesystem::path save_checkpoint(ModuleRef module,
                                                     const std::filesystem::path& folder,
@@ -97,7 +105,8 @@ ZEROSHARD_API std::string inspect_checkpoint(const std::filesystem::path& checkp
 /// Not collective. Merges the shards of a zeroshard or DeepSpeed checkpoint into full weights, and
 /// writes them piece by piece to `output`. The name of `output` selects the format: a
 /// `.safetensors` file, a `torch.save` file (`.pt`, `.pth`, `.bin` or `.ckpt`) or, for any other
-/// name, a Hugging Face folder.
+/// name, a Hugging Face folder, which also gets the tokenizer and the generation config that lie
+/// beside the checkpoint. An output that would overwrite the input is an error.
 ZEROSHARD_API void consolidate(const std::filesystem::path& checkpoint,
                                const std::filesystem::path& output,
                                const ConsolidateOptions& options = {});

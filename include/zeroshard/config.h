@@ -33,6 +33,9 @@ class ZEROSHARD_API Config {
   /// Creates a config with ZeRO stage 3 and default values for all other keys. In contrast, a file
   /// or JSON text that names no stage gets stage 0, as in DeepSpeed.
   Config();
+  /// A move copies, so a Config stays usable after it has been moved from.
+  Config(const Config&) = default;
+  Config& operator=(const Config&) = default;
   static Config from_file(const std::filesystem::path& path);
   static Config from_json(std::string_view text);
 

@@ -12,6 +12,7 @@
 
 #include <zeroshard/checkpoint.h>
 #include <zeroshard/config.h>
+#include <zeroshard/loss.h>
 #include <zeroshard/mesh.h>
 
 namespace torch::optim {
@@ -51,6 +52,11 @@ struct EngineOptions {
   std::function<double(int64_t updates)> schedule;
 };
 
+struct BackwardOptions {
+  /// If true, the graph is kept, so that another backward pass can run through it.
+  bool retain_graph = false;
+};
+
 /// How this rank spent its time since the previous optimizer step, in seconds.
 struct StepTimes {
   /// All time that the other members do not count, including the time to load data.
@@ -68,10 +74,11 @@ struct StepTimes {
 struct StepResult {
   /// True if the optimizer updated the weights.
   bool applied = false;
-  /// True if a gradient was not finite, in which case no rank updated its weights or optimizer
-  /// state.
+  /// True if no rank updated its weights or optimizer state, because a gradient was not finite, or
+  /// because the step had no backward pass with a weight above 0. `Engine::steps` does not count a
+  /// step of the second kind.
   bool skipped = false;
-  /// The loss, averaged over the ranks and micro-batches.
+  /// The loss, averaged over the ranks and micro-batches, by their weights if they have any.
   double loss = 0;
   /// The L2 norm of the mean gradient, before clipping.
   double gradient_norm = 0;
@@ -132,13 +139,18 @@ struct EngineStats {
 class ZEROSHARD_API Engine {
  public:
   /// Takes a model that was built either inside or outside a ZeroInit scope. Every rank receives
-  /// rank 0's values of the buffers, and of the parameters that are not sharded yet.
+  /// rank 0's values of the buffers, and of the parameters that are not sharded yet. If the
+  /// constructor throws, the model is unchanged.
+  ///
+  /// Parameters may be frozen and unfrozen while the engine lives. If a parameter is added,
+  /// removed, replaced or reshaped, the next backward pass, save or load is an error.
   Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
          const EngineOptions& options = {});
   template <typename M>
   Engine(const torch::nn::ModuleHolder<M>& model, const Config& config,
          const EngineOptions& options = {})
       : Engine(model.ptr(), config, options) {}
+  /// Any call of an engine that has been moved from is an error.
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   /// Not collective. After stage 3 or tensor parallelism, the model's parameters stay sharded.
@@ -146,11 +158,22 @@ class ZEROSHARD_API Engine {
   ~Engine();
 
   /// Runs the backward pass and accumulates the gradients. `loss` is the mean loss of one
-  /// micro-batch.
+  /// micro-batch, and all micro-batches count alike. Several calls before a `step` add up. Only
+  /// this engine's model gets gradients, even if the loss flows through another engine's model.
   void backward(const torch::Tensor& loss);
+  void backward(const torch::Tensor& loss, const BackwardOptions& options);
+  /// Like `backward`, but the update uses the weighted mean over the micro-batches of all ranks.
+  /// Either all or none of an update's backward passes must have a weight.
+  void backward(const WeightedLoss& loss, const BackwardOptions& options = {});
   /// Ends a micro-batch, and must be called after every micro-batch. One call in every
   /// `accumulation_steps()` updates the weights.
   StepResult step();
+  /// Updates the weights now, with the mean over the micro-batches since the last update, as at the
+  /// end of an epoch. Does nothing if there has been no micro-batch.
+  StepResult end_accumulation();
+  /// Drops the gradients that have been accumulated, as the model's own `zero_grad` also does. The
+  /// next update still comes at the usual `step`.
+  void zero_grad();
 
   /// Returns copies of the full weights and of rank 0's buffers. Tensor-parallel slices are joined.
   /// If the engine keeps fp32 master weights, those are returned.
@@ -175,7 +198,9 @@ class ZEROSHARD_API Engine {
   std::filesystem::path save_checkpoint(const std::filesystem::path& folder,
                                         const SaveOptions& options = {});
   /// Loads the latest checkpoint in `folder`, or `folder` itself if it is a checkpoint. The
-  /// checkpoint may have been saved with any world size, stage, precision and offload setting.
+  /// checkpoint may have been saved with any world size, stage, precision and offload setting. A
+  /// learning rate or weight decay that this engine's config or `EngineOptions::automatic` states
+  /// replaces the saved one.
   ///
   /// If the checkpoint is incompatible or damaged, the call throws and the engine is unchanged. If
   /// a read fails later, while the engine's state is being overwritten, the engine refuses to step

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -30,6 +31,9 @@ class ZEROSHARD_API Mesh {
   /// Creates a mesh of all the ranks in the job, without tensor parallelism.
   Mesh();
   explicit Mesh(const MeshOptions& options);
+  /// A move copies the handle, so a Mesh stays usable after it has been moved from.
+  Mesh(const Mesh&) = default;
+  Mesh& operator=(const Mesh&) = default;
   /// Returns a mesh that contains only this rank, however many ranks the job has.
   static Mesh solo();
 
@@ -45,6 +49,10 @@ class ZEROSHARD_API Mesh {
   /// Collective. Returns the mean of `value` over the ranks. The result is detached and is on the
   /// same device as `value`.
   at::Tensor mean(const at::Tensor& value) const;
+  /// Collective. Returns the `value` of every data-parallel rank, in rank order. The tensors may
+  /// have different shapes, and may be empty, but must have the same dtype. The results are
+  /// detached and are on the same device as `value`.
+  std::vector<at::Tensor> all_gather(const at::Tensor& value) const;
   /// Collective. Returns true if any rank passed true. The call also serves as a barrier.
   bool any(bool value) const;
 

@@ -8,6 +8,7 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
+#include <zeroshard/error.h>
 #include <zeroshard/export.h>
 
 namespace zeroshard {
@@ -19,7 +20,7 @@ class ModuleRef {
   // NOLINTBEGIN(google-explicit-constructor)
   ModuleRef(torch::nn::Module& module) : module_(module) {}
   template <std::derived_from<torch::nn::Module> M>
-  ModuleRef(const std::shared_ptr<M>& module) : module_(*module) {}
+  ModuleRef(const std::shared_ptr<M>& module) : module_(checked(module.get())) {}
   template <typename M>
   ModuleRef(const torch::nn::ModuleHolder<M>& module) : module_(*module.ptr()) {}
   // NOLINTEND(google-explicit-constructor)
@@ -27,6 +28,12 @@ class ModuleRef {
   torch::nn::Module& get() const { return module_; }
 
  private:
+  static torch::nn::Module& checked(torch::nn::Module* module) {
+    if (module == nullptr)
+      throw Error("zeroshard was given a null module. Build the module first.");
+    return *module;
+  }
+
   torch::nn::Module& module_;
 };
 

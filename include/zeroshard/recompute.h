@@ -14,7 +14,9 @@ namespace zeroshard {
 /// settings. Calls may nest.
 ///
 /// The function is stored until backward, so it must capture by value. It may capture parameters,
-/// but any other tensor that requires grad must be among the inputs. Its side effects happen twice.
+/// but any other tensor that requires grad must be among the inputs. Its side effects happen twice,
+/// but `Engine::backward` undoes the second change to its model's buffers of up to 65,536 elements,
+/// such as BatchNorm's statistics.
 ZEROSHARD_API std::vector<at::Tensor> recompute(
     std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)> function,
     const std::vector<at::Tensor>& inputs);

@@ -72,14 +72,15 @@ TORCH_MODULE(VocabParallelEmbedding);
 
 /// Returns the mean cross-entropy of logits that are split along their last dimension. `logits` is
 /// this rank's slice, and `vocabulary` is the size of that dimension before the split. Targets of
-/// -100 are ignored.
+/// -100 are ignored, and the result is 0 if all are.
 ZEROSHARD_API at::Tensor vocab_parallel_cross_entropy(const at::Tensor& logits,
                                                       const at::Tensor& targets, int64_t vocabulary,
                                                       const Mesh& mesh);
 
 /// Returns the mean cross-entropy of the logits `linear(hidden, weight)`. To save memory, the
 /// logits are computed for one piece of the vocabulary at a time. `weight` may be unsplit, or split
-/// by rows. Targets of -100 are ignored. The result has no second derivative.
+/// by rows. Targets of -100 are ignored, and the result is 0 if all are. The result has no second
+/// derivative.
 ZEROSHARD_API at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weight,
                                               const at::Tensor& targets);
 

@@ -21,7 +21,8 @@ struct InitOptions {
 };
 
 /// A scope in which the modules that this thread builds get sharded parameters. Scopes nest and may
-/// end in any order, but each must end on the thread that opened it.
+/// end in any order, and on any thread. Threads that build models for the same mesh must take
+/// turns, in the same order on every rank.
 ///
 /// All ranks of the mesh must run the same code in a scope. Initialization is normally recorded and
 /// run later, on each rank's shard. But when parameters are given explicit values and a few MiB of

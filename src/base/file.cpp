@@ -9,7 +9,10 @@
 #include <system_error>
 #include <utility>
 
+#include <boost/scope/scope_fail.hpp>
+
 #include "base/fail.h"
+#include "base/process.h"
 
 namespace zeroshard {
 
@@ -97,13 +100,21 @@ std::string read_file(const fs::path& path, int64_t limit) {
   return file.read(0, size);
 }
 
-void replace_file(const fs::path& path, std::string_view bytes) {
-  const fs::path partial = fs::path(path) += ".partial";
+void replace_file(const fs::path& path, const std::function<void(File&)>& write) {
+  constexpr size_t kLongestStem = 200;
+  const fs::path partial =
+      path.parent_path() /
+      text(".", path.filename().string().substr(0, kLongestStem), ".partial-", unique_name());
+  const boost::scope::scope_fail clean_up([&] { ::unlink(partial.c_str()); });
   File file = File::create(partial);
-  file.write(0, bytes);
+  write(file);
   file.sync();
   fs::rename(partial, path);
   sync_parent(path);
+}
+
+void replace_file(const fs::path& path, std::string_view bytes) {
+  replace_file(path, [&](File& file) { file.write(0, bytes); });
 }
 
 void sync_parent(const fs::path& path) { File::open(fs::absolute(path).parent_path()).sync(); }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -48,7 +49,9 @@ class File {
 /// Returns the contents of a file. Throws if the file is larger than `limit` bytes.
 std::string read_file(const fs::path& path, int64_t limit);
 
-/// Replaces a file atomically and durably.
+/// Replaces a file atomically and durably. `write` fills a hidden file, which then takes the name
+/// `path`.
+void replace_file(const fs::path& path, const std::function<void(File&)>& write);
 void replace_file(const fs::path& path, std::string_view bytes);
 
 /// Calls fsync on the folder that contains `path`, so that a newly created or renamed entry

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <set>
 #include <utility>
 #include <vector>
@@ -122,13 +123,13 @@ class Normalizer {
 };
 
 void print(std::string& out, const json::value& value, const std::string& indent) {
-  if (value.is_double()) {
+  if (value.is_double() && std::isfinite(value.get_double())) {
     // Format doubles with `to_chars`, because Boost would write 0.1 as 1E-1.
     std::array<char, 32> digits{};
     std::to_chars(digits.begin(), digits.end(), value.get_double());
     const std::string_view number = digits.data();
     out += number;
-    if (number.find_first_of(".en") == std::string_view::npos) out += ".0";
+    if (number.find_first_of(".e") == std::string_view::npos) out += ".0";
   } else if (value.is_object() && !value.get_object().empty()) {
     const char* separator = "{\n";
     for (const auto& [key, member] : value.get_object()) {
@@ -137,7 +138,7 @@ void print(std::string& out, const json::value& value, const std::string& indent
     }
     out += text('\n', indent, '}');
   } else {
-    out += json::serialize(value);
+    out += compact_json(value);
   }
 }
 
@@ -155,6 +156,12 @@ json::object parse_relaxed_json(std::string_view source, std::string_view origin
 
 json::object read_relaxed_json(const std::filesystem::path& path) {
   return parse_relaxed_json(read_file(path, int64_t{16} << 20), path.string());
+}
+
+std::string compact_json(const json::value& value) {
+  json::serialize_options options;
+  options.allow_infinity_and_nan = true;
+  return json::serialize(value, options);
 }
 
 std::string pretty_json(const json::value& value) {

@@ -9,7 +9,10 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/save.h"
 #include "checkpoint/source.h"
+#include "formats/deepspeed.h"
 #include "formats/hugging_face.h"
+#include "formats/model_files.h"
+#include "formats/model_folder.h"
 #include "model/shard_model.h"
 
 namespace zeroshard {
@@ -17,7 +20,10 @@ namespace {
 
 /// The entries that stand beside "state_dict" in a nested .pt file.
 json::object outer_object(const WeightSource& source) {
-  if (!source.checkpoint) return {};
+  // Lightning reads this key to choose the migrations that a checkpoint needs. Since version 2.0
+  // there have been none for the weights.
+  const json::key_value_pair version("pytorch-lightning_version", "2.0.0");
+  if (!source.checkpoint) return {{version.key(), version.value()}};
   const Manifest& manifest = source.checkpoint->manifest();
   json::object outer = manifest.user_state.is_object()
                            ? manifest.user_state.get_object()
@@ -29,6 +35,7 @@ json::object outer_object(const WeightSource& source) {
   }
   if (const json::value* steps = manifest.training.if_contains("steps"))
     outer.emplace("global_step", *steps);
+  outer.insert(version);
   return outer;
 }
 
@@ -39,6 +46,41 @@ std::string suffix_of(const fs::path& path) {
 bool names_torch_file(const fs::path& path) {
   const std::string suffix = suffix_of(path);
   return suffix == ".pt" || suffix == ".pth" || suffix == ".bin" || suffix == ".ckpt";
+}
+
+bool is_same_path(const fs::path& first, const fs::path& second) {
+  std::error_code missing;
+  return fs::equivalent(first, second, missing);
+}
+
+/// Throws if writing `output` would replace a file from which the weights are read.
+void refuse_overwriting_input(const WeightSource& source, const fs::path& output, bool is_file) {
+  if (source.path.empty() || source.checkpoint) return;
+  std::vector<fs::path> inputs{source.path};
+  if (is_deepspeed_checkpoint(source.path)) {
+    inputs.assign(fs::directory_iterator(source.path), {});
+  } else if (fs::is_directory(source.path)) {
+    inputs = weight_files_in(source.path);
+  }
+  for (const fs::path& input : inputs) {
+    const bool replaced =
+        is_file ? is_same_path(input, output)
+                : is_safetensors_weights(input) && is_same_path(input, output / input.filename());
+    if (replaced)
+      fail("writing ", output, " would overwrite the input ", input, ". Choose another output.");
+  }
+}
+
+ModelFolder folder_contents(const WeightSource& source, const fs::path& output,
+                            const std::string& config) {
+  ModelFolder model{source.tensors, config};
+  if (source.path.empty()) return model;
+  const bool from_folder = fs::is_directory(source.path);
+  const fs::path root =
+      from_folder ? model_root(source.path) : fs::absolute(source.path).parent_path();
+  model.is_in_place = is_same_path(root, output);
+  if (from_folder && !model.is_in_place) model.companions = companion_files(root);
+  return model;
 }
 
 void write_output(const WeightSource& source, const fs::path& output, const std::string& config,
@@ -56,7 +98,8 @@ void write_output(const WeightSource& source, const fs::path& output, const std:
   }
   if (is_file && fs::is_directory(output))
     fail(output, " is a folder. Give the file another name.");
-  if (std::error_code error; !fs::create_directories(folder, error) && error) {
+  refuse_overwriting_input(source, output, is_file);
+  if (std::error_code error; is_file && !fs::create_directories(folder, error) && error) {
     fail("cannot create the folder ", folder, ": ", error.message());
   }
 
@@ -72,7 +115,8 @@ void write_output(const WeightSource& source, const fs::path& output, const std:
   } else if (is_file) {
     writer.write_safetensors(output, source.tensors);
   } else {
-    write_model_folder(output, source.tensors, config, writer, options.max_file_bytes);
+    write_model_folder(output, folder_contents(source, output, config), writer,
+                       options.max_file_bytes);
   }
 }
 
@@ -110,6 +154,7 @@ void save_weights(const ModelView& model, const fs::path& output, const std::str
   if (!options.tag.empty()) fail("save_weights saves the module as it is now. Give it no tag.");
   const std::vector<ModelParameter> parameters = list_parameters(model);
   if (is_plain(parameters)) {
+    check_buffers(list_buffers(model));
     WeightSource source;
     for (const ModelParameter& parameter : parameters)
       source.tensors.push_back(in_memory(parameter.names, parameter.leaves.front()));

@@ -12,9 +12,11 @@ void CheckpointContents::add_parameter(const ModelParameter& parameter) {
                      sharded.layout()});
 }
 
-void CheckpointContents::add_buffers(const NamedTensors& buffers) {
-  for (const auto& [name, buffer] : buffers)
-    entries.push_back({{name}, Manifest::Role::kBuffer, buffer});
+void CheckpointContents::add_buffers(const NamedTensors& buffers,
+                                     const std::vector<BufferShape>& shapes) {
+  for (size_t i = 0; i < buffers.size(); ++i)
+    entries.push_back(
+        {{buffers[i].first}, Manifest::Role::kBuffer, buffers[i].second, std::nullopt, shapes[i]});
 }
 
 void CheckpointContents::add_optimizer_state(const ModelParameter& parameter,

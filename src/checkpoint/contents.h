@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
+#include "model/buffers.h"
 #include "model/model_parameter.h"
 
 namespace zeroshard {
@@ -13,13 +14,14 @@ struct CheckpointEntry {
   /// tensor, and rank 0's copy is saved.
   at::Tensor values;
   std::optional<ShardLayout> layout;
+  std::optional<BufferShape> buffer_shape;  // For a buffer, whose shape may differ between ranks.
 };
 
 /// A plain description of what to save. All ranks must list the same entries in the same order.
 struct CheckpointContents {
   /// Adds the weights. For a parameter that an engine trains, these are the master weights.
   void add_parameter(const ModelParameter& parameter);
-  void add_buffers(const NamedTensors& buffers);
+  void add_buffers(const NamedTensors& buffers, const std::vector<BufferShape>& shapes);
   /// Adds the optimizer's vectors over this rank's range of the parameter, and its scalars.
   void add_optimizer_state(const ModelParameter& parameter, const NamedTensors& state);
 

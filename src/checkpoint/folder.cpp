@@ -1,5 +1,7 @@
 #include "checkpoint/folder.h"
 
+#include <regex>
+
 #include <boost/algorithm/string.hpp>
 
 #include <zeroshard/checkpoint.h>
@@ -32,37 +34,73 @@ std::optional<fs::path> tagged(const fs::path& folder, const std::string& tag) {
   return std::nullopt;
 }
 
+struct Listed {
+  fs::path path;
+  bool expires;  // Whether `keep_last` applies to the checkpoint.
+};
+
 /// Returns the checkpoints in `folder` by sequence number. A checkpoint whose manifest cannot be
 /// read is left out, so it is neither listed nor deleted by `keep_last`.
-std::multimap<int64_t, fs::path> by_sequence(const fs::path& folder) {
-  std::multimap<int64_t, fs::path> found;
+std::multimap<int64_t, Listed> by_sequence(const fs::path& folder) {
+  std::multimap<int64_t, Listed> found;
   for (const auto& entry : entries_of(folder)) {
     const std::string name = entry.path().filename();
     const bool stands_in =
         name.starts_with(kReplaced) && !fs::exists(folder / name.substr(kReplaced.size()));
     if ((name.starts_with('.') && !stands_in) || !is_ours(entry)) continue;
     try {
-      found.emplace(Manifest::read(entry).sequence, entry);
+      const Manifest manifest = Manifest::read(entry);
+      const bool is_users = entry.is_symlink() || (!manifest.tag.empty() && manifest.tag != name);
+      found.emplace(manifest.sequence, Listed{entry, !is_users && !manifest.permanent});
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): skip an unreadable manifest.
     }
   }
   return found;
 }
 
-// Deletes a checkpoint. The folder is renamed first, so that an interruption cannot leave a
-// half-deleted checkpoint under a tag.
+/// The entries of a checkpoint's folder that no save has written.
+std::vector<fs::directory_entry> users_entries(const fs::path& checkpoint) {
+  if (fs::is_symlink(checkpoint)) return {};
+  const std::regex saved(
+      R"(manifest\.json|(weights|optimizer)-\d+-\d+\.safetensors|rank-\d+-\d+\.state)");
+  std::vector<fs::directory_entry> entries = entries_of(checkpoint);
+  std::erase_if(entries, [&](const fs::directory_entry& entry) {
+    return std::regex_match(entry.path().filename().string(), saved);
+  });
+  return entries;
+}
+
+/// Deletes a checkpoint, but not the user's own files in it. An interruption cannot leave a part of
+/// a checkpoint with its manifest.
 void discard(const fs::path& checkpoint) {
+  if (const auto spared = users_entries(checkpoint); !spared.empty()) {
+    fs::remove(checkpoint / Manifest::kFileName);
+    for (const auto& entry : entries_of(checkpoint)) {
+      if (std::ranges::count(spared, entry) == 0) fs::remove(entry);
+    }
+    return;
+  }
   const fs::path doomed = checkpoint.parent_path() / text(kUnfinished, "deletion");
   remove_tree(doomed);
   fs::rename(checkpoint, doomed);
   remove_tree(doomed);
 }
 
+/// Deletes a checkpoint whose tag `successor` has taken. The user's own files move to the
+/// successor.
+void discard_replaced(const fs::path& replaced, const fs::path& successor) {
+  for (const auto& entry : users_entries(replaced)) {
+    const fs::path target = successor / entry.path().filename();
+    if (!fs::exists(fs::symlink_status(target))) fs::rename(entry, target);
+  }
+  discard(replaced);
+}
+
 }  // namespace
 
 std::vector<fs::path> list_checkpoints(const fs::path& folder) {
   std::vector<fs::path> paths;
-  for (const auto& [sequence, path] : by_sequence(folder)) paths.push_back(path);
+  for (const auto& [sequence, listed] : by_sequence(folder)) paths.push_back(listed.path);
   return paths;
 }
 
@@ -105,6 +143,12 @@ void check_tag(const fs::path& folder, const std::string& tag) {
   if (is_ours(folder)) {
     fail(folder, " is itself a checkpoint. Save into the folder that holds it.");
   }
+  if (const auto pointer = fs::symlink_status(folder / kLatest);
+      fs::exists(pointer) && !fs::is_regular_file(pointer)) {
+    fail(folder / kLatest,
+         " is a folder or a link, and a save needs that name for its pointer to the newest "
+         "checkpoint. Rename it.");
+  }
   const fs::path target = folder / tag;
   if (fs::exists(target) &&
       !(is_ours(target) &&
@@ -115,18 +159,25 @@ void check_tag(const fs::path& folder, const std::string& tag) {
   }
 }
 
-fs::path staging_folder(const fs::path& folder, const std::string& job, int64_t id) {
-  return folder / text(kUnfinished, job, "-", id);
+fs::path staging_folder(const fs::path& folder, const std::string& save) {
+  return folder / text(kUnfinished, save);
 }
 
-void tidy_folder(const fs::path& folder, const std::string& job) {
+void tidy_folder(const FolderLock& claim, const fs::path& own_staging) {
+  const fs::path& folder = claim.folder();
+  // The other saves of this rank 0 have the same name up to the last dash. They are spared even on
+  // a file system without locks.
+  std::string siblings = own_staging.filename();
+  siblings.erase(siblings.rfind('-') + 1);
   for (const auto& entry : entries_of(folder)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with(kUnfinished) && !name.starts_with(text(kUnfinished, job))) {
+    const bool abandoned =
+        name.starts_with(kUnfinished) && !name.starts_with(siblings) && !claim.is_marked(name);
+    if (abandoned || name.starts_with(text(".", kLatest, ".partial-"))) {
       remove_tree(entry);
     } else if (name.starts_with(kReplaced)) {
       const fs::path original = folder / name.substr(kReplaced.size());
-      fs::exists(original) ? discard(entry) : fs::rename(entry, original);
+      fs::exists(original) ? discard_replaced(entry, original) : fs::rename(entry, original);
     }
   }
 }
@@ -147,10 +198,13 @@ void commit_checkpoint(const fs::path& staging, const std::string& tag,
   sync_parent(target);
   replace_file(folder / kLatest, tag + "\n");
   sync_parent(fs::canonical(folder));
-  if (replaces) discard(replaced);
+  if (replaces) discard_replaced(replaced, target);
   if (!keep_last) return;
-  const auto all = list_checkpoints(folder);
-  for (int64_t i = 0; i < std::ssize(all) - *keep_last; ++i) discard(all[i]);
+  std::vector<fs::path> expiring;
+  for (const auto& [sequence, listed] : by_sequence(folder)) {
+    if (listed.expires) expiring.push_back(listed.path);
+  }
+  for (int64_t i = 0; i < std::ssize(expiring) - *keep_last; ++i) discard(expiring[i]);
 }
 
 }  // namespace zeroshard

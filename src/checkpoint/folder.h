@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "base/file.h"
+#include "base/folder_lock.h"
 
 namespace zeroshard {
 
@@ -21,16 +21,20 @@ fs::path require_checkpoint(const fs::path& path, const std::string& tag);
 /// Throws if `tag` is not a valid name, or if saving under it in `folder` would overwrite anything
 /// but an earlier zeroshard checkpoint or an empty folder.
 void check_tag(const fs::path& folder, const std::string& tag);
-/// Returns the temporary folder into which the save `id` of the job `job` writes its files.
-fs::path staging_folder(const fs::path& folder, const std::string& job, int64_t id);
-/// Cleans up after interrupted saves. Deletes the staging folders of jobs other than `job`. A
+/// Returns the temporary folder into which the save with the unique name `save` writes its files.
+fs::path staging_folder(const fs::path& folder, const std::string& save);
+
+// Call the next three functions inside `FolderLock::run_alone`.
+
+/// Cleans up after interrupted saves. Deletes the staging folders that no claim has marked. A
 /// checkpoint that was moved aside to be replaced is deleted if its replacement exists, and is
 /// moved back otherwise.
-void tidy_folder(const fs::path& folder, const std::string& job);
+void tidy_folder(const FolderLock& claim, const fs::path& own_staging);
 /// Returns the `Manifest::sequence` for a new checkpoint, which is above all others in `folder`.
 int64_t next_sequence(const fs::path& folder);
 /// Renames `staging` to `tag` and points `latest` at it. The staging folder must be complete and
 /// flushed to disk. If `keep_last` is set, deletes all but that many of the newest checkpoints.
+/// Nothing that the user has put in the folder, or in a checkpoint, is deleted.
 void commit_checkpoint(const fs::path& staging, const std::string& tag,
                        std::optional<int> keep_last);
 

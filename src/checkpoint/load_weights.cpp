@@ -10,17 +10,6 @@
 namespace zeroshard {
 namespace {
 
-/// The engines that own any of the parameters. They are in the model's order, and not in that of
-/// their addresses, so that their collectives come in the same order on every rank.
-std::vector<ParameterOwner*> owners_of(const std::vector<ModelParameter>& parameters) {
-  std::vector<ParameterOwner*> owners;
-  for (const ModelParameter& parameter : parameters) {
-    ParameterOwner* owner = parameter.sharded ? parameter.sharded->owner() : nullptr;
-    if (owner != nullptr && std::ranges::count(owners, owner) == 0) owners.push_back(owner);
-  }
-  return owners;
-}
-
 /// What `commit` will read for the parameter. Replicas divide the reading only if the parameter has
 /// an owner, because any other parameter is read by its recipe, which cannot communicate.
 Need need_of(const StoredTensor& tensor, const ShardedParameter& parameter) {
@@ -30,7 +19,8 @@ Need need_of(const StoredTensor& tensor, const ShardedParameter& parameter) {
 }
 
 void read_into_ordinary(const StoredTensor& tensor, const at::Tensor& target) {
-  if (target.is_contiguous()) return tensor.read_into(target);
+  if (target.is_contiguous() && !target.is_conj() && !target.is_neg())
+    return tensor.read_into(target);
   target.copy_(read_whole(tensor));
 }
 
@@ -51,7 +41,13 @@ void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options
   wanted.reserve(parameters_.size() + buffers_.size());
   for (const ModelParameter& parameter : parameters_)
     wanted.push_back({parameter.names, parameter.slice().shape});
-  for (const auto& [name, buffer] : buffers_) wanted.push_back({{name}, buffer.sizes().vec()});
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    const auto& [name, buffer] = buffers_[i];
+    wanted.push_back({{name},
+                      buffer.sizes().vec(),
+                      /*is_buffer=*/true,
+                      !buffer_shapes_.empty() && buffer_shapes_[i].varies});
+  }
   matches_ = match_tensors(source_, wanted, options, report_);
   if (!source_.checkpoint) return;
 
@@ -66,6 +62,15 @@ void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options
   }
   source_.checkpoint->require_files(needs);
   source_.checkpoint->verify(needs);
+}
+
+std::vector<std::string> WeightLoad::resizable_buffers() const {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    const StoredTensor* match = matches_[parameters_.size() + i];
+    if (match != nullptr && match->resizable) names.push_back(buffers_[i].first);
+  }
+  return names;
 }
 
 void WeightLoad::compare_sources() const {
@@ -92,7 +97,8 @@ void WeightLoad::record_reads() const {
     if (matches_[i] == nullptr) continue;
     const auto read = [own = matches_[i]->sliced(parameter->layout().slice())](
                           const at::Tensor& out, int64_t first) { own.read_into(out, first); };
-    parameter->record(Region({0, parameter->numel()}), read_op("read " + matches_[i]->name, read));
+    parameter->record(Region({0, parameter->numel()}),
+                      read_op("read " + matches_[i]->name, matches_[i]->dtype, read));
   }
   agree_on_recipes(unowned);
 }
@@ -116,6 +122,7 @@ void WeightLoad::commit_buffers() const {
   for (size_t i = 0; i < buffers_.size(); ++i) {
     const StoredTensor* match = matches_[parameters_.size() + i];
     if (match == nullptr) continue;
+    resize_buffer(buffers_[i].second, match->shape);
     if (reads_whole()) read_into_ordinary(*match, buffers_[i].second);
     loaded.push_back(buffers_[i].second);
   }
@@ -145,6 +152,8 @@ LoadReport load_weights(const ModelView& model, const fs::path& source,
                         const LoadWeightsOptions& options) {
   std::vector<ModelParameter> parameters = list_parameters(model);
   const NamedTensors buffers = list_buffers(model);
+  check_buffers(buffers);
+  for (const ParameterOwner* owner : owners_of(parameters)) owner->refuse_if_model_changed();
   Group* group = nullptr;
   if (!is_plain(parameters)) {
     group = &adopt_parameters(parameters, buffers).all;
@@ -156,6 +165,7 @@ LoadReport load_weights(const ModelView& model, const fs::path& source,
     load.prepare(source, options);
   } else {
     before_write(parameters);
+    load.allow_resizing(compare_buffer_shapes(buffers, {}, *group, "load_weights"));
     group->run_or_fail_all("load_weights", [&] { load.prepare(source, options); });
     load.compare_sources();
   }

@@ -2,6 +2,7 @@
 
 #include "checkpoint/load_failures.h"
 #include "checkpoint/source.h"
+#include "model/buffers.h"
 #include "model/model_parameter.h"
 
 namespace zeroshard {
@@ -15,6 +16,9 @@ class WeightLoad {
   WeightLoad(std::vector<ModelParameter> parameters, NamedTensors buffers, Group* group)
       : parameters_(std::move(parameters)), buffers_(std::move(buffers)), group_(group) {}
 
+  /// Lets the buffers whose shapes vary take the source's shapes. `shapes` has an element for each
+  /// buffer.
+  void allow_resizing(std::vector<BufferShape> shapes) { buffer_shapes_ = std::move(shapes); }
   /// Not collective. Matches the names, and checks every byte that `commit` will read.
   void prepare(const fs::path& path, const LoadWeightsOptions& options);
   /// Collective. Checks that all ranks have found the same source, which ranks that each have their
@@ -25,6 +29,8 @@ class WeightLoad {
 
   const WeightSource& source() const { return source_; }
   const LoadReport& report() const { return report_; }
+  /// The buffers that the source marks as resizable.
+  std::vector<std::string> resizable_buffers() const;
 
  private:
   /// Whether this rank reads the tensors that are not sharded.
@@ -35,6 +41,7 @@ class WeightLoad {
 
   std::vector<ModelParameter> parameters_;
   NamedTensors buffers_;
+  std::vector<BufferShape> buffer_shapes_;
   Group* group_;
   WeightSource source_;
   LoadReport report_;

@@ -54,6 +54,8 @@ Manifest::Tensor tensor_from_json(const std::string& name, const json::object& e
     tensor.aliases = json::value_to<std::vector<std::string>>(*aliases);
   }
   if (const auto* value = entry.if_contains("value")) tensor.value = value->to_number<double>();
+  if (const auto* resizable = entry.if_contains("resizable"))
+    tensor.resizable = resizable->as_bool();
   return tensor;
 }
 
@@ -63,6 +65,9 @@ Manifest from_json(const json::object& root) {
                     .training = root.at("training").as_object(),
                     .user_state = root.at("user_state"),
                     .model_config = std::string(root.at("model_config").as_string())};
+  if (const auto* tag = root.if_contains("tag")) manifest.tag = tag->as_string();
+  if (const auto* permanent = root.if_contains("permanent"))
+    manifest.permanent = permanent->as_bool();
   if (const auto* size = root.if_contains("tensor_size"))
     manifest.tensor_size = size->to_number<int>();
   if (manifest.tensor_size < 1 || manifest.tensor_size > manifest.world_size)
@@ -127,6 +132,9 @@ std::string Manifest::encode() const {
     if (tensor.split) entry["split"] = {{"dim", tensor.split->dim}, {"fused", tensor.split->fused}};
     if (!tensor.aliases.empty()) entry["aliases"] = json::value_from(tensor.aliases);
     if (tensor.value) entry["value"] = *tensor.value;
+    if (tensor.resizable) entry["resizable"] = true;
+    if (table.contains(tensor.name))
+      fail("two tensors would be saved as ", tensor.name, ". Rename one.");
     table[tensor.name] = std::move(entry);
   }
   json::array parts;
@@ -135,6 +143,8 @@ std::string Manifest::encode() const {
                                                 {"version", kVersion},
                                                 {"checksum", to_hex(0)},
                                                 {"sequence", sequence},
+                                                {"tag", tag},
+                                                {"permanent", permanent},
                                                 {"world_size", world_size},
                                                 {"tensor_size", tensor_size},
                                                 {"training", training},

@@ -38,6 +38,9 @@ struct Manifest {
     std::vector<std::string> aliases;
     /// The value of a scalar in the optimizer state, such as a step count.
     std::optional<double> value;
+    /// True for a buffer whose shape changed during training, or differed between the ranks. A load
+    /// gives the model's buffer the saved shape.
+    bool resizable = false;
   };
   /// Describes one data file of the checkpoint, and names the rank that wrote it.
   struct Part {
@@ -56,6 +59,10 @@ struct Manifest {
 
   /// Orders the checkpoints of one folder: a later save has a higher number.
   int64_t sequence = 0;
+  /// The tag under which the checkpoint was saved. A folder with another name is the user's own
+  /// copy. Empty in older checkpoints.
+  std::string tag;
+  bool permanent = false;  // If true, `keep_last` spares the checkpoint.
   int world_size = 1;
   int tensor_size = 1;
   json::object training;  // The engine's counters and settings. Empty if there was no engine.

@@ -185,7 +185,8 @@ StoredTensors CheckpointReader::tensors(bool optimizer) {
                                  out.subspan(position, bytes.size()));
                    });
     };
-    all.push_back({tensor.name, tensor.dtype, tensor.shape, read, tensor.aliases});
+    all.push_back(
+        {tensor.name, tensor.dtype, tensor.shape, read, tensor.aliases, tensor.resizable});
   }
   return all;
 }

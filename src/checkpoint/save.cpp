@@ -1,5 +1,7 @@
 #include "checkpoint/save.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "base/notice.h"
 #include "base/plain_tensors.h"
 #include "base/remove_tree.h"
@@ -7,6 +9,7 @@
 #include "checkpoint/snapshot.h"
 #include "comm/job.h"
 #include "model/shard_model.h"
+#include "parameter/materialize.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
@@ -16,28 +19,55 @@ namespace {
 using Exchange =
     std::function<std::vector<std::string>(const std::string& message, const std::string& label)>;
 
+void add_claim(FolderClaims& claims, const fs::path& folder, const std::string& job) {
+  // Each claim keeps a file open, and a program may save into a new folder every time.
+  constexpr size_t kMostClaims = 16;
+  const FolderLock& added = claims.emplace_back(folder, job);
+  claims.remove_if([&](const FolderLock& claim) {
+    return &claim != &added && claim.folder() == added.folder();
+  });
+  if (claims.size() > kMostClaims) claims.pop_front();
+}
+
+fs::path save_parameters(const std::vector<ModelParameter>& parameters, const NamedTensors& buffers,
+                         const fs::path& folder, const SaveOptions& options) {
+  const PlainTensors plain;
+  ProcessGroups& groups = groups_of_model(parameters);
+  CheckpointContents contents;
+  for (const ModelParameter& parameter : parameters) {
+    if (const ParameterOwner* owner = parameter.sharded->owner())
+      owner->refuse_if_half_loaded("saving the model");
+    contents.add_parameter(parameter);
+  }
+  contents.add_buffers(buffers, compare_buffer_shapes(buffers, {}, groups.all, "save_checkpoint"));
+  FolderClaims claims;
+  return write_checkpoint(contents, groups, folder, options, claims);
+}
+
 /// One save. Each rank writes its files into a hidden staging folder. When all ranks have
 /// succeeded, the manifest is added and the folder is renamed, so a checkpoint is either complete
 /// or absent.
 class Save {
  public:
-  /// Collective. Checks the options, and writes nothing.
+  /// Collective. Checks the options, claims the folder, and writes nothing.
   Save(const CheckpointContents& contents, ProcessGroups& groups, fs::path folder,
-       SaveOptions options)
+       SaveOptions options, FolderClaims& claims)
       : snapshot_(contents, groups), folder_(std::move(folder)), options_(std::move(options)) {
     if (Job::get().environment().rehearses && groups.all.size() > 1) {
       fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
     }
     Group& group = groups.all;
     if (options_.tag.empty()) options_.tag = text("step-", contents.steps);
-    static const std::string kJob = unique_name();
-    static int64_t saves = 0;
-    // All ranks must write into the same staging folder, so they all take rank 0's name for the
-    // save.
-    const std::string offer = text(kJob, " ", ++saves);
-    std::istringstream chosen(group.all_gather_object(offer, "save_checkpoint").front());
-    chosen.imbue(std::locale::classic());
-    chosen >> job_ >> id_;
+    static const std::string kProcess = unique_name();
+    static std::atomic<int64_t> saves = 0;
+    // All ranks must write into the same staging folder, so they all take rank 0's names for the
+    // save and the job.
+    const std::string offer =
+        text(kProcess, "-", ++saves, " ", Job::get().environment().job_name());
+    const std::string chosen =
+        group.all_gather_object(offer, "save_checkpoint", /*usual_bytes=*/128).front();
+    name_ = chosen.substr(0, chosen.find(' '));
+    const std::string job = chosen.substr(name_.size() + 1);
     group.agree({"the tag " + options_.tag}, "save_checkpoint", "Give every rank the same tag.");
     group.run_or_fail_all("save_checkpoint", [&] {
       check_tag(folder_, options_.tag);
@@ -49,6 +79,9 @@ class Save {
       parse_json(options_.user_state, "SaveOptions::user_state");
       if (!options_.model_config.empty())
         parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
+      lock_ = std::make_unique<FolderLock>(folder_, job);
+      lock_->mark(staging_folder(folder_, name_).filename().string());
+      if (group.rank() == 0) add_claim(claims, folder_, job);
     });
     const std::string state = group
                                   .all_gather_object(group.rank() == 0 ? options_.user_state : "",
@@ -56,17 +89,19 @@ class Save {
                                   .front();
     snapshot_.manifest.user_state = parse_json(state, "SaveOptions::user_state");
     snapshot_.manifest.model_config = options_.model_config;
+    snapshot_.manifest.tag = options_.tag;
+    snapshot_.manifest.permanent = options_.permanent;
   }
 
   fs::path path() const { return folder_ / options_.tag; }
-  std::string name() const { return text("the save ", job_, "-", id_); }
+  std::string name() const { return "the save " + name_; }
 
   void copy_to_host() { snapshot_.copy_to_host(); }
 
   /// Writes and commits the checkpoint. The ranks communicate only through `exchange`.
   void run(const Exchange& exchange) {
     const PlainTensors plain;
-    const fs::path staging = staging_folder(folder_, job_, id_);
+    const fs::path staging = staging_folder(folder_, name_);
     const fs::path claim = staging / "claim";
     bool commits = false;
     try {
@@ -75,7 +110,7 @@ class Save {
         // The first rank to create `claim` will commit the folder. If every host has its own disk,
         // this picks one rank on each host.
         commits = fs::create_directory(claim);
-        if (commits) tidy_folder(folder_, job_);
+        if (commits) lock_->run_alone([&] { tidy_folder(*lock_, staging); });
         json::array parts;
         for (const Manifest::Part& part : snapshot_.write(staging)) parts.push_back(to_json(part));
         return json::serialize(parts);
@@ -87,10 +122,8 @@ class Save {
           for (const json::value& part : parts.as_array())
             snapshot_.manifest.files.push_back(part_from_json(part));
         }
-        snapshot_.manifest.sequence = next_sequence(folder_);
         fs::remove(claim);
-        replace_file(staging / Manifest::kFileName, snapshot_.manifest.encode());
-        commit_checkpoint(staging, options_.tag, options_.keep_last);
+        lock_->run_alone([&] { commit(staging); });
         return std::string();
       });
     } catch (...) {
@@ -101,6 +134,15 @@ class Save {
   }
 
  private:
+  void commit(const fs::path& staging) {
+    snapshot_.manifest.sequence = next_sequence(folder_);
+    const std::string encoded = snapshot_.manifest.encode();
+    // A checkpoint that cannot be read must not take the place of one that can.
+    Manifest::parse(encoded, "the new manifest");
+    replace_file(staging / Manifest::kFileName, encoded);
+    commit_checkpoint(staging, options_.tag, options_.keep_last);
+  }
+
   /// Runs `work` on each rank, and returns every rank's result. Throws on all ranks if any fails.
   std::vector<std::string> on_every_rank(const Exchange& exchange, const std::string& label,
                                          const std::function<std::string()>& work) const {
@@ -120,16 +162,17 @@ class Save {
   Snapshot snapshot_;
   fs::path folder_;
   SaveOptions options_;
-  std::string job_;
-  int64_t id_ = 0;
+  std::string name_;  // No other save of any job has it.
+  std::unique_ptr<FolderLock> lock_;
 };
 
 }  // namespace
 
 fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& groups,
-                          const fs::path& folder, const SaveOptions& options) {
+                          const fs::path& folder, const SaveOptions& options,
+                          FolderClaims& claims) {
   const PlainTensors plain;
-  Save save(contents, groups, folder, options);
+  Save save(contents, groups, folder, options, claims);
   save.run([&](const std::string& message, const std::string& label) {
     return groups.all.all_gather_object(message, label);
   });
@@ -137,9 +180,10 @@ fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& gro
 }
 
 BackgroundSave::BackgroundSave(const CheckpointContents& contents, ProcessGroups& groups,
-                               const fs::path& folder, const SaveOptions& options) {
+                               const fs::path& folder, const SaveOptions& options,
+                               FolderClaims& claims) {
   const PlainTensors plain;
-  Save save(contents, groups, folder, options);
+  Save save(contents, groups, folder, options, claims);
   save.copy_to_host();
   path_ = save.path();
   result_ = std::async(std::launch::async, [this, save = std::move(save),
@@ -166,16 +210,25 @@ BackgroundSave::~BackgroundSave() {
 fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
                          const SaveOptions& options) {
   if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
-  const std::vector<ModelParameter> parameters = shard_model(model);
-  const PlainTensors plain;
-  CheckpointContents contents;
-  for (const ModelParameter& parameter : parameters) {
-    if (const ParameterOwner* owner = parameter.sharded->owner())
-      owner->refuse_if_half_loaded("saving the model");
-    contents.add_parameter(parameter);
-  }
-  contents.add_buffers(list_buffers(model));
-  return write_checkpoint(contents, groups_of_model(parameters), folder, options);
+  std::vector<ModelParameter> parameters = list_parameters(model);
+  const NamedTensors buffers = list_buffers(model);
+  for (const ParameterOwner* owner : owners_of(parameters)) owner->refuse_if_model_changed();
+  if (!is_plain(parameters)) return save_parameters(shard_model(model), buffers, folder, options);
+
+  // An ordinary model is sharded only while it is saved, so that its own optimizer can go on
+  // training it.
+  ProcessGroups& groups = groups_of_model(parameters);
+  ModelBackup backup;
+  const auto restore = c10::make_scope_exit([&] { backup.restore(); });
+  adopt_parameters(parameters, buffers, groups.all, [&](size_t index) {
+    const ShardingSpec spec = present_spec(parameters[index], groups);
+    backup.add(parameters[index], spec);
+    return spec;
+  });
+  materialize(sharded_parameters(parameters));
+  backup.add(buffers);
+  place_buffers(buffers, groups.device(), std::nullopt);
+  return save_parameters(parameters, buffers, folder, options);
 }
 
 fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOptions& options) {

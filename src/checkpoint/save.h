@@ -2,24 +2,30 @@
 
 #include <atomic>
 #include <future>
+#include <list>
 
 #include <zeroshard/checkpoint.h>
 
+#include "base/folder_lock.h"
 #include "checkpoint/contents.h"
 
 namespace zeroshard {
 
+/// Claims on the folders of the latest saves, which keep other jobs out of those folders between
+/// two saves.
+using FolderClaims = std::list<FolderLock>;
+
 /// Collective over `groups.all`. Writes a checkpoint into a new folder inside `folder`, and returns
 /// the new folder's path. If any rank fails, all ranks throw, and earlier checkpoints are intact.
 fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& groups,
-                          const fs::path& folder, const SaveOptions& options);
+                          const fs::path& folder, const SaveOptions& options, FolderClaims& claims);
 
 /// Does what `write_checkpoint` does, but writes the files on another thread.
 class BackgroundSave {
  public:
   /// Collective. Copies the tensors to host memory, so the caller may change them afterwards.
   BackgroundSave(const CheckpointContents& contents, ProcessGroups& groups, const fs::path& folder,
-                 const SaveOptions& options);
+                 const SaveOptions& options, FolderClaims& claims);
   BackgroundSave(const BackgroundSave&) = delete;
   BackgroundSave& operator=(const BackgroundSave&) = delete;
   /// Waits for the save, and prints its error unless `finish` has thrown that error.

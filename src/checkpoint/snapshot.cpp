@@ -20,12 +20,16 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
   manifest.world_size = groups.all.size();
   manifest.tensor_size = groups.tensor.size();
   manifest.training = contents.training;
-  for (const auto& [names, role, values, layout] : contents.entries) {
+  for (const auto& [names, role, values, layout, buffer_shape] : contents.entries) {
     Manifest::Tensor tensor{.name = names.front(),
                             .role = role,
                             .dtype = values.scalar_type(),
                             .shape = layout ? layout->slice().shape : values.sizes().vec(),
                             .aliases = {names.begin() + 1, names.end()}};
+    if (buffer_shape) {
+      tensor.shape = buffer_shape->of_first_rank;
+      tensor.resizable = buffer_shape->varies;
+    }
     if (!layout && role == Manifest::Role::kOptimizer) tensor.value = values.item<double>();
     if (layout && layout->partition.numel > 0) {
       add_sharded(std::move(tensor), *layout, values);
@@ -74,7 +78,7 @@ void Snapshot::add_sharded(Manifest::Tensor tensor, const ShardLayout& layout,
 }
 
 void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
-  tensor.chunk = tensor.share = values.numel();
+  tensor.chunk = tensor.share = element_count(tensor.shape);
   if (rank_ == 0) add_piece(tensor, 0, {Shape(tensor.shape.size()), tensor.shape}, values);
   manifest.tensors.push_back(std::move(tensor));
 }
@@ -122,7 +126,7 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
     const at::Tensor values = values_[piece.values].reshape(-1);
     if (values.numel() == 0) continue;
     for (const at::Tensor& block : values.split(Manifest::kBlockBytes / values.element_size())) {
-      const at::Tensor host = block.cpu().contiguous();
+      const at::Tensor host = block.cpu().resolve_conj().resolve_neg().contiguous();
       const std::string_view bytes(bytes_of(host).data(), host.nbytes());
       checksums += to_hex(checksum_block(bytes));
       file.write(part.bytes, bytes);

@@ -2,12 +2,31 @@
 
 #include <set>
 
+#include <ATen/ATen.h>
+
 #include "base/fail.h"
 #include "checkpoint/folder.h"
 #include "formats/deepspeed.h"
 #include "formats/hugging_face.h"
+#include "formats/model_files.h"
 
 namespace zeroshard {
+namespace {
+
+bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
+  if (first.shape != second.shape) return false;
+  constexpr int64_t kPieceElements = int64_t{1} << 20;
+  for (int64_t start = 0; start < first.numel(); start += kPieceElements) {
+    const at::Tensor pieces = at::empty({2, std::min(kPieceElements, first.numel() - start)},
+                                        at::promote_types(first.dtype, second.dtype));
+    first.read_into(pieces[0], start);
+    second.read_into(pieces[1], start);
+    if (!pieces[0].view(at::kByte).equal(pieces[1].view(at::kByte))) return false;
+  }
+  return true;
+}
+
+}  // namespace
 
 WeightSource WeightSource::open(const fs::path& given, const std::string& tag) {
   const fs::path path = locate_model(given);
@@ -24,8 +43,8 @@ std::string read_model_config(const fs::path& source) {
   if (!fs::is_directory(path)) return "";
   const auto found = find_checkpoint(path, "");
   if (found && fs::exists(*found / Manifest::kFileName)) return Manifest::read(*found).model_config;
-  return fs::exists(path / "config.json") ? pretty_json(read_relaxed_json(path / "config.json"))
-                                          : "";
+  const fs::path config = model_root(path) / "config.json";
+  return fs::exists(config) ? pretty_json(read_relaxed_json(config)) : "";
 }
 
 std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
@@ -46,17 +65,25 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
   std::vector<const StoredTensor*> matches;
   std::vector<std::string> differences;
   std::set<const StoredTensor*> recognized;
-  for (const auto& [names, shape] : wanted) {
+  for (const auto& [names, shape, is_buffer, resizable] : wanted) {
     const StoredTensor* match = nullptr;
     for (const std::string& name : names) {
       const auto node = offered.extract(name);
       if (node.empty()) continue;
       recognized.insert(node.mapped());
       if (match == nullptr) match = node.mapped();
+      if (match != node.mapped() && !have_same_values(*match, *node.mapped())) {
+        fail(source.path, " has different values for ", match->name, " and ", node.mapped()->name,
+             ", which are one tied weight in the model. Untie them, as with "
+             "\"tie_word_embeddings\": false, or skip one with zs::load_weights' rename.");
+      }
     }
     if (match == nullptr) {
       report.missing.push_back(names.front());
-    } else if (match->shape != shape) {
+    } else if (at::isComplexType(match->dtype) && !is_buffer) {
+      fail(source.path, ": ", match->name,
+           " is complex, and the model's is real. Build the model that was saved.");
+    } else if (match->shape != shape && !(is_buffer && (resizable || match->resizable))) {
       report.mismatched.push_back(names.front());
       differences.push_back(text(names.front(), " is ", at::IntArrayRef(match->shape),
                                  " there and ", at::IntArrayRef(shape), " in the model"));

@@ -21,11 +21,15 @@ struct WeightSource {
 struct Wanted {
   std::vector<std::string> names;
   Shape shape;
+  bool is_buffer = false;
+  /// A buffer matches a tensor of any shape if either of the two is resizable.
+  bool resizable = false;
 };
 
 /// Returns the source's tensor for each element of `wanted`, or null if that tensor is missing or
 /// has another shape. Records the differences in `report`. Throws if `options` does not allow one
-/// of the differences, or if no name matches at all.
+/// of the differences, if no name matches at all, or if the source has different values for tied
+/// names.
 std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
                                                const std::vector<Wanted>& wanted,
                                                const LoadWeightsOptions& options,

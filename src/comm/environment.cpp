@@ -1,10 +1,16 @@
 #include "comm/environment.h"
 
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
 #include <charconv>
 #include <cstdlib>
+#include <filesystem>
 #include <regex>
 
 #include <boost/algorithm/string/predicate.hpp>
+#include <boost/asio/ip/host_name.hpp>
 
 #include "base/fail.h"
 #include "base/hash.h"
@@ -34,10 +40,13 @@ Number number(const char* name, Number least, Number most, std::optional<Number>
 
 /// Returns MASTER_PORT if it is set. Otherwise derives a port from the job's identifiers, so that
 /// all ranks choose the same one. The derived port is below the kernel's range of ephemeral ports.
-uint16_t port_of_job(const char* job, const char* step) {
-  const std::string name = text(variable(job).value_or(""), ".", variable(step).value_or(""));
+uint16_t port_of_job(const std::string& name) {
   return static_cast<uint16_t>(
       number<int>("MASTER_PORT", 1, UINT16_MAX, 20000 + hash_bytes(name) % 10000));
+}
+
+uint16_t port_of_job(const char* job, const char* step) {
+  return port_of_job(text(variable(job).value_or(""), ".", variable(step).value_or("")));
 }
 
 void read_place(Environment& found, const char* size, const char* rank, const char* local_rank) {
@@ -66,6 +75,48 @@ void read_open_mpi(Environment& found) {
   }
   found.master_address = address.value_or(found.master_address);
   found.master_port = port_of_job("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid");
+}
+
+/// The variables of a launcher that says nothing about where rank 0 is.
+struct OtherLauncher {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+};
+
+// MVAPICH's mpirun_rsh, Cray's PALS, IBM's jsrun and Flux.
+constexpr auto kOtherLaunchers = std::to_array<OtherLauncher>({
+    {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
+    {"PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID"},
+    {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK"},
+    {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"},
+});
+
+void read_other(Environment& found, const OtherLauncher& launcher) {
+  read_place(found, launcher.size, launcher.rank, launcher.local_rank);
+  if (found.size == 1) return;
+  if (!variable("MASTER_ADDR") || !variable("MASTER_PORT")) {
+    fail("a launcher has started ", found.size, " ranks (", launcher.size,
+         "), and does not tell them where rank 0 is. Give every rank MASTER_ADDR, with the first "
+         "host of the job, and MASTER_PORT.");
+  }
+  found.master_address = required("MASTER_ADDR");
+  found.master_port = number("MASTER_PORT", 1, UINT16_MAX);
+}
+
+/// Hydra is the launcher of MPICH and Intel MPI. It gives a job no name, but all ranks of a host
+/// have a socket to the same process.
+void read_hydra(Environment& found) {
+  constexpr OtherLauncher kHydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
+  ucred proxy{};
+  socklen_t length = sizeof proxy;
+  const bool on_one_host = variable("MPI_LOCALNRANKS") == variable(kHydra.size);
+  ::getsockopt(number<int>("PMI_FD", -1, INT32_MAX, -1), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
+  if (!on_one_host || (proxy.pid == 0 && !variable("MASTER_PORT")))
+    return read_other(found, kHydra);
+  read_place(found, kHydra.size, kHydra.rank, kHydra.local_rank);
+  found.master_address = variable("MASTER_ADDR").value_or(found.master_address);
+  found.master_port = port_of_job(text("hydra ", proxy.pid));
 }
 
 void read_slurm(Environment& found) {
@@ -110,18 +161,43 @@ Environment Environment::read() {
       static_cast<int64_t>(1000 * number<double>("ZEROSHARD_TIMEOUT", 1, 1e6, 600)));
   // Check for the innermost launcher first, because torchrun may run under mpirun, and either may
   // run under Slurm.
+  const auto* other = std::ranges::find_if(kOtherLaunchers, [](const OtherLauncher& launcher) {
+    return variable(launcher.rank).has_value();
+  });
   if (const auto role = variable("ZEROSHARD_REHEARSE")) {
     read_rehearsal(found, *role);
   } else if (variable("WORLD_SIZE") || variable("RANK")) {
     read_torchrun(found);
   } else if (variable("OMPI_COMM_WORLD_RANK")) {
     read_open_mpi(found);
+  } else if (variable("PMI_RANK") && variable("MPI_LOCALRANKID")) {
+    read_hydra(found);
+  } else if (other != kOtherLaunchers.end()) {
+    read_other(found, *other);
   } else if (variable("SLURM_STEP_NODELIST")) {
     // Slurm is detected by a job step's variable and not by SLURM_PROCID, which is also set in a
     // batch script that runs the program without srun.
     read_slurm(found);
+  } else if (variable("PMI_RANK")) {
+    read_other(found, {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"});
+  } else if (variable("PMIX_RANK")) {
+    fail(
+        "a PMIx launcher has started this process, and does not say how many ranks there are. Set "
+        "RANK to $PMIX_RANK, and set WORLD_SIZE, MASTER_ADDR and MASTER_PORT.");
   }
   return found;
+}
+
+std::string Environment::job_name() const {
+  if (size > 1 && !rehearses) {
+    // Jobs on different hosts can have the same port on their own loopback interfaces.
+    const bool is_local = master_address.starts_with("127.") || master_address == "::1" ||
+                          boost::iends_with(master_address, "localhost");
+    return text(is_local ? boost::asio::ip::host_name() : master_address, ":", master_port);
+  }
+  std::error_code ignored;
+  return text(boost::asio::ip::host_name(), " ",
+              std::filesystem::read_symlink("/proc/self/ns/pid", ignored), " ", ::getpid());
 }
 
 }  // namespace zeroshard

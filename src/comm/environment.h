@@ -22,9 +22,12 @@ struct Environment {
   bool rehearses = false;
   std::chrono::milliseconds timeout{};
 
-  /// Reads the variables of torchrun, Open MPI or Slurm. Without a launcher, the result describes a
-  /// job of one rank.
+  /// Reads the variables of torchrun, Slurm, or an MPI launcher. Without a launcher, the result
+  /// describes a job of one rank.
   static Environment read();
+  /// A name that this process shares with the other ranks of its job, and with no other running
+  /// job.
+  std::string job_name() const;
 };
 
 /// Returns the first host in a Slurm node list. For "gpu[07-09,12],login", that is "gpu07".

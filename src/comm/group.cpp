@@ -92,6 +92,7 @@ Pending Group::begin(std::string label, const at::Tensor& payload, int64_t sent,
                      const Start& start) {
   if (watchdog_ != nullptr) watchdog_->throw_if_failed();
   const PlainTensors plain;
+  const std::scoped_lock lock(*starting_);
   signature_ = log_->record(
       label, static_cast<int64_t>(payload.nbytes()) * 64 + static_cast<int>(payload.scalar_type()));
   if (host_backend_ != nullptr) host_backend_->sign(signature_);

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
@@ -123,6 +124,9 @@ class Group {
   std::shared_ptr<CollectiveLog> log_;
   Watchdog* watchdog_ = nullptr;
   std::set<const Group*> subgroups_;
+  // Held while a collective is signed and started, so that two threads cannot mix up their
+  // signatures.
+  std::unique_ptr<std::mutex> starting_ = std::make_unique<std::mutex>();
   // The collective log's rolling hash after the latest collective.
   uint64_t signature_ = 0;
   int64_t bytes_sent_ = 0;

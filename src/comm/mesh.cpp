@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
+#include "base/json.h"
 #include "base/plain_tensors.h"
 #include "comm/job.h"
 #include "comm/process_groups.h"
@@ -103,6 +104,48 @@ at::Tensor Mesh::mean(const at::Tensor& value) const {
   group.all_reduce(sum, "Mesh::mean").wait();
   sum.div_(group.size());
   return value.is_cpu() ? group.to_host(sum, "Mesh::mean") : sum.to(value.device());
+}
+
+std::vector<at::Tensor> Mesh::all_gather(const at::Tensor& value) const {
+  constexpr const char* kLabel = "Mesh::all_gather";
+  Group& group = impl_->groups(device()).data;
+  const bool dense = value.defined() && value.layout() == at::kStrided && !value.is_meta();
+  const json::array own{dense ? c10::toString(value.scalar_type()) : "",
+                        json::value_from(dense ? value.sizes().vec() : Shape())};
+  std::vector<Shape> shapes;
+  std::vector<std::string> dtypes;
+  int64_t longest = 0;
+  for (const std::string& message : group.all_gather_object(json::serialize(own), kLabel)) {
+    const json::value theirs = json::parse(message);
+    dtypes.emplace_back(theirs.at(0).as_string());
+    longest =
+        std::max(longest, element_count(shapes.emplace_back(json::value_to<Shape>(theirs.at(1)))));
+    if (dtypes.back().empty())
+      fail(kLabel, " was given an undefined, sparse or meta tensor on data-parallel rank ",
+           dtypes.size() - 1, ". Give a dense tensor, which may be empty.");
+    if (dtypes.back() != dtypes.front())
+      fail(kLabel, " was given ", dtypes.front(), " on data-parallel rank 0, but ", dtypes.back(),
+           " on rank ", dtypes.size() - 1,
+           ". Give the same dtype on every rank, also for an empty tensor.");
+  }
+  at::Tensor rows;
+  {
+    const PlainTensors plain;
+    rows = at::zeros({group.size(), longest}, value.options().device(group.device()));
+  }
+  // This copy goes through the fallback, because `value` may be a sharded parameter.
+  rows[group.rank()].narrow(0, 0, value.numel()).view(value.sizes()).copy_(value.detach());
+  const PlainTensors plain;
+  // Bytes travel on every backend, which some dtypes do not.
+  if (longest > 0)
+    group.all_gather(rows.view(-1).view(at::kByte), rows[group.rank()].view(at::kByte), kLabel)
+        .wait();
+  rows = value.is_cpu() ? group.to_host(rows, kLabel) : rows.to(value.device());
+  std::vector<at::Tensor> values;
+  values.reserve(shapes.size());
+  for (const Shape& shape : shapes)
+    values.push_back(rows[std::ssize(values)].narrow(0, 0, element_count(shape)).view(shape));
+  return values;
 }
 
 bool Mesh::any(bool value) const {

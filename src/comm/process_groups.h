@@ -23,6 +23,10 @@ struct ProcessGroups {
   int tensor_rank_of(int rank) const { return rank % tensor.size(); }
   /// The index in `data` of the rank whose index in `all` is `rank`.
   int data_rank_of(int rank) const { return rank / tensor.size(); }
+  /// The inverse of those two.
+  int rank_of(int data_rank, int tensor_rank) const {
+    return data_rank * tensor.size() + tensor_rank;
+  }
 
   Mesh::Impl& mesh;
   /// Every rank of the mesh.

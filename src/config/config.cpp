@@ -84,6 +84,7 @@ void read_optimizer(ConfigReader& in, Settings& settings) {
   settings.learning_rate = in.number(params + "lr", 0);
   const auto decay = in.number(params + "weight_decay", 0);
   assign(out.weight_decay, decay);
+  out.states_decay = decay.has_value();
   if (type == "SGD") {
     out.kind = OptimizerSettings::Kind::kSgd;
     out.decoupled_decay = false;

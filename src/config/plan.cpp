@@ -140,6 +140,7 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
           .most_skips = s.most_skips,
           .optimizer = s.optimizer,
           .learning_rate = s.learning_rate.value_or(1e-3),
+          .states_rate = s.learning_rate.has_value(),
           .schedule = s.schedule,
           .warmup_steps = s.warmup_steps.value_or(0),
           .total_steps = s.total_steps.value_or(0),

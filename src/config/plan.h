@@ -63,6 +63,7 @@ struct TrainingPlan {
   int64_t most_skips = 0;
   OptimizerSettings optimizer;
   double learning_rate = 0;
+  bool states_rate = false;  // If false, `learning_rate` is the default.
   ScheduleSettings schedule;
   int64_t warmup_steps = 0;
   int64_t total_steps = 0;  // 0 if the schedule has no end.

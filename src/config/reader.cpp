@@ -12,6 +12,9 @@
 namespace zeroshard {
 namespace {
 
+constexpr const char* kChangesResults =
+    "is a DeepSpeed feature that changes results, and zeroshard does not have it. Remove the key.";
+
 bool is_word(const json::value& value, std::string_view word) {
   return value.is_string() && boost::iequals(value.get_string(), word);
 }
@@ -33,7 +36,13 @@ bool is_harmless(const json::value& value, const json::value& harmless) {
   if (value.is_number() && harmless.is_number()) {
     return value.to_number<double>() == harmless.to_number<double>();
   }
-  return value == harmless || is_word(value, json::serialize(harmless));
+  if (const json::array* choices = harmless.if_array())
+    return std::ranges::any_of(*choices, [&](const json::value& choice) {
+      return value == choice || (choice.is_number() && is_harmless(value, choice));
+    });
+  return value == harmless ||
+         is_word(value, harmless.is_string() ? std::string(harmless.get_string())
+                                             : json::serialize(harmless));
 }
 
 }  // namespace
@@ -53,9 +62,11 @@ bool ConfigReader::absorb_foreign(const std::string& key, const json::value& val
   if (foreign->harmless.empty()) {
     settings_.ignored.push_back(key);
   } else if (!is_harmless(value, json::parse(foreign->harmless))) {
-    refuse(key,
-           "is a DeepSpeed feature that changes results, and zeroshard does not have it. "
-           "Remove the key.");
+    const auto is_inside = [&](const ForeignKey& other) {
+      return other.path.starts_with(key + ".");
+    };
+    if (value.is_object() && std::ranges::any_of(keys, is_inside)) return false;
+    refuse(key, kChangesResults);
   }
   return true;
 }
@@ -175,6 +186,9 @@ std::string ConfigReader::suggestion(const std::string& key) const {
 
 void ConfigReader::finish() {
   for (const auto& [key, value] : unread_) {
+    const std::string section = key.substr(0, key.find('.'));
+    if (std::ranges::count(foreign_keys(), section, &ForeignKey::path) > 0)
+      refuse(key, kChangesResults);
     const auto inside = known_.lower_bound(key + ".");
     if (inside == known_.end() || !inside->starts_with(key + ".")) {
       refuse(key, "is not a known key. " + suggestion(key));

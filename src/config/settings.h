@@ -16,6 +16,7 @@ struct OptimizerSettings {
 
   Kind kind = Kind::kAdam;
   double weight_decay = 0;
+  bool states_decay = false;  // If false, `weight_decay` is a default.
   bool decoupled_decay = true;
   std::array<double, 2> betas{0.9, 0.999};
   double epsilon = 1e-8;

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
 #include "parameter/init_ops.h"
@@ -45,7 +46,7 @@ bool is_parameter(const at::Tensor& tensor) {
 
 void shard_if_parameter(ManagedStorage& storage, const at::Tensor& tensor) {
   if (storage.may_become_parameter() && ManagedStorage::of(tensor) == &storage &&
-      is_parameter(tensor)) {
+      storage.is_shown_by(tensor) && is_parameter(tensor)) {
     shard_in_place(storage, tensor, storage.spec(), std::nullopt);
   }
 }
@@ -53,8 +54,15 @@ void shard_if_parameter(ManagedStorage& storage, const at::Tensor& tensor) {
 ParameterPtr adopt(const at::Tensor& tensor, const ShardingSpec& spec, std::optional<int64_t> id) {
   ManagedStorage* storage = ManagedStorage::of(tensor);
   ShardedParameter* earlier = ShardedParameter::of(tensor);
-  if (storage != nullptr && storage->is_filled_by(tensor))
-    return earlier != nullptr ? earlier->share() : shard_in_place(*storage, tensor, spec, id);
+  if (storage != nullptr && storage->is_filled_by(tensor)) {
+    if (earlier == nullptr) return shard_in_place(*storage, tensor, spec, id);
+    change_shape(*earlier, tensor.sizes().vec());
+    return earlier->share();
+  }
+  if (earlier != nullptr && earlier->spec().split) {
+    fail(earlier->label(),
+         " was transposed or resized after it was split. Change its shape first.");
+  }
 
   // The tensor is ordinary, or is a transposed or partial view, so it needs a new storage.
   if (earlier != nullptr && !id && tensor.numel() == earlier->numel()) id = earlier->id();

@@ -3,12 +3,13 @@
 // `linear` or `lstm` as one call, before they are decomposed. Start reading at `intercept`.
 
 #include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
-#include "dispatch/adopt.h"
 #include "dispatch/record.h"
+#include "dispatch/reshape.h"
 #include "dispatch/scope.h"
 #include "parameter/guarded_region.h"
 #include "parameter/init_ops.h"
@@ -57,6 +58,14 @@ void move_host_arguments(const Call& call, at::Device device) {
   }
 }
 
+void note_guarded_copy(const Call& call) {
+  const at::Tensor& target = call.named("self").toTensor();
+  ShardedParameter* parameter = ShardedParameter::of(target);
+  if (parameter != nullptr && parameter->has_writable_guard() &&
+      parameter->storage().is_shown_by(target))
+    parameter->note_guarded_copy(target, call.named("src").toTensor());
+}
+
 /// Gives every managed argument its data, and runs the operator. If the operator writes to a
 /// parameter that no GatheredParameters guard holds, the new values then go to the shards.
 void run_with_data(const Call& call) {
@@ -81,9 +90,18 @@ void run_with_data(const Call& call) {
          "writable zs::GatheredParameters guard.");
   }
   if (!written.empty()) move_host_arguments(call, written.front()->device());
+  // Ranks may have inputs of different shapes. If that changes how often backward reads the
+  // weights, backward must gather them once for the whole call.
+  std::vector<ParameterPtr> in_region;
+  if (call.traits.backward_varies && call.differentiable())
+    std::ranges::remove_copy_if(parameters, std::back_inserter(in_region),
+                                &ShardedParameter::is_open);
+  const auto region = in_region.empty() ? std::nullopt : std::optional(GuardedRegionStart());
   {
     const UnshardGuard unsharded = UnshardGuard::for_operation(parameters);
+    if (call.traits.kind == Kind::kCopy) note_guarded_copy(call);
     call.run();
+    if (region) region->end(in_region);
     const PlainTensors plain;
     for (const ParameterPtr& parameter : written)
       parameter->record(Region({0, parameter->numel()}), values_op(parameter->unsharded()));
@@ -91,61 +109,23 @@ void run_with_data(const Call& call) {
   materialize(written);
 }
 
-/// `tensor.set_data(replacement)` is about to run, as in `Module::to`. If `tensor` is sharded, this
-/// shards `replacement` under the same ID, so that the parameter stays sharded.
-void before_set_data(const at::Tensor& tensor, const at::Tensor& replacement) {
-  const ShardedParameter* old = ShardedParameter::of(tensor);
-  if (old == nullptr || ShardedParameter::of(replacement) == old) return;
-  if (old->owner() != nullptr || old->is_open()) {
-    fail("set_data or Module::to would replace ", old->label(),
-         " while an engine or a guard holds "
-         "it. Convert the model first, or choose the precision in the config.");
+/// A gradient marker has no values, so only the operations that discard a gradient are allowed on
+/// it.
+void run_on_marker(const Call& call, const at::Tensor& marker, ManagedStorage& storage) {
+  const std::string& op = call.op.schema().name();
+  if (call.traits.kind == Kind::kInitializer && call.traits.fill == Operator::Fill::kZeros &&
+      storage.is_filled_by(marker)) {
+    storage.note_zeroed();  // As by `zero_grad(false)`. The engine acts on it in its next call.
+    return call.finish(marker);
   }
-  if (!replacement.is_floating_point() ||
-      (replacement.device() != old->device() && !replacement.is_cpu())) {
-    fail(old->label(), " is sharded on ", old->device(), " and cannot become a ",
-         replacement.scalar_type(), " tensor on ", replacement.device(),
-         ". Choose the device when you open the zs::ZeroInit scope.");
-  }
-  if (old->spec().split && replacement.sizes() != old->shape()) {
-    fail(old->label(), " is split, and set_data cannot give it another shape. Do that first.");
-  }
-  ShardingSpec spec = old->spec();
-  spec.dtype = replacement.scalar_type();
-  const ParameterPtr adopted = adopt(replacement, spec, old->id());
-  // The IDs differ if `replacement` is another parameter, to which `tensor` is now being tied.
-  if (adopted->id() == old->id()) adopted->storage().set_main_tensor(tensor);
-}
-
-/// `set_` would give a parameter another storage, as `torch::load` does, or would alias a storage
-/// that has no data. Finishes such a call with `copy_` or `set_data`, and returns whether it did.
-bool set_as_copy(const Call& call) {
-  const at::Tensor self = call.named("self").toTensor();
-  const c10::IValue& source = call.named("source");
-  const bool whole_tensor = source.isTensor() && call.arguments().size() == 2;
-  if (whole_tensor && ShardedParameter::of(source.toTensor()) != nullptr) {
-    self.set_data(source.toTensor());
-  } else if (const ShardedParameter* parameter = ShardedParameter::of(self)) {
-    if (!whole_tensor || source.toTensor().sizes() != self.sizes()) {
-      fail("set_ cannot give ", parameter->label(), ", of shape ", self.sizes(),
-           ", another shape or a raw storage. Use copy_ with a tensor of the same shape.");
-    }
-    self.copy_(source.toTensor());
-  } else {
-    return false;
-  }
-  call.finish(self);
-  return true;
-}
-
-void refuse_reshaping(const Call& call) {
-  const at::Tensor& self = call.named("self").toTensor();
-  const ShardedParameter* parameter = ShardedParameter::of(self);
-  if (parameter == nullptr) return;
-  const c10::IValue& size = call.named("size");
-  if (size.isList() && size.toIntVector() == self.sizes()) return;
-  fail(call.op.schema().name(), " cannot change the size or element type of ", parameter->label(),
-       ", which is sharded. Apply it to a clone.");
+  // Autograd adds to a marker in any backward pass but that of the parameter's own engine. The
+  // engine's hook runs next, and decides whether that is an error.
+  if (op == "aten::add_" && dynamic_cast<torch::autograd::AccumulateGrad*>(
+                                torch::autograd::get_current_node().get()) != nullptr)
+    return call.finish(marker);
+  fail(op, " uses the gradient of ", storage.marked_name(),
+       ", which an engine holds in shards. The engine replaces torch::optim optimizers and "
+       "clip_grad_norm_. Call engine.backward(loss), and read it with engine.gradient().");
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -153,7 +133,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   for (const Call::Managed& managed : call.managed)
     recognize_parameter(managed.tensor, *managed.storage);
 
-  const Kind kind = call.traits.kind;
+  const Kind kind = call.resolves_view() ? Kind::kReadsData : call.traits.kind;
   if (kind == Kind::kFactory) {
     const ShardingSpec* spec = Scope::current();
     if (spec == nullptr || !defer_factory(call, *spec)) call.run();
@@ -171,15 +151,13 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   // Answer no, because cuDNN would copy all of a recurrent module's weights into one full buffer.
   if (kind == Kind::kCudnnProbe && call.managed.front().storage->parameter() != nullptr)
     return call.finish(false);
-  if (kind == Kind::kSet && set_as_copy(call)) return;
-  if (kind == Kind::kResize || kind == Kind::kReinterpret) refuse_reshaping(call);
+  if (kind == Kind::kSet && run_set(call)) return;
+  if (kind == Kind::kResize && run_resize(call)) return;
+  if (kind == Kind::kReinterpret) return run_reinterpret(call);
 
   for (const auto& [tensor, storage, argument] : call.managed) {
-    if (storage->kind() == ManagedStorage::Kind::kGradientMarker) {
-      fail(op.schema().name(), " uses the gradient of ", storage->marked_name(),
-           ", which an engine holds in shards. The engine replaces torch::optim optimizers and "
-           "clip_grad_norm_. Call engine.backward(loss), and read it with engine.gradient().");
-    }
+    if (storage->kind() == ManagedStorage::Kind::kGradientMarker)
+      return run_on_marker(call, tensor, *storage);
     if (storage->parameter() != nullptr && call.writes(argument))
       check_write(call, *storage->parameter());
   }

@@ -79,6 +79,12 @@ Operator classify(const c10::OperatorHandle& op) {
   constexpr std::string_view kAten = "aten::";
   const std::string name =
       schema.name().starts_with(kAten) ? schema.name().substr(kAten.size()) : "";
+  const auto is_tensor_list = [](const c10::Argument& argument) {
+    return argument.type()->isSubtypeOf(*c10::ListType::ofTensors());
+  };
+  const bool composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  traits.backward_varies =
+      composite && (std::ranges::any_of(schema.arguments(), is_tensor_list) || name == "tensordot");
   const auto& table = special_operators();
   auto special = table.find(name + "." + schema.overload_name());
   const bool has_out = std::ranges::any_of(schema.arguments(), &c10::Argument::is_out);
@@ -92,7 +98,6 @@ Operator classify(const c10::OperatorHandle& op) {
   } else if (op.hasTag(at::Tag::inplace_view)) {
     traits.kind = Kind::kIgnoresData;
   } else if (returns_view) {
-    const bool composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
     traits.kind = composite ? Kind::kDecomposes : Kind::kIgnoresData;
   } else if (op.hasTag(at::Tag::pointwise) && !op.hasTag(at::Tag::nondeterministic_seeded) &&
              traits.written <= 1 && schema.returns().size() == 1 &&
@@ -150,6 +155,16 @@ bool Call::writes(size_t argument) const {
   }
   info.addArgumentValue(op.schema().arguments()[argument].name(), arguments()[argument]);
   return info.is_mutable({c10::SchemaArgType::input, argument});
+}
+
+bool Call::resolves_view() const {
+  const auto is_resolved = [this](const Managed& each) {
+    const bool lacks_kernel =
+        (each.tensor.is_neg() && !op.hasKernelForDispatchKey(c10::DispatchKey::Negative)) ||
+        (each.tensor.is_conj() && !op.hasKernelForDispatchKey(c10::DispatchKey::Conjugate));
+    return lacks_kernel && writes(each.argument);
+  };
+  return std::ranges::any_of(managed, is_resolved);
 }
 
 bool Call::differentiable() const {

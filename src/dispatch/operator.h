@@ -31,6 +31,9 @@ struct Operator {
 
   Kind kind = Kind::kReadsData;
   Fill fill = Fill::kNone;
+  /// Whether the number of times that backward reads a weight may depend on the shapes of the other
+  /// arguments. A recurrent layer reads its weights once for each position.
+  bool backward_varies = false;
   uint64_t written = 0;        // One bit for each argument that the schema says is written.
   uint64_t maybe_written = 0;  // The same for writes that the schema omits, as batch_norm's does.
 };
@@ -53,6 +56,9 @@ class Call {
   /// The argument of this name, or None.
   const c10::IValue& named(std::string_view name) const;
   bool writes(size_t argument) const;
+  /// Whether LibTorch will run this call on a copy of a negated or conjugated view. The call then
+  /// reads, and may write, the view's data, even if it is one that only changes shapes.
+  bool resolves_view() const;
   /// Whether autograd would record this call.
   bool differentiable() const;
 

@@ -23,9 +23,12 @@ Region region_of(const at::Tensor& view) {
   return {view.storage_offset(), view.sizes(), view.strides()};
 }
 
-/// Whether the storage's values can be computed from its recipe alone.
-bool is_replayable(const ManagedStorage* storage) {
-  if (storage == nullptr || storage->recipe().cost() >= Recipe::kLongest) return false;
+/// Whether the tensor's values can be computed from its storage's recipe alone.
+bool is_replayable(const at::Tensor& tensor) {
+  const ManagedStorage* storage = ManagedStorage::of(tensor);
+  if (storage == nullptr || !storage->is_shown_by(tensor) ||
+      storage->recipe().cost() >= Recipe::kLongest)
+    return false;
   const ShardedParameter* parameter = storage->parameter();
   if (parameter == nullptr) return storage->kind() == ManagedStorage::Kind::kDeferred;
   return parameter->residency() == ShardedParameter::Residency::kUnmaterialized &&
@@ -103,10 +106,9 @@ struct Operands {
   int64_t held_bytes = 0;  // The size of such copies so far.
 
   std::optional<Source> source(const at::Tensor& tensor) {
-    const ManagedStorage* storage = ManagedStorage::of(tensor);
     if (!target.is_contiguous()) return std::nullopt;
-    if (is_replayable(storage) && tensor.sizes() == target.sizes() && tensor.is_contiguous()) {
-      return Source{storage->recipe(), tensor.storage_offset() - target_offset};
+    if (is_replayable(tensor) && tensor.sizes() == target.sizes() && tensor.is_contiguous()) {
+      return Source{ManagedStorage::of(tensor)->recipe(), tensor.storage_offset() - target_offset};
     }
     if (!may_hold_values || !has_local_data(tensor) || tensor.layout() != at::kStrided ||
         !at::is_expandable_to(tensor.sizes(), target.sizes()) || tensor.is_complex()) {
@@ -142,6 +144,8 @@ struct Operands {
 
 /// Finds the result's dtype by running the operator on empty tensors. If the arguments are invalid,
 /// this also throws LibTorch's error now, at the user's call, and not later when the recipe runs.
+/// Returns Undefined if the operator returns its input itself, as `conj_physical` does for real
+/// numbers.
 at::ScalarType result_dtype(const Call& call, const std::vector<Operand>& operands) {
   torch::jit::Stack stack;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -149,8 +153,13 @@ at::ScalarType result_dtype(const Call& call, const std::vector<Operand>& operan
     stack.push_back(
         value != nullptr ? *value : at::empty({0}, call.arguments()[i].toTensor().scalar_type()));
   }
+  const torch::jit::Stack inputs = stack;
   call.op.callBoxed(stack);
-  return stack.front().toTensor().scalar_type();
+  const at::Tensor& result = stack.front().toTensor();
+  const auto is_result = [&](const c10::IValue& input) {
+    return input.isTensor() && input.toTensor().is_same(result);
+  };
+  return std::ranges::any_of(inputs, is_result) ? at::ScalarType::Undefined : result.scalar_type();
 }
 
 InitOpPtr write_op(const Call& call, Operands& operands) {
@@ -226,13 +235,14 @@ bool record_write(const Call& call) {
   if (written == call.managed.end() || call.differentiable()) return false;
   const at::Tensor& target = written->tensor;
   ManagedStorage& storage = *written->storage;
+  if (!storage.is_shown_by(target)) return false;
   ShardedParameter* parameter = storage.parameter();
   const bool is_split = storage.spec().split.has_value();
   // A small tensor has its data already. It still takes its random values from a recipe, so that
   // the values of a model do not depend on which of its tensors were deferred.
   const bool small_and_random =
       has_local_data(target) && Scope::current() != nullptr && storage.may_become_parameter() &&
-      storage.is_filled_by(target) && target.scalar_type() == storage.dtype() &&
+      storage.is_filled_by(target) &&
       (call.traits.fill == Fill::kUniform || call.traits.fill == Fill::kNormal);
   if ((has_local_data(target) && !small_and_random) ||
       (parameter != nullptr && parameter->is_guarded()) || !region_of(target).regular() ||
@@ -273,15 +283,18 @@ bool defer_result(const Call& call) {
   const bool converts = call.traits.kind == Kind::kConvert;
   if ((!converts && call.traits.kind != Kind::kPointwise) || call.traits.written != 0) return false;
   // The result takes its shape from the first argument that has no data yet.
-  const auto input = std::ranges::find_if(call.managed, [](const Call::Managed& managed) {
-    return is_replayable(managed.storage.get());
-  });
+  const auto input = std::ranges::find_if(
+      call.managed, [](const Call::Managed& managed) { return is_replayable(managed.tensor); });
   if (input == call.managed.end() || input->tensor.numel() <= kLargestEager) return false;
   // Outside a scope a result must have data. The exception is the conversion that `Module::to`
   // makes, whose result becomes the parameter.
   const bool module_to = converts && !call.named("dtype").isNone() && input->tensor.is_leaf() &&
                          input->storage->is_filled_by(input->tensor) &&
                          input->tensor.is_same(input->storage->main_tensor());
+  // Printing converts a tensor to fp64 on the CPU, and then reads the result's memory directly.
+  if (converts && call.named("dtype").toOptional<at::ScalarType>() == at::kDouble &&
+      !call.named("device").isNone())
+    return false;
   const bool differentiable = call.differentiable();
   if ((Scope::current() == nullptr && !module_to) || (differentiable && !converts)) return false;
   const auto device = result_device(call, input->tensor.device());
@@ -295,6 +308,10 @@ bool defer_result(const Call& call) {
     InitOpPtr op;
     if (converts) {
       if (auto source = operands.source(input->tensor)) op = copy_op(std::move(*source));
+      // The program has asked for this rounding. Reading the rounded values through a second copy
+      // keeps the master weights from undoing it.
+      if (op && op->rounds_to(dtype))
+        op = copy_op({Recipe(dtype, input->tensor.numel(), std::move(op)), 0});
     } else if (auto found = operands.of(call)) {
       dtype = result_dtype(call, *found);
       op = pointwise_op(call.op, std::move(*found));

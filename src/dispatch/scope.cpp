@@ -8,6 +8,16 @@
 #include "dispatch/adopt.h"
 
 namespace zeroshard {
+
+/// The Scope and its thread's stack share an entry. Only that thread changes the stack, so a Scope
+/// that ends on another thread just marks the entry.
+struct Scope::Entry {
+  explicit Entry(std::optional<ShardingSpec> given) : spec(std::move(given)) {}
+
+  const std::optional<ShardingSpec> spec;
+  std::atomic<bool> ended = false;
+};
+
 namespace {
 
 // Buffers stay on the watch list until the scope ends. To keep a factory call cheap, the call looks
@@ -15,7 +25,7 @@ namespace {
 constexpr size_t kRecentlyMade = 16;
 
 struct ThreadScopes {
-  std::vector<const std::optional<ShardingSpec>*> specs;  // The innermost scope's comes last.
+  std::vector<std::shared_ptr<Scope::Entry>> entries;  // The innermost scope's comes last.
   std::vector<c10::weak_intrusive_ptr<ManagedStorage>> watched;
   int64_t tensors_made = 0;
 };
@@ -42,24 +52,28 @@ void shard_newest_parameters(size_t count) {
   }
 }
 
-/// Inside a scope every operation of the thread must reach the fallback, because a factory call has
-/// no tensor argument that could carry the dispatch key.
-void update_dispatch() {
-  c10::impl::tls_set_dispatch_key_included(kDispatchKey, Scope::current() != nullptr);
+/// Drops the entries that have ended. Inside a scope, every operation of the thread must then reach
+/// the fallback, because a factory call has no tensor argument that could carry the dispatch key.
+/// That also holds during a pause, because another thread may end the pause, and cannot set this
+/// thread's key.
+void update_stack() {
+  auto& entries = scopes().entries;
+  std::erase_if(entries, [](const auto& entry) { return entry->ended.load(); });
+  if (entries.empty()) entries.shrink_to_fit();
+  c10::impl::tls_set_dispatch_key_included(kDispatchKey, Scope::enclosing() != nullptr);
 }
 
 }  // namespace
 
-Scope::Scope(std::optional<ShardingSpec> spec) : spec_(std::move(spec)) {
-  scopes().specs.push_back(&spec_);
-  update_dispatch();
+Scope::Scope(std::optional<ShardingSpec> spec) : entry_(std::make_shared<Entry>(std::move(spec))) {
+  scopes().entries.push_back(entry_);
+  update_stack();
 }
 
 Scope::~Scope() {
-  std::erase(scopes().specs, &spec_);
-  if (scopes().specs.empty()) scopes().specs.shrink_to_fit();
-  update_dispatch();
-  if (!spec_ || enclosing() != nullptr) return;
+  entry_->ended = true;
+  update_stack();
+  if (!entry_->spec || enclosing() != nullptr) return;
   // A destructor must not throw. The parameter's first use repeats the work, and throws the error.
   if (std::uncaught_exceptions() == 0) std::ignore = failure_of(&shard_watched_parameters);
   scopes().watched.clear();
@@ -67,13 +81,15 @@ Scope::~Scope() {
 }
 
 const ShardingSpec* Scope::current() {
-  const auto& specs = scopes().specs;
-  return !specs.empty() && *specs.back() ? &**specs.back() : nullptr;
+  for (const auto& entry : scopes().entries | std::views::reverse) {
+    if (!entry->ended) return entry->spec ? &*entry->spec : nullptr;
+  }
+  return nullptr;
 }
 
 const ShardingSpec* Scope::enclosing() {
-  for (const std::optional<ShardingSpec>* spec : scopes().specs | std::views::reverse) {
-    if (*spec) return &**spec;
+  for (const auto& entry : scopes().entries | std::views::reverse) {
+    if (!entry->ended && entry->spec) return &*entry->spec;
   }
   return nullptr;
 }

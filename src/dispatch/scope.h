@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "parameter/managed_storage.h"
@@ -8,7 +9,7 @@ namespace zeroshard {
 
 /// One entry in a thread's stack of scopes, which is what a ZeroInit or a ZeroInit::Pause holds.
 /// The innermost entry decides whether factory calls are deferred. Entries may end in any order,
-/// but each must end on the thread that began it.
+/// and on any thread.
 class Scope {
  public:
   /// New tensors get `spec`. A scope without a spec pauses the scopes around it.
@@ -28,8 +29,10 @@ class Scope {
   /// Shards the watched tensors that now require grad, in the order in which they were made.
   static void shard_watched_parameters();
 
+  struct Entry;
+
  private:
-  std::optional<ShardingSpec> spec_;
+  std::shared_ptr<Entry> entry_;
 };
 
 /// To be called before each use of `tensor`, whose storage is `storage`. Shards the storage if the

@@ -14,7 +14,7 @@ std::vector<ParameterState*> completion_order(ParameterStates& parameters, const
   std::vector<std::pair<int64_t, int64_t>>
       last_uses;  // A sequence number, and a parameter's index.
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!parameters[i].trainable) continue;
+    if (!parameters[i].is_trained()) continue;
     const Graph::Leaf* leaf = graph.find(parameters[i].leaves.front());
     last_uses.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
   }

@@ -43,7 +43,7 @@ void restore_rank_state(const std::map<std::string, at::Tensor>& state, const Na
                         at::Device device) {
   for (const auto& [name, buffer] : buffers) {
     if (const auto found = state.find(kOwnBufferPrefix + name); found != state.end())
-      buffer.copy_(found->second);
+      assign_buffer(buffer, found->second);
   }
   RandomState random(device);
   if (state.contains(kHostRandomKey)) random.host = state.at(kHostRandomKey);
@@ -52,22 +52,20 @@ void restore_rank_state(const std::map<std::string, at::Tensor>& state, const Na
   random.restore();
 }
 
-std::vector<ParameterState*> trained_among(ParameterStates& parameters) {
-  std::vector<ParameterState*> trained;
-  for (ParameterState& state : parameters) {
-    if (state.trainable) trained.push_back(&state);
+/// The keys, such as "exp_avg", under which the checkpoint has optimizer state for each parameter.
+std::map<std::string, std::set<std::string>> saved_state_keys(const Manifest& manifest,
+                                                              const ParameterStates& parameters) {
+  std::set<std::string> saved;
+  for (const Manifest::Tensor& tensor : manifest.tensors) {
+    if (tensor.role == Manifest::Role::kOptimizer) saved.insert(tensor.name);
   }
-  return trained;
-}
-
-std::vector<OptimizerTarget> optimizer_targets(const std::vector<ParameterState*>& trained) {
-  std::vector<OptimizerTarget> targets;
-  targets.reserve(trained.size());
-  for (const ParameterState* state : trained) {
-    targets.push_back({state->names.front(), state->sharded->layout(), state->optimizer.moments,
-                       state->weight(), state->optimizer.moments_are_zero});
+  std::map<std::string, std::set<std::string>> keys;
+  for (const ParameterState& state : parameters) {
+    const std::string prefix = optimizer_prefix(state.names.front());
+    for (auto it = saved.lower_bound(prefix); it != saved.end() && it->starts_with(prefix); ++it)
+      keys[state.names.front()].insert(it->substr(prefix.size()));
   }
-  return targets;
+  return keys;
 }
 
 LoadedCheckpoint describe_loaded(const WeightSource& source) {
@@ -76,7 +74,7 @@ LoadedCheckpoint describe_loaded(const WeightSource& source) {
   const Manifest& manifest = source.checkpoint->manifest();
   const json::value* steps = manifest.training.if_contains("steps");
   loaded.steps = steps != nullptr && steps->is_int64() ? steps->get_int64() : 0;
-  loaded.user_state = json::serialize(manifest.user_state);
+  loaded.user_state = compact_json(manifest.user_state);
   return loaded;
 }
 
@@ -85,11 +83,15 @@ LoadedCheckpoint describe_loaded(const WeightSource& source) {
 fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   const PlainTensors plain;
   refuse_if_half_loaded("engine.save_checkpoint");
+  refuse_in_backward("engine.save_checkpoint");
   wait_for_checkpoint();
+  follow_zero_grad();
+  record_.check(model_);
   if (reducer_.has_gradients()) {
     fail(
         "save_checkpoint was called between a backward pass and its update, and would lose those "
-        "gradients. Save after a step whose result is applied or skipped.");
+        "gradients. Save after a step whose result is applied or skipped, or call "
+        "engine.end_accumulation() or engine.zero_grad() first.");
   }
   const NamedTensors buffers = list_buffers(model_);
   CheckpointContents contents{
@@ -97,16 +99,19 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
       .training = describe_training(training_state(), plan_, optimizer_.kind(), parameters_),
       .steps = counters_.steps};
   for (const ParameterState& state : parameters_) contents.add_parameter(state);
-  contents.add_buffers(buffers);
-  for (const ParameterState* state : trained_among(parameters_))
-    contents.add_optimizer_state(*state, state->optimizer.by_name());
+  contents.add_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
+                                                      groups_.all, "engine.save_checkpoint"));
+  for (const ParameterState& state : parameters_) {
+    if (state.optimizer.prepared) contents.add_optimizer_state(state, state.optimizer.by_name());
+  }
 
   fs::path path;
   if (options.asynchronous) {
-    background_save_ = std::make_unique<BackgroundSave>(contents, groups_, folder, options);
+    background_save_ =
+        std::make_unique<BackgroundSave>(contents, groups_, folder, options, claims_);
     path = background_save_->path();
   } else {
-    path = write_checkpoint(contents, groups_, folder, options);
+    path = write_checkpoint(contents, groups_, folder, options, claims_);
   }
   monitor_.restart();
   return path;
@@ -120,36 +125,71 @@ void Engine::State::wait_for_checkpoint() {
 /// `commit` is never called, the engine ends up as it was.
 class Engine::State::TrainingLoad {
  public:
-  TrainingLoad(State& engine, const WeightSource& source)
+  TrainingLoad(State& engine, const WeightSource& source, const LoadOptions& options)
       : engine_(engine),
         training_(parse_training(source.checkpoint->manifest().training, source.path.string(),
                                  engine.training_state(), engine.optimizer_.kind(),
-                                 engine.parameters_)),
-        trained_(trained_among(engine.parameters_)),
-        optimizer_(source, optimizer_targets(trained_)),
+                                 engine.parameters_, options.keep_group_settings)),
+        optimizer_(source, choose_targets(source)),
         rank_state_(read_rank_state(*source.checkpoint, engine.groups_)) {}
 
   int64_t bytes() const { return optimizer_.bytes(); }
+
+  /// Call this before the weights are loaded, so that they reach the new master weights too.
+  void begin() {
+    for (auto& [state, prepared] : new_states_) state->optimizer = std::move(prepared);
+  }
 
   void commit(const LoadFailures& failures, const Progress& progress) {
     engine_.counters_ = training_.counters;
     engine_.loss_scale_ = training_.loss_scale;
     engine_.optimizer_.set_groups(training_.groups);
+    engine_.accumulation_.set_unit(training_.weight_unit);
     // Gradients that have been accumulated belong to the weights that the load has replaced.
-    engine_.reducer_.clear();
-    engine_.guarded_regions_.clear();
-    engine_.micro_steps_ = 0;
+    engine_.restart_accumulation();
     const auto restore = [&](size_t index, const NamedTensors& saved) {
-      engine_.optimizer_.restore(*trained_[index]->sharded, trained_[index]->optimizer, saved);
+      engine_.optimizer_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
     };
     optimizer_.commit(failures, restore, progress);
     restore_rank_state(rank_state_, list_buffers(engine_.model_), engine_.device());
   }
 
  private:
+  /// A frozen parameter takes its saved state too, because the program may unfreeze it after the
+  /// load.
+  std::vector<OptimizerTarget> choose_targets(const WeightSource& source) {
+    const auto saved_keys = saved_state_keys(source.checkpoint->manifest(), engine_.parameters_);
+    std::set<size_t> checked_groups;
+    std::vector<OptimizerTarget> targets;
+    for (ParameterState& state : engine_.parameters_) {
+      const auto saved = saved_keys.find(state.names.front());
+      OptimizerState* optimizer = &state.optimizer;
+      if (!optimizer->prepared) {
+        if (saved == saved_keys.end()) continue;
+        optimizer = &(new_states_[&state] = {.group = optimizer->group});
+        engine_.optimizer_.prepare(*state.sharded, *optimizer);
+      }
+      const at::Tensor weight = optimizer->weight(*state.sharded);
+      if (saved != saved_keys.end() && checked_groups.insert(optimizer->group).second) {
+        const auto keys = engine_.optimizer_.plugin_keys(optimizer->group, weight.device())
+                              .value_or(saved->second);
+        if (keys != saved->second) {
+          fail(source.path, " holds the state of another optimizer: ", saved->first, " has [",
+               listing(saved->second), "] there, and [", listing(keys),
+               "] in this engine. Use the same optimizer, or load with weights_only.");
+        }
+      }
+      targets_.push_back(&state);
+      targets.push_back({state.names.front(), state.sharded->layout(), optimizer->moments, weight,
+                         optimizer->moments_are_zero});
+    }
+    return targets;
+  }
+
   State& engine_;
   TrainingState training_;
-  std::vector<ParameterState*> trained_;
+  std::vector<ParameterState*> targets_;
+  std::map<ParameterState*, OptimizerState> new_states_;  // For the targets that have no state yet.
   OptimizerLoad optimizer_;
   std::map<std::string, at::Tensor> rank_state_;
 };
@@ -161,9 +201,13 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
   before_write("engine.load_checkpoint");
 
   // First every rank checks all that it will read. An error here leaves the engine as it was.
-  WeightLoad weights({parameters_.begin(), parameters_.end()}, list_buffers(model_), &groups_.all);
+  const NamedTensors buffers = list_buffers(model_);
+  WeightLoad weights({parameters_.begin(), parameters_.end()}, buffers, &groups_.all);
+  weights.allow_resizing(compare_buffer_shapes(buffers, record_.resized(buffers), groups_.all,
+                                               "engine.load_checkpoint"));
   std::optional<TrainingLoad> training;
   groups_.all.run_or_fail_all("load_checkpoint", [&] {
+    record_.check(model_);
     const bool any_source = options.weights_only && options.tag.empty();
     weights.prepare(any_source ? folder : require_checkpoint(folder, options.tag),
                     {.allow_unexpected = false});
@@ -172,7 +216,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
       fail(weights.source().path,
            " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
     }
-    training.emplace(*this, weights.source());
+    training.emplace(*this, weights.source(), options);
   });
   weights.compare_sources();
 
@@ -182,6 +226,8 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
   const int64_t optimizer_bytes = training ? training->bytes() : 0;
   int64_t weight_bytes = 0;
   half_loaded_.weights = true;
+  if (training) training->begin();
+  for (const std::string& name : weights.resizable_buffers()) record_.note_resized(name);
   weights.commit(failures, [&](int64_t done, int64_t total) {
     weight_bytes = total;
     progress(done, weight_bytes + optimizer_bytes);

@@ -4,6 +4,24 @@
 #include "engine/state.h"
 
 namespace zeroshard {
+namespace {
+
+/// Gives one call access to the state. Calls from several threads take turns.
+class Access {
+ public:
+  explicit Access(const std::unique_ptr<Engine::State>& state) : state_(state.get()) {
+    if (state_ == nullptr)
+      fail("this zs::Engine has been moved from. Call the engine that it was moved to.");
+    lock_ = std::unique_lock(state_->calls);
+  }
+  Engine::State* operator->() const { return state_; }
+
+ private:
+  Engine::State* state_;
+  std::unique_lock<std::recursive_mutex> lock_;
+};
+
+}  // namespace
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
                const EngineOptions& options) {
@@ -15,40 +33,52 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
-void Engine::backward(const torch::Tensor& loss) { state_->backward(loss); }
-StepResult Engine::step() { return state_->step(); }
+void Engine::backward(const torch::Tensor& loss) { backward(loss, {}); }
+void Engine::backward(const torch::Tensor& loss, const BackwardOptions& options) {
+  Access(state_)->backward(loss, std::nullopt, options);
+}
+void Engine::backward(const WeightedLoss& loss, const BackwardOptions& options) {
+  Access(state_)->backward(loss.mean, loss.weight, options);
+}
+void Engine::zero_grad() { Access(state_)->zero_grad(); }
+StepResult Engine::end_accumulation() { return Access(state_)->end_accumulation(); }
+StepResult Engine::step() { return Access(state_)->step(); }
 
 StateDict Engine::state_dict(const StateDictOptions& options) {
-  return state_->state_dict(options);
+  return Access(state_)->state_dict(options);
 }
 void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions& options) {
-  state_->load_state_dict(state, options);
+  Access(state_)->load_state_dict(state, options);
 }
 StateDict Engine::local_state_dict(const LocalStateDictOptions& options) const {
-  return state_->local_state_dict(options);
+  return Access(state_)->local_state_dict(options);
 }
-void Engine::load_local_state_dict(const StateDict& state) { state_->load_local_state_dict(state); }
+void Engine::load_local_state_dict(const StateDict& state) {
+  Access(state_)->load_local_state_dict(state);
+}
 torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
-  return state_->gradient(parameter);
+  return Access(state_)->gradient(parameter);
 }
 StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
-  return state_->optimizer_state(parameter);
+  return Access(state_)->optimizer_state(parameter);
 }
 
 fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
-  return state_->save_checkpoint(folder, options);
+  return Access(state_)->save_checkpoint(folder, options);
 }
 LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptions& options) {
-  return state_->load_checkpoint(folder, options);
+  return Access(state_)->load_checkpoint(folder, options);
 }
-void Engine::wait_for_checkpoint() { state_->wait_for_checkpoint(); }
+void Engine::wait_for_checkpoint() { Access(state_)->wait_for_checkpoint(); }
 
-const Mesh& Engine::mesh() const { return state_->mesh(); }
-torch::Device Engine::device() const { return state_->device(); }
-int64_t Engine::steps() const { return state_->steps(); }
-int64_t Engine::accumulation_steps() const { return state_->plan().accumulation; }
-std::optional<int64_t> Engine::micro_batch_size() const { return state_->plan().micro_batch; }
-EngineStats Engine::stats() const { return state_->stats(); }
-void Engine::log(const std::string& name, double value) { state_->log(name, value); }
+const Mesh& Engine::mesh() const { return Access(state_)->mesh(); }
+torch::Device Engine::device() const { return Access(state_)->device(); }
+int64_t Engine::steps() const { return Access(state_)->steps(); }
+int64_t Engine::accumulation_steps() const { return Access(state_)->plan().accumulation; }
+std::optional<int64_t> Engine::micro_batch_size() const {
+  return Access(state_)->plan().micro_batch;
+}
+EngineStats Engine::stats() const { return Access(state_)->stats(); }
+void Engine::log(const std::string& name, double value) { Access(state_)->log(name, value); }
 
 }  // namespace zeroshard

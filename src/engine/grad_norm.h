@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/accumulation.h"
 #include "engine/parameter_state.h"
 
 namespace zeroshard {
@@ -12,7 +13,13 @@ struct StepTotals {
 
   /// The L2 norm of the reduced gradients, which still include the loss scale.
   double norm = 0;
-  double mean_loss = 0;
+  /// The means over the ranks of `Accumulation::loss`, and of the two weights in their summaries.
+  double loss = 0;
+  double weight = 0;
+  double loss_weight = 0;
+  double largest_weight = 0;
+  /// A rank whose `Summary::history` is not rank 0's, if there is one.
+  std::optional<int> odd_rank;
   bool save_failed = false;  // On any rank.
   /// For each tensor-parallel rank: the sum of squares of the gradients that are not split.
   std::vector<double> unsplit_squares;
@@ -21,7 +28,8 @@ struct StepTotals {
 /// Collective over `groups.all`. Finds the totals with one collective, which also checks that the
 /// ranks have made the same calls so far. Marks each parameter as used if any rank has used it.
 /// `loss` is this rank's loss, and is undefined if the rank has run no backward pass.
-StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss, bool save_failed,
+StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
+                            const Accumulation::Summary& summary, bool save_failed,
                             ProcessGroups& groups);
 
 }  // namespace zeroshard

@@ -3,18 +3,28 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include "base/fail.h"
+
 namespace zeroshard {
 namespace {
 
-class TakeGradient final : public torch::autograd::PostAccumulateGradHook {
- public:
-  explicit TakeGradient(std::function<void(at::Tensor)> receive) : receive_(std::move(receive)) {}
+using torch::autograd::impl::post_acc_grad_hooks;
+using torch::autograd::impl::set_post_acc_grad_hooks;
+
+bool is_marker(const at::Tensor& gradient) {
+  const ManagedStorage* storage = ManagedStorage::of(gradient);
+  return storage != nullptr && storage->kind() == ManagedStorage::Kind::kGradientMarker;
+}
+
+struct TakeGradient final : torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& leaf) override {
-    receive_(std::exchange(leaf.mutable_grad(), {}));
+    if (is_marker(leaf.grad())) return receive({});
+    if (earlier) (*earlier)(leaf);
+    receive(std::exchange(leaf.mutable_grad(), {}));
   }
 
- private:
-  std::function<void(at::Tensor)> receive_;
+  std::function<void(at::Tensor)> receive;
+  std::unique_ptr<PostAccumulateGradHook> earlier;
 };
 
 }  // namespace
@@ -23,14 +33,20 @@ GradientHook::GradientHook(const ModelParameter& parameter,
                            const std::function<void(at::Tensor)>& receive)
     : leaves_(parameter.leaves), marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
   hide_marker();
-  for (const at::Tensor& leaf : leaves_)
-    torch::autograd::impl::set_post_acc_grad_hooks(leaf, std::make_unique<TakeGradient>(receive));
+  for (const at::Tensor& leaf : leaves_) {
+    auto hook = std::make_unique<TakeGradient>();
+    hook->receive = receive;
+    hook->earlier = std::move(post_acc_grad_hooks(leaf));
+    set_post_acc_grad_hooks(leaf, std::move(hook));
+  }
 }
 
 GradientHook::~GradientHook() {
   hide_marker();
-  for (const at::Tensor& leaf : leaves_)
-    torch::autograd::impl::set_post_acc_grad_hooks(leaf, nullptr);
+  for (const at::Tensor& leaf : leaves_) {
+    if (auto* own = dynamic_cast<TakeGradient*>(post_acc_grad_hooks(leaf).get()))
+      set_post_acc_grad_hooks(leaf, std::move(own->earlier));
+  }
 }
 
 void GradientHook::show_marker() const {
@@ -39,6 +55,22 @@ void GradientHook::show_marker() const {
 
 void GradientHook::hide_marker() const {
   for (const at::Tensor& leaf : leaves_) leaf.mutable_grad().reset();
+}
+
+GradientHook::Change GradientHook::take_change() const {
+  ManagedStorage& marker = *ManagedStorage::of(marker_);
+  Change change = marker.take_zeroed() ? Change::kZeroed : Change::kNone;
+  for (const at::Tensor& leaf : leaves_) {
+    if (!leaf.grad().defined()) {
+      change = Change::kReset;
+    } else if (!is_marker(leaf.grad())) {
+      show_marker();
+      fail("a tensor was assigned to the gradient of ", marker.marked_name(),
+           ", which an engine holds in shards. Add a term to the loss, or change the gradient with "
+           "register_hook.");
+    }
+  }
+  return change;
 }
 
 }  // namespace zeroshard

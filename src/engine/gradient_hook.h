@@ -6,11 +6,15 @@
 
 namespace zeroshard {
 
-/// Takes each gradient of one parameter away from autograd, for as long as the hook lives.
+/// Takes each gradient of one parameter away from autograd, for as long as the hook lives. A hook
+/// that the parameter had before still runs first.
 class GradientHook {
  public:
+  /// What the program has done to the parameter's `grad()`, as through `zero_grad`.
+  enum class Change : uint8_t { kNone, kZeroed, kReset };
+
   /// Autograd calls `receive` when it has computed the gradient of one of the parameter's leaves.
-  /// The gradient may be undefined.
+  /// The gradient is undefined if the marker was showing.
   GradientHook(const ModelParameter& parameter, const std::function<void(at::Tensor)>& receive);
   GradientHook(const GradientHook&) = delete;
   GradientHook& operator=(const GradientHook&) = delete;
@@ -21,6 +25,9 @@ class GradientHook {
   void show_marker() const;
   /// Makes `grad()` undefined again, so that autograd can store a gradient.
   void hide_marker() const;
+  /// Returns what has happened to the marker since it was shown. Throws if `grad()` has been given
+  /// another tensor.
+  Change take_change() const;
 
  private:
   std::vector<at::Tensor> leaves_;

@@ -21,6 +21,15 @@ std::vector<std::shared_ptr<GuardedRegion>> regions_in_graph(
   return regions;
 }
 
+std::vector<ParameterState*> own_among(Parameters parameters, const ParameterIndex& index) {
+  std::vector<ParameterState*> own;
+  for (const ParameterPtr& parameter : parameters) {
+    if (const auto found = index.find(parameter.get()); found != index.end())
+      own.push_back(found->second);
+  }
+  return own;
+}
+
 }  // namespace
 
 GuardReplay::GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& candidates,
@@ -37,8 +46,7 @@ GuardReplay::GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& cand
     const GuardedRegion& region = *regions_[i];
     by_time[region.closed_at] = {region.end, i, /*enters=*/true};
     by_time[region.opened_at] = {region.begin, i, /*enters=*/false};
-    for (const ParameterPtr& parameter : region.parameters)
-      reducer.hold(*index.at(parameter.get()));
+    for (ParameterState* state : own_among(region.parameters, index)) reducer.hold(*state);
   }
   for (const auto& [time, boundary] : by_time) {
     boundaries_.push_back(boundary);
@@ -52,13 +60,14 @@ GuardReplay::GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& cand
 void GuardReplay::pass_boundaries(uint64_t sequence) {
   while (passed_ < boundaries_.size() && boundaries_[passed_].sequence >= sequence) {
     const Boundary& boundary = boundaries_[passed_++];
-    const std::vector<ParameterPtr>& parameters = regions_[boundary.region]->parameters;
+    std::vector<ParameterPtr> parameters = regions_[boundary.region]->parameters;
+    // Another engine may have ended since, and made its parameters ordinary tensors.
+    std::erase_if(parameters, std::logical_not());
     if (boundary.enters) {
       unsharded_[boundary.region].emplace(UnshardGuard::for_region(parameters, Buffers::kRecycled));
     } else {
       unsharded_[boundary.region].reset();
-      for (const ParameterPtr& parameter : parameters)
-        reducer_.release(*index_.at(parameter.get()));
+      for (ParameterState* state : own_among(parameters, index_)) reducer_.release(*state);
     }
   }
 }

@@ -17,20 +17,11 @@ Stopwatch& Engine::State::stopwatch() { return monitor_.stopwatch(); }
 
 void Engine::State::after_guarded_write(ShardedParameter& parameter) {
   const at::Tensor& master = index_.at(&parameter)->optimizer.master;
-  if (!master.defined()) return;
   // An element that the guard did not change keeps the extra precision that only the master has.
-  const at::Tensor shard = parameter.shard().to(master.device());
-  master.copy_(at::where(shard == master.to(shard.scalar_type()), master, shard));
-}
-
-void Engine::State::add_guarded_region(const std::shared_ptr<GuardedRegion>& region) {
-  // Persistent weights need no gathers in backward, and the order of reductions is fixed anyway.
-  if (!plan_.reshard_weights) return;
-  // Only a step clears the list, so a long evaluation with grad mode on would let it grow forever.
-  constexpr ptrdiff_t kMostRegions = 1 << 16;
-  if (std::ssize(guarded_regions_) >= kMostRegions)
-    guarded_regions_.erase(guarded_regions_.begin(), guarded_regions_.begin() + kMostRegions / 2);
-  guarded_regions_.push_back(region);
+  if (master.defined())
+    master.copy_(master.scalar_type() == parameter.dtype() ? parameter.shard()
+                                                           : parameter.unrounded(master));
+  parameter.drop_unrounded();
 }
 
 at::Tensor Engine::State::master(const ShardedParameter& parameter) {
@@ -45,6 +36,7 @@ void Engine::State::refuse_if_half_loaded(std::string_view use) const {
 }
 
 void Engine::State::before_write(std::string_view use) {
+  refuse_in_backward(use);
   for (const ParameterState& state : parameters_) {
     if (!state.sharded->is_guarded()) continue;
     fail(use, " would change ", state.sharded->label(),

@@ -32,13 +32,18 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
                                             const std::vector<ParameterGroup>& given,
                                             const TrainingPlan& plan) {
-  const Optimizer::Group standard{plan.learning_rate, plan.optimizer.weight_decay};
+  using Origin = Optimizer::Origin;
+  const Optimizer::Group standard{plan.learning_rate, plan.optimizer.weight_decay,
+                                  plan.states_rate ? Origin::kConfig : Origin::kDefault,
+                                  plan.optimizer.states_decay ? Origin::kConfig : Origin::kDefault};
   std::vector<Optimizer::Group> groups;
   std::vector<std::vector<at::Tensor>> lists;
   for (const ParameterGroup& group : given) {
     lists.push_back(group.parameters);
     groups.push_back({group.learning_rate.value_or(standard.rate),
-                      group.weight_decay.value_or(standard.weight_decay)});
+                      group.weight_decay.value_or(standard.weight_decay),
+                      group.learning_rate ? Origin::kGroup : standard.rate_origin,
+                      group.weight_decay ? Origin::kGroup : standard.decay_origin});
     if (!(groups.back().rate >= 0 && groups.back().weight_decay >= 0)) {
       fail("parameter group ", groups.size() - 1, " has a negative rate or decay. Give 0 or more.");
     }
@@ -47,16 +52,20 @@ std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
   bool needs_standard = given.empty();
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters[i].optimizer.group = found[i].value_or(given.size());
-    needs_standard = needs_standard || (parameters[i].trainable && !found[i]);
+    needs_standard = needs_standard || (parameters[i].requires_grad() && !found[i]);
   }
-  if (needs_standard) groups.push_back(standard);
+  groups.push_back(standard);
+  check_rate_lists(plan, needs_standard ? groups.size() : given.size(), groups.size());
+  return groups;
+}
+
+void check_rate_lists(const TrainingPlan& plan, size_t in_use, size_t count) {
   for (const auto* rates : {&plan.schedule.min_rates, &plan.schedule.max_rates}) {
-    if (rates->size() > 1 && rates->size() != groups.size()) {
+    if (rates->size() > 1 && (rates->size() < in_use || rates->size() > count)) {
       fail(plan.origin, ": warmup_min_lr or warmup_max_lr lists ", rates->size(), " rates for ",
-           groups.size(), " parameter groups. Give one rate, or one for each.");
+           in_use, " parameter groups. Give one rate, or one for each.");
     }
   }
-  return groups;
 }
 
 }  // namespace zeroshard

@@ -16,9 +16,14 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
                                                  std::string_view option);
 
 /// Puts each parameter in its group, and returns the settings of the groups. The parameters that
-/// are in none of the `given` groups form one more group, with the plan's settings.
+/// are in none of the `given` groups form one more group, with the plan's settings. That group
+/// exists even if it is empty.
 std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
                                             const std::vector<ParameterGroup>& given,
                                             const TrainingPlan& plan);
+
+/// Throws unless the schedule's lists of rates suit `count` groups, of which the first `in_use` are
+/// trained.
+void check_rate_lists(const TrainingPlan& plan, size_t in_use, size_t count);
 
 }  // namespace zeroshard

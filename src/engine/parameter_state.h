@@ -3,7 +3,7 @@
 #include <deque>
 #include <unordered_map>
 
-#include "model/model_parameter.h"
+#include "engine/gradient_hook.h"
 #include "optim/optimizer.h"
 
 namespace zeroshard {
@@ -22,8 +22,10 @@ struct GradientState {
 
 /// All that an engine keeps for one parameter.
 struct ParameterState : ModelParameter {
-  explicit ParameterState(const ModelParameter& parameter)
-      : ModelParameter(parameter), trainable(requires_grad()) {}
+  explicit ParameterState(const ModelParameter& parameter) : ModelParameter(parameter) {}
+
+  /// Whether the parameter has required grad at any time under this engine.
+  bool is_trained() const { return hook.has_value(); }
 
   /// The most precise copy of this rank's range: the master weights, or else the shard.
   at::Tensor weight() const { return optimizer.weight(*sharded); }
@@ -34,7 +36,7 @@ struct ParameterState : ModelParameter {
     bump_version();
   }
 
-  bool trainable;  // Whether the parameter required grad when the engine was made.
+  std::optional<GradientHook> hook;
   GradientState gradient;
   OptimizerState optimizer;
 };

@@ -10,6 +10,7 @@
 #include "base/plain_tensors.h"
 #include "device/random_state.h"
 #include "dispatch/scope.h"
+#include "engine/buffer_keeper.h"
 #include "engine/graph.h"
 #include "parameter/guarded_region.h"
 
@@ -96,7 +97,8 @@ struct Recompute : torch::autograd::Function<Recompute> {
       const Circumstances present(block.circumstances.random.device);
       const auto restore = c10::make_scope_exit([&] { present.restore(); });
       block.circumstances.restore();
-      outputs = block.call(std::span(saved).first(block.inputs), sources);
+      BufferKeeper::rerun(
+          [&] { outputs = block.call(std::span(saved).first(block.inputs), sources); });
     }
     sources.insert(sources.end(), saved.begin() + static_cast<ptrdiff_t>(block.inputs),
                    saved.end());

@@ -10,10 +10,14 @@ void Reducer::make_buckets(const Graph& graph) {
   buckets_ = plan_buckets(parameters_, graph, plan_, ranks_);
   for (size_t i = 0; i < buckets_.size(); ++i) {
     for (const ParameterState* state : buckets_[i].members) readiness_[state].bucket = i;
-    // The divisor is a power of two, so dividing by it changes only the exponents.
-    if (buckets_[i].first().dtype() == at::kHalf || plan_.communication.reduce_dtype == at::kHalf)
-      divisor_ = std::bit_ceil(static_cast<unsigned>(ranks_.size()));
   }
+  // Frozen parameters count too, so that unfreezing one cannot change the divisor in the middle of
+  // an accumulation. The divisor is a power of two, so dividing by it changes only the exponents.
+  const auto is_half = [](const ParameterState& state) {
+    return state.sharded->dtype() == at::kHalf;
+  };
+  if (std::ranges::any_of(parameters_, is_half) || plan_.communication.reduce_dtype == at::kHalf)
+    divisor_ = std::bit_ceil(static_cast<unsigned>(ranks_.size()));
 }
 
 void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
@@ -34,14 +38,14 @@ void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
 }
 
 void Reducer::hold(ParameterState& state) {
-  if (!state.trainable) return;
+  if (!state.is_trained()) return;
   Readiness& readiness = readiness_[&state];
   if (readiness.missing == 0) ++unready_members_[readiness.bucket];
   readiness.missing = std::exchange(readiness.held, true) ? readiness.missing + 1 : 1;
 }
 
 void Reducer::release(ParameterState& state) {
-  if (state.trainable) count_down(readiness_[&state]);
+  if (state.is_trained()) count_down(readiness_[&state]);
 }
 
 void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
@@ -59,6 +63,10 @@ void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
   // Drop this reference now, so that the full gradient can be freed as soon as it has been reduced.
   gradient.reset();
   state.gradient.used = true;
+  note_delivered(state);
+}
+
+void Reducer::note_delivered(ParameterState& state) {
   Readiness& readiness = readiness_[&state];
   if (!readiness.held) count_down(readiness);
 }
@@ -190,6 +198,16 @@ void Reducer::flush() {
   reduces_ = true;
   next_bucket_ = 0;
   end_backward();
+}
+
+void Reducer::zero(ParameterState& state) {
+  const PlainTensors plain;
+  GradientState& gradient = state.gradient;
+  gradient.unreduced.reset();
+  if (!gradient.has_reduced) return;
+  // A gradient that came straight from autograd may share its memory with another parameter's.
+  gradient.reduced = gradient.reduced.storage().use_count() == 1 ? gradient.reduced.zero_()
+                                                                 : at::zeros_like(gradient.reduced);
 }
 
 void Reducer::clear() {

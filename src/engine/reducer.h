@@ -26,12 +26,18 @@ class Reducer {
   void release(ParameterState& state);
   /// Takes a gradient from autograd, and starts reducing the buckets that are now ready.
   void post_backward(ParameterState& state, at::Tensor gradient);
+  /// Like `post_backward`, for a gradient that is to be left out.
+  void note_delivered(ParameterState& state);
   /// Reduces the remaining buckets, and waits for all reductions.
   void end_backward();
   /// Reduces the gradients that have only been added up on this rank, if there are any.
   void flush();
+  /// Replaces the parameter's gradient so far with zeros.
+  static void zero(ParameterState& state);
   /// Forgets all gradients.
   void clear();
+  /// Makes the next backward pass plan the buckets again, because another parameter is now trained.
+  void forget_buckets() { buckets_.clear(); }
 
   /// Whether a backward pass has run since `clear`.
   bool has_gradients() const { return has_gradients_; }

@@ -1,6 +1,7 @@
 // How an engine takes a model over. `Setup::resolve` runs first, and then the constructor that
 // takes its result.
 
+#include <mutex>
 #include <set>
 
 #include "base/notice.h"
@@ -8,7 +9,6 @@
 #include "device/random_state.h"
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
-#include "model/shard_model.h"
 #include "parameter/materialize.h"
 #include "parameter/unshard.h"
 
@@ -45,6 +45,8 @@ void check_available(const std::vector<ModelParameter>& parameters, const Mesh& 
 /// Rank 0 prints each notice once, however many engines the program makes.
 void print_once(const std::string& notice) {
   static auto* const kPrinted = new std::set<std::string>;
+  static auto* const kMutex = new std::mutex;
+  const std::scoped_lock lock(*kMutex);
   if (rank() == 0 && kPrinted->insert(notice).second) print_notice(notice);
 }
 
@@ -87,6 +89,7 @@ struct Engine::State::Setup {
     ProcessGroups& before = groups_before_engine(parameters, options);
     const Mesh mesh = options.mesh.value_or(before.mesh.handle());
     check_available(parameters, mesh);
+    refuse_complex_parameters(model.parameters());
     TrainingPlan plan = make_plan(config.settings(), options.automatic, mesh.data_size());
     // Compare the configs first, because they decide which groups the ranks form next.
     before.all.agree(plan.lines, "compare configs", "Give every rank the same config.");
@@ -114,35 +117,70 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
       schedule_(options.schedule),
       parameters_(setup.parameters.begin(), setup.parameters.end()),
       optimizer_(plan_, assign_groups(parameters_, options.groups, plan_), plugin_factory(options)),
+      groups_in_use_(std::max<size_t>(1, options.groups.size())),
       monitor_(plan_.monitor, groups_.all),
       reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch()),
       prefetcher_(plan_.prefetch_elements(count_elements(parameters_), device().is_cpu()),
                   parameters_.size()),
-      loss_scale_(plan_.loss_scale) {
-  shard_parameters(setup.parameters, options);
-  attach_parameters();
-  const PlainTensors plain;
-  synchronize_ranks();
-  for (ParameterState& state : parameters_) {
-    if (state.trainable) optimizer_.prepare(*state.sharded, state.optimizer);
+      loss_scale_(plan_.loss_scale),
+      accumulation_(plan_.accumulation) {
+  ModelBackup backup;
+  try {
+    shard_parameters(setup.parameters, options, backup);
+    attach_parameters();
+    const PlainTensors plain;
+    for (ParameterState& state : parameters_) {
+      if (state.requires_grad()) optimizer_.prepare(*state.sharded, state.optimizer);
+    }
+    const NamedTensors buffers = list_buffers(model_);
+    backup.add(buffers);
+    place_buffers(buffers, device(), plan_.buffer_dtype);
+    synchronize_ranks();
+  } catch (...) {
+    attachments_.clear();
+    backup.restore();
+    throw;
   }
-  // The hooks come last, so that the model keeps its own gradients if anything above throws.
+  // What follows cannot be undone, and does not fail.
+  record_ = ModelRecord(model_);
   for (ParameterState& state : parameters_) {
-    if (!state.trainable) continue;
-    hooks_.emplace_back(
-        state, [this, &state](at::Tensor gradient) { post_backward(state, std::move(gradient)); });
+    if (state.requires_grad()) start_training(state);
+    state.sharded->drop_unrounded();
   }
+  // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
+  for (ShardedParameter::Attachment& attachment : attachments_) {
+    if (!plan_.reshard_weights && mesh_.tensor_size() == 1) attachment.end_as_ordinary();
+  }
+  guarded_regions_.emplace([this](const GuardedRegion& region) { return replays(region); });
   monitor_.restart();
+}
+
+/// Gives a parameter its optimizer state, unless it has that already, and takes its gradients from
+/// now on.
+void Engine::State::start_training(ParameterState& state) {
+  const PlainTensors plain;
+  const size_t groups = std::max(groups_in_use_, state.optimizer.group + 1);
+  check_rate_lists(plan_, groups, optimizer_.groups().size());
+  if (!state.optimizer.prepared) optimizer_.prepare(*state.sharded, state.optimizer);
+  state.hook.emplace(
+      state, [this, &state](at::Tensor gradient) { post_backward(state, std::move(gradient)); });
+  // Gradients may have been accumulated already, and a missing marker would then mean `zero_grad`.
+  if (reducer_.has_gradients()) state.hook->show_marker();
+  reducer_.forget_buckets();
+  groups_in_use_ = groups;
+  trains_ = true;
 }
 
 /// Gives each parameter the groups, the dtype and the offload that the plan asks for.
 void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
-                                     const EngineOptions& options) {
+                                     const EngineOptions& options, ModelBackup& backup) {
   const bool reduced_precision = plan_.compute_dtype != at::kFloat;
   const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
   adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
     ShardingSpec spec = present_spec(parameters[index], groups_);
+    backup.add(parameters[index], spec);
     spec.groups = &groups_;
+    spec.expects_masters = plan_.master_weights && reduced_precision;
     spec.offloaded = plan_.weight_tier == Tier::kHost;
     if (stays_fp32[index]) {
       spec.dtype = at::kFloat;
@@ -163,14 +201,12 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
 /// Makes this engine the owner of every parameter, and materializes each one, either as a shard or
 /// as a persistent copy.
 void Engine::State::attach_parameters() {
-  // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
-  const bool ends_ordinary = !plan_.reshard_weights && mesh_.tensor_size() == 1;
   std::vector<ParameterPtr> all;
   std::vector<ParameterPtr> resharded;
   int64_t small_elements = 0;
   for (const ParameterState& state : parameters_) {
     const ParameterPtr& parameter = all.emplace_back(state.sharded);
-    attachments_.push_back(parameter->attach(*this, ends_ordinary));
+    attachments_.push_back(parameter->attach(*this));
     const bool small = parameter->numel() < plan_.persistence_threshold;
     if (small) small_elements += parameter->numel();
     const bool persists =
@@ -184,11 +220,7 @@ void Engine::State::attach_parameters() {
 
 /// Makes the state that is not sharded equal on the ranks that need it equal.
 void Engine::State::synchronize_ranks() {
-  const NamedTensors buffers = list_buffers(model_);
-  place_buffers(buffers, device(), plan_.buffer_dtype);
-  std::vector<at::Tensor> values;
-  for (const auto& [name, buffer] : buffers) values.push_back(buffer);
-  groups_.all.broadcast_coalesced(values, "take rank 0's buffers");
+  broadcast_buffers(list_buffers(model_), groups_.all);
 
   // Tensor-parallel ranks compute one model on one batch, so their dropout masks must be the same.
   RandomState random(device());

@@ -1,13 +1,19 @@
 #pragma once
 
+#include <mutex>
+
 #include <zeroshard/engine.h>
 
 #include "checkpoint/save.h"
-#include "engine/gradient_hook.h"
+#include "engine/accumulation.h"
+#include "engine/grad_norm.h"
 #include "engine/monitor.h"
 #include "engine/prefetcher.h"
 #include "engine/reducer.h"
 #include "engine/training_state.h"
+#include "model/model_record.h"
+#include "model/shard_model.h"
+#include "parameter/guarded_region.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
@@ -21,9 +27,14 @@ struct Engine::State final : private ParameterOwner {
   State& operator=(const State&) = delete;
   ~State() override = default;
 
+  // backward.cpp
+  void backward(const at::Tensor& loss, std::optional<double> weight,
+                const BackwardOptions& options);
+  void zero_grad();
+
   // training.cpp
-  void backward(const at::Tensor& loss);
   StepResult step();
+  StepResult end_accumulation();
 
   // state_dict.cpp
   StateDict state_dict(const StateDictOptions& options) const;
@@ -47,35 +58,50 @@ struct Engine::State final : private ParameterOwner {
   int64_t steps() const { return counters_.steps; }
   void log(const std::string& name, double value) { monitor_.log(steps(), {{name, value}}); }
 
+  std::recursive_mutex calls;  // Held during each call of the public class.
+
  private:
   // setup.cpp
   struct Setup;
   State(ModelView model, Setup setup, const EngineOptions& options);
-  void shard_parameters(std::vector<ModelParameter>& parameters, const EngineOptions& options);
+  void shard_parameters(std::vector<ModelParameter>& parameters, const EngineOptions& options,
+                        ModelBackup& backup);
   void attach_parameters();
   void synchronize_ranks();
+  void start_training(ParameterState& state);
 
   // ownership.cpp: what the lower layers call, through ParameterOwner.
   void start_unshard(ShardedParameter& parameter) override;
   bool expects(const ShardedParameter& parameter) const override;
   Stopwatch& stopwatch() override;
   void after_guarded_write(ShardedParameter& parameter) override;
-  void add_guarded_region(const std::shared_ptr<GuardedRegion>& region) override;
   at::Tensor master(const ShardedParameter& parameter) override;
   void refuse_if_half_loaded(std::string_view use) const override;
+  void refuse_if_model_changed() const override { record_.check(model_); }
   void before_write(std::string_view use) override;
   void after_write() override;
   void after_failed_write() override;
 
-  // training.cpp
+  // backward.cpp
+  void follow_model();
+  void follow_zero_grad();
+  void run_backward(const at::Tensor& scaled, const BackwardOptions& options);
   void post_backward(ParameterState& state, at::Tensor gradient);
+  bool replays(const GuardedRegion& region) const;
+  void refuse_in_backward(std::string_view use) const;
+
+  // training.cpp
+  StepResult finish_accumulation(int64_t micro_batches);
+  void restart_accumulation();
   double learning_rate(size_t group) const;
-  void update(StepResult& result, const std::vector<double>& rates);
+  void update(const StepTotals& totals, const std::vector<double>& rates, StepResult& result);
   void all_gather_weights(Parameters parameters);
   void skip_step(double norm);
-  /// The factor that turns a reduced gradient into the mean gradient of the unscaled loss.
-  double gradient_scale() const {
-    return reducer_.divisor() / (loss_scale_.value * mesh_.data_size());
+  /// The factor that turns a reduced gradient into the mean gradient of the unscaled loss. `weight`
+  /// is the mean of the ranks' `Accumulation::Summary::weight`.
+  double gradient_scale(double weight) const {
+    return reducer_.divisor() / (loss_scale_.value * mesh_.data_size()) *
+           (static_cast<double>(plan_.accumulation) / weight);
   }
 
   // state_dict.cpp
@@ -84,7 +110,9 @@ struct Engine::State final : private ParameterOwner {
 
   // checkpointing.cpp
   class TrainingLoad;
-  TrainingState training_state() const { return {counters_, loss_scale_, optimizer_.groups()}; }
+  TrainingState training_state() const {
+    return {counters_, loss_scale_, optimizer_.groups(), accumulation_.unit()};
+  }
 
   /// Frees the idle gather buffers, when everything that could hold one has been destroyed.
   struct PoolTrimmer {
@@ -92,6 +120,7 @@ struct Engine::State final : private ParameterOwner {
   };
 
   ModelView model_;
+  ModelRecord record_;
   Mesh mesh_;
   TrainingPlan plan_;
   /// For collectives over the whole model. Gathers and reductions use each parameter's own groups.
@@ -103,6 +132,8 @@ struct Engine::State final : private ParameterOwner {
   ParameterIndex index_;
   std::vector<ParameterPtr> persistent_;
   Optimizer optimizer_;
+  size_t groups_in_use_;  // The last parameter group is unused until it has a trained parameter.
+  bool trains_ = false;   // Whether any parameter is trained.
   Monitor monitor_;
   Reducer reducer_;
   Prefetcher prefetcher_;
@@ -110,9 +141,9 @@ struct Engine::State final : private ParameterOwner {
   Counters counters_;
 
   // Since the last update.
-  int64_t micro_steps_ = 0;
-  at::Tensor loss_sum_;  // Of this rank.
-  std::vector<std::shared_ptr<GuardedRegion>> guarded_regions_;
+  Accumulation accumulation_;
+  std::optional<GuardedRegionQueue> guarded_regions_;
+  bool passed_through_ = false;  // Whether another engine's backward pass has reached the model.
 
   bool in_backward_ = false;
   /// What a load that failed halfway has left as a mixture of old and new values.
@@ -121,10 +152,10 @@ struct Engine::State final : private ParameterOwner {
     bool optimizer = false;
   } half_loaded_;
 
-  // Destroying these two gives the model back, even if the constructor throws. They come after the
+  // Destroying the attachments gives the model back. They come after the
   // members that the model's parameters call into, and so are destroyed before those.
   std::vector<ShardedParameter::Attachment> attachments_;
-  std::deque<GradientHook> hooks_;
+  FolderClaims claims_;
   std::unique_ptr<BackgroundSave> background_save_;
 };
 

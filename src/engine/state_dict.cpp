@@ -1,7 +1,9 @@
 // Copies of an engine's tensors, in full or by shard, and loading such copies back.
 
+#include <numeric>
 #include <set>
 
+#include "base/json.h"
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
 #include "engine/state.h"
@@ -32,6 +34,10 @@ StateDict plain_values(const StateDict& dict) {
   for (const auto& item : dict) {
     const at::Tensor& value = item.value();
     if (!value.defined()) fail("the state dict's ", item.key(), " is undefined. Remove the key.");
+    if (value.is_meta() || value.layout() != at::kStrided || value.is_quantized() ||
+        value.is_nested())
+      fail("the state dict's ", item.key(),
+           " is sparse, quantized, nested or on the meta device. Give a dense tensor with values.");
     plain.insert(item.key(),
                  ManagedStorage::of(value) != nullptr ? at::empty_like(value).copy_(value) : value);
   }
@@ -42,17 +48,22 @@ StateDict plain_values(const StateDict& dict) {
 struct Expected {
   std::vector<std::string> names;
   Shape shape;
+  bool resizable = false;  // The entry is a buffer that takes the shape of the given value.
+  bool is_complex = false;
 };
 
 void check_keys(const StateDict& dict, const std::vector<Expected>& expected, bool strict) {
   std::vector<std::string> missing;
   std::set<std::string> known;
-  for (const auto& [names, shape] : expected) {
+  for (const auto& [names, shape, resizable, is_complex] : expected) {
     known.insert(names.begin(), names.end());
     const at::Tensor* value = find_any(dict, names);
     if (value == nullptr) {
       missing.push_back(names.front());
-    } else if (value->sizes() != shape) {
+    } else if (value->is_complex() && !is_complex) {
+      fail("the state dict's ", names.front(),
+           " is complex, and the model's is real. Check that it is for this model.");
+    } else if (value->sizes() != shape && !resizable) {
       fail("the state dict's ", names.front(), " has shape ", value->sizes(), " where ",
            at::IntArrayRef(shape),
            " is needed. Check that it is for this model and, if it is a "
@@ -68,9 +79,12 @@ void check_keys(const StateDict& dict, const std::vector<Expected>& expected, bo
   }
 }
 
-std::vector<Expected> expected_buffers(const NamedTensors& buffers) {
+std::vector<Expected> expected_buffers(const NamedTensors& buffers,
+                                       const std::vector<BufferShape>& shapes) {
   std::vector<Expected> expected;
-  for (const auto& [name, buffer] : buffers) expected.push_back({{name}, buffer.sizes().vec()});
+  for (const auto& [name, buffer] : buffers)
+    expected.push_back(
+        {{name}, buffer.sizes().vec(), shapes[expected.size()].varies, buffer.is_complex()});
   return expected;
 }
 
@@ -84,7 +98,10 @@ StateDict Engine::State::state_dict(const StateDictOptions& options) const {
   const PlainTensors plain;
   Group& group = groups_.all;
   // Check that every rank has made this call, before the first gather could pair with another call.
-  group.all_gather_object("", "engine.state_dict");
+  group.run_or_fail_all("engine.state_dict", [&] { record_.check(model_); });
+  const NamedTensors buffers = list_buffers(model_);
+  const std::vector<BufferShape> shapes =
+      compare_buffer_shapes(buffers, {}, group, "engine.state_dict");
   const at::Device place = options.device.value_or(state_dict_device());
   const bool keeps = !options.rank0_only || group.rank() == 0;
 
@@ -97,10 +114,11 @@ StateDict Engine::State::state_dict(const StateDictOptions& options) const {
     for (const std::string& name : state.names) values[name] = value;
   }
   std::vector<at::Tensor> copies;
-  for (const auto& [name, buffer] : list_buffers(model_)) {
+  for (const auto& [name, buffer] : buffers) {
     const bool widened = plan_.buffer_dtype && plan_.master_weights &&
                          at::isReducedFloatingType(buffer.scalar_type());
     values[name] = copy_to(buffer, place, widened ? at::kFloat : buffer.scalar_type()).contiguous();
+    resize_buffer(values[name], shapes[copies.size()].of_first_rank);
     copies.push_back(values[name]);
   }
   group.broadcast_coalesced(copies, "take rank 0's buffers");
@@ -109,12 +127,7 @@ StateDict Engine::State::state_dict(const StateDictOptions& options) const {
   StateDict dict;
   if (!keeps) return dict;
   for (const auto& named : {model_.parameters(), model_.buffers()}) {
-    for (const auto& [name, tensor] : named) {
-      if (!values.contains(name)) {
-        fail(name, " was added to the model after its engine was made. Make a new engine.");
-      }
-      dict.insert(name, values[name]);
-    }
+    for (const auto& [name, tensor] : named) dict.insert(name, values.at(name));
   }
   return dict;
 }
@@ -123,35 +136,46 @@ void Engine::State::load_state_dict(const StateDict& given, const LoadStateDictO
   Group& group = groups_.all;
   const bool reads = !options.rank0_only || group.rank() == 0;
   const NamedTensors buffers = list_buffers(model_);
-  std::vector<Expected> expected = expected_buffers(buffers);
+  std::vector<Expected> expected = expected_buffers(
+      buffers,
+      compare_buffer_shapes(buffers, record_.resized(buffers), group, "engine.load_state_dict"));
   for (const ParameterState& state : parameters_)
     expected.push_back({state.names, state.slice().shape});
   StateDict dict;
   group.run_or_fail_all("engine.load_state_dict", [&] {
+    record_.check(model_);
     if (reads) check_keys(dict = plain_values(given), expected, options.strict);
     before_write("engine.load_state_dict");
   });
 
   const PlainTensors plain;
-  // One character for each expected entry says whether the dict has it.
-  std::string present;
-  for (const Expected& entry : expected)
-    present += find_any(dict, entry.names) != nullptr ? '1' : '0';
-  if (options.rank0_only) present = group.all_gather_object(present, "find rank 0's keys").front();
+  // For each expected entry: the shape that it has in the dict, or null if the dict lacks it.
+  json::value shapes = json::array();
+  for (const Expected& entry : expected) {
+    const at::Tensor* value = find_any(dict, entry.names);
+    shapes.get_array().push_back(value != nullptr ? json::value_from(value->sizes().vec())
+                                                  : json::value());
+  }
+  if (options.rank0_only)
+    shapes = json::parse(
+        group.all_gather_object(reads ? json::serialize(shapes) : "", "find rank 0's keys")
+            .front());
   size_t index = 0;
   // Returns the value of the next expected entry, or an undefined tensor if the dict lacks it.
   const auto next_value = [&](at::ScalarType dtype) {
-    const auto& [names, shape] = expected[index];
-    if (present[index++] == '0') return at::Tensor();
+    const std::vector<std::string>& names = expected[index].names;
+    const json::value& shape = shapes.at(index++);
+    if (shape.is_null()) return at::Tensor();
     if (!options.rank0_only) return *find_any(dict, names);
     const at::Tensor value =
-        reads ? find_any(dict, names)->to(dtype).contiguous() : at::empty(shape, dtype);
+        reads ? find_any(dict, names)->to(dtype).resolve_neg().resolve_conj().contiguous()
+              : at::empty(json::value_to<Shape>(shape), dtype);
     group.broadcast_coalesced({value}, "take rank 0's " + names.front());
     return value;
   };
   for (const auto& [name, buffer] : buffers) {
     if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined())
-      buffer.copy_(value);
+      assign_buffer(buffer, value);
   }
   for (const ParameterState& state : parameters_) {
     const at::Tensor value = next_value(plan_.master_dtype(state.sharded->dtype()));
@@ -163,6 +187,7 @@ void Engine::State::load_state_dict(const StateDict& given, const LoadStateDictO
 }
 
 StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) const {
+  record_.check(model_);
   const PlainTensors plain;
   const at::Device place = state_dict_device();
   StateDict dict;
@@ -182,7 +207,9 @@ StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) 
 void Engine::State::load_local_state_dict(const StateDict& given) {
   const NamedTensors buffers = list_buffers(model_);
   const bool flat = given.contains(kFlatKey);
-  std::vector<Expected> expected = expected_buffers(buffers);
+  std::vector<Expected> expected =
+      expected_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
+                                                      groups_.all, "engine.load_local_state_dict"));
   int64_t total = 0;
   for (const ParameterState& state : parameters_) {
     if (!flat) expected.push_back({state.names, {state.sharded->range().size()}});
@@ -191,6 +218,7 @@ void Engine::State::load_local_state_dict(const StateDict& given) {
   if (flat) expected.push_back({{kFlatKey}, {total}});
   StateDict dict;
   groups_.all.run_or_fail_all("engine.load_local_state_dict", [&] {
+    record_.check(model_);
     check_keys(dict = plain_values(given), expected, /*strict=*/true);
     before_write("engine.load_local_state_dict");
   });
@@ -202,14 +230,15 @@ void Engine::State::load_local_state_dict(const StateDict& given) {
     state.assign(flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, state.names));
     offset += count;
   }
-  for (const auto& [name, buffer] : buffers) buffer.copy_(dict[name]);
+  for (const auto& [name, buffer] : buffers) assign_buffer(buffer, dict[name]);
   after_write();
 }
 
 const ParameterState& Engine::State::trained_state_of(const at::Tensor& parameter,
                                                       std::string_view use) const {
   const auto found = index_.find(ShardedParameter::of(parameter));
-  if (found == index_.end() || !found->second->trainable) {
+  if (found == index_.end() ||
+      !(found->second->optimizer.prepared || found->second->requires_grad())) {
     fail(use, " needs a parameter that this engine trains, but this tensor is ",
          found == index_.end() ? "not in its model." : "frozen.");
   }
@@ -217,6 +246,8 @@ const ParameterState& Engine::State::trained_state_of(const at::Tensor& paramete
 }
 
 at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
+  refuse_in_backward("engine.gradient");
+  follow_zero_grad();
   const PlainTensors plain;
   const ParameterState& state = trained_state_of(parameter, "engine.gradient");
   reducer_.flush();
@@ -229,7 +260,12 @@ at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
   at::Tensor whole = gather_full_tensor(state.sharded->layout(), local,
                                         "the gradient of " + state.sharded->label());
   groups_.all.confirm("engine.gradient");
-  return whole.mul_(gradient_scale());
+  if (!accumulation_.is_weighted())
+    return whole.mul_(gradient_scale(static_cast<double>(plan_.accumulation)));
+  const std::vector<double> weights =
+      all_gather_number(accumulation_.summary(0, true).weight, groups_.all, "add up the weights");
+  const double weight = std::accumulate(weights.begin(), weights.end(), 0.0) / groups_.all.size();
+  return weight > 0 ? whole.mul_(gradient_scale(weight)) : whole;
 }
 
 StateDict Engine::State::optimizer_state(const at::Tensor& parameter) const {

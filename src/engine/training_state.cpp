@@ -1,9 +1,58 @@
 #include "engine/training_state.h"
 
-#include "base/fail.h"
+#include "base/notice.h"
 #include "formats/safetensors.h"
 
 namespace zeroshard {
+namespace {
+
+/// For each of the engine's groups, whether the checkpoint has that group. Parameters that only one
+/// of the two runs trains may be in any group.
+std::vector<bool> match_groups(const json::array& saved, const std::string& origin, size_t count,
+                               const ParameterStates& parameters) {
+  std::map<std::string, size_t> group_of;
+  for (size_t g = 0; g < saved.size(); ++g) {
+    for (const json::value& name : saved[g].at("parameters").as_array())
+      group_of.emplace(name.as_string(), g);
+  }
+  std::vector<bool> matched(count);
+  for (const ParameterState& state : parameters) {
+    const auto found = group_of.find(state.names.front());
+    if (found == group_of.end()) continue;
+    if (found->second == state.optimizer.group) {
+      matched[found->second] = true;
+    } else if (state.requires_grad()) {
+      fail(origin, " has other parameter groups than this engine: ", found->first, " is in group ",
+           found->second, " there, and in group ", state.optimizer.group,
+           " here. Use the same groups, or load with weights_only.");
+    }
+  }
+  return matched;
+}
+
+void restore_groups(const json::array& saved, const std::string& origin,
+                    const ParameterStates& parameters, bool keep_group_settings,
+                    std::vector<Optimizer::Group>& groups) {
+  using Origin = Optimizer::Origin;
+  const std::vector<bool> matched = match_groups(saved, origin, groups.size(), parameters);
+  for (size_t g = 0; g < groups.size(); ++g) {
+    const auto restore = [&](const char* key, Origin from, double& value) {
+      if (from == Origin::kConfig || (from == Origin::kGroup && keep_group_settings)) return;
+      const auto earlier = saved[g].at(key).to_number<double>();
+      if (from == Origin::kGroup && earlier != value && rank() == 0) {
+        print_notice("parameter group ", g, " takes ", key, " ", earlier, " from ", origin,
+                     ", and not its own ", value,
+                     ". To keep its own, set LoadOptions::keep_group_settings.");
+      }
+      value = earlier;
+    };
+    if (!matched[g]) continue;
+    restore("lr", groups[g].rate_origin, groups[g].rate);
+    restore("weight_decay", groups[g].decay_origin, groups[g].weight_decay);
+  }
+}
+
+}  // namespace
 
 json::object describe_training(const TrainingState& training, const TrainingPlan& plan,
                                const std::string& optimizer_kind,
@@ -12,8 +61,11 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
   for (size_t g = 0; g < training.groups.size(); ++g) {
     json::array names;
     for (const ParameterState& state : parameters) {
-      if (state.trainable && state.optimizer.group == g) names.emplace_back(state.names.front());
+      if (state.optimizer.prepared && state.optimizer.group == g)
+        names.emplace_back(state.names.front());
     }
+    // The last group holds the parameters that are in no other, and may have none.
+    if (names.empty() && g > 0 && g + 1 == training.groups.size()) break;
     groups.push_back({{"lr", training.groups[g].rate},
                       {"weight_decay", training.groups[g].weight_decay},
                       {"parameters", names}});
@@ -25,6 +77,7 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
                          {"precision", dtype_name(plan.compute_dtype, "")},
                          {"optimizer", optimizer_kind},
                          {"groups", groups}};
+  if (training.weight_unit > 0) described["weight_unit"] = training.weight_unit;
   if (const LossScale& scale = training.loss_scale; scale.dynamic) {
     described["loss_scale"] = {{"value", scale.value},
                                {"hysteresis", scale.tolerated},
@@ -35,7 +88,7 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
 
 TrainingState parse_training(const json::object& saved, const std::string& origin,
                              const TrainingState& present, const std::string& optimizer_kind,
-                             const ParameterStates& parameters) {
+                             const ParameterStates& parameters, bool keep_group_settings) {
   // A checkpoint that was saved without an engine starts training from the first step.
   if (saved.empty()) return {Counters(), present.loss_scale, present.groups};
   try {
@@ -46,31 +99,18 @@ TrainingState parse_training(const json::object& saved, const std::string& origi
     TrainingState training{.counters = {.steps = saved.at("steps").as_int64(),
                                         .updates = saved.at("updates").as_int64(),
                                         .skips_in_a_row = saved.at("skips_in_a_row").as_int64()},
-                           .loss_scale = LossScale(present.loss_scale.settings)};
+                           .loss_scale = LossScale(present.loss_scale.settings),
+                           .groups = present.groups};
+    restore_groups(saved.at("groups").as_array(), origin, parameters, keep_group_settings,
+                   training.groups);
+    if (const json::value* unit = saved.if_contains("weight_unit"))
+      training.weight_unit = unit->to_number<double>();
     LossScale& scale = training.loss_scale;
     if (const json::value* found = saved.if_contains("loss_scale");
         found != nullptr && scale.dynamic) {
       scale.value = found->at("value").to_number<double>();
       scale.tolerated = found->at("hysteresis").as_int64();
       scale.clean_steps = found->at("clean_steps").as_int64();
-    }
-    std::map<std::string, size_t> group_of;
-    for (const json::value& group : saved.at("groups").as_array()) {
-      for (const json::value& name : group.at("parameters").as_array()) {
-        group_of.emplace(name.as_string(), training.groups.size());
-      }
-      training.groups.push_back(
-          {group.at("lr").to_number<double>(), group.at("weight_decay").to_number<double>()});
-    }
-    const auto in_same_group = [&](const ParameterState& state) {
-      const auto found = group_of.find(state.names.front());
-      return !state.trainable || found == group_of.end() || found->second == state.optimizer.group;
-    };
-    if (training.groups.size() != present.groups.size() ||
-        !std::ranges::all_of(parameters, in_same_group)) {
-      fail(origin,
-           " has other parameter groups than this engine. Use the same groups, or load with "
-           "weights_only.");
     }
     return training;
   } catch (const boost::system::system_error& error) {

@@ -19,6 +19,7 @@ struct TrainingState {
   Counters counters;
   LossScale loss_scale;
   std::vector<Optimizer::Group> groups;
+  double weight_unit = 0;  // See `Accumulation::unit`.
 };
 
 json::object describe_training(const TrainingState& training, const TrainingPlan& plan,
@@ -29,6 +30,6 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
 /// optimizer and these parameters, whose state is now `present`.
 TrainingState parse_training(const json::object& saved, const std::string& origin,
                              const TrainingState& present, const std::string& optimizer_kind,
-                             const ParameterStates& parameters);
+                             const ParameterStates& parameters, bool keep_group_settings);
 
 }  // namespace zeroshard

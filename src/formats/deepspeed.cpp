@@ -66,14 +66,6 @@ class Chain {
 class Importer {
  public:
   explicit Importer(const fs::path& folder) : folder_(folder) {
-    for (const auto& entry : fs::directory_iterator(folder)) {
-      const std::string name = entry.path().filename();
-      if (name.find("mp_rank_01") != std::string::npos || name.starts_with("layer_")) {
-        fail(folder,
-             " is from a DeepSpeed job with tensor, pipeline or expert parallelism. "
-             "Convert it with that job's own script first.");
-      }
-    }
     const TorchFile& first = optimizers_.emplace_back(optimizer_path(0));
     const Node& state = first.member(first.root(), "optimizer_state_dict");
     const Node& stage = first.member(state, "zero_stage");
@@ -176,6 +168,20 @@ class Importer {
     return groups;
   }
 
+  /// The number of unused elements after each of a group's parameters, which `parameter_alignment`
+  /// adds.
+  Shape gaps_in_group(size_t group, size_t parameters) const {
+    const TorchFile& file = optimizers_.front();
+    const Node* all =
+        file.member(file.root(), "optimizer_state_dict").find("param_alignment_paddings");
+    if (by_parameter_ || all == nullptr || all->items.empty()) return Shape(parameters);
+    Shape gaps = group < all->items.size() ? file.integers(*all->items[group]) : Shape();
+    const auto is_possible = [](int64_t gap) { return gap >= 0 && gap <= INT32_MAX; };
+    if (gaps.size() != parameters || !std::ranges::all_of(gaps, is_possible))
+      refuse_count("its param_alignment_paddings");
+    return gaps;
+  }
+
   // Adds the trained parameters. Stages 1 and 2 concatenate the parameters of each group and divide
   // that vector among the ranks, whereas stage 3 divides each parameter separately.
   void add_trained() {
@@ -188,6 +194,8 @@ class Importer {
     }
     int64_t offset = 0;
     for (size_t g = 0; g < groups.size(); ++g) {
+      const Shape gaps = gaps_in_group(g, groups[g]->items.size() / 2);
+      auto gap = gaps.begin();
       each_entry(groups[g], [&](std::string_view name, const Node& node) {
         const Shape shape = shape_of(name, node);
         const int64_t count =
@@ -198,7 +206,7 @@ class Importer {
           chain.append(source, {offset, offset + count});
         }
         add(name, shape, chain);
-        offset += count;
+        offset += count + *gap++;
       });
       if (by_parameter_) continue;
       if (round_up(std::exchange(offset, 0), 2 * ranks_) !=
@@ -231,6 +239,15 @@ bool is_deepspeed_checkpoint(const fs::path& folder) {
 }
 
 StoredTensors read_deepspeed_checkpoint(const fs::path& folder) {
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.find("mp_rank_01") != std::string::npos || name.starts_with("layer_") ||
+        name.starts_with("expert_")) {
+      fail(folder,
+           " is from a DeepSpeed job with tensor, pipeline or expert parallelism. "
+           "Convert it with that job's own script first.");
+    }
+  }
   const auto is_optimizer = [](const fs::directory_entry& entry) {
     return entry.path().native().ends_with("_optim_states.pt");
   };

@@ -33,6 +33,8 @@ struct StoredTensor {
   Reader read;
   /// The other names under which the same tensor is stored, as with tied weights.
   std::vector<std::string> aliases;
+  /// True for a buffer that may have another shape in the model that loads it.
+  bool resizable = false;
 };
 
 using StoredTensors = std::vector<StoredTensor>;

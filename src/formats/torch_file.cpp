@@ -47,6 +47,49 @@ void copy_strided(const File& file, int64_t offset, const Shape& strides, const 
                out.narrow(along, half, sizes[widest] - half));
 }
 
+const Node& find_state_dict(const TorchFile& file) {
+  const Node& root = file.root();
+  for (const char* key : {"state_dict", "model", "module", "model_state_dict", "model_state"}) {
+    const Node* inner = root.find(key);
+    if (inner != nullptr && !file.tensors(*inner).empty()) return *inner;
+  }
+  std::vector<std::string_view> candidates;
+  for (size_t i = 0; root.kind == Kind::kDict && i + 1 < root.items.size(); i += 2) {
+    // A module's extra state is a part of its state dict.
+    if (!root.items[i]->text.ends_with("_extra_state") && !file.tensors(*root.items[i + 1]).empty())
+      candidates.push_back(root.items[i]->text);
+  }
+  if (candidates.empty()) return root;
+  // A scalar beside a state dict is a loss or a step count.
+  const auto is_scalar = [](const StoredTensor& tensor) { return tensor.shape.empty(); };
+  if (candidates.size() == 1 && std::ranges::all_of(file.tensors(root), is_scalar))
+    return file.member(root, candidates.front());
+  file.refuse(text("it has tensors in several places, among them [", listing(candidates),
+                   "]. Save the model's weights alone, or under \"state_dict\"."));
+}
+
+/// One of DeepSpeed's model files looks like any other state dict, but may have slices or
+/// placeholders for weights.
+void refuse_part_of_deepspeed_model(const TorchFile& file, const StoredTensors& tensors) {
+  if (const Node* slices = file.root().find("mp_world_size");
+      slices != nullptr && slices->integer > 1)
+    file.refuse(
+        "it is from a DeepSpeed job with tensor or pipeline parallelism. Convert it with that "
+        "job's own script first.");
+  std::vector<const Node*> shapes;
+  if (const Node* groups = file.root().find("param_shapes")) shapes = groups->items;
+  if (const Node* frozen = file.root().find("frozen_param_shapes")) shapes.push_back(frozen);
+  for (const Node* group : shapes) {
+    for (const StoredTensor& tensor : tensors) {
+      const Node* shape = group->find(tensor.name);
+      if (shape == nullptr || file.integers(*shape) == tensor.shape) continue;
+      file.refuse(text("it has only a placeholder for ", tensor.name,
+                       ", because DeepSpeed's stage 3 keeps the weights in the optimizer's files. "
+                       "Give the checkpoint's folder."));
+    }
+  }
+}
+
 }  // namespace
 
 /// Describes where and how a tensor's elements are laid out in the file.
@@ -201,6 +244,12 @@ std::optional<TorchFile::View> TorchFile::view(const Node& node, std::string_vie
     refuse(
         text(name, " is sparse, quantized or of an unknown dtype. Save it dense and unquantized."));
 
+  // The last argument may say that the values are the negatives or conjugates of the stored ones.
+  if (given.size() >= 7 &&
+      (given.back()->find("neg") != nullptr || given.back()->find("conj") != nullptr))
+    refuse(
+        text(name, " is a negated or conjugated view. Save its resolve_neg() or resolve_conj()."));
+
   View view{given[1]->integer, *dtype, integers(*given[2]), integers(*given[3])};
   if (checked_bytes(view.shape, view.dtype, text(file_->path(), ": ", name)) == 0) {
     return View{0, view.dtype, view.shape, row_major_strides(view.shape)};
@@ -246,13 +295,10 @@ StoredTensors TorchFile::tensors(const Node& dict) const {
 
 StoredTensors read_torch_file(const fs::path& path) {
   const TorchFile file(path);
-  for (const char* key : {"state_dict", "model", "module"}) {
-    const Node* inner = file.root().find(key);
-    if (inner != nullptr && inner->kind == Kind::kDict) return file.tensors(*inner);
-  }
-  StoredTensors tensors = file.tensors(file.root());
+  StoredTensors tensors = file.tensors(find_state_dict(file));
   if (tensors.empty())
     file.refuse("it holds no state dict. Save model.state_dict(), and not the model.");
+  refuse_part_of_deepspeed_model(file, tensors);
   return tensors;
 }
 

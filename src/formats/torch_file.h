@@ -53,7 +53,8 @@ class TorchFile {
 };
 
 /// Returns the tensors of the state dict in a `torch.save` file. The state dict is either the
-/// file's top-level object or its entry "state_dict", "model" or "module".
+/// file's top-level object or an entry of that object, such as "state_dict". Throws if several
+/// entries could be meant, or if the file has only a part of a DeepSpeed model.
 StoredTensors read_torch_file(const fs::path& path);
 
 }  // namespace zeroshard

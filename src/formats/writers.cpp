@@ -4,33 +4,24 @@
 
 #include <bit>
 #include <future>
+#include <map>
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
 #include "device/memory.h"
 #include "formats/safetensors.h"
 #include "formats/torch_dtypes.h"
+#include "kernels/crc32.h"
 
 namespace zeroshard {
 namespace {
 
-template <typename Write>
-void write_whole(const fs::path& path, const Write& write) {
-  const fs::path partial = fs::path(path) += ".partial";
-  const auto clean_up = c10::make_scope_exit([&] {
-    std::error_code ignored;
-    fs::remove(partial, ignored);
-  });
-  File file = File::create(partial);
-  write(file);
-  fs::rename(partial, path);
-}
-
 /// Copies tensors to their offsets piece by piece, and writes each piece while it reads the next.
+/// If `crcs` is not null, it receives the CRC-32 of each tensor.
 void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
-                  const std::vector<int64_t>& offsets, File& file) {
+                  const std::vector<int64_t>& offsets, File& file,
+                  std::vector<uint32_t>* crcs = nullptr) {
   // A piece is small enough to stay in the CPU's cache. It also spans several of a checkpoint's
   // checksum blocks, because a block that straddles two pieces is partly read twice.
   constexpr int64_t kPieceElements = int64_t{1} << 20;
@@ -54,10 +45,14 @@ void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
       finish_write();
       written = std::move(piece);
       const std::span<char> bytes = bytes_of(written);
-      writing =
-          std::async(bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async,
-                     &File::write, &file, offsets[i] + first * written.element_size(),
-                     std::string_view(bytes.data(), bytes.size()));
+      const auto write = [&file, crcs, i, offset = offsets[i] + first * written.element_size(),
+                          view = std::string_view(bytes.data(), bytes.size())] {
+        if (crcs != nullptr) (*crcs)[i] = extend_crc32((*crcs)[i], view);
+        file.write(offset, view);
+        if (view.size() >= kWorthAThread) file.start_sync(offset, std::ssize(view));
+      };
+      writing = std::async(
+          bytes.size() < kWorthAThread ? std::launch::deferred : std::launch::async, write);
     }
   }
   finish_write();
@@ -169,6 +164,37 @@ std::string pickle_of(const TensorWriter& writer, const StoredTensors& tensors,
   return std::move(pickler).finish();
 }
 
+/// The parts of a zip file other than the tensors' data, by their offsets.
+using Fragments = std::map<int64_t, std::string>;
+
+/// Gives the record of each tensor its CRC, which a zip file has twice: in a descriptor after the
+/// data, and in the central directory. The directory lists data.pkl and then the tensors.
+void insert_crcs(Fragments& fragments, const std::vector<int64_t>& holes,
+                 const std::vector<uint32_t>& crcs) {
+  constexpr size_t kCrcInDescriptor = 4;
+  constexpr size_t kCrcInEntry = 16;
+  constexpr size_t kLengthsInEntry =
+      28;  // Of the name, the extra field and the comment, which follow the fixed part.
+  constexpr size_t kFixedEntryBytes = 46;
+  const auto is_directory = [](const auto& fragment) {
+    return fragment.second.starts_with("PK\x01\x02");
+  };
+  const auto directory = std::ranges::find_if(fragments, is_directory);
+  if (directory == fragments.end())
+    fail("this LibTorch writes zip files in an unknown way. Write safetensors instead.");
+  size_t entry = 0;
+  for (size_t i = 0; i < crcs.size(); ++i) {
+    std::array<uint16_t, 3> lengths{};
+    directory->second.copy(reinterpret_cast<char*>(lengths.data()), sizeof lengths,
+                           entry + kLengthsInEntry);
+    entry += kFixedEntryBytes + lengths[0] + lengths[1] + lengths[2];
+    if (crcs[i] == 0) continue;  // The record has that value already, and may be empty.
+    const std::string_view crc(reinterpret_cast<const char*>(&crcs[i]), sizeof(uint32_t));
+    directory->second.replace(entry + kCrcInEntry, crc.size(), crc);
+    fragments.upper_bound(holes[i])->second.replace(kCrcInDescriptor, crc.size(), crc);
+  }
+}
+
 }  // namespace
 
 void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& tensors) const {
@@ -183,11 +209,15 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
     for (const std::string& alias : tensor.aliases) header.metadata.emplace(alias, tensor.name);
   }
   const std::string encoded = header.encode();
+  // A header that cannot be read back, as for a name that is not UTF-8, is an error before anything
+  // is written.
+  SafetensorsHeader::parse(encoded, header.entries.empty() ? 0 : header.entries.back().bytes.end,
+                           text("the header for ", path));
   std::vector<int64_t> offsets;
   offsets.reserve(ordered.size());
   for (const auto& entry : header.entries)
     offsets.push_back(std::ssize(encoded) + entry.bytes.begin);
-  write_whole(path, [&](File& file) {
+  replace_file(path, [&](File& file) {
     file.write(0, encoded);
     copy_tensors(*this, ordered, offsets, file);
   });
@@ -200,29 +230,29 @@ void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& t
   // record whose data is null. So write the tensors' records as holes, and stream the data into the
   // holes afterwards. The callback only collects the zip writer's output, because an exception from
   // a failed write could not propagate through the zip writer.
-  std::vector<std::pair<int64_t, std::string>> fragments;
+  Fragments fragments;
   std::vector<int64_t> holes(tensors.size());
   int64_t position = 0;
   int64_t* next_hole = nullptr;
-  caffe2::serialize::PyTorchStreamWriter zip(
-      [&](const void* bytes, size_t count) {
-        if (bytes != nullptr) {
-          fragments.emplace_back(position, std::string(static_cast<const char*>(bytes), count));
-        } else if (next_hole != nullptr) {
-          *std::exchange(next_hole, nullptr) = position;
-        }
-        position += static_cast<int64_t>(count);
-        return count;
-      },
-      /*compute_crc32=*/false);
+  caffe2::serialize::PyTorchStreamWriter zip([&](const void* bytes, size_t count) {
+    if (bytes != nullptr) {
+      fragments.emplace(position, std::string(static_cast<const char*>(bytes), count));
+    } else if (next_hole != nullptr) {
+      *std::exchange(next_hole, nullptr) = position;
+    }
+    position += static_cast<int64_t>(count);
+    return count;
+  });
   zip.writeRecord("data.pkl", pickle.data(), pickle.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     next_hole = &holes[i];
     zip.writeRecord(text("data/", i), nullptr, bytes_of(tensors[i]));
   }
   zip.writeEndOfFile();
-  write_whole(path, [&](File& file) {
-    copy_tensors(*this, tensors, holes, file);
+  replace_file(path, [&](File& file) {
+    std::vector<uint32_t> crcs(tensors.size());
+    copy_tensors(*this, tensors, holes, file, &crcs);
+    insert_crcs(fragments, holes, crcs);
     for (const auto& [offset, bytes] : fragments) file.write(offset, bytes);
   });
 }

@@ -6,7 +6,8 @@
 namespace zeroshard {
 
 /// Writes tensors to a file piece by piece, using only a few MiB of memory. The file is written
-/// under a temporary name and then renamed, so a partial file never has the final name.
+/// under a temporary name and then renamed, so a partial file never has the final name. The file is
+/// on disk when the call returns.
 struct TensorWriter {
   /// Writes a safetensors file. Tied tensors are written once, under their first name, which is
   /// what Hugging Face expects.

@@ -1,11 +1,10 @@
 #include <set>
 
-#include <torch/csrc/autograd/graph_task.h>
-
 #include <zeroshard/parameters.h>
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "parameter/guarded_region.h"
 #include "parameter/owner.h"
 #include "parameter/unshard.h"
 
@@ -55,17 +54,26 @@ struct GatheredParameters::Impl {
   }
 
   /// Collective. Gives every rank the values that the rank `root` has written.
-  void broadcast_writes(int root) const {
+  /// `copies` holds this rank's `guarded_copies`, and `reports` says which of them each rank has.
+  void broadcast_writes(int root, const std::vector<at::Tensor>& copies,
+                        const std::vector<std::string>& reports) const {
     const PlainTensors plain;
-    for (const ParameterPtr& parameter : parameters) {
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const ParameterPtr& parameter = parameters[i];
       const at::Tensor values = parameter->unsharded();
       const ProcessGroups& groups = parameter->groups();
       const bool is_split = parameter->spec().split.has_value();
-      (is_split ? groups.data : groups.all)
-          .broadcast(values, is_split ? groups.data_rank_of(root) : root,
-                     text("take rank ", root, "'s ", parameter->label()))
-          .wait();
+      Group& group = is_split ? groups.data : groups.all;
+      const int sender = is_split ? groups.data_rank_of(root) : root;
+      const std::string label = text("take rank ", root, "'s ", parameter->label());
+      group.broadcast(values, sender, label).wait();
       parameter->assign(slice(values, parameter->range()));
+      if (reports[is_split ? groups.rank_of(sender, groups.tensor.rank()) : root][1 + i] == '1') {
+        const at::Tensor given = allocate(parameter->numel(), at::kFloat, group.device());
+        if (group.rank() == sender) given.copy_(copies[i]);
+        group.broadcast(given, sender, label).wait();
+        parameter->offer_unrounded(slice(given, parameter->range()));
+      }
       if (ParameterOwner* owner = parameter->owner()) owner->after_guarded_write(*parameter);
     }
   }
@@ -93,42 +101,25 @@ struct GatheredParameters::Impl {
     return has_slices ? groups.data_rank_of(rank) == groups.data_rank_of(*source) : rank == *source;
   }
 
-  /// Tells each engine which of its parameters were guarded, and over which autograd nodes.
-  /// Backward can then gather those parameters at the same point on every rank, whichever ones a
-  /// rank used.
-  void report_guarded_region() const {
-    const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-    if (!at::GradMode::is_enabled() || in_backward) return;
-    std::map<ParameterOwner*, std::shared_ptr<GuardedRegion>> by_owner;
-    for (const ParameterPtr& parameter : parameters) {
-      if (parameter->owner() == nullptr) continue;
-      auto& region = by_owner[parameter->owner()];
-      if (!region) {
-        region = std::make_shared<GuardedRegion>();
-        region->begin = first_node;
-        region->opened_at = opened_at;
-        region->close();
-      }
-      region->parameters.push_back(parameter);
-    }
-    for (const auto& [owner, region] : by_owner) {
-      owner->add_guarded_region(region);
-      GuardedRegionLog::add(region);
-    }
-  }
-
   /// Collective.
   void close() const {
     std::string refused;
+    std::string has_copies;
+    std::vector<at::Tensor> copies;
     for (const ParameterPtr& parameter : parameters) {
+      if (source)
+        has_copies += copies.emplace_back(parameter->guarded_copies()).defined() ? '1' : '0';
       parameter->end_guard(source.has_value());
       if (parameter->take_refused_write()) refused = parameter->label();
     }
-    // A rank's report starts with '!' if an exception is ending its guard. The rest of the report
-    // names a parameter that the rank tried to write under a read-only guard.
+    // A rank's report starts with '!' if an exception is ending its guard. Under a writable guard,
+    // one character for each parameter follows, which says if the rank has copied fp32 values into
+    // it. The rest of the report names a parameter that the rank tried to write under a read-only
+    // guard.
     const bool unwinding = std::uncaught_exceptions() > exceptions;
     const auto reports = parameters.front()->groups().all.all_gather_object(
-        (unwinding ? "!" : " ") + refused, "leave the guard of " + names_of(parameters));
+        (unwinding ? "!" : " ") + has_copies + refused,
+        "leave the guard of " + names_of(parameters));
     for (int rank = 0; rank < std::ssize(reports); ++rank) {
       if (!is_source(rank) || !reports[rank].starts_with('!')) continue;
       undo_writes();
@@ -137,11 +128,12 @@ struct GatheredParameters::Impl {
            names_of(parameters),
            ", so its writes were undone. Look in that rank's output for the cause.");
     }
-    if (source) broadcast_writes(*source);
-    report_guarded_region();
+    if (source) broadcast_writes(*source, copies, reports);
+    region.end(parameters);
     // A rank whose own write was refused has had this error already, at the write.
     for (const std::string& report : reports) {
-      if (report.size() > 1 && refused.empty()) refuse_guarded_write(report.substr(1));
+      const std::string name = report.substr(1 + has_copies.size());
+      if (!name.empty() && refused.empty()) refuse_guarded_write(name);
     }
   }
 
@@ -149,8 +141,7 @@ struct GatheredParameters::Impl {
   std::optional<int> source;
   UnshardGuard unsharded;
   std::vector<at::Tensor> shards_before;  // For a writable guard: see `copy_exposed_shards`.
-  uint64_t first_node = at::sequence_number::peek();
-  int64_t opened_at = GuardedRegion::now();
+  GuardedRegionStart region;
   int exceptions = std::uncaught_exceptions();
 };
 

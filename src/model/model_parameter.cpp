@@ -98,6 +98,15 @@ bool is_plain(const std::vector<ModelParameter>& parameters) {
   });
 }
 
+std::vector<ParameterOwner*> owners_of(const std::vector<ModelParameter>& parameters) {
+  std::vector<ParameterOwner*> owners;
+  for (const ModelParameter& parameter : parameters) {
+    ParameterOwner* owner = parameter.sharded ? parameter.sharded->owner() : nullptr;
+    if (owner != nullptr && std::ranges::count(owners, owner) == 0) owners.push_back(owner);
+  }
+  return owners;
+}
+
 std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters) {
   std::vector<ParameterPtr> sharded;
   sharded.reserve(parameters.size());

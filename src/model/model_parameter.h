@@ -38,6 +38,10 @@ NamedTensors list_buffers(const ModelView& model);
 /// Whether the parameters are all ordinary tensors, as in a model that was built outside a scope.
 bool is_plain(const std::vector<ModelParameter>& parameters);
 
+/// The engines that own any of the parameters. They are in the model's order, and not in that of
+/// their addresses, so that their collectives come in the same order on every rank.
+std::vector<ParameterOwner*> owners_of(const std::vector<ModelParameter>& parameters);
+
 /// The `sharded` member of each parameter.
 std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters);
 

@@ -12,10 +12,15 @@ std::optional<ShardInfo> info(const at::Tensor& tensor) {
   if (ManagedStorage* storage = ManagedStorage::of(tensor)) recognize_parameter(tensor, *storage);
   const ShardedParameter* parameter = ShardedParameter::of(tensor);
   if (parameter == nullptr) return std::nullopt;
-  return ShardInfo{.id = parameter->id(),
-                   .offset = parameter->range().begin,
-                   .numel = parameter->range().size(),
-                   .unsplit_shape = parameter->layout().slice().shape};
+  // An unsplit parameter may have been reshaped in place since it was sharded.
+  const at::Tensor main = parameter->storage().main_tensor();
+  const bool follows_tensor =
+      !parameter->spec().split && main.defined() && parameter->storage().is_filled_by(main);
+  return ShardInfo{
+      .id = parameter->id(),
+      .offset = parameter->range().begin,
+      .numel = parameter->range().size(),
+      .unsplit_shape = follows_tensor ? main.sizes().vec() : parameter->layout().slice().shape};
 }
 
 at::Tensor local_shard(const at::Tensor& parameter) {

@@ -20,9 +20,21 @@ void compare_models(const std::vector<ModelParameter>& parameters, const NamedTe
                          slice.ranks > 1 ? text(" split among ", slice.ranks, " ranks") : ""));
   }
   for (const auto& [name, buffer] : buffers) {
-    lines.push_back(text("the buffer ", name, " ", buffer.scalar_type(), " ", buffer.sizes()));
+    lines.push_back(
+        text("the buffer ", name, " ", buffer.scalar_type(), " of ", buffer.dim(), " dimensions"));
   }
   group.agree(lines, "compare models", "Build the same model on every rank.");
+}
+
+/// The storage of an ordinary, trained parameter, if views of the parameter exist. Views and
+/// detached aliases share the parameter's version counter. A tensor that only shares its memory, as
+/// after `set_data` or `from_blob`, belongs to someone else.
+std::optional<WeakStorage> storage_with_views(const at::Tensor& leaf) {
+  const bool has_views = !leaf.unsafeGetTensorImpl()->version_counter().unique();
+  if (!has_views || !leaf.requires_grad() || ManagedStorage::of(leaf) != nullptr ||
+      !leaf.storage().resizable())
+    return std::nullopt;
+  return leaf.storage().getWeakStorageImpl();
 }
 
 }  // namespace
@@ -55,15 +67,18 @@ ShardingSpec present_spec(const ModelParameter& parameter, ProcessGroups& fallba
 
 void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensors& buffers,
                       Group& group, const std::function<ShardingSpec(size_t index)>& choose_spec) {
+  check_buffers(buffers);
   compare_models(parameters, buffers, group);
   for (size_t i = 0; i < parameters.size(); ++i) {
     auto& [sharded, names, leaves, beside_statistics] = parameters[i];
     if (sharded && sharded->owner() != nullptr) continue;
+    const auto viewed = storage_with_views(leaves.front());
     const ShardingSpec spec = choose_spec(i);
     // Name the parameter before `adopt` too, because `adopt` may gather it or report an error.
     if (sharded) sharded->set_name(names.front());
     sharded = adopt(leaves.front(), spec);
     sharded->set_name(names.front());
+    if (viewed) sharded->note_former_storage(*viewed);
     change_spec(*sharded, spec);
     sharded->storage().refresh(leaves.front());
     const PlainTensors plain;
@@ -77,25 +92,6 @@ ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
   adopt_parameters(parameters, buffers, groups.all,
                    [&](size_t index) { return present_spec(parameters[index], groups); });
   return groups;
-}
-
-void place_buffers(const NamedTensors& buffers, at::Device device,
-                   std::optional<at::ScalarType> dtype) {
-  const PlainTensors plain;
-  for (const auto& [name, buffer] : buffers) {
-    if (ManagedStorage* storage = ManagedStorage::of(buffer)) {
-      if (storage->parameter() != nullptr) {
-        fail("the buffer ", name,
-             " is a sharded parameter. Register it as one, or register a "
-             "detached clone.");
-      }
-      storage->materialize_if_deferred();
-      storage->rule_out_parameter();
-    }
-    const bool casts = dtype && buffer.is_floating_point();
-    const at::Tensor placed = buffer.to(device, casts ? *dtype : buffer.scalar_type()).contiguous();
-    if (!placed.is_same(buffer)) buffer.set_data(placed);
-  }
 }
 
 std::vector<ModelParameter> shard_model(const ModelView& model) {

@@ -2,7 +2,8 @@
 
 // Sharding a whole model, which an engine, a save and a load all begin with.
 
-#include "model/model_parameter.h"
+#include "model/buffers.h"
+#include "model/model_backup.h"
 
 namespace zeroshard {
 
@@ -26,11 +27,6 @@ void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensor
 /// groups.
 ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
                                 const NamedTensors& buffers);
-
-/// Makes the buffers ordinary, contiguous tensors on `device`. If `dtype` is given, floating-point
-/// buffers are converted to it.
-void place_buffers(const NamedTensors& buffers, at::Device device,
-                   std::optional<at::ScalarType> dtype);
 
 /// Collective. Shards and materializes all parameters, and places the buffers, as `zs::shard` does.
 std::vector<ModelParameter> shard_model(const ModelView& model);

@@ -23,6 +23,7 @@ ShardingSpec spec_for(const Settings& settings, const InitOptions& options) {
       options.device || outer == nullptr ? resolve_device(options.device) : outer->groups->device(),
       shard_size);
   spec.offloaded = settings.offload_parameters.value_or(spec.offloaded);
+  spec.expects_masters = spec.expects_masters && settings.master_weights;
   if (options.dtype) {
     if (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2) {
       fail("ZeroInit cannot build ", *options.dtype, " parameters. Use fp32, bf16, fp16 or fp64.");

@@ -32,15 +32,19 @@ void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state
     // it is. A master in another dtype is uploaded through a rounded copy.
     state.master = dtype == parameter.dtype() ? allocate_pinned(count, dtype, parameter.device())
                                               : allocate(count, dtype, place);
-    state.master.copy_(parameter.shard());
+    const bool was_rounded = dtype != parameter.dtype() && parameter.has_unrounded();
+    state.master.copy_(was_rounded ? parameter.unrounded() : parameter.shard());
   }
-  if (factory_) return make_plugin(parameter, state);
+  if (factory_) make_plugin(parameter, state);
 
   std::vector<std::string> names;
-  if (plan_.optimizer.kind == OptimizerSettings::Kind::kAdam) names = {"exp_avg", "exp_avg_sq"};
-  if (plan_.optimizer.momentum != 0) names = {"momentum_buffer"};
+  if (!factory_ && plan_.optimizer.kind == OptimizerSettings::Kind::kAdam)
+    names = {"exp_avg", "exp_avg_sq"};
+  if (!factory_ && plan_.optimizer.momentum != 0) names = {"momentum_buffer"};
+  state.moments.clear();
   for (const std::string& name : names)
     state.moments.emplace_back(name, allocate(count, dtype, place).zero_());
+  state.prepared = true;
 }
 
 UpdateRule Optimizer::rule(const OptimizerState& state, double rate, double scale) const {
@@ -108,6 +112,18 @@ void Optimizer::update(const ShardedParameter& parameter, OptimizerState& state,
 
 void Optimizer::wait_for_uploads() {
   for (const auto& [stream, latest] : std::exchange(uploads_, {})) latest.block_host();
+}
+
+std::optional<std::set<std::string>> Optimizer::plugin_keys(size_t group, at::Device device) const {
+  if (!factory_) return std::nullopt;
+  const at::Tensor weight = at::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
+  const auto probe = factory_(weight, groups_[group]);
+  if (!probe) return std::nullopt;
+  weight.mutable_grad() = at::zeros_like(weight);
+  probe->step();
+  std::set<std::string> keys;
+  for (const auto& [key, values] : read_plugin_state(*probe)) keys.insert(key);
+  return keys;
 }
 
 void Optimizer::restore(const ShardedParameter& parameter, OptimizerState& state,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include <torch/optim/optimizer.h>
 
@@ -21,8 +22,9 @@ struct OptimizerState {
   /// built-in optimizers are the moments themselves, and not copies.
   NamedTensors by_name() const;
 
-  size_t group = 0;   // An index into the optimizer's groups.
-  at::Tensor master;  // Undefined unless the precision is mixed, or the optimizer is offloaded.
+  bool prepared = false;  // A frozen parameter has no state, and only `group` is set.
+  size_t group = 0;       // An index into the optimizer's groups.
+  at::Tensor master;      // Undefined unless the precision is mixed, or the optimizer is offloaded.
   NamedTensors moments;
   bool moments_are_zero = true;  // No update or load has written the moments yet.
   int64_t updates = 0;
@@ -32,10 +34,14 @@ struct OptimizerState {
 /// Updates this rank's range of each parameter, on the device or the host that holds the state.
 class Optimizer {
  public:
+  /// Where a setting comes from, which decides whether a checkpoint's value replaces it.
+  enum class Origin : uint8_t { kDefault, kConfig, kGroup };
   /// The settings of one parameter group.
   struct Group {
     double rate;
     double weight_decay;
+    Origin rate_origin = Origin::kDefault;
+    Origin decay_origin = Origin::kDefault;
   };
   /// Makes the user's own optimizer for one vector of weights.
   using PluginFactory =
@@ -57,6 +63,9 @@ class Optimizer {
   void update(const ShardedParameter& parameter, OptimizerState& state, const at::Tensor& gradient,
               double rate, double scale);
   void wait_for_uploads();
+  /// The names that `by_name` gives a plug-in's state in this group after a step. Nullopt for a
+  /// built-in optimizer.
+  std::optional<std::set<std::string>> plugin_keys(size_t group, at::Device device) const;
   /// Restores what `OptimizerState::by_name` returned. An empty `saved` resets the state.
   void restore(const ShardedParameter& parameter, OptimizerState& state,
                const NamedTensors& saved) const;

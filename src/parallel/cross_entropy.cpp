@@ -162,7 +162,7 @@ at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const
     losses = all.select(1, 0).logsumexp(1) - all.select(1, 1).sum(1);
   }
   const at::Tensor skipped = targets == kSkipped;
-  return losses.masked_fill(skipped, 0).sum() / skipped.logical_not().sum();
+  return losses.masked_fill(skipped, 0).sum() / skipped.logical_not().sum().clamp_min(1);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -11,9 +12,9 @@
 
 namespace zeroshard {
 
-/// The part of a forward pass that ran under one GatheredParameters guard. Ranks may have used the
-/// guard's parameters differently there, so backward treats the region as one unit, as DeepSpeed
-/// treats a leaf module.
+/// The part of a forward pass that ran under one GatheredParameters guard, or in one call of an
+/// operator such as `gru`. Ranks may have used the region's parameters differently there, so
+/// backward treats the region as one unit, as DeepSpeed treats a leaf module.
 struct GuardedRegion {
   std::vector<ParameterPtr> parameters;
   /// The autograd nodes of the region are those whose sequence numbers are in [begin, end).
@@ -34,6 +35,40 @@ struct GuardedRegion {
     end = at::sequence_number::peek();
     closed_at = now();
   }
+};
+
+/// Marks where a guarded region begins.
+class GuardedRegionStart {
+ public:
+  /// Ends the region here, and offers it to every GuardedRegionQueue. Does nothing
+  /// if no backward pass can follow.
+  void end(Parameters parameters) const;
+
+ private:
+  uint64_t first_node_ = at::sequence_number::peek();
+  int64_t time_ = GuardedRegion::now();
+};
+
+/// The guarded regions that an engine's next backward passes may run through. The regions need not
+/// be in the engine's own model, because a loss can flow through other models.
+class GuardedRegionQueue {
+ public:
+  using Filter = std::function<bool(const GuardedRegion&)>;
+
+  /// While the queue lives, it receives each region that ends, on any thread, and that `wants`
+  /// accepts.
+  explicit GuardedRegionQueue(Filter wants);
+  GuardedRegionQueue(const GuardedRegionQueue&) = delete;
+  GuardedRegionQueue& operator=(const GuardedRegionQueue&) = delete;
+  ~GuardedRegionQueue();
+
+  static void offer(const std::shared_ptr<GuardedRegion>& region);
+  std::vector<std::shared_ptr<GuardedRegion>> regions() const;
+  void clear();
+
+ private:
+  Filter wants_;
+  std::vector<std::shared_ptr<GuardedRegion>> regions_;
 };
 
 /// Collects the guarded regions that end on this thread while the log lives. Logs may nest.

@@ -32,6 +32,10 @@ at::Tensor read_source(const Source& source, const at::Tensor& like, int64_t fir
   return values;
 }
 
+bool is_wider(at::ScalarType dtype, at::ScalarType other) {
+  return at::elementSize(dtype) > at::elementSize(other);
+}
+
 class Constant final : public InitOp {
  public:
   explicit Constant(at::Scalar value) : value_(std::move(value)) {}
@@ -78,6 +82,9 @@ class Copy final : public InitOp {
     return text("copy(", source_.recipe.describe(), ", from ", source_.shift, ")");
   }
   void collect(RankInputs& inputs) override { source_.recipe.collect(inputs); }
+  bool rounds_to(at::ScalarType dtype) const override {
+    return is_wider(source_.recipe.dtype(), dtype);
+  }
   int64_t cost() const override { return 1 + source_.recipe.cost(); }
 
  private:
@@ -127,6 +134,7 @@ class Slice final : public InitOp {
     std::swap(inputs.values, inputs.unsplit_values);
     inputs.sliced = true;
   }
+  bool rounds_to(at::ScalarType /*dtype*/) const override { return unsplit_.rounds(); }
   int64_t cost() const override { return 1 + unsplit_.cost(); }
 
  private:
@@ -203,14 +211,16 @@ class Pointwise final : public InitOp {
 
 class Read final : public InitOp {
  public:
-  Read(std::string description, ReadElements read)
-      : description_(std::move(description)), read_(std::move(read)) {}
+  Read(std::string description, at::ScalarType dtype, ReadElements read)
+      : description_(std::move(description)), dtype_(dtype), read_(std::move(read)) {}
 
   void run(const at::Tensor& out, int64_t first) const override { read_(out, first); }
   std::string describe() const override { return description_; }
+  bool rounds_to(at::ScalarType dtype) const override { return is_wider(dtype_, dtype); }
 
  private:
   std::string description_;
+  at::ScalarType dtype_;
   ReadElements read_;
 };
 
@@ -242,8 +252,8 @@ InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> opera
   return std::make_shared<Pointwise>(op, std::move(operands));
 }
 
-InitOpPtr read_op(std::string description, ReadElements read) {
-  return std::make_shared<Read>(std::move(description), std::move(read));
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read) {
+  return std::make_shared<Read>(std::move(description), dtype, std::move(read));
 }
 
 }  // namespace zeroshard

@@ -42,8 +42,9 @@ InitOpPtr values_op(const at::Tensor& values);
 /// An element-wise operator, which is in-place if the first operand is Output.
 InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> operands);
 
-/// Gets the elements from outside, such as from a file. `read` may be called from several threads.
+/// Gets the elements from outside, such as from a file, where they have the type `dtype`. `read`
+/// may be called from several threads.
 using ReadElements = std::function<void(const at::Tensor& out, int64_t first)>;
-InitOpPtr read_op(std::string description, ReadElements read);
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read);
 
 }  // namespace zeroshard

@@ -1,7 +1,9 @@
 #include "parameter/managed_storage.h"
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 
+#include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "parameter/init_ops.h"
 #include "parameter/sharded_parameter.h"
@@ -17,13 +19,13 @@ constexpr const char* kNoData =
     "zs::ZeroInit::Pause or call zs::shard(module) first.";
 
 /// The tensor carries zeroshard's dispatch key, so every operation on it reaches the fallback.
-at::Tensor tensor_on(ManagedStorage& storage, at::IntArrayRef sizes, at::IntArrayRef strides,
-                     int64_t offset) {
+at::Tensor tensor_on(ManagedStorage& storage, at::ScalarType dtype, at::IntArrayRef sizes,
+                     at::IntArrayRef strides, int64_t offset) {
   const c10::InferenceMode mutable_tensor(false);
-  const c10::DispatchKeySet keys{
-      c10::computeDispatchKey(storage.dtype(), at::kStrided, storage.device()), kDispatchKey};
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(storage.share()), keys, c10::scalarTypeToTypeMeta(storage.dtype()));
+  const c10::DispatchKeySet keys{c10::computeDispatchKey(dtype, at::kStrided, storage.device()),
+                                 kDispatchKey};
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage.share()), keys,
+                                                         c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return tensor;
 }
@@ -66,18 +68,35 @@ const ShardingSpec& ManagedStorage::spec() const { return parameter_ ? parameter
 
 at::Tensor ManagedStorage::make_tensor() {
   const Shape& shape = parameter_ ? parameter_->shape() : shape_;
-  return tensor_on(*this, shape, c10::contiguous_strides(shape), 0);
+  return tensor_on(*this, dtype(), shape, c10::contiguous_strides(shape), 0);
 }
 
 bool ManagedStorage::is_filled_by(const at::Tensor& tensor) const {
-  return tensor.is_contiguous() && tensor.storage_offset() == 0 && tensor.numel() == numel() &&
-         tensor.nbytes() == nbytes();
+  return is_shown_by(tensor) && tensor.is_contiguous() && tensor.storage_offset() == 0 &&
+         tensor.numel() == numel() && tensor.nbytes() == nbytes();
 }
 
 void ManagedStorage::refresh(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == dtype() && tensor.device() == device()) return;
+  const at::ScalarType own = tensor.scalar_type();
+  if (own == dtype() && tensor.device() == device()) return;
+  const bool outdated = was_converted_from(own);
+  if (!outdated && own != dtype() && !former_dtypes_.empty()) {
+    // A deliberate view from before the conversion would now read other bytes than it was made for.
+    const auto reach = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                        tensor.itemsize(), tensor.storage_offset());
+    if (reach > nbytes() || was_converted_from(c10::toRealValueType(own))) {
+      fail("this ", own, " view of ", parameter_ ? parameter_->label() : "a parameter",
+           " was taken before the parameter was converted to ", dtype(),
+           ". Take the view in forward().");
+    }
+  }
+  if (!outdated && tensor.device() == device()) return;
   const PlainTensors plain;
-  tensor.set_data(tensor_on(*this, tensor.sizes(), tensor.strides(), tensor.storage_offset()));
+  const at::Tensor fresh = tensor_on(*this, outdated ? dtype() : own, tensor.sizes(),
+                                     tensor.strides(), tensor.storage_offset());
+  fresh._set_neg(tensor.is_neg());
+  fresh._set_conj(tensor.is_conj());
+  tensor.set_data(fresh);
 }
 
 void ManagedStorage::record(const Region& region, InitOpPtr op) {
@@ -104,7 +123,6 @@ void ManagedStorage::take_memory_of(const at::Tensor& values) {
 ShardedParameter& ManagedStorage::make_sharded(const at::Tensor& tensor, ShardingSpec spec,
                                                std::optional<int64_t> id) {
   const PlainTensors plain;
-  if (tensor.is_contiguous() && tensor.numel() == numel()) shape_ = tensor.sizes().vec();
   set_main_tensor(tensor);
   Recipe values = std::exchange(recipe_, Recipe(dtype(), numel()));
   if (kind_ == Kind::kOrdinary) {
@@ -117,6 +135,7 @@ ShardedParameter& ManagedStorage::make_sharded(const at::Tensor& tensor, Shardin
     values = Recipe(dtype(), count,
                     values_op(at::empty({0}, options).set_(std::move(data), 0, {count})));
   }
+  if (tensor.is_contiguous() && tensor.numel() == values.numel()) shape_ = tensor.sizes().vec();
   set_resizable(false);
   if (!id) id = spec.groups->mesh.next_parameter_id++;
   parameter_ = std::make_unique<ShardedParameter>(*this, *id, shape_, std::move(spec), values);

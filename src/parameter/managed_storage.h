@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include <c10/core/StorageImpl.h>
 
@@ -51,6 +52,9 @@ class ManagedStorage final : public c10::StorageImpl {
   ShardedParameter* parameter() const { return parameter_.get(); }
   /// For a gradient marker: the name of the parameter whose gradient the marker stands in for.
   const std::string& marked_name() const { return marked_name_; }
+  /// For a gradient marker: notes a call of `zero_`, and reports one since the last report.
+  void note_zeroed() { zeroed_ = true; }
+  bool take_zeroed() { return std::exchange(zeroed_, false); }
 
   // For a sharded storage, these four report the parameter's own values.
   const Recipe& recipe() const;
@@ -69,11 +73,21 @@ class ManagedStorage final : public c10::StorageImpl {
   void set_main_tensor(const at::Tensor& tensor) { main_tensor_ = tensor.getIntrusivePtr(); }
   /// A new, contiguous tensor over all of the storage.
   at::Tensor make_tensor();
-  /// Whether `tensor` covers all of the storage, in row-major order.
+  /// Whether `tensor` shows the storage's elements as they are. A complex view, a view with another
+  /// dtype and a negated view do not.
+  bool is_shown_by(const at::Tensor& tensor) const {
+    return tensor.scalar_type() == dtype() && !tensor.is_neg();
+  }
+  /// Whether `tensor` shows all of the storage, in row-major order.
   bool is_filled_by(const at::Tensor& tensor) const;
   /// Gives a tensor on this storage the storage's dtype and device, which sharding may have
   /// changed.
   void refresh(const at::Tensor& tensor);
+  /// Whether the storage had this dtype before a conversion. `refresh` takes a tensor of such a
+  /// dtype for one that was made before the conversion, and any other dtype for a deliberate view.
+  bool was_converted_from(at::ScalarType dtype) const {
+    return dtype != this->dtype() && std::ranges::count(former_dtypes_, dtype) > 0;
+  }
 
   /// Adds a write to the recipe of a deferred or sharded storage.
   void record(const Region& region, InitOpPtr op);
@@ -98,6 +112,7 @@ class ManagedStorage final : public c10::StorageImpl {
   void hide(at::Device device);
   /// Destroys the parameter, and keeps its unsharded buffer as ordinary data.
   void dissolve_parameter(const at::Tensor& unsharded);
+  void note_conversion_from(at::ScalarType dtype) { former_dtypes_.push_back(dtype); }
   void become_ordinary(at::DataPtr data);
 
   std::atomic<Kind> kind_ = Kind::kDeferred;
@@ -108,7 +123,9 @@ class ManagedStorage final : public c10::StorageImpl {
   ShardingSpec spec_;
   bool may_become_parameter_ = true;
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> main_tensor_;
+  std::vector<at::ScalarType> former_dtypes_;
   std::string marked_name_;
+  bool zeroed_ = false;
 };
 
 }  // namespace zeroshard

@@ -63,7 +63,8 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
   groups.all.agree(
       lines,
       parameters.size() == 1 ? "initialize " + parameters[0]->label() : "initialize parameters",
-      "Build and initialize the model alike on every rank. For a write on one rank alone, "
+      "Build and initialize the model alike on every rank, and from one thread at a time. For a "
+      "write on one rank alone, "
       "use a writable zs::GatheredParameters guard.");
   if (!keys.empty()) broadcast_keys(groups.all, keys);
   groups.all.broadcast_coalesced(common_values, "take rank 0's initial values");
@@ -73,10 +74,16 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
 /// A recipe that reads the parameter's elements from `held`, which starts at element `held_from`.
 Recipe recipe_reading(const ShardedParameter& parameter, const at::Tensor& held,
                       int64_t held_from) {
-  return {parameter.dtype(), parameter.numel(),
-          read_op("its earlier values", [=](const at::Tensor& out, int64_t first) {
-            out.copy_(held.narrow(0, first - held_from, out.numel()));
-          })};
+  return {
+      held.scalar_type(), parameter.numel(),
+      read_op("its earlier values", held.scalar_type(), [=](const at::Tensor& out, int64_t first) {
+        out.copy_(held.narrow(0, first - held_from, out.numel()));
+      })};
+}
+
+/// This rank's elements, in fp32 if the parameter still has the values that it was rounded from.
+at::Tensor own_values(const ShardedParameter& parameter) {
+  return parameter.has_unrounded() ? parameter.unrounded() : parameter.shard();
 }
 
 bool has_shard(const ShardedParameter& parameter) {
@@ -115,20 +122,37 @@ void materialize(Parameters parameters) {
 Recipe full_recipe(ShardedParameter& parameter) {
   if (!has_shard(parameter)) return parameter.recipe();
   materialize(std::array{parameter.share()});
-  return recipe_reading(
-      parameter, gather_slice(parameter.layout(), parameter.padded_shard(), parameter.label()), 0);
+  const at::Tensor all = gather_slice(parameter.layout(), own_values(parameter), parameter.label());
+  return recipe_reading(parameter, all, 0).cast(parameter.dtype());
 }
 
-void change_spec(ShardedParameter& parameter, const ShardingSpec& spec) {
-  if (parameter.try_keeping_shard(spec)) return;
+void change_spec(ShardedParameter& parameter, const ShardingSpec& given) {
+  if (parameter.try_keeping_shard(given)) return;
   const PlainTensors plain;
-  if (!has_shard(parameter)) return parameter.reset(spec, Recipe(parameter.recipe()));
+  if (!has_shard(parameter))
+    return parameter.reset(given, parameter.shape(), Recipe(parameter.recipe()));
   materialize(std::array{parameter.share()});
+  ShardingSpec spec = given;
+  spec.dtype = spec.dtype.value_or(parameter.dtype());
   // With the same groups the rank keeps its range, so its own shard has all the values it needs.
-  parameter.reset(spec, spec.groups == &parameter.groups()
-                            ? recipe_reading(parameter, parameter.shard(), parameter.range().begin)
-                            : full_recipe(parameter));
+  const at::Tensor own = own_values(parameter);
+  parameter.reset(
+      spec, parameter.shape(),
+      spec.groups == &parameter.groups()
+          ? recipe_reading(parameter, own, parameter.range().begin)
+          : recipe_reading(parameter, gather_slice(parameter.layout(), own, parameter.label()), 0));
   parameter.materialize();
+}
+
+void change_shape(ShardedParameter& parameter, const Shape& shape) {
+  if (shape == parameter.shape()) return;
+  if (parameter.spec().split)
+    fail(parameter.label(), " was given the shape ", at::IntArrayRef(shape),
+         " after it was split. Change its shape first.");
+  const PlainTensors plain;
+  const bool had_shard = has_shard(parameter);
+  parameter.reset(parameter.spec(), shape, full_recipe(parameter));
+  if (had_shard) parameter.materialize();
 }
 
 void note_held_values(ShardedParameter& parameter, int64_t bytes) {

@@ -14,7 +14,11 @@ void agree_on_recipes(Parameters parameters);
 void materialize(Parameters parameters);
 
 /// Collective. Shards a parameter by another spec, and keeps its values.
-void change_spec(ShardedParameter& parameter, const ShardingSpec& spec);
+void change_spec(ShardedParameter& parameter, const ShardingSpec& given);
+
+/// Collective. Shards a parameter anew after its tensor has been given another shape with the same
+/// elements, as by `unsqueeze_`. The cuts between shards depend on the shape.
+void change_shape(ShardedParameter& parameter, const Shape& shape);
 
 /// Collective if the parameter has a shard, which is then gathered. Returns a recipe that gives any
 /// range of the parameter's present values.

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "device/stopwatch.h"
-#include "parameter/guarded_region.h"
+#include "parameter/sharded_parameter.h"
 
 namespace zeroshard {
 
@@ -28,8 +28,6 @@ class ParameterOwner {
 
   /// A writable guard has changed the parameter's shard, and the master weights must follow.
   virtual void after_guarded_write(ShardedParameter& parameter) = 0;
-  /// A guard has ended in a forward pass that may be trained.
-  virtual void add_guarded_region(const std::shared_ptr<GuardedRegion>& region) = 0;
 
   // For saving and loading. `use` names the user's call in errors.
 
@@ -37,6 +35,8 @@ class ParameterOwner {
   virtual at::Tensor master(const ShardedParameter& parameter) = 0;
   /// Throws if a failed load has left a mixture of old and new values.
   virtual void refuse_if_half_loaded(std::string_view use) const = 0;
+  /// Throws if a parameter has been added, removed, replaced or reshaped under the owner.
+  virtual void refuse_if_model_changed() const = 0;
   /// The caller is about to overwrite masters and shards. Throws if that is not possible now.
   virtual void before_write(std::string_view use) = 0;
   /// Collective. The shards have been overwritten, and the persistent copies must follow.

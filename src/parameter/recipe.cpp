@@ -37,6 +37,11 @@ Recipe Recipe::cast(at::ScalarType dtype) const {
   return empty() ? Recipe(dtype, numel_) : Recipe(dtype, numel_, copy_op({*this, 0}));
 }
 
+bool Recipe::rounds() const {
+  return std::ranges::any_of(writes_,
+                             [&](const Write& write) { return write.op->rounds_to(dtype_); });
+}
+
 void Recipe::evaluate(const at::Tensor& out, int64_t first) const { replay(out, first, true); }
 
 void Recipe::apply(const at::Tensor& out, int64_t first) const { replay(out, first, false); }

@@ -37,6 +37,8 @@ class InitOp {
   /// Whether the last bits of a result depend on where the run starts. They do for ATen's
   /// element-wise operators, which compute the tail of a vector without SIMD instructions.
   virtual bool needs_alignment() const { return false; }
+  /// Whether the write takes values that have more precision than `dtype` can hold.
+  virtual bool rounds_to(at::ScalarType /*dtype*/) const { return false; }
   /// The number of operations that `run` performs, counting this one and those of its operands.
   virtual int64_t cost() const { return 1; }
 };
@@ -60,6 +62,11 @@ class Recipe {
   bool empty() const { return writes_.empty(); }
   int64_t cost() const { return cost_; }
   bool needs_alignment() const { return needs_alignment_; }
+  /// Whether any write rounds its values to the recipe's dtype. Running the recipe on a wider
+  /// tensor gives the values before that rounding.
+  bool rounds() const;
+  /// Whether the recipe is one write that replaces every element.
+  bool is_one_write() const { return overwrites_ && writes_.size() == 1; }
 
   /// Adds a write. If the write replaces every element, the earlier writes are dropped.
   void append(const Region& region, InitOpPtr op);

@@ -12,8 +12,8 @@ namespace zeroshard {
 
 ShardedParameter::ShardedParameter(ManagedStorage& storage, int64_t id, Shape shape,
                                    ShardingSpec spec, const Recipe& values)
-    : storage_(storage), id_(id), layout_{.shape = std::move(shape)}, recipe_(values) {
-  reset(std::move(spec), values);
+    : storage_(storage), id_(id), recipe_(values) {
+  reset(std::move(spec), std::move(shape), values);
 }
 
 ShardedParameter* ShardedParameter::of(const at::Tensor& tensor) {
@@ -48,6 +48,7 @@ void ShardedParameter::transition(const char* action, std::initializer_list<Resi
 }
 
 void ShardedParameter::record(const Region& region, InitOpPtr op) {
+  invalidate_former_views();
   require("record a write to", owner_ == nullptr, "owned by an engine");
   reshard();  // An unsharded copy would miss the write.
   recipe_.append(region, std::move(op));
@@ -58,15 +59,23 @@ void ShardedParameter::materialize() {
   require("materialize", agreed_, "not yet compared between the ranks");
   const PlainTensors plain;
   const Range own = range();
-  if (residency_ == Residency::kUnmaterialized) {
-    const at::Tensor chunk =
-        (spec_.offloaded ? allocate_pinned : allocate)(layout_.partition.chunk, dtype(), device());
-    recipe_.evaluate(chunk.narrow(0, 0, own.size()), own.begin);
+  const at::Tensor given = keeps_unrounded() && recipe_.rounds()
+                               ? run_unrounded(spec_.offloaded ? at::kCPU : device())
+                               : at::Tensor();
+  const bool is_new = residency_ == Residency::kUnmaterialized;
+  const at::Tensor chunk = is_new ? (spec_.offloaded ? allocate_pinned : allocate)(
+                                        layout_.partition.chunk, dtype(), device())
+                                  : shard_;
+  const at::Tensor values = chunk.narrow(0, 0, own.size());
+  if (given.defined() && recipe_.is_one_write()) {
+    values.copy_(given);  // Running the recipe again would read a file twice.
+  } else {
+    is_new ? recipe_.evaluate(values, own.begin) : recipe_.apply(values, own.begin);
+  }
+  if (is_new) {
     slice(chunk, {own.size(), chunk.numel()}).zero_();
     transition("materialize", {Residency::kUnmaterialized}, Residency::kSharded);
     shard_ = chunk;
-  } else {
-    recipe_.apply(shard(), own.begin);
   }
   recipe_ = Recipe(dtype(), numel());
 }
@@ -79,13 +88,17 @@ bool ShardedParameter::try_keeping_shard(const ShardingSpec& spec) {
   return fits;
 }
 
-void ShardedParameter::reset(ShardingSpec spec, const Recipe& values) {
+void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& values) {
   require("reset", owner_ == nullptr, "owned by an engine");
   reshard();
   transition("reset", {Residency::kUnmaterialized, Residency::kSharded},
              Residency::kUnmaterialized);
   shard_.reset();
+  unrounded_.reset();
+  const at::ScalarType before = dtype();
   recipe_ = values.cast(spec.dtype.value_or(values.dtype()));
+  if (dtype() != before) storage_.note_conversion_from(before);
+  layout_.shape = std::move(shape);
   spec_ = std::move(spec);
   layout_.groups = spec_.groups;
   layout_.split = spec_.split;
@@ -95,8 +108,35 @@ void ShardedParameter::reset(ShardingSpec spec, const Recipe& values) {
   storage_.hide(device());
 }
 
+ShardedParameter::Backup::Backup(const ShardedParameter& parameter)
+    : spec_(parameter.spec_),
+      shape_(parameter.shape()),
+      recipe_(parameter.recipe_),
+      agreed_(parameter.agreed_),
+      shard_(parameter.shard_),
+      unrounded_(parameter.unrounded_) {}
+
+void ShardedParameter::restore(const Backup& backup) {
+  reset(backup.spec_, backup.shape_, backup.recipe_);
+  agreed_ = backup.agreed_;
+  shard_ = backup.shard_;
+  unrounded_ = backup.unrounded_;
+  if (shard_.defined()) transition("restore", {Residency::kUnmaterialized}, Residency::kSharded);
+}
+
+void ShardedParameter::invalidate_former_views() {
+  const auto former = std::exchange(former_storage_, std::nullopt);
+  const auto storage = former ? former->lock() : nullptr;
+  if (!storage) return;
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      text("zeroshard: this tensor is a view of ", label(),
+           " from before that parameter was sharded, and would keep the old values. Take the view "
+           "where it is used, keep a clone, or build the model under zs::ZeroInit."));
+}
+
 void ShardedParameter::assign(const at::Tensor& values) {
   require("overwrite", is_up_to_date(), "not materialized");
+  invalidate_former_views();
   const at::Tensor own = shard();
   if (values.data_ptr() != own.data_ptr()) own.copy_(values);
 }
@@ -136,6 +176,7 @@ void ShardedParameter::persist() {
   require("keep", agreed_, "not yet compared between the ranks");
   const PlainTensors plain;
   if (residency_ == Residency::kUnmaterialized) {
+    if (keeps_unrounded() && recipe_.rounds()) run_unrounded(device());
     const at::Tensor all = allocate(layout_.partition.padded(), dtype(), device());
     recipe_.evaluate(slice(all, {0, numel()}), 0);
     slice(all, {numel(), all.numel()}).zero_();
@@ -174,13 +215,13 @@ void ShardedParameter::begin_guard(bool writable) {
 
 void ShardedParameter::end_guard(bool writable) {
   --guards_;
-  if (writable) --writable_guards_;
+  if (writable && --writable_guards_ == 0) guarded_copies_.reset();
 }
 
-ShardedParameter::Attachment ShardedParameter::attach(ParameterOwner& owner, bool ends_ordinary) {
+ShardedParameter::Attachment ShardedParameter::attach(ParameterOwner& owner) {
   require("attach an engine to", owner_ == nullptr, "owned by an engine");
   owner_ = &owner;
-  return {share(), ends_ordinary};
+  return Attachment(share());
 }
 
 void ShardedParameter::detach(bool ends_ordinary) {
@@ -189,6 +230,7 @@ void ShardedParameter::detach(bool ends_ordinary) {
   // Drop a gather without waiting for it, because the other ranks may have failed.
   gather_.reset();
   if (residency_ == Residency::kPersistent) {
+    if (ends_ordinary) invalidate_former_views();
     // This call destroys the parameter, so nothing may follow it.
     if (ends_ordinary && !is_guarded()) return storage_.dissolve_parameter(at::Tensor(unsharded_));
     // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.

@@ -9,6 +9,7 @@ namespace zeroshard {
 class AllGather;
 class ParameterOwner;
 class ParameterPtr;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 /// All that this rank knows and holds of one parameter: its shard, the writes that the shard has
 /// yet to receive, and the unsharded copy while an operation needs one. The parameter's
@@ -39,6 +40,19 @@ class ShardedParameter {
     kPersistent,
   };
   class Attachment;
+  /// The values of a parameter that has no owner, from which `restore` can bring the parameter
+  /// back.
+  class Backup {
+    friend class ShardedParameter;
+    explicit Backup(const ShardedParameter& parameter);
+
+    ShardingSpec spec_;
+    Shape shape_;
+    Recipe recipe_;
+    bool agreed_;
+    at::Tensor shard_;
+    at::Tensor unrounded_;
+  };
 
   /// Only ManagedStorage::make_sharded calls this.
   ShardedParameter(ManagedStorage& storage, int64_t id, Shape shape, ShardingSpec spec,
@@ -96,11 +110,33 @@ class ShardedParameter {
   /// Applies another spec to a parameter that has no owner. Returns false, and changes nothing, if
   /// the new spec needs another shard, because its groups, dtype or offload differ.
   bool try_keeping_shard(const ShardingSpec& spec);
-  /// Frees the shard, and starts again from `values` under another spec. The ranks must have agreed
-  /// on `values` if they have agreed on the present recipe.
-  void reset(ShardingSpec spec, const Recipe& values);
+  /// Frees the shard, and starts again from `values`, under another spec or shape. The ranks must
+  /// have agreed on `values` if they have agreed on the present recipe.
+  void reset(ShardingSpec spec, Shape shape, const Recipe& values);
+  /// The backup shares the shard's memory, so it survives a `reset`, but not a write to the shard.
+  Backup backup() const { return Backup(*this); }
+  void restore(const Backup& backup);
   /// Overwrites the shard. Does nothing if `values` is the shard's own memory.
   void assign(const at::Tensor& values);
+
+  /// Notes the storage that the parameter had as an ordinary tensor. Views of that storage cannot
+  /// follow the parameter.
+  void note_former_storage(WeakStorage storage) { former_storage_ = std::move(storage); }
+  /// Call this when the values change. Any use of such a view is then an error, because the view
+  /// would show the old values.
+  void invalidate_former_views();
+
+  // Values that were given in fp32 to a 16-bit parameter. They are kept in host memory until an
+  // engine has made its master weights from them.
+
+  /// This rank's elements in fp32. An element is the first of these that rounds to the shard's
+  /// value: the value that was given, the element of `earlier` if that is defined, or the shard's
+  /// own value.
+  at::Tensor unrounded(const at::Tensor& earlier = {}) const;
+  bool has_unrounded() const { return unrounded_.defined(); }
+  /// Adds values for this rank's range. One that does not round to the shard's value is ignored.
+  void offer_unrounded(const at::Tensor& values);
+  void drop_unrounded() { unrounded_.reset(); }
 
   // Unsharding.
 
@@ -136,14 +172,19 @@ class ShardedParameter {
   void note_refused_write() { write_refused_ = true; }
   /// Whether such an attempt has been made since the last call.
   bool take_refused_write() { return std::exchange(write_refused_, false); }
+  /// Notes that `source` is being copied into `view` of this parameter, under a writable guard.
+  void note_guarded_copy(const at::Tensor& view, const at::Tensor& source);
+  /// What those copies would have written without rounding, as an fp32 vector of all elements with
+  /// NaN for the others. Undefined if no copy was rounded. The end of the last writable guard
+  /// clears it.
+  const at::Tensor& guarded_copies() const { return guarded_copies_; }
 
   // Engines.
 
   /// The engine that trains the parameter, or null.
   ParameterOwner* owner() const { return owner_; }
-  /// Gives the parameter an owner for as long as the result lives. If `ends_ordinary` is true, a
-  /// persistent parameter then becomes an ordinary tensor. Otherwise it goes back to its shard.
-  Attachment attach(ParameterOwner& owner, bool ends_ordinary);
+  /// Gives the parameter an owner for as long as the result lives.
+  Attachment attach(ParameterOwner& owner);
 
  private:
   /// Checks that `action` may start from the present residency. Throws if it may not.
@@ -153,6 +194,9 @@ class ShardedParameter {
   /// The only place where the residency changes.
   void transition(const char* action, std::initializer_list<Residency> from, Residency to);
   void detach(bool ends_ordinary);
+  bool keeps_unrounded() const;
+  /// Runs the recipe in fp32, keeps the result in `unrounded_`, and returns it on `device`.
+  at::Tensor run_unrounded(at::Device device);
 
   ManagedStorage& storage_;
   int64_t id_;
@@ -164,6 +208,7 @@ class ShardedParameter {
   Recipe recipe_;
   bool agreed_ = false;
   at::Tensor shard_;
+  at::Tensor unrounded_;
   at::Tensor unsharded_;
   std::shared_ptr<AllGather> gather_;  // It is filling `unsharded_`, and perhaps other buffers.
   HomeStream gathered_on_;             // The stream on which `unsharded_` was allocated.
@@ -172,7 +217,9 @@ class ShardedParameter {
   int guards_ = 0;
   int writable_guards_ = 0;
   bool write_refused_ = false;
+  at::Tensor guarded_copies_;
   ParameterOwner* owner_ = nullptr;
+  std::optional<WeakStorage> former_storage_;
 };
 
 /// A pointer to a parameter that keeps the parameter's storage alive.
@@ -202,13 +249,15 @@ class ShardedParameter::Attachment {
     if (parameter_) parameter_->detach(ends_ordinary_);
   }
 
+  /// Makes a persistent parameter end as an ordinary tensor. By default it goes back to its shard.
+  void end_as_ordinary() { ends_ordinary_ = true; }
+
  private:
   friend class ShardedParameter;
-  Attachment(ParameterPtr parameter, bool ends_ordinary)
-      : parameter_(std::move(parameter)), ends_ordinary_(ends_ordinary) {}
+  explicit Attachment(ParameterPtr parameter) : parameter_(std::move(parameter)) {}
 
   ParameterPtr parameter_;
-  bool ends_ordinary_;
+  bool ends_ordinary_ = false;
 };
 
 /// The parameters' labels as "a, b and 5 more", for messages and for the labels of collectives.

@@ -15,6 +15,9 @@ struct ShardingSpec {
   std::optional<at::ScalarType> dtype;
   /// If true, an engine's precision does not override `dtype`.
   bool keeps_dtype = false;
+  /// If false, no engine will keep fp32 master weights, so unrounded values need not be kept for
+  /// one.
+  bool expects_masters = true;
   /// If true, the shard lives in pinned host memory, and is uploaded for each gather.
   bool offloaded = false;
   /// If set, the parameter is this rank's tensor-parallel slice of a larger tensor.

@@ -96,5 +96,28 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
   EXPECT_EQ(std::distance(fs::directory_iterator(scratch() / "run"), {}), 2);
 }
 
+RANKS_TEST(Checkpoint, KeepLastSparesPermanentCheckpointsAndWhatTheUserMade, 1) {
+  const fs::path folder = scratch() / "run";
+  Engine engine(build(make_net), Config());
+  engine.save_checkpoint(folder, {.tag = "best", .permanent = true});
+  for (const char* tag : {"a", "b"}) engine.save_checkpoint(folder, {.tag = tag});
+  fs::copy(folder / "a", folder / "copy");
+  fs::create_directory_symlink("best", folder / "link");
+  for (const char* name : {"run/a/notes.txt", "run/best/notes.txt", "run/latest.partial"})
+    write(name, "mine");
+  engine.save_checkpoint(folder, {.tag = "best", .permanent = true});
+  for (const char* tag : {"c", "d"}) engine.save_checkpoint(folder, {.tag = tag, .keep_last = 2});
+  EXPECT_THAT(list_checkpoints(folder),
+              testing::UnorderedElementsAre(folder / "best", folder / "link", folder / "copy",
+                                            folder / "c", folder / "d"));
+  for (const char* name : {"a/notes.txt", "best/notes.txt", "latest.partial"})
+    EXPECT_EQ(read_file(folder / name, 9), "mine");
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder / "a"), {}), 1);
+
+  fs::remove(folder / "latest");
+  fs::create_directory_symlink("best", folder / "latest");
+  EXPECT_ERROR(engine.save_checkpoint(folder), "latest", "link");
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -36,5 +36,21 @@ RANKS_TEST(Models, LoadingReadsOnlyTheRanksBytesInFewCollectivesAndLittleMemory,
                    local_shard((*build([&] { return make(200); }))["w199"])));
 }
 
+RANKS_TEST(Models, TiedNamesMustHaveTheSameValuesInTheFile, 2) {
+  const auto tied = build(
+      [] { return bag([](Bag& m) { m.add("head", m.add("embedding", torch::zeros({5, 3}))); }); });
+  for (const double head : {1.0, 2.0}) {
+    const fs::path file = scratch() / text(rank(), ".safetensors");
+    save_weights(bag([&](Bag& m) {
+                   m.add("embedding", torch::ones({5, 3})),
+                       m.add("head", torch::full({5, 3}, head));
+                 }),
+                 file);
+    EXPECT_EQ(has_all(error_of([&] { load_weights(tied, file); }), {"embedding and head", "tied"}),
+              head == 2);
+    EXPECT_TRUE(same((*tied)["head"], torch::ones({5, 3})));
+  }
+}
+
 }  // namespace
 }  // namespace zeroshard::test

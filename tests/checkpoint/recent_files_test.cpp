@@ -33,7 +33,8 @@ TEST(Checkpoint, OnlyTheRecentFilesStayOpen) {
 RANKS_TEST(Checkpoint, ALoadLeavesNoFileOpen, 1, 3) {
   const fs::path folder = scratch() / text("run of ", world_size());
   Engine engine(build(make_full_net), Config());
-  engine.save_checkpoint(folder);
+  // An engine that has saved keeps the folder's lock open until it ends.
+  Engine(build(make_full_net), Config()).save_checkpoint(folder);
   engine.load_checkpoint(folder);
   const auto other = build(make_full_net);
   load_weights(other, folder);

@@ -1,5 +1,6 @@
 #include <locale>
 
+#include "base/folder_lock.h"
 #include "checkpoint/stamped.h"
 #include "support/faults.h"
 #include "support/twin.h"
@@ -67,6 +68,49 @@ RANKS_TEST(Crash, AFailedAsynchronousWriteSurfacesAtTheNextCall, 2) {
   };
   EXPECT_ERROR(keep_stepping(), "rank 1", "No space left");
   EXPECT_EQ(job.load(), 1);
+}
+
+RANKS_TEST(Checkpoint, SavesOfOneJobShareAFolder, 2) {
+  // The third engine is on a mesh of its own on each rank.
+  std::map<std::string, Engine> engines;
+  engines.try_emplace("actor", build(make_net), Config());
+  engines.try_emplace("critic", build(make_net, Config(), {}, 2), Config());
+  engines.try_emplace(text("own-", rank()),
+                      build(make_net, Config(), {.mesh = Mesh::solo()}, 3 + rank()), Config());
+  for (int round = 0; round < 30; ++round) {
+    for (auto& [tag, engine] : engines)
+      engine.save_checkpoint(scratch() / "run", {.tag = tag, .asynchronous = true});
+  }
+  for (auto& [tag, engine] : engines) {
+    engine.wait_for_checkpoint();
+    const auto plain = make_net();
+    load_weights(plain, scratch() / "run", {.tag = tag});
+    EXPECT_TRUE(same(whole(plain), engine.state_dict())) << tag;
+  }
+}
+
+RANKS_TEST(Checkpoint, AnotherJobIsKeptOutForAsLongAsTheEngineLives, 2) {
+  const fs::path folder = scratch() / "run";
+  std::optional<Engine> engine(std::in_place, build(make_net), Config());
+  engine->save_checkpoint(folder);
+  EXPECT_ERROR(FolderLock(folder, "another job"), "another running job", folder.string());
+  Mesh().any(true);
+  engine.reset();
+  Mesh().any(true);
+  const FolderLock other(folder, "another job");
+  EXPECT_ERROR(save_checkpoint(build(make_net), folder), "another running job");
+}
+
+RANKS_TEST(Checkpoint, WhatIsSavedCanBeReadBack, 2) {
+  const auto net = build(make_net);
+  Engine engine(net, Config());
+  engine.save_checkpoint(scratch() / "run",
+                         {.user_state = R"({"a": Infinity, "b": [NaN, -1e999], "c": NaN})"});
+  const std::string state = R"({"a":Infinity,"b":[NaN,-Infinity],"c":NaN})";
+  EXPECT_EQ(engine.load_checkpoint(scratch() / "run").user_state, state);
+  EXPECT_ERROR(engine.save_checkpoint(scratch() / "run", {.model_config = "{} // \xff"}),
+               "could not save", "intact");
+  EXPECT_EQ(engine.load_checkpoint(scratch() / "run").user_state, state);
 }
 
 }  // namespace

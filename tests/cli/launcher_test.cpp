@@ -51,5 +51,27 @@ TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
   }
 }
 
+TEST(Cli, LaunchEndsWithItsRanksThoughADaemonKeepsTheirOutputOpen) {
+  const Ended ended = Running({"launch", "-n", "1", "sh", "-c",
+                               "setsid sh -c 'echo $$ > daemon; exec sleep 200' & until [ -s "
+                               "daemon ]; do sleep 0.1; done; seq 20000"})
+                          .wait();
+  EXPECT_EQ(ended.code, 0);
+  EXPECT_TRUE(ended.output.ends_with("[rank 0] 20000\n"));
+  EXPECT_TRUE(is_alive("daemon"));
+  ::kill(std::stoi(read_file(scratch() / "daemon", 99)), SIGKILL);
+}
+
+TEST(Cli, AFirstCtrlCWaitsForRanksThatHandleItAndASecondEndsThem) {
+  Running job({"launch", "-n", "1", "sh", "-c",
+               "trap 'sleep 4; echo > saved' INT; echo $$ > id; while true; do sleep 0.1; done"});
+  ASSERT_TRUE(eventually([] { return fs::exists(scratch() / "id"); }));
+  job.signal(SIGINT);
+  ASSERT_TRUE(eventually([] { return fs::exists(scratch() / "saved"); }));
+  job.signal(SIGINT);
+  EXPECT_EQ(job.wait().code, 128 + SIGINT);
+  EXPECT_FALSE(is_alive("id"));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -16,7 +16,22 @@ TEST(Cli, EveryFormOfTheSameTokensGivesTheSameLosses) {
   write("windows.txt", "\xEF\xBB\xBF" + boost::replace_all_copy(lines, "\n", "\r\n"));
   write("tokens.bin", wide);
   write("tokens.npy", std::string("\x93NUMPY\x01\x00\x76\x00", 10) + header + "\n" + wide);
-  for (const std::string name : {"windows.txt", "tokens.bin", "tokens.npy"}) {
+  std::string wider;
+  for (const char c : lines) wider += {c, '\0', '\0', '\0'};
+  const auto llm_c = [&](int32_t magic) {
+    const std::array<int32_t, 256> words{magic, 1, static_cast<int32_t>(lines.size())};
+    return std::string(reinterpret_cast<const char*>(words.data()), sizeof words);
+  };
+  write("llm16.bin", llm_c(20240520) + wide);
+  write("llm32.bin", llm_c(20240801) + wider);
+  for (const auto& [bytes, cause] : {std::pair(wider, "32 or 64 bits"),
+                                     {llm_c(20240801) + wide, "truncated"},
+                                     {"PK\x03\x04" + wide, "zip"}}) {
+    write("bad.bin", bytes);
+    expect_failure(training("bad.bin") + " --steps 2 --out bad", 1, {"bad.bin", cause});
+  }
+  for (const std::string name :
+       {"windows.txt", "tokens.bin", "tokens.npy", "llm16.bin", "llm32.bin"}) {
     succeeds(text(training(name), " --steps 2 --out from-", name));
     EXPECT_EQ(losses("from-" + name), losses("clean")) << name;
   }

@@ -59,5 +59,37 @@ TEST(Cli, SigtermSavesAndExitsCleanly) {
             losses("run").size());
 }
 
+TEST(Cli, CtrlCSavesAndMeanwhileAnotherJobIsRefused) {
+  std::signal(SIGINT, SIG_DFL);
+  for (const std::string ranks : {"1", "2"}) {
+    const std::string command = text(training(), " --out run", ranks, " --steps ");
+    Running job(split(text(command, "1000000 -n ", ranks)));
+    ASSERT_TRUE(eventually([&] { return losses("run" + ranks).size() > 3; }));
+    expect_failure(command + "2", 1, {"another running job", "run" + ranks});
+    job.signal(SIGINT);
+    EXPECT_EQ(job.wait().code, 128 + SIGINT);
+    EXPECT_EQ(
+        json::parse(stdout_of(text("inspect run", ranks, " --json"))).at("training").at("steps"),
+        losses("run" + ranks).size());
+  }
+}
+
+TEST(Cli, ABadTokenLosesNoTraining) {
+  const std::string command =
+      training("tokens.bin") + " --seq-len 4 --val-fraction 0.1 -n 2 --steps 1000 --out ";
+  std::string tokens;
+  for (int i = 0; i < 1000; ++i) tokens += {static_cast<char>(20 + i % 50), '\0'};
+  const auto with_bad_token = [&](size_t index) {
+    write("tokens.bin", std::string(tokens).replace(2 * index + 1, 1, "\x01"));
+  };
+  with_bad_token(950);
+  expect_failure(command + "held-out", 1, {"tokens.bin", "token 950"});
+  EXPECT_FALSE(fs::exists(scratch() / "held-out"));
+  with_bad_token(400);
+  expect_failure(command + "run", 1, {"tokens.bin", "token 400", "is saved in run"});
+  EXPECT_EQ(json::parse(stdout_of("inspect run --json")).at("training").at("steps"),
+            losses("run").size());
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -1,5 +1,7 @@
 #include "comm/environment.h"
 
+#include <sys/socket.h>
+
 #include <map>
 #include <random>
 
@@ -79,6 +81,42 @@ TEST(Launchers, TheFirstHostOfAnyListIsFound) {
     ASSERT_EQ(first_host(list + (trial % 2 == 0 ? ",other[1-2]" : "")), first) << list;
   }
   EXPECT_ERROR(first_host("gpu[1-"), "SLURM_STEP_NODELIST", "MASTER_ADDR");
+}
+
+RANKS_TEST(Launchers, RanksOfOtherLaunchersFormOneJobOrSayWhatIsMissing, 1) {
+  const std::vector<std::map<std::string, std::string>> launchers{
+      {{"PMI_RANK", "2"},
+       {"PMI_SIZE", "4"},
+       {"MPI_LOCALRANKID", "0"},
+       {"MPI_LOCALNRANKS", "2"},
+       {"SLURM_STEP_NODELIST", "other"}},
+      {{"PMI_RANK", "2"}, {"PMI_SIZE", "4"}},
+      {{"PALS_RANKID", "2"}, {"PMI_SIZE", "4"}},
+      {{"MV2_COMM_WORLD_RANK", "2"}, {"MV2_COMM_WORLD_SIZE", "4"}},
+      {{"JSM_NAMESPACE_RANK", "2"}, {"JSM_NAMESPACE_SIZE", "4"}},
+      {{"FLUX_TASK_RANK", "2"}, {"FLUX_JOB_SIZE", "4"}}};
+  for (const auto& variables : launchers) {
+    launch_with(variables);
+    EXPECT_ERROR(Environment::read(), "4 ranks", "MASTER_ADDR");
+    ::setenv("MASTER_ADDR", "first", 1);
+    const Environment found = Environment::read();
+    EXPECT_EQ(std::tuple(found.rank, found.size, found.master_address), std::tuple(2, 4, "first"));
+    for (const auto& [name, value] : variables) ::unsetenv(name.c_str());
+  }
+  launch_with({{"PMIX_RANK", "0"}});
+  EXPECT_ERROR(Environment::read(), "PMIx", "WORLD_SIZE");
+
+  // On one host, the socket to Hydra's process tells one job from another.
+  std::array<int, 2> sockets{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), 0);
+  ::unsetenv("MASTER_PORT");
+  launch_with({{"PMI_RANK", "1"},
+               {"PMI_SIZE", "2"},
+               {"MPI_LOCALRANKID", "1"},
+               {"MPI_LOCALNRANKS", "2"},
+               {"PMI_FD", text(sockets[0])}});
+  EXPECT_EQ(Environment::read().size, 2);
+  EXPECT_GE(Environment::read().master_port, 20000);
 }
 
 }  // namespace

@@ -35,5 +35,26 @@ RANKS_TEST(Hybrid, ShardsWithinAGroupAndTrainsAsTheTwinDoes, 4) {
   EXPECT_TRUE(same(local_shard(layer->weight), whole(layer->weight).view({2, 15})[rank() % 2]));
 }
 
+RANKS_TEST(RunTime, TensorsOfAnyLengthsAreCollectedInRankOrder, 1, 3, 4) {
+  const Mesh mesh({world_size() == 4 ? 2 : 1});
+  for (const auto dtype : {torch::kFloat, torch::kLong, torch::kBool, torch::kBFloat16}) {
+    for (const torch::Device place : {torch::Device(torch::kCPU), device()}) {
+      // Rank 0 has no rows, and the others' tensors are not contiguous.
+      const auto of = [&](int other) {
+        return (data({3, 2 * other}, other) * 9).relu().to(place, dtype).t();
+      };
+      const Tensors all = mesh.all_gather(of(mesh.data_rank()));
+      ASSERT_EQ(all.size(), mesh.data_size());
+      for (int other = 0; other < mesh.data_size(); ++other) {
+        EXPECT_TRUE(same(all[other], of(other)));
+        EXPECT_EQ(all[other].device(), place);
+      }
+    }
+  }
+  if (world_size() != 3) return;
+  EXPECT_ERROR(mesh.all_gather(torch::ones({1}, rank() == 2 ? torch::kLong : torch::kFloat)),
+               "Long on rank 2");
+}
+
 }  // namespace
 }  // namespace zeroshard::test

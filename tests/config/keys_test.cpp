@@ -1,5 +1,8 @@
 #include "config/keys.h"
 
+#include <boost/algorithm/string/replace.hpp>
+
+#include "base/json.h"
 #include "config/settings.h"
 #include "support/common.h"
 
@@ -30,6 +33,32 @@ TEST(Config, TheManualListsEveryKeyThatIsIgnoredOrRefused) {
   for (const ForeignKey& key : foreign_keys()) {
     EXPECT_TRUE(has_all(manual, {text(key.path.substr(key.path.rfind('.') + 1), "`")})) << key.path;
   }
+}
+
+TEST(Config, AKeyIsAcceptedWithTheValueThatChangesNothing) {
+  const auto nested = [](const std::string& path, const std::string& value) {
+    return text("{\"", boost::replace_all_copy(path, ".", "\": {\""), "\": ", value,
+                std::string(1 + std::ranges::count(path, '.'), '}'));
+  };
+  for (const ForeignKey& key : foreign_keys()) {
+    const std::string path(key.path);
+    if (key.harmless.empty()) {
+      EXPECT_THAT(Config::from_json(nested(path, "true")).settings().ignored,
+                  testing::Contains(path));
+      continue;
+    }
+    const json::value harmless = json::parse(key.harmless);
+    for (const json::value& value :
+         harmless.is_array() ? harmless.get_array() : json::array(1, harmless))
+      EXPECT_EQ(error_of([&] { Config::from_json(nested(path, json::serialize(value))); }), "");
+    EXPECT_ERROR(Config::from_json(nested(path, "2")), path, "changes results");
+  }
+  EXPECT_ERROR(Config::from_json(nested("tensor_parallel.partition_config", "1")),
+               "changes results");
+  EXPECT_THAT(Config::from_json(nested("zero_optimization.allgather_sequential", "true"))
+                  .settings()
+                  .ignored,
+              testing::SizeIs(1));
 }
 
 }  // namespace

@@ -97,7 +97,8 @@ RANKS_TEST(Scope, PauseAndOtherThreadsBuildOrdinaryModules, 1) {
   std::thread([] { EXPECT_TRUE(builds_ordinary_modules()); }).join();
   {
     const ZeroInit::Pause pause;
-    EXPECT_TRUE(builds_ordinary_modules());
+    EXPECT_TRUE(has_data(nn::Linear(4, 4)->weight));
+    EXPECT_FALSE(info(nn::Linear(4, 4)->weight));
     EXPECT_TRUE(info(build([] { return nn::Linear(4, 4); })->weight));
   }
   EXPECT_FALSE(builds_ordinary_modules());
@@ -121,6 +122,19 @@ RANKS_TEST(Scope, ScopesModelsAndEnginesDieInAnyOrder, 2) {
   static const auto kNet = make_net();
   static Engine engine(kNet, Config());
   train(engine, *kNet, 2);
+}
+
+RANKS_TEST(Lifetimes, AScopeOrAPauseMayEndOnAnotherThread, 1) {
+  {
+    const ZeroInit outer{Config()};
+    auto inner = std::make_unique<ZeroInit>(InitOptions{.dtype = torch::kDouble});
+    auto pause = std::make_unique<ZeroInit::Pause>();
+    std::thread([&] { inner.reset(), pause.reset(); }).join();
+    const nn::Linear layer(3, 5);
+    EXPECT_TRUE(info(layer->weight));
+    EXPECT_EQ(layer->weight.scalar_type(), torch::kFloat);
+  }
+  EXPECT_FALSE(info(nn::Linear(3, 5)->weight));
 }
 
 }  // namespace

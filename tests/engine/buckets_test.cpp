@@ -25,10 +25,9 @@ RANKS_TEST(Buckets, EachParameterIsReducedInItsOwnGroups, 4) {
   Stopwatch stopwatch(device());
   Reducer reducer(parameters, plan, ranks, stopwatch);
 
-  std::deque<GradientHook> hooks;
   Tensor loss = torch::zeros({}, device());
   for (int i = 0; ParameterState& state : parameters) {
-    hooks.emplace_back(state,
+    state.hook.emplace(state,
                        [&](Tensor gradient) { reducer.post_backward(state, std::move(gradient)); });
     loss = loss + (state.leaves.front() * data({7, 3}, 10 * i++ + rank())).sum();
   }

@@ -49,5 +49,27 @@ RANKS_TEST(RunTime, AGuardMayStayOpenThroughBackward, 2) {
   EXPECT_TRUE(engine.step().applied);
 }
 
+struct Recurrent : nn::Module {
+  Tensor loss(Turn turn) {
+    const int64_t length = 3 + (2 * turn.rank + 3 * turn.step) % 7;
+    Tensor x = embed(data({length, 2, 4}, turn.seed()));
+    x = std::get<0>(rnn(std::get<0>(gru(x))));
+    const auto packed =
+        nn::utils::rnn::pack_padded_sequence(x, torch::tensor({length, int64_t{2}}));
+    return std::get<0>(lstm->forward_with_packed_input(packed)).data().square().mean();
+  }
+  nn::Linear embed = register_module("embed", nn::Linear(4, 4));
+  nn::GRU gru =
+      register_module("gru", nn::GRU(nn::GRUOptions(4, 5).num_layers(2).bidirectional(true)));
+  nn::RNN rnn = register_module("rnn", nn::RNN(10, 3));
+  nn::LSTM lstm = register_module("lstm", nn::LSTM(3, 5));
+};
+
+RANKS_TEST(RunTime, RecurrentLayersTakeOtherLengthsOnEachRank, 3) {
+  for (const std::string& keys : {std::string(), kSmallBuckets})
+    expect_twin([] { return std::make_shared<Recurrent>(); }, std::mem_fn(&Recurrent::loss),
+                config_of(3, kSgd, keys), {.steps = 8, .sgd = true});
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -82,8 +82,7 @@ RANKS_TEST(Engine, MisuseIsExplained, 1) {
     const GatheredParameters guard(net->up);
     EXPECT_ERROR(engine.step(), "up.weight", "guard");
   }
-  net->gain.set_requires_grad(true);
-  EXPECT_ERROR(engine.backward(net->loss({})), "gain", "frozen");
+  EXPECT_ERROR(engine.gradient(net->gain), "frozen");
 }
 
 RANKS_TEST(RunTime, AHeadCalledUnevenlyIsOtherwiseAnErrorOnAllRanks, 3) {

@@ -130,6 +130,57 @@ def test_a_llama_with_llama3_scaling_and_an_untied_head(run, tmp_path):
     expect_same_language_model(run, tmp_path, tmp_path / "source")
 
 
+def save_edited(folder, model_type, changes):
+    """Saves a tiny model, and then edits its config as a user would. None removes a key."""
+    sizes = {"vocab_size": 33, "hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32, "intermediate_size": 16}
+    config = hf.AutoConfig.for_model(model_type, initializer_range=0.3, bos_token_id=None, eos_token_id=None, **sizes)
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    edited = {**json.loads((folder / "config.json").read_text()), **changes}
+    kept = {key: value for key, value in edited.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(kept))
+    return folder
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EDITS = {
+    "rope_scaling beside rope_parameters": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 50.0}),
+    "llama3 scaling without its context": ("llama", {"rope_scaling": LLAMA3}),
+    "the aliases of GPT-2": (
+        "gpt2",
+        {
+            **dict.fromkeys(["n_layer", "n_embd", "n_positions"]),
+            "num_hidden_layers": 1,
+            "hidden_size": 24,
+            "max_position_embeddings": 32,
+            "num_attention_heads": 3,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_config_means_what_it_means_to_transformers(run, tmp_path, edit):
+    expect_same_language_model(run, tmp_path, save_edited(tmp_path / "source", *EDITS[edit]))
+
+
+@pytest.mark.parametrize(("key", "value"), [("is_causal", False), ("partial_rotary_factor", 0.5)])
+def test_a_key_that_we_lack_is_refused(refusal, tmp_path, key, value):
+    folder = save_edited(tmp_path, "llama", {key: value})
+    assert key in refusal("zeroshard", "generate", "--model", folder, "--ids", 3)
+
+
+def test_generate_stops_where_the_generation_config_says(run, tmp_path):
+    def theirs():
+        model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+        return model.generate(torch.tensor([[3]]), max_new_tokens=8)[0].tolist()
+
+    save_edited(tmp_path, "llama", {})
+    hf.GenerationConfig(eos_token_id=[theirs()[3]]).save_pretrained(tmp_path)
+    ours = run("zeroshard", "generate", "--model", tmp_path, "--ids", 3, "--temperature", 0)
+    assert [int(word) for word in ours.split()] == theirs()
+
+
 @pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_language_models(run, tmp_path, name):
     expect_same_language_model(run, tmp_path, download(name))

@@ -35,7 +35,7 @@ RANKS_TEST(ModelView, NamedTensorsTrainSaveAndLoadWithoutAModule, 1, 3) {
   torch::optim::SGD sgd({twin.weight, twin.bias},
                         torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
   for (int step = 0; step < 3; ++step) {
-    engine.backward(model->loss(step, rank()));
+    engine.backward(model->loss(step, rank()), std::nullopt, {});
     engine.step();
     sgd.zero_grad();
     for (int r = 0; r < world_size(); ++r) (twin.loss(step, r) / world_size()).backward();

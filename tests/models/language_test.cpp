@@ -52,5 +52,13 @@ RANKS_TEST(Models, RanksGenerateToDifferentLengthsWithACache, 3) {
   }
 }
 
+RANKS_TEST(Models, GeneratingLeavesEachSubmodulesModeAlone, 1) {
+  const auto model = as<LanguageModel>(from_config(tiny_gpt2(), kSharded));
+  model->named_modules()["transformer.h"]->eval();
+  model->generate(tokens(3, 0), {.max_new_tokens = 1});
+  for (const auto& item : model->named_modules())
+    EXPECT_EQ(item.value()->is_training(), !item.key().starts_with("transformer.h")) << item.key();
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -19,9 +19,9 @@ struct IdleOwner : ParameterOwner {
   bool expects(const ShardedParameter& /*parameter*/) const override { return false; }
   Stopwatch& stopwatch() override { return watch; }
   void after_guarded_write(ShardedParameter& /*parameter*/) override {}
-  void add_guarded_region(const std::shared_ptr<GuardedRegion>& /*region*/) override {}
   at::Tensor master(const ShardedParameter& parameter) override { return parameter.shard(); }
   void refuse_if_half_loaded(std::string_view /*use*/) const override {}
+  void refuse_if_model_changed() const override {}
   void before_write(std::string_view /*use*/) override {}
   void after_write() override {}
   void after_failed_write() override {}
@@ -57,7 +57,8 @@ RANKS_TEST(Residency, EachTransitionRefusesTheWrongState, 1, 3) {
   parameter.open();
   parameter.reshard();
   EXPECT_EQ(parameter.residency(), Residency::kUnsharded) << "an open parameter must stay";
-  EXPECT_ERROR(parameter.reset(parameter.spec(), parameter.recipe()), "reset", "is unsharded");
+  EXPECT_ERROR(parameter.reset(parameter.spec(), parameter.shape(), parameter.recipe()), "reset",
+               "is unsharded");
   parameter.close();
   parameter.reshard();
   EXPECT_EQ(parameter.residency(), Residency::kSharded);
@@ -82,8 +83,9 @@ RANKS_TEST(Residency, TheEndOfAnAttachmentFreesTheParameter, 1, 3) {
   for (const bool ends_ordinary : {false, true}) {
     ShardedParameter& parameter = *ShardedParameter::of(weight);
     {
-      const auto attachment = parameter.attach(owner, ends_ordinary);
-      EXPECT_ERROR(parameter.attach(owner, false), "attach", "owned by an engine");
+      auto attachment = parameter.attach(owner);
+      if (ends_ordinary) attachment.end_as_ordinary();
+      EXPECT_ERROR(parameter.attach(owner), "attach", "owned by an engine");
       EXPECT_ERROR(parameter.record(Region({0, 1}), constant_op(4)), "owned by an engine");
       make_persistent(std::array{parameter.share()});
       EXPECT_EQ(parameter.residency(), Residency::kPersistent);

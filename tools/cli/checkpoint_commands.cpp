@@ -9,6 +9,7 @@
 #include "base/ranges.h"
 #include "display.h"
 #include "model_flags.h"
+#include "stop_request.h"
 
 namespace zeroshard::cli {
 namespace {
@@ -59,7 +60,11 @@ void run_consolidate(const ConsolidateFlags& flags) {
   options.dtype = dtype_named(flags.dtype, "--dtype");
   options.max_file_bytes = static_cast<int64_t>(flags.gigabytes * 1e9);
   ProgressDisplay display("Consolidating");
-  options.progress = [&](int64_t done, int64_t total) { display(done, total); };
+  defer_stop_signals();
+  options.progress = [&](int64_t done, int64_t total) {
+    throw_if_asked_to_stop();
+    display(done, total);
+  };
   consolidate(flags.checkpoint, flags.out, options);
   std::cout << "Wrote " << flags.out << '\n';
 }

@@ -1,10 +1,12 @@
 #include "launcher.h"
 
 #include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <csignal>
+#include <fstream>
 #include <iostream>
 #include <list>
 
@@ -46,18 +48,41 @@ class Relay {
 
   void start() {
     pipe.async_read_some(asio::buffer(chunk_), [this](error_code error, size_t count) {
-      for (const char c : std::span(chunk_).first(count)) {
-        line_ += c;
-        if (c == '\n' || line_.size() >= kLongestLine) flush();
-      }
-      error ? flush() : start();
+      add(count);
+      if (ending_) drain();
+      error || ending_ ? flush() : start();
     });
+  }
+
+  /// Relays what is in the pipe now, and stops. A daemon that a rank has left behind may keep the
+  /// pipe open for ever.
+  void end() {
+    ending_ = true;
+    error_code ignored;
+    std::ignore = pipe.cancel(ignored);
   }
 
   asio::readable_pipe pipe;
 
  private:
   static constexpr size_t kLongestLine = 1 << 20;
+
+  void add(size_t count) {
+    for (const char c : std::span(chunk_).first(count)) {
+      line_ += c;
+      if (c == '\n' || line_.size() >= kLongestLine) flush();
+    }
+  }
+
+  void drain() {
+    int waiting = 0;
+    ::ioctl(pipe.native_handle(), FIONREAD, &waiting);
+    for (error_code error; waiting > 0 && !error;) {
+      const size_t count = pipe.read_some(asio::buffer(chunk_, waiting), error);
+      waiting -= static_cast<int>(count);
+      add(count);
+    }
+  }
 
   void flush() {
     if (!line_.empty()) out_ << label_ + line_ + (line_.back() == '\n' ? "" : "\n") << std::flush;
@@ -68,6 +93,7 @@ class Relay {
   std::string label_;
   std::string line_;
   std::array<char, 4096> chunk_{};
+  bool ending_ = false;
 };
 
 std::vector<std::string> environment_for(int rank, int ranks, uint16_t port) {
@@ -87,6 +113,16 @@ std::vector<std::string> environment_for(int rank, int ranks, uint16_t port) {
   list.reserve(variables.size());
   for (const auto& [name, value] : variables) list.push_back(text(name, "=", value));
   return list;
+}
+
+bool has_handler(const process::process& rank, int signal) {
+  std::ifstream status(text("/proc/", rank.id(), "/status"));
+  for (std::string line; std::getline(status, line);) {
+    constexpr std::string_view kCaught = "SigCgt:";
+    if (line.starts_with(kCaught))
+      return (std::stoull(line.substr(kCaught.size()), nullptr, 16) >> (signal - 1) & 1) != 0;
+  }
+  return false;
 }
 
 class Supervisor {
@@ -128,7 +164,7 @@ class Supervisor {
 
   int run() {
     context_.run();
-    return result_;
+    return result_ == 0 && interrupted_ ? 128 + SIGINT : result_;
   }
 
  private:
@@ -146,10 +182,18 @@ class Supervisor {
   void await_signal() {
     signals_.async_wait([this](error_code error, int signal) {
       if (error || running_ == 0) return;
-      signal_all(signal);
-      // After SIGTERM the ranks save a last checkpoint, which may take long, so the launcher sets
-      // no deadline. After any other signal, the launcher kills the ranks that do not end in time.
-      if (signal != SIGTERM && result_ == 0) {
+      const bool insists = signal == SIGINT && std::exchange(interrupted_, true);
+      // After SIGTERM, or a first Ctrl-C that they handle, the ranks save a last checkpoint, which
+      // may take long, so the launcher sets no deadline. After any other signal, the launcher kills
+      // the ranks that do not end in time.
+      const auto handles = [](const process::process& rank) { return has_handler(rank, SIGINT); };
+      const bool saves = signal == SIGTERM ||
+                         (signal == SIGINT && !insists && std::ranges::all_of(ranks_, handles));
+      signal_all(insists ? SIGKILL : signal);
+      if (saves && signal == SIGINT)
+        std::cerr << "zeroshard: waiting for the ranks to stop. Press Ctrl-C again to end them at "
+                     "once.\n";
+      if (!saves && result_ == 0) {
         result_ = 128 + signal;
         after(3s, [this] { signal_all(SIGKILL); });
       }
@@ -159,7 +203,8 @@ class Supervisor {
 
   void ended(int rank, int status) {
     const int code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
-    if (code != 0 && result_ == 0) {
+    const bool obeyed = interrupted_ && code == 128 + SIGINT && !WIFSIGNALED(status);
+    if (code != 0 && !obeyed && result_ == 0) {
       result_ = code;
       std::cerr << text("zeroshard: rank ", rank,
                         WIFSIGNALED(status)
@@ -176,6 +221,7 @@ class Supervisor {
     signal_all(SIGKILL);
     signals_.cancel();
     timer_.cancel();
+    for (Relay& relay : relays_) relay.end();
   }
 
   asio::io_context context_;
@@ -186,6 +232,7 @@ class Supervisor {
   std::list<process::process> ranks_;
   int running_ = 0;
   int result_ = 0;
+  bool interrupted_ = false;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@
 #include "device/peak_memory.h"
 #include "device/streams.h"
 #include "display.h"
-#include "model_flags.h"
+#include "run_folder.h"
 
 namespace zeroshard::cli {
 namespace {
@@ -31,8 +31,12 @@ std::vector<int64_t> parse_ids(const std::string& list) {
   return ids;
 }
 
-std::vector<int64_t> stop_tokens(const models::Model& model) {
-  const json::object config = json::parse(model.config().json()).as_object();
+/// As in `transformers`, a generation config replaces the model's config here.
+std::vector<int64_t> stop_tokens(const models::Model& model,
+                                 const std::optional<fs::path>& folder) {
+  const bool has_own = folder && fs::exists(*folder / "generation_config.json");
+  const json::object config = has_own ? read_relaxed_json(*folder / "generation_config.json")
+                                      : json::parse(model.config().json()).as_object();
   const json::value* given = config.if_contains("eos_token_id");
   if (given == nullptr) return {};
   const auto listed =
@@ -58,11 +62,16 @@ void run_init(const InitFlags& flags) {
   if (out.empty() && !flags.rehearsed_rank && !rehearsing()) throw CLI::RequiredError("--out");
   for (const auto& checkpoint : list_checkpoints(out)) {
     if (checkpoint.filename() != "step-0") fail(out, " already holds a run. Choose another --out.");
+    std::error_code missing;
+    if (fs::equivalent(flags.model, out, missing) ||
+        fs::equivalent(flags.model, checkpoint, missing))
+      fail("saving to ", out, " would overwrite the input ", checkpoint, ". Choose another --out.");
   }
   const Config config = flags.start();
+  const auto claim = claim_folder(out);
   const int64_t bytes_before = peak_memory_bytes(device());
   const auto began = std::chrono::steady_clock::now();
-  const auto model = flags.build(config);
+  const auto model = flags.build(config, ModelFlags::Use::kRun);
   shard(model);
   Fence(device()).block_host();
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
@@ -72,6 +81,7 @@ void run_init(const InitFlags& flags) {
                      took.count() % in_units(peak_memory_bytes(device()) - bytes_before);
   }
   if (rehearsing()) return;
+  copy_companions(flags, out);
   const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});
   if (speaks()) std::cout << "Saved " << saved.string() << '\n';
 }
@@ -94,7 +104,7 @@ void run_generate(const GenerateFlags& flags) {
   if (tokens.empty()) throw CLI::ValidationError("the prompt is empty");
 
   const Config config = flags.start();
-  const auto model = models::as<models::LanguageModel>(flags.build(config));
+  const auto model = models::as<models::LanguageModel>(flags.build(config, ModelFlags::Use::kRun));
   if (!ids) require_byte_vocabulary(*model, "--prompt");
   for (const int64_t token : tokens) {
     if (token >= 0 && token < model->vocabulary_size()) continue;
@@ -102,11 +112,10 @@ void run_generate(const GenerateFlags& flags) {
          model->vocabulary_size(), ".");
   }
   // The engine is needed only to prefetch weights. Frozen parameters get no optimizer state.
-  for (const at::Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
   const Engine engine(model, placement_of(config.settings()));
   models::GenerateOptions options = flags.options;
   options.seed = flags.seed;
-  options.stop_tokens = stop_tokens(*model);
+  options.stop_tokens = stop_tokens(*model, flags.model_folder());
   const std::vector<int64_t> added =
       model->generate(at::tensor(tokens).unsqueeze(0), options).front();
   if (!speaks()) return;

@@ -8,11 +8,12 @@
 #include <torch/utils.h>
 
 #include "base/fail.h"
-#include "base/file.h"
+#include "base/notice.h"
 #include "base/ranges.h"
 #include "comm/environment.h"
 #include "config/settings.h"
 #include "display.h"
+#include "formats/model_files.h"
 
 namespace zeroshard::cli {
 namespace {
@@ -111,11 +112,21 @@ std::optional<at::ScalarType> ModelFlags::precision() const {
   return precision_name ? std::optional(dtype_named(*precision_name, "--precision")) : std::nullopt;
 }
 
-std::shared_ptr<models::Model> ModelFlags::build(const Config& config, bool with_weights) const {
+std::optional<fs::path> ModelFlags::model_folder() const {
+  if (is_preset(model) || fs::is_regular_file(model)) return std::nullopt;
+  return model_root(locate_model(model));
+}
+
+std::shared_ptr<models::Model> ModelFlags::build(const Config& config, Use use) const {
   torch::manual_seed(seed);
   const models::BuildOptions options{.config = config,
-                                     .init = {.mesh = Mesh({tensor_size}), .dtype = precision()}};
-  if (!with_weights || is_preset(model) || fs::is_regular_file(model)) {
+                                     .init = {.mesh = Mesh({tensor_size}), .dtype = precision()},
+                                     .frozen = use == Use::kRun};
+  if (use == Use::kResume || !model_folder()) {
+    if (use != Use::kResume && is_preset(model) && speaks())
+      print_notice(model,
+                   " is a preset, so its weights are random. For trained weights, give a folder or "
+                   "a cached model's full name.");
     return models::from_config(model_config_of(model), options);
   }
   ProgressDisplay display("Loading", speaks());

@@ -3,6 +3,7 @@
 #include <zeroshard/models.h>
 #include <zeroshard/zeroshard.h>
 
+#include "base/file.h"
 #include "command.h"
 
 namespace zeroshard::cli {
@@ -28,9 +29,14 @@ struct ModelFlags {
   /// Starts the other ranks if `-n` asks for them, and reads the config.
   Config start() const;
   std::optional<at::ScalarType> precision() const;
-  /// Collective. Builds the model as shards. If `with_weights` is true and `--model` names saved
-  /// weights, loads those weights. Otherwise the weights are random.
-  std::shared_ptr<models::Model> build(const Config& config, bool with_weights = true) const;
+  /// The folder with the config and the tokenizer of `--model`. Nullopt if `--model` names no saved
+  /// weights.
+  std::optional<fs::path> model_folder() const;
+
+  enum class Use : uint8_t { kRun, kTrain, kResume };
+  /// Collective. Builds the model as shards, and loads the weights that `--model` names, if any.
+  /// For `kResume` nothing is loaded, and for `kRun` the model is frozen.
+  std::shared_ptr<models::Model> build(const Config& config, Use use) const;
 
   std::string model;
   std::optional<int> ranks;

@@ -8,8 +8,8 @@
 namespace zeroshard::cli {
 
 /// A memory-mapped sequence of tokens. A `.npy` file holds a vector of integers, and a `.bin` file
-/// holds uint16 values. Any other file is text, and each byte is a token, except that a byte order
-/// mark is dropped and CRLF becomes a line feed.
+/// holds uint16 values, or has the header of llm.c. Any other file is text, and each byte is a
+/// token, except that a byte order mark is dropped and CRLF becomes a line feed.
 class TokenFile {
  public:
   explicit TokenFile(const fs::path& path);
@@ -18,8 +18,12 @@ class TokenFile {
   int64_t size() const { return std::ssize(bytes_) / width_; }
   /// Throws if a token is outside the vocabulary.
   void read(int64_t first, std::span<int64_t> out, int64_t vocabulary) const;
+  /// A hash of a sample of the tokens, which does not depend on the file's format.
+  std::string fingerprint() const;
 
  private:
+  int64_t at(int64_t index) const;
+  void open_bin();
   void open_npy();
   void open_text();
 

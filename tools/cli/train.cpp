@@ -4,7 +4,7 @@
 #include <boost/format.hpp>
 #include <torch/utils.h>
 
-#include "base/fail.h"
+#include "base/failure_of.h"
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/ranges.h"
@@ -13,13 +13,12 @@
 #include "display.h"
 #include "engine/step_scalars.h"
 #include "metrics.h"
-#include "model_flags.h"
+#include "run_folder.h"
+#include "stop_request.h"
 #include "token_file.h"
 
 namespace zeroshard::cli {
 namespace {
-
-volatile std::sig_atomic_t asked_to_stop = 0;
 
 struct TrainFlags : ModelFlags {
   std::string data;
@@ -41,7 +40,8 @@ class Trainer {
   Trainer(const TrainFlags& flags, const Config& config, const TokenFile& data, bool resumes)
       : flags_(flags),
         data_(data),
-        model_(models::as<models::LanguageModel>(flags.build(config, /*with_weights=*/!resumes))),
+        model_(models::as<models::LanguageModel>(
+            flags.build(config, resumes ? ModelFlags::Use::kResume : ModelFlags::Use::kTrain))),
         length_(flags.length.value_or(std::min<int64_t>(model_->max_positions(), 1024))),
         held_out_from_(split_point()),
         engine_(announced(), config, {.automatic = automatic_values(config)}) {
@@ -50,7 +50,10 @@ class Trainer {
     // run resumes at the same world size, each rank's saved random state replaces this seed.
     torch::manual_seed(hash_bytes(
         text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
+    // A bad token among these would otherwise end the run after its last step.
+    for (int64_t i = 0; i < validation_count(); ++i) tokens_at({held_out_from_ + i * length_});
     if (resumes) resume();
+    copy_companions(flags, flags.out);
   }
 
   void run() {
@@ -61,7 +64,8 @@ class Trainer {
     {
       ProgressDisplay display("Training", speaks());
       while (!stops) {
-        json::object entry = step(stops);
+        json::object entry = step();
+        stops = engine_.mesh().any(stop_request() != 0);
         const int64_t done = engine_.steps();
         display(done, flags_.steps,
                 text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
@@ -125,35 +129,60 @@ class Trainer {
     return values;
   }
 
-  /// The mean loss of the sequences that start at these tokens.
-  at::Tensor loss_at(const std::vector<int64_t>& starts) const {
+  /// The sequences that start at these tokens, each with the token that follows it.
+  at::Tensor tokens_at(const std::vector<int64_t>& starts) const {
     const at::Tensor tokens = at::empty({std::ssize(starts), length_ + 1}, at::kLong);
     for (int64_t row = 0; row < tokens.size(0); ++row) {
       data_.read(starts[row], {tokens[row].data_ptr<int64_t>(), static_cast<size_t>(length_ + 1)},
                  model_->vocabulary_size());
     }
-    return model_->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+    return tokens;
   }
 
-  json::object step(bool& stops) {
-    const auto began = std::chrono::steady_clock::now();
-    const int64_t first_sequence = sequences_;
+  WeightedLoss loss_of(const at::Tensor& tokens) const {
+    return model_->weighted_loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+  }
+
+  /// This rank's micro-batches of the next step.
+  std::vector<at::Tensor> next_micro_batches() const {
+    const Mesh& mesh = engine_.mesh();
     const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
-    StepResult result;
-    while (!result.applied && !result.skipped) {
+    std::vector<at::Tensor> batches;
+    for (int64_t micro = 0; micro < engine_.accumulation_steps(); ++micro) {
       // The start of a run's n-th sequence depends only on n and the seed, so the batches are the
       // same at any world size.
+      const int64_t first =
+          sequences_ + (micro * mesh.data_size() + mesh.data_rank()) * micro_batch;
       std::vector<int64_t> starts(micro_batch);
-      for (int64_t i = 0; i < micro_batch; ++i) {
-        const uint64_t draw = hash_bytes(
-            text(sequences_ + engine_.mesh().data_rank() * micro_batch + i), flags_.seed);
-        starts[i] = static_cast<int64_t>(draw % (held_out_from_ - length_));
-      }
-      sequences_ += micro_batch * engine_.mesh().data_size();
-      engine_.backward(loss_at(starts));
-      result = engine_.step();
+      for (int64_t i = 0; i < micro_batch; ++i)
+        starts[i] = static_cast<int64_t>(hash_bytes(text(first + i), flags_.seed) %
+                                         (held_out_from_ - length_));
+      batches.push_back(tokens_at(starts));
     }
-    stops = engine_.mesh().any(asked_to_stop != 0);
+    return batches;
+  }
+
+  /// Collective. If any rank finds a bad token, saves the steps so far and throws.
+  std::vector<at::Tensor> read_micro_batches() {
+    std::vector<at::Tensor> batches;
+    const auto failure = failure_of([&] { batches = next_micro_batches(); });
+    if (!engine_.mesh().any(failure.has_value())) return batches;
+    const bool saves = engine_.steps() > 0 && !rehearsing();
+    if (saves && engine_.steps() > saved_step_) save();
+    engine_.wait_for_checkpoint();
+    fail(failure.value_or(text("another rank has found a bad token in ", flags_.data, ".")),
+         saves ? text(" Step ", engine_.steps(), " is saved in ", flags_.out, ".") : "");
+  }
+
+  json::object step() {
+    const auto began = std::chrono::steady_clock::now();
+    const int64_t first_sequence = sequences_;
+    StepResult result;
+    for (const at::Tensor& tokens : read_micro_batches()) {
+      engine_.backward(loss_of(tokens));
+      result = engine_.step();
+      sequences_ += tokens.size(0) * engine_.mesh().data_size();
+    }
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
     json::object entry{
         {"step", engine_.steps()},
@@ -164,10 +193,13 @@ class Trainer {
     return entry;
   }
 
+  int64_t validation_count() const {
+    return std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
+  }
+
   /// Scores consecutive sequences from the start of the held-out data.
   std::optional<double> validate() {
-    const int64_t count =
-        std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
+    const int64_t count = validation_count();
     if (count <= 0) return std::nullopt;
     const torch::NoGradGuard no_grad;
     model_->eval();
@@ -181,7 +213,7 @@ class Trainer {
       // that rank's shards.
       std::vector<int64_t> starts(own.empty() ? 1 : 0, held_out_from_);
       for (int64_t i = own.begin; i < own.end; ++i) starts.push_back(held_out_from_ + i * length_);
-      sum += loss_at(starts).item<double>() * static_cast<double>(own.size());
+      sum += loss_of(tokens_at(starts)).mean.item<double>() * static_cast<double>(own.size());
     }
     model_->train();
     return mesh.mean(at::scalar_tensor(sum, at::kDouble)).item<double>() * mesh.data_size() /
@@ -189,7 +221,10 @@ class Trainer {
   }
 
   json::object batch_order() const {
-    return {{"seed", flags_.seed}, {"seq_len", length_}, {"training_tokens", held_out_from_}};
+    return {{"seed", flags_.seed},
+            {"seq_len", length_},
+            {"training_tokens", held_out_from_},
+            {"data", fingerprint_}};
   }
 
   void save() {
@@ -199,12 +234,19 @@ class Trainer {
                                          .model_config = model_->config().json(),
                                          .keep_last = flags_.keep_last,
                                          .asynchronous = flags_.asynchronous});
+    saved_step_ = engine_.steps();
   }
 
   void resume() {
+    const fs::path checkpoint = checkpoint_to_resume(flags_.out);
+    if (const std::string saved = read_model_config(checkpoint); !saved.empty()) {
+      require_same_architecture(parse_relaxed_json(saved, checkpoint.string()),
+                                json::parse(model_->config().json()).as_object(), checkpoint);
+    }
     ProgressDisplay display("Loading", speaks());
     const LoadedCheckpoint loaded = engine_.load_checkpoint(
-        flags_.out, {.progress = [&](int64_t done, int64_t total) { display(done, total); }});
+        checkpoint, {.progress = [&](int64_t done, int64_t total) { display(done, total); }});
+    saved_step_ = loaded.steps;
     const json::value parsed = parse_json(loaded.user_state, loaded.path.string());
     const json::object state = parsed.is_object() ? parsed.get_object() : json::object();
     for (const auto& [key, value] : batch_order()) {
@@ -223,7 +265,9 @@ class Trainer {
   int64_t length_;
   int64_t held_out_from_;
   Engine engine_;
+  std::string fingerprint_ = data_.fingerprint();
   int64_t sequences_ = 0;
+  int64_t saved_step_ = 0;
 };
 
 void run_train(const TrainFlags& flags) {
@@ -235,8 +279,11 @@ void run_train(const TrainFlags& flags) {
          " already holds a run. Pass --resume to go on with it, or choose another --out.");
   }
   const Config config = flags.start();
-  std::signal(SIGTERM, [](int) { asked_to_stop = 1; });
+  const auto claim = claim_folder(flags.out);
+  defer_stop_signals();
   Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
+  // SIGTERM is how a scheduler ends a job in good order, so only Ctrl-C shows in the exit code.
+  if (stop_request() == SIGINT) throw_if_asked_to_stop();
 }
 
 }  // namespace
@@ -250,7 +297,9 @@ void add_train(CLI::App& app) {
   const CLI::Validator positive = at_least<int64_t>(1);
   AutoValues& automatic = flags->automatic;
   flags->add_to(*command);
-  command->add_option("--data", flags->data, "Text, or tokens in a .npy or a uint16 .bin file")
+  command
+      ->add_option("--data", flags->data,
+                   "Text, or tokens in a .npy file or a .bin file (uint16, or llm.c's)")
       ->required();
   command->add_option("--steps", flags->steps, "Train up to this step")
       ->required()

@@ -27,6 +27,7 @@ _HEIGHTS = {layer: height for height, row in enumerate(_ROWS) for layer in row}
 _PUBLIC_HEADERS = {
     "error.h": "base",
     "export.h": "base",
+    "loss.h": "base",
     "config.h": "config",
     "mesh.h": "comm",
     "parameters.h": "model",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <zeroshard/loss.h>
 #include <zeroshard/models/model.h>
 
 namespace zeroshard::models {
@@ -43,12 +44,17 @@ class ZEROSHARD_API LanguageModel : public Model {
   /// Returns logits of shape [batch, positions, vocabulary].
   torch::Tensor forward(const torch::Tensor& tokens, const DecoderInputs& inputs = {});
   /// Returns the mean cross-entropy, where `targets[b][t]` is the token that should follow
-  /// `tokens[b][t]`. Targets of -100 are ignored. The result has no second derivative.
+  /// `tokens[b][t]`. Targets of -100 are ignored, and the loss is 0 if all are. The result has no
+  /// second derivative.
   ///
   /// The logits are computed in pieces. The number kept for backward is at most the number of
   /// elements in the output layer's weight, or 2^24 if that is larger. The rest are recomputed.
   torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets,
                      const DecoderInputs& inputs = {});
+  /// Returns `loss`, with the number of targets that are not ignored as its weight. Counting them
+  /// waits for the GPU unless `targets` is on the CPU.
+  WeightedLoss weighted_loss(const torch::Tensor& tokens, const torch::Tensor& targets,
+                             const DecoderInputs& inputs = {});
   /// Returns the tokens generated for each prompt, up to and including the stop token. Whenever the
   /// context grows past `max_positions()`, only its latest half is kept. The call is collective if
   /// the model is sharded. Ranks may have different prompts and finish at different lengths, unless

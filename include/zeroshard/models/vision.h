@@ -69,6 +69,8 @@ class ZEROSHARD_API VisionEncoderDecoder final : public Model {
   /// Returns the mean cross-entropy of predicting `labels`. The decoder's input is the start token
   /// followed by all labels but the last. Labels of -100 are ignored.
   torch::Tensor loss(const torch::Tensor& images, const torch::Tensor& labels);
+  /// Returns `loss`, with the number of labels that are not ignored as its weight.
+  WeightedLoss weighted_loss(const torch::Tensor& images, const torch::Tensor& labels);
   std::vector<std::vector<int64_t>> generate(const torch::Tensor& images,
                                              GenerateOptions options = {});
 

@@ -1,0 +1,27 @@
+#pragma once
+
+// Where a Hugging Face model's files are. The command line links this too, so it uses nothing of
+// LibTorch.
+
+#include <vector>
+
+#include "base/file.h"
+
+namespace zeroshard {
+
+/// Returns `source` if that path exists. Otherwise treats `source` as a model's name and returns
+/// the model's snapshot folder in the local Hugging Face cache, or throws if the cache lacks it.
+fs::path locate_model(const fs::path& source);
+
+/// The folder with the config and the tokenizer of the weights in `folder`. For a checkpoint, that
+/// is the folder above it, which holds `latest`.
+fs::path model_root(const fs::path& folder);
+
+/// The files in `folder` that a model needs besides its weights and config.json: the tokenizer, the
+/// chat template, and the configs for generation and preprocessing.
+std::vector<fs::path> companion_files(const fs::path& folder);
+
+/// Returns the contents of such a file. The limit is 1 GiB.
+std::string read_companion(const fs::path& path);
+
+}  // namespace zeroshard
