@@ -34,8 +34,8 @@ struct flock byte_range(int type, int64_t first, int64_t count) {
 
 }  // namespace
 
-FolderLock::FolderLock(fs::path folder, std::string_view job, const char* file_name)
-    : folder_(fs::absolute(std::move(folder))), file_(folder_ / file_name) {
+FolderLock::FolderLock(const fs::path& folder, std::string_view job, const char* file_name)
+    : folder_(fs::absolute(folder)), file_(folder_ / file_name) {
   const int64_t own = byte_of(job, kFirstJob);
   // The last claim may remove the file at the moment when this one opens it.
   constexpr int kMostTries = 100;

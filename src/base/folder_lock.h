@@ -15,7 +15,7 @@ class FolderLock {
  public:
   /// Creates the folder if needed. Throws if another job than `job` has a claim with the same
   /// `file_name`.
-  FolderLock(fs::path folder, std::string_view job, const char* file_name = ".lock");
+  FolderLock(const fs::path& folder, std::string_view job, const char* file_name = ".lock");
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
   /// The last claim removes the hidden file. A claim that created the folder removes the folder

@@ -26,7 +26,7 @@ at::Tensor plain_copy(const at::Tensor& tensor) {
 
 /// Carries a mesh from a custom function's forward to its backward.
 struct Ranks : torch::CustomClassHolder {
-  explicit Ranks(Mesh mesh) : mesh(std::move(mesh)) {}
+  explicit Ranks(const Mesh& mesh) : mesh(mesh) {}
 
   static void keep(AutogradContext& context, const Mesh& mesh) {
     context.saved_data["ranks"] = c10::IValue::make_capsule(c10::make_intrusive<Ranks>(mesh));

@@ -53,8 +53,8 @@ TEST(Cli, LaunchEndsEveryRankWhenOneFailsOrOnCtrlC) {
 
 TEST(Cli, LaunchEndsWithItsRanksThoughADaemonKeepsTheirOutputOpen) {
   const Ended ended = Running({"launch", "-n", "1", "sh", "-c",
-                               "setsid sh -c 'echo $$ > daemon; exec sleep 200' & until [ -s "
-                               "daemon ]; do sleep 0.1; done; seq 20000"})
+                               ("setsid sh -c 'echo $$ > daemon; exec sleep 200' & until [ -s "
+                                "daemon ]; do sleep 0.1; done; seq 20000")})
                           .wait();
   EXPECT_EQ(ended.code, 0);
   EXPECT_TRUE(ended.output.ends_with("[rank 0] 20000\n"));

@@ -13,8 +13,8 @@ RANKS_TEST(Loop, AnySequenceOfBackwardStepAndZeroGradMatchesTheTwin, 1, 3) {
       Mirror both(stage, micro_batches(length));
       std::string calls;
       for (int turn = 0, steps = 0; turn < 60; ++turn) {
-        const int choice = "bbbbbssssemzlL"[random() % 14];
-        calls += static_cast<char>(choice);
+        const char choice = "bbbbbssssemzlL"[random() % 14];
+        calls += choice;
         if (choice == 'b') both.backward(stack_loss(turn), 1.0 / length);
         if (choice == 's') both.engine->step();
         if (choice == 's' && ++steps % length == 0) both.twin_step();

@@ -29,7 +29,9 @@ def refusal():
     """Runs a command that must fail, and returns its message."""
 
     def refusal(*words):
-        done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=900, check=False)
+        done = subprocess.run(
+            [str(word) for word in words], capture_output=True, text=True, timeout=900, check=False
+        )
         assert done.returncode == 1, done.stdout + done.stderr
         return done.stderr
 

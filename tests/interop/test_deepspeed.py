@@ -157,7 +157,11 @@ def test_we_read_what_torch_save_writes(run, tmp_path, options):
 def test_the_state_dict_is_found_beside_other_state_or_the_file_is_refused(run, refusal, tmp_path):
     weights = dict(network().state_dict())
     given, out = tmp_path / "in.pt", tmp_path / "out.safetensors"
-    rest = {"epoch": 5, "loss": torch.tensor(0.4), "optimizer": {"state": {0: {"m": torch.ones(2)}}}}
+    rest = {
+        "epoch": 5,
+        "loss": torch.tensor(0.4),
+        "optimizer": {"state": {0: {"m": torch.ones(2)}}},
+    }
     for key in ("model_state_dict", "net"):
         torch.save({key: weights, **rest}, given)
         run("zeroshard", "consolidate", given, out)
@@ -176,18 +180,33 @@ def test_the_state_dict_is_found_beside_other_state_or_the_file_is_refused(run, 
 def test_a_trainers_checkpoint_with_aligned_parameters_keeps_its_config(run, refusal, tmp_path):
     weights = {"a": torch.randn(3), "b": torch.randn(2, 3), "c": torch.randn(5)}
     gaps = [1, 2, 0]
-    flat = torch.cat([torch.cat([w.flatten(), torch.zeros(n)]) for w, n in zip(weights.values(), gaps)])
+    flat = torch.cat(
+        [torch.cat([w.flatten(), torch.zeros(n)]) for w, n in zip(weights.values(), gaps)]
+    )
     tag = tmp_path / "theirs/global_step1"
     tag.mkdir(parents=True)
     (tag.parent / "latest").write_text(tag.name)
     (tag.parent / "config.json").write_text('{"model_type": "llama"}')
-    model = {"module": weights, "param_shapes": [{k: w.shape for k, w in weights.items()}], "buffer_names": []}
+    model = {
+        "module": weights,
+        "param_shapes": [{k: w.shape for k, w in weights.items()}],
+        "buffer_names": [],
+    }
     torch.save(model, tag / "mp_rank_00_model_states.pt")
     for rank, part in enumerate(flat.split(10)):
-        state = {"zero_stage": 2, "partition_count": [2], "single_partition_of_fp32_groups": [part.clone()], "param_alignment_paddings": [gaps]}
-        torch.save({"optimizer_state_dict": state}, tag / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        state = {
+            "zero_stage": 2,
+            "partition_count": [2],
+            "single_partition_of_fp32_groups": [part.clone()],
+            "param_alignment_paddings": [gaps],
+        }
+        torch.save(
+            {"optimizer_state_dict": state}, tag / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        )
     run("zeroshard", "consolidate", tag.parent, tmp_path / "out")
-    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights, rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(tmp_path / "out/model.safetensors"), weights, rtol=0, atol=0
+    )
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "llama"
 
     # What is left is a stage 0 checkpoint, and then one of two tensor-parallel ranks.

@@ -132,8 +132,17 @@ def test_a_llama_with_llama3_scaling_and_an_untied_head(run, tmp_path):
 
 def save_edited(folder, model_type, changes):
     """Saves a tiny model, and then edits its config as a user would. None removes a key."""
-    sizes = {"vocab_size": 33, "hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32, "intermediate_size": 16}
-    config = hf.AutoConfig.for_model(model_type, initializer_range=0.3, bos_token_id=None, eos_token_id=None, **sizes)
+    sizes = {
+        "vocab_size": 33,
+        "hidden_size": 24,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "max_position_embeddings": 32,
+        "intermediate_size": 16,
+    }
+    config = hf.AutoConfig.for_model(
+        model_type, initializer_range=0.3, bos_token_id=None, eos_token_id=None, **sizes
+    )
     torch.manual_seed(0)
     hf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     edited = {**json.loads((folder / "config.json").read_text()), **changes}
@@ -144,7 +153,10 @@ def save_edited(folder, model_type, changes):
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EDITS = {
-    "rope_scaling beside rope_parameters": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 50.0}),
+    "rope_scaling beside rope_parameters": (
+        "llama",
+        {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 50.0},
+    ),
     "llama3 scaling without its context": ("llama", {"rope_scaling": LLAMA3}),
     "the aliases of GPT-2": (
         "gpt2",

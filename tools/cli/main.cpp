@@ -18,7 +18,8 @@ void require_values(const CLI::App& command, std::span<const std::string> words)
   for (size_t i = 0; i < words.size() && words[i] != "--"; ++i) {
     const std::string flag = words[i].substr(0, words[i].find('='));
     if (find(flag) == nullptr || find(flag)->get_expected() == 0) continue;
-    const bool takes_next = words[i] == flag && ++i < words.size();
+    const bool takes_next = words[i] == flag && i + 1 < words.size();
+    if (takes_next) ++i;
     if (takes_next ? words[i].size() == 2 && find(words[i]) != nullptr : words[i] == flag + "=")
       throw CLI::ArgumentMismatch(flag + " needs a value");
   }

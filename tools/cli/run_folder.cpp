@@ -38,7 +38,7 @@ fs::path checkpoint_to_resume(const fs::path& folder) {
   const std::string tag =
       boost::trim_copy(std::string(utf8_text(read_file(pointer, 1024), pointer.string())));
   check_file_name(tag, text("the tag in ", pointer));
-  const fs::path named = folder / tag;
+  fs::path named = folder / tag;
   if (!fs::exists(named / "manifest.json")) {
     if (speaks())
       print_notice(pointer, " names ", tag, ", which is gone, so the run goes on from ", all.back(),
