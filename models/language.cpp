@@ -1,6 +1,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "base/fail.h"
+#include "device/upload.h"
 #include "layers.h"
 
 namespace zeroshard::models {
@@ -25,6 +26,7 @@ void LanguageModel::finish_building(const Tensor& embedding, bool tied, double d
                                     int64_t max_positions) {
   require_causal(Fields(config()));
   max_positions_ = max_positions;
+  tied_ = tied;
   const auto sharded = info(embedding);
   vocabulary_ = sharded ? sharded->unsplit_shape[0] : embedding.size(0);
   head_ = add_level(*this, "lm_head")
@@ -48,7 +50,7 @@ Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) 
          " positions, but got ", tokens.sizes(),
          first > 0 ? text(" after ", first, " cached ones") : "", ".");
   }
-  Tensor hidden = hidden_states(tokens.to(head_.device()), first, inputs);
+  Tensor hidden = hidden_states(upload(tokens, head_.device()), first, inputs);
   if (inputs.cache != nullptr) inputs.cache->length += tokens.size(1);
   return hidden;
 }
@@ -59,7 +61,10 @@ Tensor LanguageModel::forward(const Tensor& tokens, const DecoderInputs& inputs)
 
 Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
                            const DecoderInputs& inputs) {
-  return linear_cross_entropy(decode(tokens, inputs), head_, targets);
+  // Autograd adds a sparse gradient to a dense one in place only if the sparse one arrives first.
+  // This alias is older than the embedding's lookup, so backward passes through the alias later.
+  const Tensor head = tied_ ? head_.alias() : head_;
+  return linear_cross_entropy(decode(tokens, inputs), head, targets);
 }
 
 WeightedLoss LanguageModel::weighted_loss(const Tensor& tokens, const Tensor& targets,

@@ -4,6 +4,8 @@
 
 namespace zeroshard::models {
 
+Tensor silu(const Tensor& x) { return torch::silu(x); }
+
 Activation activation(const Fields& fields, std::string_view key, std::string_view fallback) {
   const std::string name = fields.word(key, fallback);
   if (name == "gelu") return [](const Tensor& x) { return torch::gelu(x); };
@@ -11,7 +13,7 @@ Activation activation(const Fields& fields, std::string_view key, std::string_vi
     return [](const Tensor& x) { return torch::gelu(x, "tanh"); };
   }
   if (name == "relu") return [](const Tensor& x) { return torch::relu(x); };
-  if (name == "silu" || name == "swish") return [](const Tensor& x) { return torch::silu(x); };
+  if (name == "silu" || name == "swish") return silu;
   fields.refuse(key, "Use gelu, gelu_new, relu or silu.");
 }
 

@@ -13,6 +13,7 @@ using torch::Tensor;
 using Tensors = std::vector<Tensor>;
 using Activation = Tensor (*)(const Tensor&);
 
+Tensor silu(const Tensor& x);
 /// Returns the activation function that the config names under `key`.
 Activation activation(const Fields& fields, std::string_view key, std::string_view fallback);
 

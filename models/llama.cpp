@@ -3,6 +3,7 @@
 #include <zeroshard/recompute.h>
 
 #include "base/fail.h"
+#include "fused.h"
 #include "layers.h"
 
 namespace zeroshard::models {
@@ -116,21 +117,18 @@ struct LlamaLayer : torch::nn::Module {
     mlp_norm = add_norm(*this, "post_attention_layernorm", in);
   }
 
-  Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& signed_sine,
+  Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& sine,
                  KvCache::Layer* cache) {
-    // RoPE rotates element i of each head together with element i + head / 2.
-    const auto rotate = [&](const Tensor& x) {
-      return torch::addcmul(x * cosine, x.roll(head / 2, 3), signed_sine);
-    };
     Tensor normed = copy_to_slices(attention_norm->forward(input), mesh);
-    const Tensor queries = rotate(split_heads(query(normed), head));
-    const Tensor keys = rotate(split_heads(key(normed), head));
+    const Tensor queries = split_heads(rope(query(normed), cosine, sine), head);
+    const Tensor keys = split_heads(rope(key(normed), cosine, sine), head);
     const Attention attend{
         .causal = true, .dropout = is_training() ? dropout : 0, .cache = cache, .mesh = &mesh};
     const Tensor x = input + output(attend(queries, keys, split_heads(value(normed), head)));
     normed = copy_to_slices(mlp_norm->forward(x), mesh);
-    const Tensor gates = activate(gate(normed));
-    return x + down(gates * up(normed));
+    const Tensor gates = gate(normed);
+    const Tensor ups = up(normed);
+    return x + down(activate == silu ? swiglu(gates, ups) : activate(gates) * ups);
   }
 
   int64_t head;
@@ -188,13 +186,14 @@ Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position,
   body.frequencies = body.frequencies.to(x.device());
   const Tensor positions =
       torch::arange(first_position, first_position + tokens.size(1), tokens.options());
-  const Tensor angles = positions.to(torch::kFloat).unsqueeze(1) * body.frequencies;
-  const Tensor cosine = angles.cos().repeat({1, 2}).to(x.scalar_type());
-  const Tensor signed_sine = torch::cat({-angles.sin(), angles.sin()}, 1).to(x.scalar_type());
+  const Tensor angles =
+      (positions.to(torch::kFloat).unsqueeze(1) * body.frequencies).to(torch::kFloat);
+  const Tensor cosine = angles.cos();
+  const Tensor sine = angles.sin();
   for (size_t i = 0; i < body.layers.size(); ++i) {
     const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine,
-                      signed_sine](const Tensor& given) {
-      return layer->forward(given, cosine, signed_sine, cache);
+                      sine](const Tensor& given) {
+      return layer->forward(given, cosine, sine, cache);
     };
     x = recomputes() && inputs.cache == nullptr ? recompute(run, x) : run(x);
   }

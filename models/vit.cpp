@@ -2,6 +2,7 @@
 #include <zeroshard/recompute.h>
 
 #include "base/fail.h"
+#include "device/upload.h"
 #include "layers.h"
 
 namespace zeroshard::models {
@@ -141,8 +142,9 @@ Tensor Vit::forward(const Tensor& images) {
          ", but got ", images.sizes(), ". Resize them.");
   }
   const Tensor& weight = parts.patches->weight;
-  Tensor x =
-      parts.patches(images.to(weight.device(), weight.scalar_type())).flatten(2).transpose(1, 2);
+  Tensor x = parts.patches(upload(images, weight.device(), weight.scalar_type()))
+                 .flatten(2)
+                 .transpose(1, 2);
   x = torch::cat({parts.class_token.expand({x.size(0), -1, -1}), x}, 1) + parts.positions;
   x = torch::dropout(x, parts.dropout, is_training());
   for (const auto& layer : parts.layers) {

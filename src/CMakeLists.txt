@@ -22,7 +22,8 @@ file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
      engine/*.cpp checkpoint/*.cpp)
 list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan|formats/model_files)\\.cpp$")
-add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/fill.cpp kernels/logits.cpp)
+add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/convert.cpp kernels/fill.cpp
+                                     kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
 target_link_libraries(zeroshard_objects
@@ -37,6 +38,7 @@ function(add_kernel source)
                               COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-math-errno;${ARGN}")
 endfunction()
 add_kernel(kernels/crc32.cpp)
+add_kernel(kernels/squares.cpp)
 add_kernel(kernels/update.cpp)
 add_kernel(kernels/fill_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
@@ -44,6 +46,13 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernel(kernels/fill_avx2.cpp -mavx2)
   add_kernel(kernels/fill_avx512.cpp -mavx512f)
 endif()
+
+# The kernels that only the built-in models use. GCC vectorizes a loop with a comparison of floats
+# only if it may assume that the comparison does not trap.
+add_library(zeroshard_llama_kernels STATIC kernels/llama.cpp)
+zeroshard_target(zeroshard_llama_kernels)
+target_compile_options(zeroshard_llama_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
+target_link_libraries(zeroshard_llama_kernels PUBLIC zeroshard_base torch OpenMP::OpenMP_CXX)
 
 # What kernels/cuda.h declares.
 add_library(zeroshard_cuda_objects OBJECT)
@@ -54,7 +63,7 @@ if(ZEROSHARD_CUDA)
   file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
   target_sources(zeroshard_cuda_objects PRIVATE ${kernels} kernels/cuda_library.cpp)
   target_compile_features(zeroshard_cuda_objects PRIVATE cuda_std_20)
-  set_source_files_properties(kernels/cuda.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+  set_source_files_properties(kernels/cuda.cu kernels/tables.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
   target_sources(zeroshard_cuda_objects PRIVATE kernels/no_cuda.cpp)
 endif()

@@ -52,6 +52,8 @@ endfunction()
 
 add_program(zeroshard_interop tests/interop/driver.cpp zeroshard_objects zeroshard_models_objects zeroshard_cuda_entry)
 add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models Boost::json)
+add_program(zeroshard_kernel_bench tools/bench/kernels.cpp zeroshard_objects zeroshard_llama_kernels zeroshard_cuda_entry)
+add_dependencies(zeroshard_bench zeroshard_kernel_bench)
 add_program(zeroshard_caption examples/caption.cpp zeroshard::models)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)
 set_tests_properties(Example.CaptionsHeldOutImages PROPERTIES TIMEOUT 600)

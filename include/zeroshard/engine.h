@@ -90,6 +90,8 @@ struct StepResult {
   double loss_scale = 1;
   /// Present only if the config enables `wall_clock_breakdown`.
   std::optional<StepTimes> times;
+  /// True on every rank if any rank has called `Engine::request_stop` since the last update.
+  bool stop_requested = false;
 };
 
 struct StateDictOptions {
@@ -220,6 +222,9 @@ class ZEROSHARD_API Engine {
   /// Returns nullopt if neither the config nor `EngineOptions::automatic` gives a batch size.
   std::optional<int64_t> micro_batch_size() const;
   EngineStats stats() const;
+  /// Sets `StepResult::stop_requested` on every rank at the next update, applied or skipped. Unlike
+  /// a vote with `Mesh::any`, that costs no collective and no wait for the GPU.
+  void request_stop();
   /// Writes `value` to the TensorBoard log at the current step. The call has an effect only on rank
   /// 0, and only if the config enables TensorBoard.
   void log(const std::string& name, double value);

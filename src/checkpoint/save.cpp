@@ -15,9 +15,20 @@
 namespace zeroshard {
 namespace {
 
-/// Returns every rank's message, like `Group::all_gather_object`.
-using Exchange =
-    std::function<std::vector<std::string>(const std::string& message, const std::string& label)>;
+/// Gives this rank's report, and waits for those of all other ranks.
+using Exchange = std::function<Reports(const Report& own, const std::string& label)>;
+
+std::string encode(const Report& report) { return (report.failed ? "-" : "+") + report.message; }
+
+/// Takes every rank's encoded report.
+Reports parse_reports(std::vector<std::string> messages) {
+  for (int rank = 0; rank < std::ssize(messages); ++rank) {
+    const bool failed = messages[rank].starts_with('-');
+    messages[rank].erase(0, 1);
+    if (failed) return {.failure = std::pair(rank, messages[rank])};
+  }
+  return {.messages = std::move(messages)};
+}
 
 void add_claim(FolderClaims& claims, const fs::path& folder, const std::string& job) {
   // Each claim keeps a file open, and a program may save into a new folder every time.
@@ -113,10 +124,10 @@ class Save {
         if (commits) lock_->run_alone([&] { tidy_folder(*lock_, staging); });
         json::array parts;
         for (const Manifest::Part& part : snapshot_.write(staging)) parts.push_back(to_json(part));
-        return json::serialize(parts);
+        return Report{.message = json::serialize(parts), .collects = commits};
       });
       on_every_rank(exchange, "commit the checkpoint", [&] {
-        if (!commits) return std::string();
+        if (!commits) return Report();
         for (const std::string& report : reports) {
           const json::value parts = json::parse(report);
           for (const json::value& part : parts.as_array())
@@ -124,7 +135,7 @@ class Save {
         }
         fs::remove(claim);
         lock_->run_alone([&] { commit(staging); });
-        return std::string();
+        return Report();
       });
     } catch (...) {
       std::error_code ignored;
@@ -143,20 +154,19 @@ class Save {
     commit_checkpoint(staging, options_.tag, options_.keep_last);
   }
 
-  /// Runs `work` on each rank, and returns every rank's result. Throws on all ranks if any fails.
+  /// Runs `work` on each rank, and returns every rank's result to the ranks that collect them.
+  /// Throws on all ranks if any fails.
   std::vector<std::string> on_every_rank(const Exchange& exchange, const std::string& label,
-                                         const std::function<std::string()>& work) const {
-    std::string report;
-    if (const auto failure = failure_of([&] { report = "+" + work(); })) report = "-" + *failure;
-    std::vector<std::string> reports = exchange(report, label);
-    for (size_t rank = 0; rank < reports.size(); ++rank) {
-      const bool failed = reports[rank].starts_with('-');
-      reports[rank].erase(0, 1);
-      if (!failed) continue;
-      fail("rank ", rank, " could not save ", path(), ": ", reports[rank],
+                                         const std::function<Report()>& work) const {
+    Report own;
+    if (const auto failure = failure_of([&] { own = work(); }))
+      own = {.failed = true, .message = *failure};
+    Reports reports = exchange(own, label);
+    if (const auto& failure = reports.failure) {
+      fail("rank ", failure->first, " could not save ", path(), ": ", failure->second,
            ". Earlier checkpoints are intact. Check the disk's space and permissions.");
     }
-    return reports;
+    return std::move(reports.messages);
   }
 
   Snapshot snapshot_;
@@ -173,8 +183,8 @@ fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& gro
                           FolderClaims& claims) {
   const PlainTensors plain;
   Save save(contents, groups, folder, options, claims);
-  save.run([&](const std::string& message, const std::string& label) {
-    return groups.all.all_gather_object(message, label);
+  save.run([&](const Report& own, const std::string& label) {
+    return parse_reports(groups.all.all_gather_object(encode(own), label));
   });
   return save.path();
 }
@@ -186,20 +196,23 @@ BackgroundSave::BackgroundSave(const CheckpointContents& contents, ProcessGroups
   Save save(contents, groups, folder, options, claims);
   save.copy_to_host();
   path_ = save.path();
-  result_ = std::async(std::launch::async, [this, save = std::move(save),
-                                            members = groups.mesh.members]() mutable {
-    try {
-      // Move the save into a local, so that its copies of the tensors are freed when the save ends.
-      Save running = std::move(save);
-      // The training thread is using the process groups, so this thread talks through the store.
-      running.run([&](const std::string& message, const std::string& label) {
-        return Job::get().all_gather_through_store(members, running.name() + ": " + label, message);
+  result_ = std::async(
+      std::launch::async, [this, save = std::move(save), members = groups.mesh.members]() mutable {
+        try {
+          // Move the save into a local, so that its copies of the tensors are freed when the save
+          // ends.
+          Save running = std::move(save);
+          // The training thread is using the process groups, so this thread talks through the
+          // store.
+          running.run([&](const Report& own, const std::string& label) {
+            if (members.size() == 1) return parse_reports({encode(own)});
+            return Job::get().store_exchange().report(members, running.name() + ": " + label, own);
+          });
+        } catch (...) {
+          failed_ = true;
+          throw;
+        }
       });
-    } catch (...) {
-      failed_ = true;
-      throw;
-    }
-  });
 }
 
 BackgroundSave::~BackgroundSave() {

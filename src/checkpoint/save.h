@@ -23,7 +23,8 @@ fs::path write_checkpoint(const CheckpointContents& contents, ProcessGroups& gro
 /// Does what `write_checkpoint` does, but writes the files on another thread.
 class BackgroundSave {
  public:
-  /// Collective. Copies the tensors to host memory, so the caller may change them afterwards.
+  /// Collective. Queues copies of the tensors to host memory, so the caller may change them
+  /// afterwards.
   BackgroundSave(const CheckpointContents& contents, ProcessGroups& groups, const fs::path& folder,
                  const SaveOptions& options, FolderClaims& claims);
   BackgroundSave(const BackgroundSave&) = delete;

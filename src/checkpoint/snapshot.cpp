@@ -1,6 +1,8 @@
 #include "checkpoint/snapshot.h"
 
+#include <bit>
 #include <numeric>
+#include <unordered_set>
 
 #include <boost/format.hpp>
 
@@ -84,9 +86,35 @@ void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
 }
 
 void Snapshot::copy_to_host() {
+  const auto room_for = [](const at::Tensor& values) {
+    return round_up(static_cast<int64_t>(values.nbytes()), 256);
+  };
+  int64_t remaining = 0;
+  for (const at::Tensor& values : values_) remaining += values.is_cpu() ? 0 : room_for(values);
+  std::unordered_set<at::Device> devices;
+  at::Tensor spare;  // The unused end of the latest block of pinned memory.
   for (at::Tensor& values : values_) {
-    values = allocate(values.numel(), values.scalar_type(), at::kCPU).view_as(values).copy_(values);
+    if (values.is_cpu() || values.numel() == 0) {
+      values =
+          allocate(values.numel(), values.scalar_type(), at::kCPU).view_as(values).copy_(values);
+      continue;
+    }
+    // LibTorch rounds pinned memory up to a power of two, and keeps it for the next save. So the
+    // tensors share a few blocks of exactly such sizes.
+    const int64_t bytes = room_for(values);
+    if (!spare.defined() || spare.numel() < bytes) {
+      const uint64_t block =
+          std::max(std::bit_ceil<uint64_t>(bytes), std::bit_floor<uint64_t>(remaining));
+      spare = allocate_pinned(static_cast<int64_t>(block), at::kByte, values.device());
+    }
+    const at::Tensor place =
+        spare.narrow(0, 0, bytes).view(values.scalar_type()).narrow(0, 0, values.numel());
+    spare = spare.slice(0, bytes);
+    remaining -= bytes;
+    devices.insert(values.device());
+    values = place.view_as(values).copy_(values, /*non_blocking=*/true);
   }
+  for (const at::Device device : devices) copies_.emplace_back(device);
 }
 
 Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
@@ -144,6 +172,7 @@ Manifest::Part Snapshot::write_file(const fs::path& folder, FileKey key,
 }
 
 std::vector<Manifest::Part> Snapshot::write(const fs::path& folder) const {
+  for (const Fence& copies : copies_) copies.block_host();
   std::vector<Manifest::Part> parts;
   parts.reserve(files_.size());
   for (const auto& [key, pieces] : files_) parts.push_back(write_file(folder, key, pieces));

@@ -10,7 +10,8 @@ class Snapshot {
   /// The snapshot refers to the tensors of `contents`, and does not copy them.
   Snapshot(const CheckpointContents& contents, const ProcessGroups& groups);
 
-  /// Copies the tensors to host memory, so that training can go on.
+  /// Copies the tensors to host memory, so that training can go on. The copies from a GPU are
+  /// queued on its current stream, and only `write` waits for them.
   void copy_to_host();
   /// Writes this rank's files, and flushes them to the disk.
   std::vector<Manifest::Part> write(const fs::path& folder) const;
@@ -33,6 +34,7 @@ class Snapshot {
 
   int rank_;
   std::vector<at::Tensor> values_;
+  std::vector<Fence> copies_;  // The end of the copies from each GPU.
   // A rank's range of a tensor may be several boxes, but PyTorch's loader expects at most one box
   // of each tensor in a file. So the n-th box of every tensor goes into the rank's n-th file.
   std::map<FileKey, std::vector<Piece>> files_;

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 #include <boost/algorithm/string.hpp>
+#include <boost/container_hash/hash.hpp>
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
@@ -11,6 +12,7 @@
 #include "comm/watchdog.h"
 #include "device/memory.h"
 #include "device/streams.h"
+#include "device/upload.h"
 
 namespace zeroshard {
 namespace {
@@ -22,6 +24,16 @@ using namespace std::chrono_literals;
 template <typename T>
 std::shared_ptr<T> as_shared(const c10::intrusive_ptr<T>& pointer) {
   return std::shared_ptr<T>(pointer.get(), [held = pointer](T*) mutable { held.reset(); });
+}
+
+/// Removes the pairs whose tensors are empty, and returns the bytes of the remaining chunks.
+int64_t drop_empty(std::vector<at::Tensor>& wholes, std::vector<at::Tensor>& chunks) {
+  const auto is_empty = [](const at::Tensor& tensor) { return tensor.numel() == 0; };
+  std::erase_if(wholes, is_empty);
+  std::erase_if(chunks, is_empty);
+  int64_t bytes = 0;
+  for (const at::Tensor& chunk : chunks) bytes += static_cast<int64_t>(chunk.nbytes());
+  return bytes;
 }
 
 }  // namespace
@@ -88,13 +100,14 @@ void Group::fail_as_diverged(const std::string& who, const std::string& label) {
                       3s);
 }
 
-Pending Group::begin(std::string label, const at::Tensor& payload, int64_t sent,
-                     const Start& start) {
+Pending Group::begin(std::string label, at::TensorList payload, int64_t sent, const Start& start) {
   if (watchdog_ != nullptr) watchdog_->throw_if_failed();
   const PlainTensors plain;
   const std::scoped_lock lock(*starting_);
-  signature_ = log_->record(
-      label, static_cast<int64_t>(payload.nbytes()) * 64 + static_cast<int>(payload.scalar_type()));
+  size_t sizes = 0;
+  for (const at::Tensor& tensor : payload)
+    boost::hash_combine(sizes, tensor.nbytes() * 64 + static_cast<size_t>(tensor.scalar_type()));
+  signature_ = log_->record(label, static_cast<int64_t>(sizes));
   if (host_backend_ != nullptr) host_backend_->sign(signature_);
   bytes_sent_ += sent;
   Pending pending;
@@ -107,21 +120,40 @@ Pending Group::begin(std::string label, const at::Tensor& payload, int64_t sent,
 }
 
 Pending Group::all_gather(at::Tensor output, at::Tensor input, std::string label) {
-  if (!backend_ && output.data_ptr() != input.data_ptr()) output.copy_(input);
-  if (!backend_ || input.numel() == 0) return {};
-  return begin(std::move(label), output, static_cast<int64_t>(input.nbytes()) * (size_ - 1),
-               [&] { return backend_->_allgather_base(output, input, {}); });
+  return all_gather_coalesced({std::move(output)}, {std::move(input)}, std::move(label));
 }
 
 Pending Group::reduce_scatter(at::Tensor output, at::Tensor input, std::string label) {
-  const int64_t missing = output.numel() * size_ - input.numel();
-  if (missing > 0 && host_backend_ == nullptr) {
-    input = at::constant_pad_nd(input, {0, missing});
+  return reduce_scatter_coalesced({std::move(output)}, {std::move(input)}, std::move(label));
+}
+
+Pending Group::all_gather_coalesced(std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs,
+                                    std::string label) {
+  const int64_t bytes = drop_empty(outputs, inputs);
+  for (size_t i = 0; i < inputs.size() && !backend_; ++i) {
+    if (outputs[i].data_ptr() != inputs[i].data_ptr()) outputs[i].copy_(inputs[i]);
   }
-  if (!backend_) output.copy_(input);
-  if (!backend_ || output.numel() == 0) return {};
-  return begin(std::move(label), input, static_cast<int64_t>(output.nbytes()) * (size_ - 1),
-               [&] { return backend_->_reduce_scatter_base(output, input, {}); });
+  if (!backend_ || bytes == 0) return {};
+  return begin(std::move(label), outputs, bytes * (size_ - 1), [&] {
+    return inputs.size() == 1 ? backend_->_allgather_base(outputs[0], inputs[0], {})
+                              : backend_->allgather_into_tensor_coalesced(outputs, inputs, {});
+  });
+}
+
+Pending Group::reduce_scatter_coalesced(std::vector<at::Tensor> outputs,
+                                        std::vector<at::Tensor> inputs, std::string label) {
+  const int64_t bytes = drop_empty(inputs, outputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const int64_t missing = outputs[i].numel() * size_ - inputs[i].numel();
+    if (missing > 0 && host_backend_ == nullptr)
+      inputs[i] = at::constant_pad_nd(inputs[i], {0, missing});
+    if (!backend_) outputs[i].copy_(inputs[i]);
+  }
+  if (!backend_ || bytes == 0) return {};
+  return begin(std::move(label), inputs, bytes * (size_ - 1), [&] {
+    return inputs.size() == 1 ? backend_->_reduce_scatter_base(outputs[0], inputs[0], {})
+                              : backend_->reduce_scatter_tensor_coalesced(outputs, inputs, {});
+  });
 }
 
 Pending Group::all_reduce(const at::Tensor& tensor, std::string label) {
@@ -184,19 +216,29 @@ at::Tensor Group::to_host(const at::Tensor& tensor, const std::string& label) {
   return copy;
 }
 
-at::Tensor Group::gather_bytes(std::string record, const std::string& label) {
+at::Tensor Group::gather_bytes(std::string record, const at::Tensor& patch, int64_t offset,
+                               const std::string& label) {
   const int64_t width = std::ssize(record);
-  const at::Tensor own = at::from_blob(record.data(), {width}, at::kByte)
-                             .to(device_, at::kByte, /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor given = at::from_blob(record.data(), {width}, at::kByte);
+  // If the collective is aborted, a host backend may still read its input after this call has
+  // ended.
+  const at::Tensor own = device_.is_cpu() ? given.clone() : upload(given, device_);
+  if (patch.defined())
+    own.narrow(0, offset, static_cast<int64_t>(patch.nbytes())).copy_(patch.view(at::kByte));
   const at::Tensor all = at::empty({size_ * width}, own.options());
   all_gather(all, own, label).wait();
   return to_host(all, label);
 }
 
 std::vector<std::string> Group::all_gather_object(std::string_view message,
-                                                  const std::string& label, int64_t usual_bytes) {
-  if (!backend_) return {std::string(message)};
+                                                  const std::string& label, int64_t usual_bytes,
+                                                  const at::Tensor& opening) {
   const PlainTensors plain;
+  if (!backend_) {
+    std::string own(message);
+    if (opening.defined()) std::ranges::copy(bytes_of(to_host(opening, label)), own.begin());
+    return {own};
+  }
   struct Header {
     uint64_t signature;
     uint64_t subgroup_balance;
@@ -207,7 +249,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
   while (true) {
     std::string record(reinterpret_cast<const char*>(&own), sizeof own);
     record.append(message).resize(width);
-    const at::Tensor all = gather_bytes(std::move(record), label);
+    const at::Tensor all = gather_bytes(std::move(record), opening, sizeof own, label);
     std::vector<std::string> messages;
     size_t needed = 0;
     uint64_t balance = 0;

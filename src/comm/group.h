@@ -70,6 +70,12 @@ class Group {
   /// Sums `input` over the ranks, and writes this rank's chunk of the sum to `output`. If `input`
   /// has fewer than `size() * output.numel()` elements, the missing elements count as zeros.
   [[nodiscard]] Pending reduce_scatter(at::Tensor output, at::Tensor input, std::string label);
+  /// The two collectives above for many tensors at once. Each counts as one collective, and NCCL
+  /// runs it with no copy. The tensors of a reduce-scatter must have one dtype.
+  [[nodiscard]] Pending all_gather_coalesced(std::vector<at::Tensor> outputs,
+                                             std::vector<at::Tensor> inputs, std::string label);
+  [[nodiscard]] Pending reduce_scatter_coalesced(std::vector<at::Tensor> outputs,
+                                                 std::vector<at::Tensor> inputs, std::string label);
   /// Sums `tensor` over the ranks, in place.
   [[nodiscard]] Pending all_reduce(const at::Tensor& tensor, std::string label);
   [[nodiscard]] Pending broadcast(const at::Tensor& tensor, int root, std::string label);
@@ -80,9 +86,13 @@ class Group {
   /// Returns every rank's message, in rank order, and blocks the calling thread. Also checks that
   /// the ranks have made the same collective calls so far, in this group and its subgroups, and
   /// fails the job if they have not. The call takes one collective if no message is longer than
-  /// `usual_bytes`, and otherwise up to two.
+  /// `usual_bytes`, and otherwise up to two. On a GPU, the host waits once for each collective.
+  ///
+  /// If `opening` is defined, its bytes replace the first bytes of `message`. A result that the GPU
+  /// has yet to compute can travel in that way, without a wait of its own.
   std::vector<std::string> all_gather_object(std::string_view message, const std::string& label,
-                                             int64_t usual_bytes = 48);
+                                             int64_t usual_bytes = 48,
+                                             const at::Tensor& opening = {});
   /// Throws unless the collectives so far delivered valid data. With NCCL this check costs a
   /// collective, because NCCL also completes calls that were mismatched or aborted. A host backend
   /// never completes such calls, so it needs no check.
@@ -106,14 +116,16 @@ class Group {
   friend class Pending;
   using Start = std::function<c10::intrusive_ptr<c10d::Work>()>;
 
-  /// Records a collective in the log and starts it. The size and dtype of `payload` become part of
-  /// the signature, and `sent` is added to `bytes_sent`.
-  Pending begin(std::string label, const at::Tensor& payload, int64_t sent, const Start& start);
+  /// Records a collective in the log and starts it. The sizes and dtypes of `payload` become part
+  /// of the signature, and `sent` is added to `bytes_sent`.
+  Pending begin(std::string label, at::TensorList payload, int64_t sent, const Start& start);
   /// Runs a call that may block on other ranks, under the watchdog if the group has one.
   void guarded(const std::string& label, const std::function<void()>& blocking);
   uint64_t subgroup_balance() const;
   [[noreturn]] void fail_as_diverged(const std::string& who, const std::string& label);
-  at::Tensor gather_bytes(std::string record, const std::string& label);
+  /// Gathers every rank's record, whose bytes from `offset` on are first replaced with `patch`.
+  at::Tensor gather_bytes(std::string record, const at::Tensor& patch, int64_t offset,
+                          const std::string& label);
 
   at::Device device_;
   int rank_ = 0;

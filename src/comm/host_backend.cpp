@@ -6,15 +6,22 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "comm/packing.h"
 #include "device/memory.h"
 
 namespace zeroshard {
 namespace {
 
-at::Tensor host_input(const at::Tensor& tensor) { return tensor.view(-1).cpu(); }
+at::Tensor as_vector(const at::Tensor& tensor) {
+  return tensor.dim() == 1 ? tensor : tensor.view(-1);
+}
+
+at::Tensor host_input(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? as_vector(tensor) : as_vector(tensor).cpu();
+}
 
 at::Tensor host_output(const at::Tensor& tensor) {
-  if (tensor.is_cpu()) return tensor.view(-1);
+  if (tensor.is_cpu()) return as_vector(tensor);
   return allocate_pinned(tensor.numel(), tensor.scalar_type(), tensor.device());
 }
 
@@ -83,11 +90,8 @@ struct HostBackend::Queue {
 
 class HostBackend::Work final : public c10d::Work {
  public:
-  Work(std::shared_ptr<Queue> queue, int64_t ticket, at::Tensor output, at::Tensor staged)
-      : queue_(std::move(queue)),
-        ticket_(ticket),
-        output_(std::move(output)),
-        staged_(std::move(staged)) {}
+  Work(std::shared_ptr<Queue> queue, int64_t ticket, std::vector<Staged> staged)
+      : queue_(std::move(queue)), ticket_(ticket), staged_(std::move(staged)) {}
 
   bool isCompleted() override {
     const std::scoped_lock lock(queue_->mutex);
@@ -101,15 +105,16 @@ class HostBackend::Work final : public c10d::Work {
                             [&] { return queue_->failure || queue_->finished_count >= ticket_; });
       if (queue_->finished_count < ticket_) std::rethrow_exception(queue_->failure);
     }
-    if (!output_.is_cpu()) output_.view(-1).copy_(staged_);
+    for (const auto& [output, on_host] : staged_) {
+      if (!output.is_cpu()) output.view(-1).copy_(on_host);
+    }
     return true;
   }
 
  private:
   std::shared_ptr<Queue> queue_;
   int64_t ticket_;
-  at::Tensor output_;
-  at::Tensor staged_;
+  std::vector<Staged> staged_;
 };
 
 HostBackend::HostBackend(std::shared_ptr<HostTransport> transport, std::string name, int rank,
@@ -125,34 +130,59 @@ void HostBackend::abort() {
   queue_->stop(std::make_exception_ptr(Error("the collective was aborted")));
 }
 
-WorkPtr HostBackend::enqueue(Task task, const at::Tensor& output, const at::Tensor& staged) {
+WorkPtr HostBackend::enqueue(Task task, std::vector<Staged> staged) {
   const std::scoped_lock lock(queue_->mutex);
   queue_->tasks.emplace_back([task = std::move(task), transport = queue_->transport.get(),
                               signature = signature_++] { task(*transport, signature); });
   queue_->submitted.notify_one();
-  return c10::make_intrusive<Work>(queue_, ++queue_->submitted_count, output, staged);
+  return c10::make_intrusive<Work>(queue_, ++queue_->submitted_count, std::move(staged));
 }
 
 WorkPtr HostBackend::_allgather_base(at::Tensor& whole, at::Tensor& own,
-                                     const c10d::AllgatherOptions& /*options*/) {
-  const at::Tensor output = host_output(whole);
-  auto task = [output, input = host_input(own)](HostTransport& transport, uint64_t signature) {
-    transport.all_gather(signature, output, input, input.numel());
-  };
-  return enqueue(std::move(task), whole, output);
+                                     const c10d::AllgatherOptions& options) {
+  std::vector wholes{whole};
+  std::vector owns{own};
+  return allgather_into_tensor_coalesced(wholes, owns, options);
 }
 
 WorkPtr HostBackend::_reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                           const c10d::ReduceScatterOptions& options) {
-  require_sum(options.reduceOp);
-  const at::Tensor output = host_output(own);
-  const Range filled = Partition{whole.numel(), own.numel(), size_}.range(rank_);
-  auto task = [output, filled, input = host_input(whole)](HostTransport& transport,
-                                                          uint64_t signature) {
-    transport.reduce_scatter(signature, slice(output, {0, filled.size()}), input, output.numel());
-    if (filled.size() < output.numel()) slice(output, {filled.size(), output.numel()}).zero_();
+  std::vector owns{own};
+  std::vector wholes{whole};
+  return reduce_scatter_tensor_coalesced(owns, wholes, options);
+}
+
+WorkPtr HostBackend::allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
+                                                     std::vector<at::Tensor>& owns,
+                                                     const c10d::AllgatherOptions& /*options*/) {
+  std::vector<Chunked> tensors;
+  std::vector<Staged> staged;
+  for (size_t i = 0; i < owns.size(); ++i) {
+    tensors.push_back({host_output(wholes.at(i)), host_input(owns[i])});
+    staged.push_back({wholes[i], tensors.back().whole});
+  }
+  auto task = [tensors = std::move(tensors), rank = rank_, size = size_](HostTransport& transport,
+                                                                         uint64_t signature) {
+    all_gather_packed({transport, signature, rank, size}, tensors);
   };
-  return enqueue(std::move(task), own, output);
+  return enqueue(std::move(task), std::move(staged));
+}
+
+WorkPtr HostBackend::reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& owns,
+                                                     std::vector<at::Tensor>& wholes,
+                                                     const c10d::ReduceScatterOptions& options) {
+  require_sum(options.reduceOp);
+  std::vector<Chunked> tensors;
+  std::vector<Staged> staged;
+  for (size_t i = 0; i < owns.size(); ++i) {
+    tensors.push_back({host_input(wholes.at(i)), host_output(owns[i])});
+    staged.push_back({owns[i], tensors.back().own});
+  }
+  auto task = [tensors = std::move(tensors), rank = rank_, size = size_](HostTransport& transport,
+                                                                         uint64_t signature) {
+    reduce_scatter_packed({transport, signature, rank, size}, tensors);
+  };
+  return enqueue(std::move(task), std::move(staged));
 }
 
 WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
@@ -165,7 +195,7 @@ WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
     transport.reduce_scatter(signature, own, data, chunk);
     transport.all_gather(~signature, data, own, chunk);
   };
-  return enqueue(std::move(task), tensors.front(), data);
+  return enqueue(std::move(task), {{tensors.front(), data}});
 }
 
 WorkPtr HostBackend::broadcast(std::vector<at::Tensor>& tensors,
@@ -175,7 +205,7 @@ WorkPtr HostBackend::broadcast(std::vector<at::Tensor>& tensors,
                                                                 uint64_t signature) {
     transport.broadcast(signature, data, root);
   };
-  return enqueue(std::move(task), tensors.front(), data);
+  return enqueue(std::move(task), {{tensors.front(), data}});
 }
 
 }  // namespace zeroshard

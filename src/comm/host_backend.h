@@ -56,6 +56,12 @@ class HostBackend final : public c10d::Backend {
   /// `whole` may be shorter than one full chunk for each rank. The missing elements count as zeros.
   WorkPtr _reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                const c10d::ReduceScatterOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
+                                          std::vector<at::Tensor>& owns,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& owns,
+                                          std::vector<at::Tensor>& wholes,
+                                          const c10d::ReduceScatterOptions& options) override;
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
                     const c10d::AllreduceOptions& options) override;
   WorkPtr broadcast(std::vector<at::Tensor>& tensors,
@@ -67,9 +73,15 @@ class HostBackend final : public c10d::Backend {
   class Work;
   using Task = std::function<void(HostTransport&, uint64_t signature)>;
 
-  /// Queues a task for the worker thread. The task writes its result to `staged`, in host memory.
-  /// If `output` is on a GPU, waiting for the returned work copies `staged` to `output`.
-  WorkPtr enqueue(Task task, const at::Tensor& output, const at::Tensor& staged);
+  /// An output on a GPU, and the host vector that receives its values first.
+  struct Staged {
+    at::Tensor output;
+    at::Tensor on_host;
+  };
+
+  /// Queues a task for the worker thread. Waiting for the returned work copies each of the `staged`
+  /// outputs that is on a GPU to its place.
+  WorkPtr enqueue(Task task, std::vector<Staged> staged);
 
   std::string name_;
   std::shared_ptr<Queue> queue_;

@@ -83,6 +83,7 @@ void Job::join() {
                                    environment_);
   }
   store_ = c10::make_intrusive<c10d::PrefixStore>(attempt, store);
+  store_exchange_ = std::make_unique<StoreExchange>(store_, environment_, watchdog_.get());
 }
 
 void Job::leave() {
@@ -123,42 +124,6 @@ BackendPtr Job::connect_nccl(const Rendezvous& rendezvous, at::Device device) {
   watchdog_->guard(*connecting, text("connect NCCL among ranks ", listing(rendezvous.members)),
                    connect);
   return backend;
-}
-
-void Job::await_members(const std::vector<int>& members, const std::string& key,
-                        const std::string& message, const std::string& what) {
-  if (members.size() == 1) return;
-  watchdog_->begin_requiring_heartbeats();
-  const auto end = c10::make_scope_exit([&] { watchdog_->end_requiring_heartbeats(); });
-  store_->set(text(key, "/", environment_.rank), message);
-  const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
-  std::chrono::microseconds pause(100);
-  for (int64_t count = store_->add(key, 1); count < std::ssize(members);
-       count = store_->add(key, 0)) {
-    watchdog_->throw_if_failed();
-    for (const int member : members) {
-      if (std::chrono::steady_clock::now() < deadline) break;
-      if (store_->check({text(key, "/", member)})) continue;
-      watchdog_->fail_job(text("rank ", environment_.rank, " waited ",
-                               environment_.timeout.count() / 1000, " s for rank ", member, " to ",
-                               what, ". If it is only slow, raise ZEROSHARD_TIMEOUT."),
-                          {});
-    }
-    std::this_thread::sleep_for(pause);
-    pause = std::min<std::chrono::microseconds>(2 * pause, std::chrono::milliseconds(10));
-  }
-}
-
-std::vector<std::string> Job::all_gather_through_store(const std::vector<int>& members,
-                                                       const std::string& key,
-                                                       const std::string& message) {
-  if (members.size() == 1) return {message};
-  await_members(members, "aside/" + key, message, "finish " + key);
-  std::vector<std::string> messages;
-  messages.reserve(members.size());
-  for (const int member : members)
-    messages.push_back(store_->get_to_str(text("aside/", key, "/", member)));
-  return messages;
 }
 
 Group& Job::group(const std::vector<int>& members, at::Device device) {
@@ -206,7 +171,8 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   const PlainTensors plain;
   join();
   const auto barrier = [&](const std::string& step) {
-    await_members(members, text(name, "/", step), "", text("connect to ranks ", listing(members)));
+    store_exchange_->barrier(members, text(name, "/", step),
+                             text("connect to ranks ", listing(members)));
   };
   // Wait for all members before connecting. This barrier's timeout error names the missing rank,
   // and the backends' errors do not.

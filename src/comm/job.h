@@ -5,6 +5,7 @@
 
 #include "comm/backends.h"
 #include "comm/group.h"
+#include "comm/store_exchange.h"
 #include "comm/watchdog.h"
 
 namespace zeroshard {
@@ -29,11 +30,8 @@ class Job {
   Group& new_group(const std::string& name, const std::vector<int>& members, at::Device device,
                    const std::function<BackendPtr(const Rendezvous&)>& connect);
 
-  /// Like `Group::all_gather_object`, but communicates through the store, so that any thread may
-  /// call it. Each exchange needs a `key` that has not been used before.
-  std::vector<std::string> all_gather_through_store(const std::vector<int>& members,
-                                                    const std::string& key,
-                                                    const std::string& message);
+  /// The job must have connected, as it has once a group of several ranks exists.
+  StoreExchange& store_exchange() { return *store_exchange_; }
 
  private:
   Job();
@@ -44,10 +42,6 @@ class Job {
   void leave();
   BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
-  /// Writes `message` to the store under `key`, and waits until all members have done the same.
-  /// `what` completes "waited for rank 3 to ..." in the timeout error.
-  void await_members(const std::vector<int>& members, const std::string& key,
-                     const std::string& message, const std::string& what);
 
   Environment environment_;
   at::Device default_device_;
@@ -55,6 +49,7 @@ class Job {
   StoreServer server_;
   StorePtr store_;
   std::unique_ptr<Watchdog> watchdog_;
+  std::unique_ptr<StoreExchange> store_exchange_;
   std::map<std::string, Group> groups_;
   std::vector<BackendPtr> backends_;
 };

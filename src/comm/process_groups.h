@@ -41,8 +41,11 @@ struct ProcessGroups {
   /// The data-parallel ranks that hold the same shard as this rank, as under hybrid sharding.
   Group& replica;
 
-  /// The stream for the copies between host and device that offload needs.
-  SideStream copies{device()};
+  /// The stream on which offloaded weights are copied to the device.
+  SideStream uploads{device()};
+  /// The stream for what follows a reduce-scatter: the sum over the replicas, and storing the
+  /// result.
+  SideStream reductions{device()};
   /// The buffers that gathers and reductions use again on every step.
   std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>(device());
 };

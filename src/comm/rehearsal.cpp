@@ -21,12 +21,25 @@ class RehearsalBackend final : public c10d::Backend {
 
   WorkPtr _allgather_base(at::Tensor& whole, at::Tensor& own,
                           const c10d::AllgatherOptions& /*options*/) override {
-    return start(
-        [=, this] { whole.view({size_, -1}).copy_(own.is_alias_of(whole) ? own.clone() : own); });
+    return start([=, this] { gather(whole, own); });
   }
   WorkPtr _reduce_scatter_base(at::Tensor& own, at::Tensor& whole,
                                const c10d::ReduceScatterOptions& /*options*/) override {
-    return start([=, this] { own.copy_(whole.view({size_, -1})[rank_]).mul_(size_); });
+    return start([=, this] { scatter(own, whole); });
+  }
+  WorkPtr allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
+                                          std::vector<at::Tensor>& owns,
+                                          const c10d::AllgatherOptions& /*options*/) override {
+    return start([=, this] {
+      for (size_t i = 0; i < owns.size(); ++i) gather(wholes[i], owns[i]);
+    });
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& owns,
+                                          std::vector<at::Tensor>& wholes,
+                                          const c10d::ReduceScatterOptions& /*options*/) override {
+    return start([=, this] {
+      for (size_t i = 0; i < owns.size(); ++i) scatter(owns[i], wholes[i]);
+    });
   }
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
                     const c10d::AllreduceOptions& /*options*/) override {
@@ -53,6 +66,13 @@ class RehearsalBackend final : public c10d::Backend {
     std::function<void()> work;  // It keeps the tensors alive.
     Fence end;
   };
+
+  void gather(const at::Tensor& whole, const at::Tensor& own) const {
+    whole.view({size_, -1}).copy_(own.is_alias_of(whole) ? own.clone() : own);
+  }
+  void scatter(const at::Tensor& own, const at::Tensor& whole) const {
+    own.copy_(whole.view({size_, -1})[rank_]).mul_(size_);
+  }
 
   WorkPtr start(std::function<void()> work) const {
     static std::once_flag warned;

@@ -14,6 +14,9 @@ namespace {
 /// a round, every rank writes one of its own slots (it "posts") and reads one slot of every other
 /// rank (it "consumes"). A rank that must wait sleeps and never spins, because its own computation
 /// or another rank needs the core.
+///
+/// For a large tensor, a rank posts only the tensor's address if the system allows that, and the
+/// others read it in place. That saves the copy into the slots, and all but two of the rounds.
 class SharedMemoryTransport final : public HostTransport {
  public:
   SharedMemoryTransport(std::unique_ptr<SharedSegment> segment, const Rendezvous& rendezvous)
@@ -24,6 +27,8 @@ class SharedMemoryTransport final : public HostTransport {
 
   void all_gather(uint64_t signature, const at::Tensor& whole, const at::Tensor& own,
                   int64_t chunk) override {
+    if (suits_reading_in_place(whole, chunk))
+      return all_gather_in_place(signature, whole, own, chunk);
     const Pieces pieces(whole, chunk, size_, segment_->slot_bytes());
     const auto post = [&](int64_t index, char* slot) {
       const std::span<char> place = pieces.of(rank_, index);
@@ -42,6 +47,8 @@ class SharedMemoryTransport final : public HostTransport {
 
   void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
                       int64_t chunk) override {
+    if (suits_reading_in_place(whole, chunk))
+      return reduce_scatter_in_place(signature, own, whole, chunk);
     // Each slot is divided into one compartment for each peer, which holds a piece of that peer's
     // chunk.
     const Pieces pieces(whole, chunk, size_, segment_->slot_bytes() / (size_ - 1) / 64 * 64);
@@ -57,15 +64,8 @@ class SharedMemoryTransport final : public HostTransport {
     run(signature, pieces.count(), post, [&](int64_t index) {
       const std::span<char> mine = pieces.of(rank_, index);
       if (mine.empty()) return;
-      const auto values = [&](char* start) {
-        return at::from_blob(start, {std::ssize(mine) / whole.element_size()}, whole.options());
-      };
-      std::vector<at::Tensor> terms(size_);
-      for (int peer = 0; peer < size_; ++peer) {
-        terms[peer] =
-            values(peer == rank_ ? mine.data() : slot_of(peer) + compartment(peer, rank_));
-      }
-      sum(values(bytes_of(own).data() + index * pieces.stride), terms);
+      sum_terms(whole, mine, bytes_of(own).data() + index * pieces.stride,
+                [&](int peer) { return slot_of(peer) + compartment(peer, rank_); });
     });
   }
 
@@ -81,6 +81,8 @@ class SharedMemoryTransport final : public HostTransport {
   }
 
  private:
+  static constexpr int64_t kInPlaceBytes = 256 << 10;
+
   /// Divides each rank's chunk of a tensor into pieces of at most `stride` bytes, one for each
   /// round.
   struct Pieces {
@@ -101,6 +103,84 @@ class SharedMemoryTransport final : public HostTransport {
     int64_t stride;
   };
   using Counter = std::atomic<int64_t> SharedSegment::Member::*;
+
+  /// Adds `mine` and each peer's term, which has the same length, and writes the sum to `out`.
+  template <typename TermOf>
+  void sum_terms(const at::Tensor& like, std::span<char> mine, char* out,
+                 const TermOf& term_of) const {
+    const auto values = [&](char* start) {
+      return at::from_blob(start, {std::ssize(mine) / like.element_size()}, like.options());
+    };
+    std::vector<at::Tensor> terms(size_);
+    for (int peer = 0; peer < size_; ++peer)
+      terms[peer] = values(peer == rank_ ? mine.data() : term_of(peer));
+    sum(values(out), terms);
+  }
+
+  bool suits_reading_in_place(const at::Tensor& whole, int64_t chunk) const {
+    return segment_->reads_in_place() && chunk * whole.element_size() > kInPlaceBytes;
+  }
+
+  /// Lets the peers read `offered` while this rank calls `work`. The second round, which is empty,
+  /// keeps this rank from changing the memory before every peer has finished.
+  template <typename Work>
+  void offer_in_place(uint64_t signature, const void* offered, const Work& work) {
+    run(
+        signature, 1,
+        [&](int64_t, char* slot) {
+          std::memcpy(slot, static_cast<const void*>(&offered), sizeof offered);
+        },
+        [&](int64_t) { work(); });
+    run(signature, 1, [](int64_t, char*) {}, [](int64_t) {});
+  }
+
+  /// Reads from what `peer` has offered, starting `offset` bytes into it.
+  void read_offer(int peer, int64_t offset, std::span<char> into) const {
+    const char* offered = nullptr;
+    std::memcpy(static_cast<void*>(&offered), slot_of(peer), sizeof offered);
+    if (segment_->read(peer, offered + offset, into)) return;
+    fail("the process of rank ", members_[peer],
+         " has ended, or no longer lets its memory be read");
+  }
+
+  void all_gather_in_place(uint64_t signature, const at::Tensor& whole, const at::Tensor& own,
+                           int64_t chunk) {
+    // One system call copies less than 2 GiB.
+    const Pieces pieces(whole, chunk, size_, int64_t{1} << 30);
+    offer_in_place(signature, own.const_data_ptr(), [&] {
+      for (int64_t index = 0; index < pieces.count(); ++index) {
+        const int64_t offset = index * pieces.stride;
+        for (int peer = 0; peer < size_; ++peer) {
+          const std::span<char> place = pieces.of(peer, index);
+          if (place.empty()) continue;
+          if (peer != rank_) {
+            read_offer(peer, offset, place);
+          } else if (const char* source = bytes_of(own).data() + offset; source != place.data()) {
+            std::memcpy(place.data(), source, place.size());
+          }
+        }
+      }
+    });
+  }
+
+  void reduce_scatter_in_place(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
+                               int64_t chunk) {
+    // The peers' terms stay in the cache between their copy and their sum.
+    const int64_t stride = std::max<int64_t>(kInPlaceBytes / (size_ - 1) / 64 * 64, 32 << 10);
+    const Pieces pieces(whole, chunk, size_, stride);
+    const at::Tensor terms = scratch_vector(size_ * stride, at::kByte, at::kCPU);
+    offer_in_place(signature, whole.const_data_ptr(), [&] {
+      for (int64_t index = 0; index < pieces.count(); ++index) {
+        const std::span<char> mine = pieces.of(rank_, index);
+        if (mine.empty()) break;
+        sum_terms(whole, mine, bytes_of(own).data() + index * stride, [&](int peer) {
+          const std::span<char> term = bytes_of(terms).subspan(peer * stride, mine.size());
+          read_offer(peer, mine.data() - pieces.bytes.data(), term);
+          return term.data();
+        });
+      }
+    });
+  }
 
   SharedSegment::Member& self() const { return segment_->member(rank_); }
   /// Returns the peer's slot for the round that this rank is reading.

@@ -1,10 +1,13 @@
 #include "comm/shared_segment.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
+#include "base/hash.h"
 
 namespace zeroshard {
 namespace {
@@ -39,7 +42,9 @@ SharedSegment::SharedSegment(const std::string& name, int rank, int size)
     object_ = {interprocess::open_only, name.c_str(), interprocess::read_write};
   }
   region_ = {object_, interprocess::read_write};
-  new (&member(rank)) Member;
+  new (&member(rank)) Member{.process = ::getpid(),
+                             .token = hash_bytes(unique_name()),
+                             .token_address = &member(rank).token};
   if (struct flock lock = life_lock(rank);
       ::fcntl(object_.get_mapping_handle().handle, F_SETLK, &lock) != 0) {
     throw interprocess::interprocess_exception("shared memory cannot be locked");
@@ -50,6 +55,22 @@ bool SharedSegment::is_alive(int rank) const {
   struct flock lock = life_lock(rank);
   return ::fcntl(object_.get_mapping_handle().handle, F_GETLK, &lock) != 0 ||
          lock.l_type != F_UNLCK;
+}
+
+bool SharedSegment::read(int rank, const void* address, std::span<char> into) const {
+  const iovec local{into.data(), into.size()};
+  const iovec remote{const_cast<void*>(address), into.size()};
+  return ::process_vm_readv(member(rank).process, &local, 1, &remote, 1, 0) == std::ssize(into);
+}
+
+bool SharedSegment::can_read_all() const {
+  for (int rank = 0; rank < size_; ++rank) {
+    uint64_t found = 0;
+    if (!read(rank, member(rank).token_address, {reinterpret_cast<char*>(&found), sizeof found}) ||
+        found != member(rank).token)
+      return false;
+  }
+  return true;
 }
 
 std::unique_ptr<SharedSegment> SharedSegment::connect(const Rendezvous& rendezvous) {
@@ -73,7 +94,11 @@ std::unique_ptr<SharedSegment> SharedSegment::connect(const Rendezvous& rendezvo
     }
   }
   rendezvous.barrier("mapped");
-  return store.check({"unmapped"}) ? nullptr : std::move(segment);
+  if (store.check({"unmapped"})) return nullptr;
+  if (!segment->can_read_all()) store.set("unreadable", "");
+  rendezvous.barrier("probed");
+  segment->reads_in_place_ = !store.check({"unreadable"});
+  return segment;
 }
 
 }  // namespace zeroshard

@@ -28,6 +28,11 @@ class SharedSegment {
     boost::interprocess::interprocess_semaphore bell{0};
     // For each slot, the signature of the collective whose data the slot holds.
     std::array<uint64_t, kSlots> signatures{};
+    // The member's process, and a random number with its address in that process. A peer that finds
+    // the number at that address knows that it can read the member's memory.
+    pid_t process = 0;
+    uint64_t token = 0;
+    const void* token_address = nullptr;
   };
 
   /// Creates and maps the segment. All members must call this. Returns null on every member if any
@@ -42,11 +47,19 @@ class SharedSegment {
   /// Returns true if another member's process still exists.
   bool is_alive(int rank) const;
 
+  /// Whether every member may read every other member's own memory. Linux allows that where one
+  /// process may debug the other, which Yama's ptrace_scope and some containers forbid.
+  bool reads_in_place() const { return reads_in_place_; }
+  /// Copies bytes from `address` in another member's process. Returns false if that fails.
+  bool read(int rank, const void* address, std::span<char> into) const;
+
  private:
   SharedSegment(const std::string& name, int rank, int size);
+  bool can_read_all() const;
 
   int size_;
   int64_t slot_bytes_;
+  bool reads_in_place_ = false;
   boost::interprocess::shared_memory_object object_;
   boost::interprocess::mapped_region region_;
 };

@@ -49,6 +49,8 @@ void read_zero(ConfigReader& in, Settings& out) {
   assign(out.communication.overlap, in.flag(zero + "overlap_comm"));
   out.communication.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
   out.communication.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
+  out.communication.live_elements = in.integer(zero + "stage3_max_live_parameters", 0);
+  out.communication.reuse_distance = in.integer(zero + "stage3_max_reuse_distance", 0);
   assign(out.persistence_threshold, in.integer(zero + "stage3_param_persistence_threshold", 0));
   assign(out.persistence_limit, in.integer(zero + "stage3_model_persistence_threshold", 0));
 }

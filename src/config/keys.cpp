@@ -72,8 +72,6 @@ constexpr auto kForeignKeys = std::to_array<ForeignKey>({
     {"zero_optimization.leaf_module"},
     {"zero_optimization.zero_hpz_partition_size"},
     {"zero_optimization.mics_hierarchical_params_gather"},
-    {"zero_optimization.stage3_max_live_parameters"},
-    {"zero_optimization.stage3_max_reuse_distance"},
     {"zero_optimization.stage3_gather_16bit_weights_on_model_save"},
     {"zero_optimization.stage3_module_granularity_threshold"},
     {"zero_optimization.stage3_use_all_reduce_for_fetch_params"},

@@ -1,5 +1,6 @@
 #include "config/plan.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/fail.h"
@@ -105,6 +106,16 @@ void resolve_learning_rate(Settings& s, std::optional<double> given) {
     unresolved(s, kRate, "learning_rate", "--lr");
 }
 
+/// The default size of so many collectives. On a CPU, a collective should fit in the cache. On a
+/// GPU, a collective takes a twentieth of the model, up to about one layer of Llama 8B. The result
+/// is at most a quarter of the model, so that even a small model overlaps its communication with
+/// computation, and never holds all its weights or gradients at once.
+int64_t default_elements(int collectives, int64_t model_elements, bool on_cpu) {
+  const int64_t one =
+      on_cpu ? 2'000'000 : std::clamp<int64_t>(model_elements / 20, 25'000'000, 250'000'000);
+  return std::min(collectives * one, model_elements / 4);
+}
+
 }  // namespace
 
 TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
@@ -153,18 +164,29 @@ c10::ScalarType TrainingPlan::master_dtype(c10::ScalarType parameter_dtype) cons
   return mixed ? c10::kFloat : parameter_dtype;
 }
 
-// Both defaults are at most a quarter of the model, so that even a small model overlaps its
-// communication with computation, and never holds all its weights or gradients at once.
-
 int64_t TrainingPlan::bucket_elements(int64_t model_elements, bool on_cpu) const {
-  return communication.bucket_elements.value_or(
-      std::min<int64_t>(on_cpu ? 2'000'000 : 25'000'000, model_elements / 4));
+  return communication.bucket_elements.value_or(default_elements(1, model_elements, on_cpu));
 }
 
-int64_t TrainingPlan::prefetch_elements(int64_t model_elements, bool on_cpu) const {
-  if (!communication.overlap) return 0;
-  return communication.prefetch_elements.value_or(
-      std::min<int64_t>(on_cpu ? 4'000'000 : 50'000'000, model_elements / 4));
+GatherLimits TrainingPlan::gather_limits(const ModelSizes& model, bool on_cpu) const {
+  const std::optional<int64_t>& live = communication.live_elements;
+  const std::optional<int64_t>& distance = communication.reuse_distance;
+  // The window holds two collectives: one in use, and one on its way.
+  const int64_t window =
+      communication.overlap
+          ? communication.prefetch_elements.value_or(default_elements(2, model.total, on_cpu))
+          : 0;
+  // By default there is room for the window's last parameter and for a tied embedding. A reuse
+  // distance limits the memory by itself.
+  const int64_t usual_live = window == 0 ? 0 : window + model.largest_untied + model.largest_tied;
+  GatherLimits limits{.live = live.value_or(distance ? INT64_MAX : usual_live),
+                      .reuse_distance = distance.value_or(INT64_MAX),
+                      .spans_micro_batches = live || distance};
+  limits.window = std::min(window, limits.live);
+  // A micro-batch uses each parameter once in forward and once in backward.
+  limits.keeps_all = limits.spans_micro_batches && limits.live >= model.total &&
+                     limits.reuse_distance >= 2 * model.total;
+  return limits;
 }
 
 }  // namespace zeroshard

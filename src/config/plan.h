@@ -9,6 +9,27 @@ namespace zeroshard {
 /// Where a part of the training state is kept between its uses.
 enum class Tier : uint8_t { kDevice, kHost };
 
+/// The sizes of a model on which the defaults for communication depend, in elements.
+struct ModelSizes {
+  int64_t total = 0;
+  int64_t largest_untied = 0;
+  int64_t largest_tied = 0;  // A tied parameter has several names.
+};
+
+/// How many elements of gathered weights a rank holds at stage 3, beside those in use.
+struct GatherLimits {
+  /// So many elements are gathered ahead of their use, and at most one more parameter.
+  int64_t window = 0;
+  /// The most elements that are gathered ahead or kept for another use, together.
+  int64_t live = 0;
+  /// A parameter is kept only if at most so many elements are used before its next use.
+  int64_t reuse_distance = 0;
+  /// Whether a parameter may be kept for the next micro-batch.
+  bool spans_micro_batches = false;
+  /// Whether the limits leave room to keep every parameter until the update.
+  bool keeps_all = false;
+};
+
 /// How an engine will train. `make_plan` has applied every default, and has worked out what the
 /// ZeRO stage means, so code that reads a plan does neither. The engine and `zeroshard plan` both
 /// read it.
@@ -25,8 +46,7 @@ struct TrainingPlan {
   }
   /// How many gradient elements share one reduction, for a model that trains `model_elements`.
   int64_t bucket_elements(int64_t model_elements, bool on_cpu) const;
-  /// How many elements are gathered ahead of their use, for a model of `model_elements`.
-  int64_t prefetch_elements(int64_t model_elements, bool on_cpu) const;
+  GatherLimits gather_limits(const ModelSizes& model, bool on_cpu) const;
 
   // Where the config came from.
   std::string origin;

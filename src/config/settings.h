@@ -53,6 +53,8 @@ struct CommunicationSettings {
   // If these are empty, they depend on the model's size and device.
   std::optional<int64_t> bucket_elements;
   std::optional<int64_t> prefetch_elements;
+  std::optional<int64_t> live_elements;
+  std::optional<int64_t> reuse_distance;
   std::optional<c10::ScalarType> reduce_dtype;
 };
 

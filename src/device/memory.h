@@ -16,6 +16,10 @@ namespace zeroshard {
 /// for huge pages, which make the first write to the memory cheaper.
 at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
 
+/// Like `allocate`, for a vector that the user is waiting to have filled. While huge pages are slow
+/// to get, it takes ordinary pages, which the kernel merges into huge ones in the background.
+at::Tensor allocate_promptly(int64_t numel, at::ScalarType dtype, at::Device device);
+
 /// Allocates an uninitialized host vector that `device` can copy to and from without blocking.
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);
 

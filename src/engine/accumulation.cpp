@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstring>
 
+#include <ATen/TensorOperators.h>
+
 #include "base/fail.h"
 #include "base/hash.h"
 

@@ -75,7 +75,7 @@ void Engine::State::run_backward(const at::Tensor& scaled, const BackwardOptions
   const auto end = c10::make_scope_exit([this, outer = std::exchange(running_engine, this)] {
     running_engine = outer;
     in_backward_ = false;
-    prefetcher_.end_backward();
+    prefetcher_.end_backward(accumulation_.at_last_micro_batch());
   });
   GuardReplay replay(guarded_regions_->regions(), graph, groups_.all, reducer_, index_);
   // Ranks may use a parameter differently under a guard that is still open, so its reduction must
@@ -157,7 +157,7 @@ void Engine::State::follow_zero_grad() {
     all_changed = all_changed && change != Change::kNone;
     all_reset = all_reset && change == Change::kReset;
     if (change == Change::kNone || !reducer_.has_gradients()) continue;
-    if (change == Change::kZeroed) Reducer::zero(state);
+    if (change == Change::kZeroed) reducer_.zero(state);
     if (change == Change::kReset) state.gradient = {};
     accumulation_.note_dropped(i);
     state.hook->show_marker();

@@ -29,13 +29,6 @@ std::vector<ParameterState*> completion_order(ParameterStates& parameters, const
   return order;
 }
 
-bool shares_a_bucket(const ShardedParameter& parameter) {
-  const int ranks = parameter.groups().data.size();
-  const auto element_bytes = static_cast<int64_t>(at::elementSize(parameter.dtype()));
-  return ranks > 1 &&
-         worth_packing(ceil_div(parameter.numel(), ranks) * element_bytes, parameter.device());
-}
-
 }  // namespace
 
 std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph,
@@ -43,15 +36,22 @@ std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph
   const std::vector<ParameterState*> order = completion_order(parameters, graph, ranks);
   int64_t total = 0;
   for (const ParameterState* state : order) total += state->sharded->numel();
-  const int64_t capacity = plan.bucket_elements(total, ranks.device().is_cpu());
+  // With one rank and no offload, a gradient needs no further work, so it waits for no other.
+  const bool is_final = ranks.size() == 1 && plan.optimizer_tier == Tier::kDevice;
+  const int64_t capacity = is_final ? 0 : plan.bucket_elements(total, ranks.device().is_cpu());
 
   std::vector<Bucket> buckets;
   const auto close = [&](Bucket bucket) {
     if (bucket.members.empty()) return;
+    // The members' sums may lie side by side in one buffer. Odd sizes come last, so that they do
+    // not misalign the others.
+    std::ranges::stable_partition(bucket.members, [](const ParameterState* state) {
+      return state->sharded->layout().partition.chunk % 8 == 0;
+    });
     std::vector<ParameterPtr> members;
     members.reserve(bucket.members.size());
     for (const ParameterState* state : bucket.members) members.push_back(state->sharded);
-    bucket.label = "reduce the gradients of " + names_of(members);
+    bucket.label = "reduce the gradients of " + label_of(members);
     buckets.push_back(std::move(bucket));
   };
   // One bucket is open for each set of groups and each dtype. Groups are numbered as they appear,
@@ -60,16 +60,12 @@ std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph
   std::map<std::pair<size_t, at::ScalarType>, Bucket> open;
   for (ParameterState* state : order) {
     const ShardedParameter& parameter = *state->sharded;
-    const Partition& partition = parameter.layout().partition;
-    if (!shares_a_bucket(parameter)) {
-      close({.members = {state}, .width = partition.chunk});
-      continue;
-    }
     const size_t number = numbers.emplace(&parameter.groups(), numbers.size()).first->second;
     Bucket& bucket = open[{number, parameter.dtype()}];
     bucket.members.push_back(state);
-    bucket.width += partition.chunk;
-    if (bucket.width * partition.ranks >= capacity) close(std::exchange(bucket, {}));
+    bucket.elements += parameter.numel();
+    if (bucket.elements >= capacity || bucket.members.size() == kMostCoalesced)
+      close(std::exchange(bucket, {}));
   }
   for (auto& [key, bucket] : open) close(std::move(bucket));
   return buckets;

@@ -5,13 +5,13 @@
 
 namespace zeroshard {
 
-/// Parameters whose gradients are reduced together, by one collective. A large parameter has a
-/// bucket to itself. The parameters of a bucket have the same dtype and the same process groups.
+/// Parameters whose gradients are reduced together, by one coalesced collective. The parameters of
+/// a bucket have the same dtype and the same process groups.
 struct Bucket {
   const ShardedParameter& first() const { return *members.front()->sharded; }
 
   std::vector<ParameterState*> members;
-  int64_t width = 0;  // The sum of the members' chunks.
+  int64_t elements = 0;
   std::string label;
 };
 

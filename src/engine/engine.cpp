@@ -42,6 +42,7 @@ void Engine::backward(const WeightedLoss& loss, const BackwardOptions& options) 
 }
 void Engine::zero_grad() { Access(state_)->zero_grad(); }
 StepResult Engine::end_accumulation() { return Access(state_)->end_accumulation(); }
+void Engine::request_stop() { Access(state_)->request_stop(); }
 StepResult Engine::step() { return Access(state_)->step(); }
 
 StateDict Engine::state_dict(const StateDictOptions& options) {

@@ -3,56 +3,86 @@
 #include <cstring>
 
 #include "base/fail.h"
+#include "kernels/squares.h"
 
 namespace zeroshard {
 namespace {
 
+/// The sums that a rank computes from tensors, as indices into an array.
+enum Sum : uint8_t { kSplitSquares, kUnsplitSquares, kLoss, kSums };
+
 /// A rank's message is this struct, followed by one bit for each parameter that says if it was
 /// used.
 struct RankTotals {
-  double split_squares = 0;
-  double unsplit_squares = 0;
-  double loss = 0;
-  double save_failed = 0;
+  double total(Sum sum) const { return on_gpu.at(sum) + on_host.at(sum); }
+
+  // The GPU writes this first member straight into the message.
+  std::array<double, kSums> on_gpu{};
+  std::array<double, kSums> on_host{};
   Accumulation::Summary summary;
+  Votes votes;
 };
 
 size_t byte_of_flag(size_t parameter) { return sizeof(RankTotals) + parameter / 8; }
 
-std::string message_of_this_rank(const ParameterStates& parameters, const at::Tensor& loss,
-                                 const Accumulation::Summary& summary, bool save_failed,
-                                 Group& group) {
-  std::string message(sizeof(RankTotals) + ceil_div(std::ssize(parameters), 8), '\0');
-  std::vector<at::Tensor> split;
-  std::vector<at::Tensor> unsplit;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const ShardedParameter& parameter = *parameters[i].sharded;
-    const GradientState& gradient = parameters[i].gradient;
-    char& flags = message[byte_of_flag(i)];
-    if (gradient.used) flags = static_cast<char>(flags | 1 << i % 8);
-    // All replicas hold the same reduced gradient, so only the first one counts it.
-    if (gradient.has_reduced && !parameter.range().empty() &&
-        parameter.groups().replica.rank() == 0) {
-      (parameter.spec().split ? split : unsplit)
-          .push_back(gradient.reduced.narrow(0, 0, parameter.range().size()));
+/// This rank's message, of which `on_gpu` is still on its way.
+struct OwnMessage {
+  /// Adds an fp64 tensor of one element, without waiting for the engine's GPU.
+  void add(Sum sum, const at::Tensor& value) {
+    if (value.is_cpu() || value.device() != device) {
+      totals.on_host.at(sum) += value.item<double>();
+      return;
     }
+    if (!on_gpu.defined()) on_gpu = at::zeros({kSums}, value.options());
+    on_gpu[sum].add_(value.reshape({}));
   }
-  const auto read = [&](const at::Tensor& value) {
-    return group.to_host(value, "engine.step").item<double>();
-  };
-  const RankTotals own{read(sum_of_squares(split)), read(sum_of_squares(unsplit)),
-                       loss.defined() ? read(loss) : 0, save_failed ? 1.0 : 0.0, summary};
-  std::memcpy(message.data(), &own, sizeof own);
-  return message;
+
+  void add_squares(const ParameterStates& parameters, bool split) {
+    std::vector<at::Tensor> vectors;
+    std::vector<at::Tensor> known;
+    for (const ParameterState& state : parameters) {
+      const ShardedParameter& parameter = *state.sharded;
+      const GradientState& gradient = state.gradient;
+      // All replicas hold the same reduced gradient, so only the first one counts it.
+      if (!gradient.has_reduced || parameter.spec().split.has_value() != split ||
+          parameter.groups().replica.rank() != 0)
+        continue;
+      // The padding of a reduced gradient is zeros.
+      gradient.squares.defined() ? known.push_back(gradient.squares)
+                                 : vectors.push_back(gradient.reduced);
+    }
+    const Sum sum = split ? kSplitSquares : kUnsplitSquares;
+    if (!vectors.empty()) add(sum, sum_of_squares(vectors));
+    if (!known.empty()) add(sum, at::cat(known).sum());
+  }
+
+  at::Device device;
+  RankTotals totals;
+  at::Tensor on_gpu;
+};
+
+std::vector<std::string> exchange_totals(const ParameterStates& parameters, const at::Tensor& loss,
+                                         const Accumulation::Summary& summary, Votes votes,
+                                         Group& group) {
+  OwnMessage own{.device = group.device(), .totals = {.summary = summary, .votes = votes}};
+  own.add_squares(parameters, /*split=*/true);
+  own.add_squares(parameters, /*split=*/false);
+  if (loss.defined()) own.add(kLoss, loss);
+  std::string message(sizeof(RankTotals) + ceil_div(std::ssize(parameters), 8), '\0');
+  std::memcpy(message.data(), &own.totals, sizeof own.totals);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    char& flags = message[byte_of_flag(i)];
+    if (parameters[i].gradient.used) flags = static_cast<char>(flags | 1 << i % 8);
+  }
+  return group.all_gather_object(message, "engine.step", std::ssize(message), own.on_gpu);
 }
 
 }  // namespace
 
 StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
-                            const Accumulation::Summary& summary, bool save_failed,
+                            const Accumulation::Summary& summary, Votes votes,
                             ProcessGroups& groups) {
-  const std::string own = message_of_this_rank(parameters, loss, summary, save_failed, groups.all);
-  const auto messages = groups.all.all_gather_object(own, "engine.step", std::ssize(own));
+  const auto messages = exchange_totals(parameters, loss, summary, votes, groups.all);
   StepTotals totals{.unsplit_squares = std::vector<double>(groups.tensor.size())};
   double split_squares = 0;
   double unsplit_squares = 0;
@@ -60,17 +90,18 @@ StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
   for (int rank = 0; rank < std::ssize(messages); ++rank) {
     RankTotals theirs;
     std::memcpy(&theirs, messages[rank].data(), sizeof theirs);
-    split_squares += theirs.split_squares;
+    split_squares += theirs.total(kSplitSquares);
     // Every tensor-parallel rank has a copy of the unsplit gradients, which must count once.
-    unsplit_squares += theirs.unsplit_squares / groups.tensor.size();
-    totals.unsplit_squares[groups.tensor_rank_of(rank)] += theirs.unsplit_squares;
-    totals.loss += theirs.loss / groups.all.size();
+    unsplit_squares += theirs.total(kUnsplitSquares) / groups.tensor.size();
+    totals.unsplit_squares[groups.tensor_rank_of(rank)] += theirs.total(kUnsplitSquares);
+    totals.loss += theirs.total(kLoss) / groups.all.size();
     totals.weight += theirs.summary.weight;
     totals.loss_weight += theirs.summary.loss_weight;
     totals.largest_weight = std::max(totals.largest_weight, theirs.summary.largest);
     if (rank == 0) first_history = theirs.summary.history;
     if (theirs.summary.history != first_history) totals.odd_rank = rank;
-    totals.save_failed = totals.save_failed || theirs.save_failed > 0;
+    totals.votes.save_failed = totals.votes.save_failed || theirs.votes.save_failed;
+    totals.votes.stop = totals.votes.stop || theirs.votes.stop;
     for (size_t i = 0; i < parameters.size(); ++i) {
       if ((messages[rank][byte_of_flag(i)] >> i % 8 & 1) != 0) parameters[i].gradient.used = true;
     }

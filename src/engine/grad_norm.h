@@ -5,6 +5,12 @@
 
 namespace zeroshard {
 
+/// Questions to which the answer is yes if it is yes on any rank.
+struct Votes {
+  bool save_failed = false;
+  bool stop = false;
+};
+
 /// What the ranks find out together before an update.
 struct StepTotals {
   /// Throws if the tensor-parallel ranks have different gradients for the parameters that are not
@@ -20,16 +26,17 @@ struct StepTotals {
   double largest_weight = 0;
   /// A rank whose `Summary::history` is not rank 0's, if there is one.
   std::optional<int> odd_rank;
-  bool save_failed = false;  // On any rank.
+  Votes votes;
   /// For each tensor-parallel rank: the sum of squares of the gradients that are not split.
   std::vector<double> unsplit_squares;
 };
 
-/// Collective over `groups.all`. Finds the totals with one collective, which also checks that the
-/// ranks have made the same calls so far. Marks each parameter as used if any rank has used it.
-/// `loss` is this rank's loss, and is undefined if the rank has run no backward pass.
+/// Collective over `groups.all`. Finds the totals with one collective and one wait for a GPU. The
+/// collective also checks that the ranks have made the same calls so far. Marks each parameter as
+/// used if any rank has used it. `loss` is this rank's loss, and is undefined if the rank has run
+/// no backward pass.
 StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
-                            const Accumulation::Summary& summary, bool save_failed,
+                            const Accumulation::Summary& summary, Votes votes,
                             ProcessGroups& groups);
 
 }  // namespace zeroshard

@@ -1,5 +1,8 @@
 #include "engine/gradient_store.h"
 
+#include "kernels/convert.h"
+#include "kernels/squares.h"
+
 namespace zeroshard {
 
 void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term) {
@@ -7,72 +10,87 @@ void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term) {
   sum = sum.storage().use_count() == 1 ? sum.add_(term) : sum + term.to(dtype);
 }
 
-void GradientStore::allocate_if_missing(ParameterState& state, at::ScalarType dtype) const {
-  if (state.gradient.reduced.defined()) return;
-  state.gradient.reduced = (offloaded() ? allocate_pinned : allocate)(
-      state.sharded->layout().partition.chunk, dtype, state.sharded->device());
+at::ScalarType GradientStore::first_dtype(const ParameterState& state, at::ScalarType dtype) const {
+  // Without accumulation, a 16-bit sum stays in 16 bits. An offloaded fp32 sum is rounded to 16
+  // bits too, which halves the copy, unless the config has asked for the wider reduction.
+  const at::ScalarType own = state.sharded->dtype();
+  const bool narrow = dtype == own || (offloaded() && !plan_.communication.reduce_dtype);
+  return plan_.accumulation == 1 && narrow ? own : plan_.master_dtype(own);
 }
 
-at::Tensor GradientStore::claim(ParameterState& state, at::ScalarType dtype) {
+void GradientStore::provide_buffer(ParameterState& state, at::ScalarType dtype,
+                                   bool lasting) const {
+  at::Tensor& reduced = state.gradient.reduced;
+  if (reduced.defined() && reduced.scalar_type() == dtype) return;
+  const int64_t chunk = state.sharded->layout().partition.chunk;
+  const at::Device device = state.sharded->device();
+  // A buffer that does not last comes from malloc, which can reuse the memory of the activations.
+  reduced = offloaded() ? allocate_pinned(chunk, dtype, device)
+            : lasting   ? allocate(chunk, dtype, device)
+                        : at::empty({chunk}, at::TensorOptions(dtype).device(device));
+}
+
+at::Tensor GradientStore::claim(ParameterState& state, at::ScalarType dtype, bool lasting) const {
   GradientState& gradient = state.gradient;
-  if (gradient.has_reduced || offloaded() || dtype != plan_.master_dtype(state.sharded->dtype()))
-    return {};
-  allocate_if_missing(state, dtype);
+  if (gradient.has_reduced || offloaded() || dtype != first_dtype(state, dtype)) return {};
+  provide_buffer(state, dtype, lasting);
   gradient.has_reduced = true;
   return gradient.reduced;
 }
 
-void GradientStore::add(ParameterState& state, const at::Tensor& piece, bool disposable) {
+std::optional<GradientStore::Arrival> GradientStore::expect(ParameterState& state,
+                                                            const at::Tensor& piece,
+                                                            bool lasting) const {
   GradientState& gradient = state.gradient;
-  if (piece.is_same(gradient.reduced)) return;  // The reduction wrote into a claimed buffer.
-  const at::ScalarType master_dtype = plan_.master_dtype(state.sharded->dtype());
-  if (offloaded()) {
-    download(state, piece);
-  } else if (gradient.has_reduced) {
-    accumulate(gradient.reduced, master_dtype, piece);
-  } else if (disposable) {
+  if (std::exchange(gradient.has_reduced, true)) {
+    Arrival arrival{&state, piece, gradient.reduced};
+    provide_buffer(state, plan_.master_dtype(state.sharded->dtype()), lasting);
+    return arrival;
+  }
+  const at::ScalarType dtype = first_dtype(state, piece.scalar_type());
+  // An unsharded sum is the full gradient, and a copy in any dtype would double that memory.
+  const bool is_whole = state.sharded->groups().shard.size() == 1;
+  if (!offloaded() && (is_whole || dtype == piece.scalar_type())) {
     gradient.reduced = piece;
-  } else {
-    allocate_if_missing(state, master_dtype);
-    gradient.reduced.copy_(piece);
+    return std::nullopt;
   }
-  gradient.has_reduced = true;
+  provide_buffer(state, dtype, lasting);
+  return Arrival{&state, piece};
 }
 
-void GradientStore::download(ParameterState& state, const at::Tensor& piece) {
+// An offloaded gradient is added up on the device: its earlier sum is uploaded, and the new sum is
+// downloaded. Adding on the host would make the host wait for the GPU in the middle of backward.
+void GradientStore::store(const std::vector<Arrival>& arrivals) const {
+  std::vector<at::Tensor> sums;
+  std::vector<Conversion> conversions;
+  for (const auto& [state, piece, earlier] : arrivals) {
+    at::Tensor& sum = sums.emplace_back(state->gradient.reduced);
+    if (offloaded()) {
+      const bool is_ready = !earlier.defined() && piece.dtype() == sum.dtype();
+      sum =
+          is_ready ? piece : state->sharded->groups().pool->take(piece.numel(), sum.scalar_type());
+    }
+    if (earlier.defined() && !earlier.is_same(sum)) sum.copy_(earlier, /*non_blocking=*/true);
+    if (!piece.is_same(sum)) conversions.push_back({sum, piece, /*adds=*/earlier.defined()});
+  }
+  convert_all(conversions);
+  if (!offloaded() || arrivals.empty()) return;
+  const std::vector<at::Tensor> squares = partial_squares(sums);
+  for (size_t i = 0; i < arrivals.size(); ++i) {
+    GradientState& gradient = arrivals[i].state->gradient;
+    gradient.squares = squares[i];
+    gradient.reduced.copy_(sums[i], /*non_blocking=*/true);
+  }
+}
+
+void GradientStore::add_unreduced(ParameterState& state) const {
   GradientState& gradient = state.gradient;
-  const at::ScalarType dtype = state.sharded->dtype();
-  const at::ScalarType master_dtype = plan_.master_dtype(dtype);
-  // Without accumulation, the gradient is kept in the parameter's own dtype, which halves the copy
-  // for 16 bits and rounds only once. If the config asks for a wider reduction, the wider sum is
-  // kept.
-  const bool narrow = plan_.accumulation == 1 &&
-                      (piece.scalar_type() == dtype || !plan_.communication.reduce_dtype);
-  allocate_if_missing(state, narrow ? dtype : master_dtype);
-  // A second piece has come after all, as after two backward passes. Widen the first before adding.
-  if (gradient.has_reduced && gradient.reduced.scalar_type() != master_dtype) {
-    finish();
-    const at::Tensor earlier = std::exchange(gradient.reduced, {});
-    allocate_if_missing(state, master_dtype);
-    gradient.reduced.copy_(earlier);
-  }
-  Download next{.source = piece.to(gradient.reduced.scalar_type()), .gradient = &gradient};
-  if (gradient.has_reduced)
-    next.staging = allocate_pinned(piece.numel(), master_dtype, state.sharded->device());
-  next.fence = state.sharded->groups().copies.run([&] {
-    (gradient.has_reduced ? next.staging : gradient.reduced)
-        .copy_(next.source, /*non_blocking=*/true);
-  });
-  downloads_.push_back(std::move(next));
-  // This many copies in flight keep the link busy, and hold few gradients on the device.
-  finish_downloads(8);
-}
-
-void GradientStore::finish_downloads(size_t left) {
-  for (; downloads_.size() > left; downloads_.pop_front()) {
-    const Download& oldest = downloads_.front();
-    oldest.fence.block_host();
-    if (oldest.staging.defined()) oldest.gradient->reduced.add_(oldest.staging);
+  const at::Tensor piece = std::exchange(gradient.unreduced, {});
+  if (!piece.defined()) return;
+  if (std::exchange(gradient.has_reduced, true)) {
+    accumulate(gradient.reduced, plan_.master_dtype(state.sharded->dtype()), piece);
+  } else {
+    gradient.reduced = piece;
   }
 }
 

@@ -10,36 +10,41 @@ namespace zeroshard {
 void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term);
 
 /// Adds the results of reductions to each parameter's `gradient.reduced`, which is on the device
-/// or, if the optimizer is offloaded, on the host.
+/// or, if the optimizer is offloaded, on the host. No call waits for a GPU.
 class GradientStore {
  public:
+  /// A parameter's chunk of one reduction, on its way into `gradient.reduced`.
+  struct Arrival {
+    ParameterState* state;
+    at::Tensor piece;
+    at::Tensor earlier;  // The sum that `piece` is added to, if there is one.
+  };
+
   explicit GradientStore(const TrainingPlan& plan) : plan_(plan) {}
+
+  bool offloaded() const { return plan_.optimizer_tier == Tier::kHost; }
+
+  // In the next two calls, `lasting` says whether a new buffer will be kept for later steps.
 
   /// Returns the parameter's own buffer if a reduction in `dtype` can write straight into it, and
   /// an undefined tensor otherwise.
-  at::Tensor claim(ParameterState& state, at::ScalarType dtype);
-  /// Adds one reduced chunk. If `piece` is `disposable`, the store may keep it in place of a copy.
-  void add(ParameterState& state, const at::Tensor& piece, bool disposable);
-  /// Waits for the copies to the host.
-  void finish() { finish_downloads(0); }
+  at::Tensor claim(ParameterState& state, at::ScalarType dtype, bool lasting) const;
+  /// Prepares for a reduction that will write to `piece`. Returns nothing if `piece` itself has
+  /// become the parameter's buffer. Otherwise the result must be given to `store`.
+  std::optional<Arrival> expect(ParameterState& state, const at::Tensor& piece, bool lasting) const;
+  /// Stores pieces whose reductions the current stream has waited for. That may be a side stream,
+  /// and the arrivals must then stay alive until its work has ended.
+  void store(const std::vector<Arrival>& arrivals) const;
+
+  /// For a rank with no peers and no offload: adds a gradient from autograd, or keeps it as it is.
+  void add_unreduced(ParameterState& state) const;
 
  private:
-  /// A copy from the device to the host that may not have ended.
-  struct Download {
-    Fence fence;
-    at::Tensor source;
-    at::Tensor staging;  // Undefined if the copy goes straight into `gradient->reduced`.
-    GradientState* gradient;
-  };
-
-  bool offloaded() const { return plan_.optimizer_tier == Tier::kHost; }
-  void allocate_if_missing(ParameterState& state, at::ScalarType dtype) const;
-  void download(ParameterState& state, const at::Tensor& piece);
-  /// Waits for the oldest downloads until only `left` remain.
-  void finish_downloads(size_t left);
+  /// The dtype in which the first piece of an update is kept, if that piece has `dtype`.
+  at::ScalarType first_dtype(const ParameterState& state, at::ScalarType dtype) const;
+  void provide_buffer(ParameterState& state, at::ScalarType dtype, bool lasting) const;
 
   const TrainingPlan& plan_;
-  std::deque<Download> downloads_;
 };
 
 }  // namespace zeroshard

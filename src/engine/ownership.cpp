@@ -6,7 +6,7 @@
 namespace zeroshard {
 
 void Engine::State::start_unshard(ShardedParameter& parameter) {
-  prefetcher_.start_unshard(parameter);
+  prefetcher_.start_unshard(parameter, accumulation_.at_last_micro_batch());
 }
 
 bool Engine::State::expects(const ShardedParameter& parameter) const {
@@ -35,7 +35,7 @@ void Engine::State::refuse_if_half_loaded(std::string_view use) const {
        ". Call engine.load_checkpoint with an intact checkpoint.");
 }
 
-void Engine::State::before_write(std::string_view use) {
+void Engine::State::release_weights(std::string_view use) {
   refuse_in_backward(use);
   for (const ParameterState& state : parameters_) {
     if (!state.sharded->is_guarded()) continue;
@@ -44,8 +44,12 @@ void Engine::State::before_write(std::string_view use) {
   }
   // A prefetched copy would keep the old values.
   prefetcher_.drop();
-  // An upload to the device may still be reading an offloaded shard.
-  if (plan_.weight_tier == Tier::kHost) Fence(device()).block_host();
+}
+
+void Engine::State::before_write(std::string_view use) {
+  release_weights(use);
+  // An upload to the device may still be reading an offloaded shard or master.
+  if (plan_.optimizer_tier == Tier::kHost) Fence(device()).block_host();
 }
 
 void Engine::State::after_write() { all_gather_weights(persistent_); }

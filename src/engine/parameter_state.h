@@ -14,6 +14,8 @@ struct GradientState {
   at::Tensor unreduced;
   /// This rank's chunk of the sum over ranks and micro-batches. The buffer may outlive its values.
   at::Tensor reduced;
+  /// If the gradient is offloaded: terms on the device that add up to the squares of `reduced`.
+  at::Tensor squares;
   bool has_reduced = false;  // Whether `reduced` holds values.
   /// Whether the parameter has had a gradient since the last update. Until `reduce_grad_norm` has
   /// run, this covers only this rank's gradients.

@@ -4,84 +4,121 @@
 
 namespace zeroshard {
 
-Prefetcher::Prefetcher(int64_t window, size_t parameters)
-    : window_(window), longest_history_(16 * parameters + 4096) {}
-
-bool Prefetcher::follows_prediction(const Use& use) {
-  if (cursor_ < forgotten_ || cursor_ >= end() || at(cursor_) != use) return false;
-  if (cursor_ < frontier_ && --expected_[use.first] == 0) {
-    expected_.erase(use.first);
-    expected_elements_ -= use.first->numel();
-  }
-  frontier_ = std::max(frontier_, ++cursor_);
-  return true;
+void Prefetcher::keep(ShardedParameter& parameter, int64_t needed_at) {
+  if (!needed_at_.emplace(&parameter, needed_at).second) return;
+  kept_.emplace(needed_at, &parameter);
+  kept_elements_ += parameter.numel();
 }
 
-std::vector<ParameterPtr> Prefetcher::abandon_window() {
-  std::vector<ParameterPtr> abandoned;
-  for (int64_t position = cursor_; position < frontier_; ++position) {
-    abandoned.push_back(at(position).first->share());
-  }
-  expected_.clear();
-  expected_elements_ = 0;
-  frontier_ = cursor_;
-  return abandoned;
+void Prefetcher::stop_keeping(const ShardedParameter& parameter) {
+  const auto entry = needed_at_.extract(&parameter);
+  if (entry.empty()) return;
+  kept_.erase(entry.mapped());
+  kept_elements_ -= parameter.numel();
 }
 
-void Prefetcher::remember(const Use& use) {
-  if (after_pair_.size() > longest_history_) after_pair_.clear();
-  const Use previous = history_.empty() ? Use{} : history_.back();
-  history_.push_back(use);
-  const int64_t after_pair = std::exchange(after_pair_[{previous, use}], end());
-  const int64_t after_use = std::exchange(after_use_[use], end());
-  if (cursor_ < 0) {
-    const int64_t found = after_pair > forgotten_ ? after_pair : after_use;
-    cursor_ = frontier_ = found > forgotten_ ? found : -1;
-  }
-  if (history_.size() > longest_history_ && cursor_ != forgotten_) {
-    history_.pop_front();
-    ++forgotten_;
-  }
+void Prefetcher::keep_if_needed_soon(ShardedParameter& parameter, bool update_follows) {
+  // With room for all parameters, none is ever resharded to make room, so any distinct key will do.
+  if (limits_.keeps_all) return keep(parameter, parameter.id());
+  const auto reuse = history_.reuse();
+  if (!reuse || reuse->distance > limits_.reuse_distance) return;
+  if (!reuse->after_backward || (limits_.spans_micro_batches && !update_follows))
+    keep(parameter, reuse->position);
 }
 
-void Prefetcher::extend_window(std::vector<ParameterPtr>& wanted) {
-  for (; frontier_ >= 0 && frontier_ < end() && expected_elements_ < window_; ++frontier_) {
-    ShardedParameter* parameter = at(frontier_).first;
+void Prefetcher::release_all(ParameterList& released) {
+  for (int64_t position = history_.cursor(); position < frontier_; ++position)
+    released.push_back(history_.parameter_at(position)->share());
+  for (const auto& [position, parameter] : kept_) released.push_back(parameter->share());
+  in_window_.clear();
+  kept_.clear();
+  needed_at_.clear();
+  window_elements_ = kept_elements_ = 0;
+  frontier_ = history_.cursor();
+}
+
+void Prefetcher::advance(const UseHistory::Use& use, ParameterList& released) {
+  if (history_.predicts(use)) {
+    if (history_.cursor() < frontier_ && --in_window_[use.first] == 0) {
+      in_window_.erase(use.first);
+      window_elements_ -= use.first->numel();
+    }
+    history_.add(use);
+    frontier_ = std::max(frontier_, history_.cursor());
+    return;
+  }
+  if (limits_.keeps_all) {
+    for (int64_t position = history_.cursor(); position < frontier_; ++position)
+      keep_if_needed_soon(*history_.parameter_at(position), /*update_follows=*/false);
+    in_window_.clear();
+    window_elements_ = 0;
+  } else {
+    release_all(released);
+  }
+  history_.add(use);
+  frontier_ = history_.cursor();
+}
+
+// The window ends with backward, because an update may change the weights there.
+void Prefetcher::extend_window(ParameterList& wanted) {
+  for (; frontier_ >= 0 && frontier_ < history_.end() && window_elements_ < limits_.window;
+       ++frontier_) {
+    ShardedParameter* parameter = history_.parameter_at(frontier_);
     if (parameter == nullptr) break;
-    if (expected_[parameter]++ > 0) continue;
-    expected_elements_ += parameter->numel();
-    wanted.push_back(parameter->share());
+    if (!in_window_.contains(parameter)) {
+      if (parameter->numel() > limits_.live - window_elements_) break;
+      stop_keeping(*parameter);
+      window_elements_ += parameter->numel();
+      wanted.push_back(parameter->share());
+    }
+    ++in_window_[parameter];
   }
 }
 
-void Prefetcher::start_unshard(ShardedParameter& parameter) {
-  const Use use{&parameter, in_backward_};
-  std::vector<ParameterPtr> abandoned;
-  if (!follows_prediction(use)) {
-    abandoned = abandon_window();
-    cursor_ = frontier_ = -1;
+void Prefetcher::gather(Parameters wanted) const {
+  // If the computation must wait for the first parameter, let it wait for only half of the window.
+  // The other half then arrives while the first half is in use.
+  size_t first = wanted.size();
+  if (!wanted.front()->padded_unsharded().defined()) {
+    int64_t elements = 0;
+    for (first = 1; first < wanted.size() && elements < limits_.window / 2; ++first)
+      elements += wanted[first]->numel();
   }
-  remember(use);
+  zeroshard::start_unshard(wanted.first(first), Buffers::kRecycled);
+  zeroshard::start_unshard(wanted.subspan(first), Buffers::kRecycled);
+}
 
-  std::vector<ParameterPtr> wanted{parameter.share()};
-  // Refill the window only when half of it has been used, so that several small parameters enter it
-  // at once and can share a collective.
-  if (expected_elements_ <= window_ / 2) extend_window(wanted);
-  for (const ParameterPtr& stale : abandoned) {
+void Prefetcher::start_unshard(ShardedParameter& parameter, bool update_follows) {
+  ParameterList released;
+  advance({&parameter, in_backward_}, released);
+  stop_keeping(parameter);
+  ParameterList wanted{parameter.share()};
+  // Refill the window only when half of it has been used, so that each collective carries about
+  // half a window.
+  if (window_elements_ <= limits_.window / 2) extend_window(wanted);
+  if (!expects(parameter)) keep_if_needed_soon(parameter, update_follows);
+  while (!kept_.empty() && kept_elements_ > limits_.live - window_elements_) {
+    released.push_back(kept_.rbegin()->second->share());
+    stop_keeping(*released.back());
+  }
+  for (const ParameterPtr& stale : released) {
     if (stale.get() != &parameter && !expects(*stale)) stale->reshard();
   }
-  zeroshard::start_unshard(wanted, Buffers::kRecycled);
+  gather(wanted);
 }
 
-void Prefetcher::end_backward() {
+void Prefetcher::end_backward(bool update_follows) {
   in_backward_ = false;
-  drop();
-  if (!follows_prediction(Use{})) cursor_ = frontier_ = -1;
-  remember(Use{});
+  ParameterList released;
+  if (update_follows || !limits_.spans_micro_batches) release_all(released);
+  advance({}, released);
+  for (const ParameterPtr& parameter : released) parameter->reshard();
 }
 
 void Prefetcher::drop() {
-  for (const ParameterPtr& parameter : abandon_window()) parameter->reshard();
+  ParameterList released;
+  release_all(released);
+  for (const ParameterPtr& parameter : released) parameter->reshard();
 }
 
 }  // namespace zeroshard

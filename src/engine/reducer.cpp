@@ -91,105 +91,59 @@ at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const
                                                                                       : dtype);
 }
 
-/// For a reduction in fp16, the terms are divided here. For any other dtype, the sum is divided in
-/// `wait_for_reductions`.
-at::Tensor Reducer::take_unreduced(ParameterState& state, at::ScalarType dtype) const {
-  const at::Tensor gradient = std::exchange(state.gradient.unreduced, {});
-  return dtype == at::kHalf && gradient.defined() ? gradient / divisor_ : gradient;
-}
-
-/// Returns the input of the bucket's reduction. It has a row for each rank of the shard group, in
-/// which that rank's chunks of all members lie side by side.
-at::Tensor Reducer::pack(const Bucket& bucket, at::ScalarType dtype) {
-  ProcessGroups& groups = bucket.first().groups();
-  const int ranks = groups.shard.size();
-  const bool single = bucket.members.size() == 1;
-  // A reduce-scatter only reads its input, so a single gradient needs no copy. An all-reduce does
-  // need one, because it would write to memory that autograd may still use.
-  if (ranks > 1 && single && bucket.members.front()->gradient.unreduced.defined())
-    return take_unreduced(*bucket.members.front(), dtype).to(dtype);
-  const at::Tensor packed = groups.pool->take(bucket.width * ranks, dtype);
-  const at::Tensor rows = packed.view({ranks, bucket.width});
-  int64_t offset = 0;
-  for (ParameterState* state : bucket.members) {
-    const Partition& partition = state->sharded->layout().partition;
-    const at::Tensor columns = rows.narrow(1, offset, partition.chunk);
-    offset += partition.chunk;
-    if (const at::Tensor gradient = take_unreduced(*state, dtype); gradient.defined()) {
-      const int64_t padding = partition.padded() - partition.numel;
-      columns.copy_(
-          (padding > 0 ? at::constant_pad_nd(gradient, {0, padding}) : gradient).view_as(columns));
-    } else {
-      columns.zero_();
-    }
-  }
-  // For a single parameter, drop the padding. A rank with no gradient sends zeros, and must send as
-  // many elements as the ranks that send the unpadded gradient.
-  return single ? packed.narrow(0, 0, bucket.first().numel()) : packed;
+// A buffer that is freed after the update leaves room for the activations of the next step. A GPU's
+// allocator hands it out again at no cost. On the CPU, new memory is slow, so a shard's buffer
+// lasts, unless it is needed only when backward has freed the activations, as the last bucket's is.
+// It is also freed if the rank adds up full gradients as well, as at stage 1.
+bool Reducer::has_lasting_buffers(const Bucket& bucket) const {
+  if (store_.offloaded()) return true;
+  const ProcessGroups& groups = bucket.first().groups();
+  const bool adds_up_locally = !plan_.reduce_every_micro_batch && plan_.accumulation > 1;
+  return groups.device().is_cpu() && groups.shard.size() > 1 && groups.replica.size() == 1 &&
+         !adds_up_locally && (&bucket != &buckets_.back() || plan_.accumulation > 1);
 }
 
 void Reducer::reduce(const Bucket& bucket) {
-  ParameterState& first = *bucket.members.front();
-  ProcessGroups& groups = first.sharded->groups();
-  if (groups.data.size() == 1) {
-    if (first.gradient.unreduced.defined())
-      store_.add(first, std::exchange(first.gradient.unreduced, {}), /*disposable=*/true);
+  if (bucket.first().groups().data.size() == 1 && !store_.offloaded()) {
+    for (ParameterState* state : bucket.members) store_.add_unreduced(*state);
     return;
   }
-  const at::ScalarType dtype = reduction_dtype(*first.sharded);
-  // Let one reduction run while the next is prepared. More would hold more full gradients in
-  // memory, and would be no faster.
-  wait_for_reductions(1);
-  Reduction reduction{.bucket = &bucket, .sum = pack(bucket, dtype)};
-  if (groups.shard.size() > 1) {
-    const at::Tensor input = std::exchange(reduction.sum, {});
-    const bool direct = bucket.members.size() == 1 && groups.replica.size() == 1;
-    if (direct) reduction.sum = store_.claim(first, dtype);
-    if (!reduction.sum.defined()) reduction.sum = groups.pool->take(bucket.width, dtype);
-    reduction.pending = groups.shard.reduce_scatter(reduction.sum, input, bucket.label);
-  }
-  if (groups.replica.size() > 1) {
-    reduction.pending.wait();
-    reduction.pending = groups.replica.all_reduce(reduction.sum, bucket.label);
-  }
-  reductions_.push_back(std::move(reduction));
-  if (!plan_.communication.overlap) wait_for_reductions(0);
+  // The previous reduce-scatter has had the time of this bucket's computation. Waiting for it now
+  // frees its full gradients before this one copies any.
+  advance_reductions();
+  reductions_.emplace_back(
+      bucket,
+      Reduction::Options{reduction_dtype(bucket.first()), divisor_, has_lasting_buffers(bucket)},
+      store_);
+  if (!plan_.communication.overlap) finish_reductions();
 }
 
-void Reducer::wait_for_reductions(size_t left) {
-  for (; reductions_.size() > left; reductions_.pop_front()) {
-    auto& [bucket, sum, pending] = reductions_.front();
-    pending.wait();
-    if (divisor_ > 1 && sum.scalar_type() != at::kHalf) sum.div_(divisor_);
-    if (bucket->members.size() == 1) {
-      // An unsharded sum is the full gradient, and copying it would double that memory.
-      store_.add(*bucket->members.front(), sum,
-                 /*disposable=*/bucket->first().groups().shard.size() == 1);
-      continue;
-    }
-    int64_t offset = 0;
-    for (ParameterState* state : bucket->members) {
-      const int64_t chunk = state->sharded->layout().partition.chunk;
-      store_.add(*state, sum.narrow(0, offset, chunk), /*disposable=*/false);
-      offset += chunk;
-    }
-  }
+void Reducer::advance_reductions() {
+  for (Reduction& reduction : reductions_) reduction.end_stage();
+  if (!reductions_.empty() && reductions_.front().has_ended()) reductions_.pop_front();
+}
+
+void Reducer::finish_reductions() {
+  while (!reductions_.empty()) advance_reductions();
 }
 
 void Reducer::end_backward() {
   if (!reduces_) return;
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
+  const auto is_late = [](const ParameterState* state) {
+    return state->gradient.unreduced.defined();
+  };
   for (size_t i = 0; i < buckets_.size(); ++i) {
-    // A bucket is reduced again if a gradient came after its first reduction, as one from a nested
-    // backward pass can.
-    const auto is_late = [](const ParameterState* state) {
-      return state->gradient.unreduced.defined();
-    };
-    if (i >= next_bucket_ || std::ranges::any_of(buckets_[i].members, is_late)) reduce(buckets_[i]);
+    if (i < next_bucket_) {
+      // A bucket is reduced again if a gradient came after its first reduction, as one from a
+      // nested backward pass can.
+      if (std::ranges::none_of(buckets_[i].members, is_late)) continue;
+      finish_reductions();
+    }
+    reduce(buckets_[i]);
   }
-  wait_for_reductions(0);
-  store_.finish();
+  finish_reductions();
   reduces_ = has_unreduced_ = false;
 }
 
@@ -200,11 +154,21 @@ void Reducer::flush() {
   end_backward();
 }
 
-void Reducer::zero(ParameterState& state) {
+void Reducer::wait_for_downloads() const {
+  if (store_.offloaded()) Fence(ranks_.device()).block_host();
+}
+
+void Reducer::zero(ParameterState& state) const {
   const PlainTensors plain;
   GradientState& gradient = state.gradient;
   gradient.unreduced.reset();
   if (!gradient.has_reduced) return;
+  if (store_.offloaded()) {
+    wait_for_downloads();
+    gradient.reduced.zero_();
+    gradient.squares = at::zeros({1}, at::TensorOptions(at::kDouble).device(ranks_.device()));
+    return;
+  }
   // A gradient that came straight from autograd may share its memory with another parameter's.
   gradient.reduced = gradient.reduced.storage().use_count() == 1 ? gradient.reduced.zero_()
                                                                  : at::zeros_like(gradient.reduced);
@@ -212,17 +176,15 @@ void Reducer::zero(ParameterState& state) {
 
 void Reducer::clear() {
   const PlainTensors plain;
-  store_.finish();
-  // Free a reduced gradient's buffer if it is full-sized, or if the rank also accumulates a
-  // full-sized local gradient, as at stage 1. Keeping it would raise the device's peak memory. Also
-  // free it if an abandoned reduction may still write to it. Otherwise keep it for the next step.
-  const bool adds_up_locally = !plan_.reduce_every_micro_batch && plan_.accumulation > 1;
-  for (ParameterState& state : parameters_) {
-    const bool small = state.sharded->groups().shard.size() > 1 && !adds_up_locally;
-    const bool keep = (plan_.optimizer_tier == Tier::kHost || small) && reductions_.empty();
-    state.gradient = {.reduced = keep ? state.gradient.reduced : at::Tensor()};
-  }
+  // No buffer lasts if an abandoned reduction may still write to it.
+  const bool abandons = !reductions_.empty();
   reductions_.clear();
+  for (ParameterState& state : parameters_) {
+    const auto found = readiness_.find(&state);
+    const bool lasts = !abandons && !buckets_.empty() && found != readiness_.end() &&
+                       has_lasting_buffers(buckets_[found->second.bucket]);
+    state.gradient = {.reduced = lasts ? state.gradient.reduced : at::Tensor()};
+  }
   reduces_ = has_unreduced_ = has_gradients_ = false;
 }
 

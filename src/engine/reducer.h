@@ -1,13 +1,12 @@
 #pragma once
 
 #include "device/stopwatch.h"
-#include "engine/buckets.h"
-#include "engine/gradient_store.h"
+#include "engine/reduction.h"
 
 namespace zeroshard {
 
-/// Sums gradients over the data-parallel ranks while backward runs. Each bucket takes a
-/// reduce-scatter within its parameters' shard group, and then an all-reduce across their replicas.
+/// Sums gradients over the data-parallel ranks while backward runs. Each bucket takes one
+/// `Reduction`.
 ///
 /// Buckets are reduced in one fixed order, and a rank sends zeros for a parameter that it did not
 /// use. Ranks may therefore produce their gradients in any order.
@@ -33,7 +32,9 @@ class Reducer {
   /// Reduces the gradients that have only been added up on this rank, if there are any.
   void flush();
   /// Replaces the parameter's gradient so far with zeros.
-  static void zero(ParameterState& state);
+  void zero(ParameterState& state) const;
+  /// Blocks until the host may use the offloaded gradients.
+  void wait_for_downloads() const;
   /// Forgets all gradients.
   void clear();
   /// Makes the next backward pass plan the buckets again, because another parameter is now trained.
@@ -52,21 +53,16 @@ class Reducer {
     int missing = 0;
     bool held = false;
   };
-  /// A reduction that has been started, and whose result has not been stored.
-  struct Reduction {
-    const Bucket* bucket;
-    at::Tensor sum;
-    Pending pending;
-  };
 
   void make_buckets(const Graph& graph);
   void count_down(Readiness& readiness);
   void reduce(const Bucket& bucket);
   at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
-  at::Tensor take_unreduced(ParameterState& state, at::ScalarType dtype) const;
-  at::Tensor pack(const Bucket& bucket, at::ScalarType dtype);
-  /// Waits for the oldest reductions, and stores their results, until only `left` remain.
-  void wait_for_reductions(size_t left);
+  /// Whether the bucket's members keep their gradient buffers from one update to the next.
+  bool has_lasting_buffers(const Bucket& bucket) const;
+  /// Ends one more stage of each reduction in flight.
+  void advance_reductions();
+  void finish_reductions();
 
   ParameterStates& parameters_;
   const TrainingPlan& plan_;

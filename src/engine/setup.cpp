@@ -72,10 +72,15 @@ Optimizer::PluginFactory plugin_factory(const EngineOptions& options) {
   };
 }
 
-int64_t count_elements(const ParameterStates& parameters) {
-  int64_t total = 0;
-  for (const ParameterState& state : parameters) total += state.leaves.front().numel();
-  return total;
+ModelSizes sizes_of(const ParameterStates& parameters) {
+  ModelSizes sizes;
+  for (const ParameterState& state : parameters) {
+    const int64_t numel = state.leaves.front().numel();
+    int64_t& largest = state.names.size() > 1 ? sizes.largest_tied : sizes.largest_untied;
+    largest = std::max(largest, numel);
+    sizes.total += numel;
+  }
+  return sizes;
 }
 
 }  // namespace
@@ -110,7 +115,7 @@ Engine::State::State(const ModelView& model, const Config& config, const EngineO
 
 Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     : model_(std::move(model)),
-      mesh_(std::move(setup.mesh)),
+      mesh_(setup.mesh),
       plan_(std::move(setup.plan)),
       groups_(setup.groups),
       trims_pool_(groups_.pool.get()),
@@ -120,7 +125,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
       monitor_(plan_.monitor, groups_.all),
       reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch()),
-      prefetcher_(plan_.prefetch_elements(count_elements(parameters_), device().is_cpu()),
+      prefetcher_(plan_.gather_limits(sizes_of(parameters_), device().is_cpu()),
                   parameters_.size()),
       loss_scale_(plan_.loss_scale),
       accumulation_(plan_.accumulation) {

@@ -35,6 +35,7 @@ struct Engine::State final : private ParameterOwner {
   // training.cpp
   StepResult step();
   StepResult end_accumulation();
+  void request_stop() { stop_requested_ = true; }
 
   // state_dict.cpp
   StateDict state_dict(const StateDictOptions& options) const;
@@ -81,6 +82,8 @@ struct Engine::State final : private ParameterOwner {
   void before_write(std::string_view use) override;
   void after_write() override;
   void after_failed_write() override;
+  /// Reshards what has been gathered between uses. Throws if the weights may not change now.
+  void release_weights(std::string_view use);
 
   // backward.cpp
   void follow_model();
@@ -144,6 +147,7 @@ struct Engine::State final : private ParameterOwner {
   Accumulation accumulation_;
   std::optional<GuardedRegionQueue> guarded_regions_;
   bool passed_through_ = false;  // Whether another engine's backward pass has reached the model.
+  bool stop_requested_ = false;
 
   bool in_backward_ = false;
   /// What a load that failed halfway has left as a mixture of old and new values.

@@ -251,6 +251,7 @@ at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
   const PlainTensors plain;
   const ParameterState& state = trained_state_of(parameter, "engine.gradient");
   reducer_.flush();
+  reducer_.wait_for_downloads();
   const int64_t count = state.sharded->range().size();
   const at::ScalarType dtype =
       at::promote_types(plan_.master_dtype(state.sharded->dtype()), at::kFloat);

@@ -31,14 +31,19 @@ StepResult Engine::State::finish_accumulation(int64_t micro_batches) {
   StepResult result{.learning_rate = rates.front(), .loss_scale = loss_scale_.value};
 
   const PlainTensors plain;
-  before_write("engine.step");
+  release_weights("engine.step");
   reducer_.flush();
   std::optional<Stopwatch::Section> timed(std::in_place, &stopwatch(), &Stopwatch::updating);
-  const StepTotals totals =
-      reduce_grad_norm(parameters_, accumulation_.loss(),
-                       accumulation_.summary(micro_batches, reducer_.has_gradients()),
-                       background_save_ && background_save_->failed(), groups_);
-  if (totals.save_failed) wait_for_checkpoint();  // This throws the save's error on every rank.
+  // This is the step's only wait for a GPU. It also ends all copies to and from offloaded state.
+  const StepTotals totals = reduce_grad_norm(
+      parameters_, accumulation_.loss(),
+      accumulation_.summary(micro_batches, reducer_.has_gradients()),
+      {.save_failed = background_save_ && background_save_->failed(), .stop = stop_requested_},
+      groups_);
+  if (totals.votes.save_failed)
+    wait_for_checkpoint();  // This throws the save's error on every rank.
+  result.stop_requested = totals.votes.stop;
+  stop_requested_ = false;
   if (totals.odd_rank || totals.weight == 0) {
     const bool expected_gradients = passed_through_ && !reducer_.has_gradients();
     restart_accumulation();
@@ -117,7 +122,7 @@ void Engine::State::update(const StepTotals& totals, const std::vector<double>& 
     state.bump_version();
     state.sharded->invalidate_former_views();
   }
-  optimizer_.wait_for_uploads();
+  optimizer_.finish_updates();
 }
 
 /// Collective. Each rank has changed only its own shard of these persistent parameters.

@@ -8,7 +8,9 @@
 #include <zeroshard/export.h>
 
 #include "base/fail.h"
+#include "kernels/llama_math.h"
 #include "kernels/philox.h"
+#include "kernels/table.h"
 #include "kernels/update_math.h"
 
 namespace c10d {
@@ -24,7 +26,18 @@ namespace zeroshard::cuda {
 /// visible to the process.
 std::string uuid(c10::Device device);
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device);
-void update(const UpdateRule& rule, const UpdateBuffers& data, c10::Device device);
+
+// The multi-tensor kernels behind update.h, squares.h and convert.h. No table may be empty.
+void update(const Table<UpdateItem>& table, const UpdateForm& form, c10::Device device);
+/// Writes the sum of squares of each tile to `out`.
+void squares(const Table<SquaresItem>& table, c10::ScalarType dtype, double* out,
+             c10::Device device);
+void convert(const Table<ConversionItem>& table, c10::ScalarType from, c10::ScalarType to,
+             float scale, c10::Device device);
+
+// The kernels behind llama.h. No tensor may be empty.
+void rope(const RopeBuffers& data, c10::Device device);
+void swiglu(const SwigluBuffers& data, c10::Device device);
 
 // These are raw-pointer versions of the declarations in logits.h. They support fp32, fp16 and bf16
 // logits.
@@ -60,6 +73,10 @@ struct Library {
   decltype(&cuda::uuid) uuid;
   decltype(&cuda::fill) fill;
   decltype(&cuda::update) update;
+  decltype(&cuda::squares) squares;
+  decltype(&cuda::convert) convert;
+  decltype(&cuda::rope) rope;
+  decltype(&cuda::swiglu) swiglu;
   decltype(&cuda::row_log_sum_exp) row_log_sum_exp;
   decltype(&cuda::logit_gradient) logit_gradient;
   decltype(&cuda::connect_nccl) connect_nccl;

@@ -13,8 +13,8 @@ struct Avx512Lanes {
     const __m512i wide = _mm512_set1_epi64(factor);
     const __m512i even = _mm512_mul_epu32(__m512i(x), wide);
     const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(__m512i(x), 32), wide);
-    high = Bits(_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, 32), odd));
-    low = Bits(_mm512_mask_blend_epi32(0xAAAA, even, _mm512_slli_epi64(odd, 32)));
+    high = Bits(_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB));
+    low = Bits(_mm512_mask_shuffle_epi32(even, 0xAAAA, odd, _MM_PERM_CDAB));
   }
   static Real to_real(Bits x) { return _mm512_cvtepi32_ps(__m512i(x)); }
   static Real as_real(Bits x) { return Real(x); }

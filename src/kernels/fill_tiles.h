@@ -21,7 +21,10 @@ template <typename Lanes>
 void fill_tiles(const RandomFill fill, int64_t first_tile, int64_t tiles, float* out) {
   using Generator = Philox<Lanes>;
   using Bits = typename Lanes::Bits;
+  using Words = typename Generator::template Four<Bits>;
   constexpr int kWidth = sizeof(Bits) / sizeof(float);
+  // As many vectors of counters as fit in the registers, of which AVX-512 has twice as many.
+  constexpr int kTogether = kWidth == 16 ? 4 : 2;
   // Generate the random words for a batch of tiles in one loop, and convert them to floats in a
   // second. The processor overlaps the iterations of two short loops better than those of one long
   // dependency chain.
@@ -30,13 +33,17 @@ void fill_tiles(const RandomFill fill, int64_t first_tile, int64_t tiles, float*
   Bits lane;
   std::memcpy(&lane, kLaneNumbers, sizeof lane);
 
-  typename Generator::template Four<Bits> words[kBatchTiles * kTileCounters / kWidth];
+  Words words[kBatchTiles * kTileCounters / kWidth];
   for (int64_t tile = 0; tile < tiles; tile += kBatchTiles) {
     const int64_t counters =
         (tiles - tile < kBatchTiles ? tiles - tile : kBatchTiles) * kTileCounters;
-    for (int64_t c = 0; c < counters; c += kWidth) {
-      words[c / kWidth] =
-          Generator::words_at((first_tile + tile) * kTileCounters + c, lane, fill.key);
+    for (int64_t c = 0; c < counters; c += int64_t{kTogether} * kWidth) {
+      Words together[kTogether];
+      for (int64_t i = 0; i < kTogether; ++i)
+        together[i] =
+            Generator::counter_at((first_tile + tile) * kTileCounters + c + i * kWidth, lane);
+      Generator::template scramble<kTogether>(together, fill.key);
+      for (int i = 0; i < kTogether; ++i) words[c / kWidth + i] = together[i];
     }
     for (int64_t c = 0; c < counters; c += kWidth) {
       const auto values = Generator::values(fill, words[c / kWidth]);

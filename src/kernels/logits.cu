@@ -1,24 +1,14 @@
 #include <cfloat>
 #include <cub/block/block_reduce.cuh>
 
-#include <c10/cuda/CUDAException.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
-
 #include "kernels/cuda.h"
+#include "kernels/device_code.h"
 
 namespace zeroshard::cuda {
 namespace {
 
 // Each thread block processes one row of logits.
 constexpr int kRowThreads = 256;
-
-/// A run of adjacent values, aligned so that one instruction can load them all.
-template <typename T, int kCount>
-struct alignas(sizeof(T) * kCount) Pack {
-  static constexpr int kSize = kCount;
-  T values[kCount];
-};
 
 /// A running sum of exp(x - largest). `largest` starts at -FLT_MAX and not at -infinity, so that
 /// merging two empty sums does not produce NaN.
@@ -66,19 +56,15 @@ __global__ void gradient_kernel(const P* __restrict__ logits, int64_t packs, Log
   }
 }
 
-/// Calls `launch` with the logits viewed as packs, and the number of packs in a row. A pack has 16
-/// bytes if the row length and the alignment allow that, and otherwise one value.
+/// Calls `launch` with the logits viewed as packs, and the number of packs in a row.
 template <typename Launch>
 void with_packs(const Logits& logits, const Launch& launch) {
   if (logits.rows == 0) return;
   const c10::cuda::CUDAGuard guard(logits.device);
   const auto with_type = [&]<typename T>(T /*zero*/) {
-    using Wide = Pack<T, 16 / sizeof(T)>;
-    if (logits.columns % Wide::kSize == 0 && reinterpret_cast<uintptr_t>(logits.data) % 16 == 0) {
-      launch(static_cast<const Wide*>(logits.data), logits.columns / Wide::kSize);
-    } else {
-      launch(static_cast<const Pack<T, 1>*>(logits.data), logits.columns);
-    }
+    with_pack<T>(logits.columns, {logits.data}, [&]<typename P>(P /*zero*/) {
+      launch(static_cast<const P*>(logits.data), logits.columns / P::kSize);
+    });
   };
   if (logits.dtype == c10::kBFloat16) {
     with_type(c10::BFloat16());
@@ -87,7 +73,6 @@ void with_packs(const Logits& logits, const Launch& launch) {
   } else {
     with_type(float());
   }
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
 }  // namespace

@@ -39,19 +39,30 @@ struct Philox {
     T a, b, c, d;
   };
 
-  /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
-  static ZEROSHARD_INLINE Four<Bits> words(Four<Bits> counter, uint64_t key) {
+  /// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). Replaces each of `kCount` counters with
+  /// its random words. Each round depends on the one before, so a processor stays busy only if it
+  /// works on several counters at once.
+  template <int kCount>
+  static ZEROSHARD_INLINE void scramble(Four<Bits>* counters, uint64_t key) {
     auto key_low = static_cast<uint32_t>(key);
     auto key_high = static_cast<uint32_t>(key >> 32);
     ZEROSHARD_UNROLL
     for (int round = 0; round < 10; ++round) {
-      Bits high_a, low_a, high_c, low_c;
-      Lanes::multiply(counter.a, 0xD2511F53U, high_a, low_a);
-      Lanes::multiply(counter.c, 0xCD9E8D57U, high_c, low_c);
-      counter = {high_c ^ counter.b ^ key_low, low_c, high_a ^ counter.d ^ key_high, low_a};
+      ZEROSHARD_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        Four<Bits>& counter = counters[i];
+        Bits high_a, low_a, high_c, low_c;
+        Lanes::multiply(counter.a, 0xD2511F53U, high_a, low_a);
+        Lanes::multiply(counter.c, 0xCD9E8D57U, high_c, low_c);
+        counter = {high_c ^ counter.b ^ key_low, low_c, high_a ^ counter.d ^ key_high, low_a};
+      }
       key_low += 0x9E3779B9U;
       key_high += 0xBB67AE85U;
     }
+  }
+
+  static ZEROSHARD_INLINE Four<Bits> words(Four<Bits> counter, uint64_t key) {
+    scramble<1>(&counter, key);
     return counter;
   }
 
@@ -99,13 +110,12 @@ struct Philox {
             x.c * fill.scale + fill.shift, x.d * fill.scale + fill.shift};
   }
 
-  /// Returns the random words for the counters `first + lane`. `first` must be a multiple of the
-  /// number of lanes, so that adding `lane` never carries into the counter's high 32 bits.
-  static ZEROSHARD_INLINE Four<Bits> words_at(uint64_t first, Bits lane, uint64_t key) {
+  /// Returns the counters `first + lane`. `first` must be a multiple of the number of lanes, so
+  /// that adding `lane` never carries into the counter's high 32 bits.
+  static ZEROSHARD_INLINE Four<Bits> counter_at(uint64_t first, Bits lane) {
     const Bits zero{};
-    return words({lane + static_cast<uint32_t>(first), zero + static_cast<uint32_t>(first >> 32),
-                  zero, zero},
-                 key);
+    return {lane + static_cast<uint32_t>(first), zero + static_cast<uint32_t>(first >> 32), zero,
+            zero};
   }
 };
 

@@ -1,14 +1,16 @@
 #pragma once
 
+#include <span>
+
 #include <ATen/core/Tensor.h>
 
 #include "kernels/update_math.h"
 
 namespace zeroshard {
 
-/// The tensors of one optimizer update. All are contiguous vectors of the same length, on the same
-/// device.
-struct UpdateTensors {
+/// The optimizer's update of one parameter. The tensors are contiguous vectors of the same length.
+struct Update {
+  UpdateRule rule;
   at::Tensor weight;
   at::Tensor gradient;
   // The first moment, or SGD's momentum. Undefined for SGD without momentum.
@@ -20,10 +22,8 @@ struct UpdateTensors {
   at::Tensor rounded;
 };
 
-/// Applies `rule` in one pass over memory.
-void fused_update(const UpdateRule& rule, const UpdateTensors& tensors);
-
-/// Returns the sum of the squares of all elements, as an fp64 scalar on the vectors' device.
-at::Tensor sum_of_squares(const std::vector<at::Tensor>& vectors);
+/// Applies the updates, which must all be on one device, in one pass over memory. On a GPU, all
+/// updates with the same dtypes share one launch.
+void fused_update(std::span<const Update> updates);
 
 }  // namespace zeroshard

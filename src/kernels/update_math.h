@@ -4,11 +4,13 @@
 // clips the gradient, updates the weight, and rounds the weight to the compute dtype.
 
 #include <cmath>
+#include <compare>
 #include <cstdint>
 #include <type_traits>
 
 #include <c10/core/ScalarType.h>
 
+#include "kernels/float_types.h"
 #include "kernels/inline.h"
 
 namespace zeroshard {
@@ -33,10 +35,19 @@ struct UpdateRule {
   bool nesterov = false;
 };
 
-/// Raw pointers to the vectors of one parameter. The moments have the dtype of `weight`.
-struct UpdateBuffers {
+/// What selects the code of an update. Parameters of the same form can share a launch.
+struct UpdateForm {
+  UpdateRule::Kind kind;
+  c10::ScalarType weight, gradient;
+  c10::ScalarType narrow;  // Of the rounded copy, or the weight's own dtype if there is no copy.
+
+  auto operator<=>(const UpdateForm&) const = default;
+};
+
+/// One parameter's rule, and raw pointers to its vectors. The moments have the weight's dtype.
+struct UpdateItem {
   int64_t count = 0;
-  c10::ScalarType weight_dtype{}, gradient_dtype{}, rounded_dtype{};
+  UpdateRule rule;
   void* weight = nullptr;
   const void* gradient = nullptr;
   void* first = nullptr;
@@ -45,63 +56,66 @@ struct UpdateBuffers {
 };
 
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
-ZEROSHARD_INLINE void update_element(const UpdateRule& rule, const UpdateBuffers& data, int64_t i) {
-  using Real = std::conditional_t<std::is_same_v<Weight, double>, double, float>;
+ZEROSHARD_INLINE void update_element(const UpdateItem& data, int64_t i) {
+  using Real = RealOf<Weight>;
+  const UpdateRule& rule = data.rule;
   Weight& stored = static_cast<Weight*>(data.weight)[i];
-  Real weight = stored;
+  Real weight = widen(stored);
   // Load the second moment before storing anything. The buffers might alias, so the compiler cannot
   // move this load ahead of a store, and a GPU thread could not overlap it with the other loads.
   Real second = 0;
-  if constexpr (kKind == UpdateRule::Kind::kAdam) second = static_cast<Weight*>(data.second)[i];
-  Real change = Real(static_cast<const Gradient*>(data.gradient)[i]) * Real(rule.gradient_scale) +
+  if constexpr (kKind == UpdateRule::Kind::kAdam)
+    second = widen(static_cast<Weight*>(data.second)[i]);
+  Real change = widen(static_cast<const Gradient*>(data.gradient)[i]) * Real(rule.gradient_scale) +
                 Real(rule.coupled_decay) * weight;
   if constexpr (kKind != UpdateRule::Kind::kSgd) {
     Weight& stored_first = static_cast<Weight*>(data.first)[i];
-    const Real first = Real(rule.keep_first) * Real(stored_first) + Real(rule.take_first) * change;
-    stored_first = first;
+    const Real first = Real(rule.keep_first) * widen(stored_first) + Real(rule.take_first) * change;
+    round_into(stored_first, first);
     if constexpr (kKind == UpdateRule::Kind::kAdam) {
       second = Real(rule.keep_second) * second + Real(rule.take_second) * change * change;
-      static_cast<Weight*>(data.second)[i] = second;
+      round_into(static_cast<Weight*>(data.second)[i], second);
       change = first / (std::sqrt(second) * Real(rule.second_correction) + Real(rule.epsilon));
     } else {
       change = rule.nesterov ? change + Real(rule.keep_first) * first : first;
     }
   }
   weight = weight * Real(rule.shrink) - Real(rule.step_size) * change;
-  stored = weight;
-  if constexpr (!std::is_void_v<Rounded>) static_cast<Rounded*>(data.rounded)[i] = weight;
+  round_into(stored, weight);
+  if constexpr (!std::is_void_v<Rounded>)
+    round_into(static_cast<Rounded*>(data.rounded)[i], weight);
 }
 
-/// Calls `Launch<kind, Weight, Gradient, Rounded>::run(rule, data)` for the buffers' dtypes.
+/// Calls `Launch<kind, Weight, Gradient, Rounded>::run(work)` for the types of a form.
 template <template <UpdateRule::Kind, typename, typename, typename> class Launch>
 class UpdateDispatch {
  public:
-  static void run(const UpdateRule& rule, const UpdateBuffers& data) {
-    const c10::ScalarType narrow = data.rounded != nullptr ? data.rounded_dtype : data.weight_dtype;
-    if (narrow == c10::kBFloat16) return sixteen_bit<c10::BFloat16>(rule, data);
-    if (narrow == c10::kHalf) return sixteen_bit<c10::Half>(rule, data);
-    if (narrow == c10::kDouble) return by_kind<double, double, void>(rule, data);
-    by_kind<float, float, void>(rule, data);
+  template <typename Work>
+  static void run(const UpdateForm& form, const Work& work) {
+    if (form.narrow == c10::kBFloat16) return sixteen_bit<c10::BFloat16>(form, work);
+    if (form.narrow == c10::kHalf) return sixteen_bit<c10::Half>(form, work);
+    if (form.narrow == c10::kDouble) return by_kind<double, double, void>(form, work);
+    by_kind<float, float, void>(form, work);
   }
 
  private:
-  template <typename Narrow>
-  static void sixteen_bit(const UpdateRule& rule, const UpdateBuffers& data) {
-    if (data.rounded == nullptr) return by_kind<Narrow, Narrow, void>(rule, data);
-    if (data.gradient_dtype == c10::kFloat) return by_kind<float, float, Narrow>(rule, data);
-    by_kind<float, Narrow, Narrow>(rule, data);
+  template <typename Narrow, typename Work>
+  static void sixteen_bit(const UpdateForm& form, const Work& work) {
+    if (form.weight == form.narrow) return by_kind<Narrow, Narrow, void>(form, work);
+    if (form.gradient == c10::kFloat) return by_kind<float, float, Narrow>(form, work);
+    by_kind<float, Narrow, Narrow>(form, work);
   }
 
-  template <typename Weight, typename Gradient, typename Rounded>
-  static void by_kind(const UpdateRule& rule, const UpdateBuffers& data) {
+  template <typename Weight, typename Gradient, typename Rounded, typename Work>
+  static void by_kind(const UpdateForm& form, const Work& work) {
     using Kind = UpdateRule::Kind;
-    switch (rule.kind) {
+    switch (form.kind) {
       case Kind::kAdam:
-        return Launch<Kind::kAdam, Weight, Gradient, Rounded>::run(rule, data);
+        return Launch<Kind::kAdam, Weight, Gradient, Rounded>::run(work);
       case Kind::kSgd:
-        return Launch<Kind::kSgd, Weight, Gradient, Rounded>::run(rule, data);
+        return Launch<Kind::kSgd, Weight, Gradient, Rounded>::run(work);
       case Kind::kSgdMomentum:
-        return Launch<Kind::kSgdMomentum, Weight, Gradient, Rounded>::run(rule, data);
+        return Launch<Kind::kSgdMomentum, Weight, Gradient, Rounded>::run(work);
     }
   }
 };

@@ -1,5 +1,7 @@
 #include "optim/optimizer.h"
 
+#include <ATen/ATen.h>
+
 #include "base/fail.h"
 #include "optim/plugin_state.h"
 
@@ -79,8 +81,9 @@ void Optimizer::update(const ShardedParameter& parameter, OptimizerState& state,
   ++state.updates;
   state.moments_are_zero = false;
   const at::Tensor shard = parameter.shard();
-  UpdateTensors tensors{.weight = state.weight(parameter),
-                        .gradient = gradient.narrow(0, 0, shard.numel())};
+  Update tensors{.rule = rule(state, rate, scale),
+                 .weight = state.master.defined() ? state.master : shard,
+                 .gradient = gradient.narrow(0, 0, shard.numel())};
   if (tensors.weight.scalar_type() != shard.scalar_type()) {
     // LibTorch reuses pinned memory once the copy from it is over, so few of these exist at a time.
     tensors.rounded = plan_.uploads_weights()
@@ -98,20 +101,21 @@ void Optimizer::update(const ShardedParameter& parameter, OptimizerState& state,
   } else {
     if (!state.moments.empty()) tensors.first = state.moments.front().second;
     if (state.moments.size() > 1) tensors.second = state.moments.back().second;
-    fused_update(rule(state, rate, scale), tensors);
+    tensors.weight.is_cpu() ? fused_update({&tensors, 1}) : queued_.push_back(tensors);
   }
   if (plan_.uploads_weights()) {
     // The copy runs while the CPU updates the next parameter.
-    SideStream& copies = parameter.groups().copies;
-    uploads_[&copies] = copies.run([&] {
+    const SideStream& stream = parameter.groups().uploads;
+    uploads_[&stream] = stream.run([&] {
       shard.copy_(tensors.rounded.defined() ? tensors.rounded : tensors.weight,
                   /*non_blocking=*/true);
     });
   }
 }
 
-void Optimizer::wait_for_uploads() {
-  for (const auto& [stream, latest] : std::exchange(uploads_, {})) latest.block_host();
+void Optimizer::finish_updates() {
+  fused_update(std::exchange(queued_, {}));
+  for (const auto& [stream, latest] : std::exchange(uploads_, {})) latest.block_stream();
 }
 
 std::optional<std::set<std::string>> Optimizer::plugin_keys(size_t group, at::Device device) const {

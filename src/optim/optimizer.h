@@ -58,11 +58,13 @@ class Optimizer {
 
   /// Allocates the moments, and the master weights if the parameter needs them.
   void prepare(const ShardedParameter& parameter, OptimizerState& state) const;
-  /// Updates the master weights and the shard, with `gradient` multiplied by `scale`. An offloaded
-  /// optimizer only starts the copy to the device, and `wait_for_uploads` must follow.
+  /// Updates the master weights and the shard, with `gradient` multiplied by `scale`. The new
+  /// values are in place only after `finish_updates`.
   void update(const ShardedParameter& parameter, OptimizerState& state, const at::Tensor& gradient,
               double rate, double scale);
-  void wait_for_uploads();
+  /// Launches the updates on a GPU, all together, and makes the current stream wait for the weights
+  /// that an offloaded optimizer is uploading. The host does not wait.
+  void finish_updates();
   /// The names that `by_name` gives a plug-in's state in this group after a step. Nullopt for a
   /// built-in optimizer.
   std::optional<std::set<std::string>> plugin_keys(size_t group, at::Device device) const;
@@ -77,6 +79,7 @@ class Optimizer {
   const TrainingPlan& plan_;
   std::vector<Group> groups_;
   PluginFactory factory_;
+  std::vector<Update> queued_;                  // The updates for the next launch on the GPU.
   std::map<const SideStream*, Fence> uploads_;  // The end of the latest upload on each stream.
 };
 

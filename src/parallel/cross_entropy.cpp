@@ -7,8 +7,10 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "device/upload.h"
 #include "dispatch/scope.h"
 #include "kernels/logits.h"
+#include "parameter/owner.h"
 #include "parameter/unshard.h"
 
 namespace zeroshard {
@@ -58,7 +60,8 @@ at::Tensor gradient_buffer(const at::Tensor& weight) {
   if (parameter == nullptr || parameter->owner() == nullptr)
     return allocate(weight.numel(), weight.scalar_type(), weight.device());
   const bool all_of_it = weight.is_contiguous() && weight.numel() == parameter->numel();
-  const at::Tensor gathered = all_of_it ? parameter->give_up_unsharded() : at::Tensor();
+  const bool is_spare = all_of_it && !parameter->owner()->expects(*parameter);
+  const at::Tensor gathered = is_spare ? parameter->give_up_unsharded() : at::Tensor();
   return gathered.defined() ? gathered
                             : parameter->groups().pool->take(weight.numel(), weight.scalar_type());
 }
@@ -140,7 +143,7 @@ at::Tensor checked_targets(const at::Tensor& targets, const at::Tensor& rows, in
     fail("the cross-entropy has ", rows.size(0), " positions, but ", targets.scalar_type(),
          " targets of shape ", targets.sizes(), ". Give one integer for each position.");
   }
-  at::Tensor flat = targets.to(rows.device(), at::kLong).reshape(-1);
+  at::Tensor flat = upload(targets, rows.device(), at::kLong).reshape(-1);
   at::_assert_async((flat >= 0).logical_and_(flat < vocabulary).logical_or_(flat == kSkipped).all(),
                     "a target is outside the vocabulary, and is not -100");
   return flat;

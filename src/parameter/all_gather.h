@@ -10,44 +10,31 @@ enum class Buffers : uint8_t {
   kOneOff,    // From the allocator, to which they return when their last user ends.
 };
 
-/// Whether a chunk is so small that copying it into a pack costs less than a collective of its own.
-inline bool worth_packing(int64_t chunk_bytes, at::Device device) {
-  return chunk_bytes <= (device.is_cpu() ? 256 << 10 : 1 << 20);
-}
+/// The most tensors that share one coalesced collective.
+inline constexpr size_t kMostCoalesced = 512;
 
-/// One all-gather in flight, which fills the buffer of one parameter or those of a pack of them.
+/// One coalesced all-gather in flight, which fills the buffers of one or more parameters.
 class AllGather {
  public:
   /// Collective. Starts filling each parameter's unsharded buffer from the shards, and allocates
-  /// the buffer if the parameter has none. A large parameter is gathered straight into its buffer,
-  /// and small neighbours in the list are packed into one collective.
+  /// the buffer if the parameter has none. Neighbours in the list share one collective if they have
+  /// the same groups and offload.
   static void start(Parameters parameters, Buffers buffers);
 
   explicit AllGather(at::Device device) : stream_(device) {}
 
-  /// Makes the stream that started the gather wait for it, and unpacks it. The parameters of a pack
-  /// share one gather, so a second call does nothing.
+  /// Makes the stream that started the gather wait for it. Several parameters share one gather, so
+  /// a second call does nothing.
   void wait();
 
  private:
-  struct Target {
-    ShardedParameter* parameter;
-    at::Tensor buffer;
-  };
-
-  static void start_direct(const Target& target);
-  static void start_packed(std::span<const Target> pack, Buffers buffers);
-  template <typename Work>
-  void launch(const ShardedParameter& parameter, const Work& work);
+  static void start_together(Parameters parameters, std::span<const at::Tensor> buffers);
 
   HomeStream stream_;
   Pending pending_;
-  at::Tensor sent_;  // This rank's input, which an upload may still be writing.
-  // For a pack: each parameter's columns of the received buffer, and where those columns belong.
-  std::vector<at::Tensor> received_;
-  std::vector<at::Tensor> places_;
+  std::vector<at::Tensor> buffers_;
   // The upload of offloaded shards. It is declared last, so that a gather that is dropped waits for
-  // the upload before `sent_` is freed.
+  // the upload before `buffers_` are freed.
   std::optional<SideWork> upload_;
 };
 

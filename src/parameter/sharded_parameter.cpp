@@ -9,6 +9,11 @@
 #include "parameter/all_gather.h"
 
 namespace zeroshard {
+namespace {
+
+constexpr size_t kMostNames = 4;
+
+}  // namespace
 
 ShardedParameter::ShardedParameter(ManagedStorage& storage, int64_t id, Shape shape,
                                    ShardingSpec spec, const Recipe& values)
@@ -63,7 +68,7 @@ void ShardedParameter::materialize() {
                                ? run_unrounded(spec_.offloaded ? at::kCPU : device())
                                : at::Tensor();
   const bool is_new = residency_ == Residency::kUnmaterialized;
-  const at::Tensor chunk = is_new ? (spec_.offloaded ? allocate_pinned : allocate)(
+  const at::Tensor chunk = is_new ? (spec_.offloaded ? allocate_pinned : allocate_promptly)(
                                         layout_.partition.chunk, dtype(), device())
                                   : shard_;
   const at::Tensor values = chunk.narrow(0, 0, own.size());
@@ -244,7 +249,14 @@ void ShardedParameter::detach(bool ends_ordinary) {
 
 std::string names_of(Parameters parameters) {
   const auto label = [](const ParameterPtr& parameter) { return parameter->label(); };
-  return listing(parameters | std::views::transform(label), 4);
+  return listing(parameters | std::views::transform(label), kMostNames);
+}
+
+std::string label_of(Parameters parameters) {
+  if (parameters.size() <= kMostNames) return names_of(parameters);
+  uint64_t ids = 0;
+  for (const ParameterPtr& parameter : parameters) ids = (ids * 31 + parameter->id()) % 999983;
+  return text(names_of(parameters), " #", ids);
 }
 
 }  // namespace zeroshard

@@ -260,7 +260,10 @@ class ShardedParameter::Attachment {
   bool ends_ordinary_ = false;
 };
 
-/// The parameters' labels as "a, b and 5 more", for messages and for the labels of collectives.
+/// The parameters' labels as "a, b and 5 more", for messages.
 std::string names_of(Parameters parameters);
+/// Like `names_of`, for the label of a collective. If some names are left out, the label ends with
+/// a hash of all the IDs, so that different lists have different labels.
+std::string label_of(Parameters parameters);
 
 }  // namespace zeroshard

@@ -9,7 +9,42 @@ namespace zeroshard::test {
 
 inline Group& world() { return Mesh().impl().groups(device()).all; }
 
+/// Small tensors around large ones, with enough of them for several packs, and an empty one.
+inline void expect_coalesced_conformance(Group& group) {
+  const int ranks = group.size();
+  const auto values = [](int owner, int64_t count, torch::Dtype dtype = torch::kFloat) {
+    return ((torch::arange(count, device()) + owner + count) % 13).to(dtype);
+  };
+  std::vector<int64_t> chunks{3, 70'001, 0, 1, 150'001, 5};
+  chunks.insert(chunks.end(), 12 / ranks, 65'001);
+  Tensors wholes;
+  Tensors owns;
+  Tensors terms;
+  Tensors sums;
+  for (const int64_t chunk : chunks) {
+    owns.push_back(values(rank(), chunk, chunk < 5 ? torch::kBFloat16 : torch::kFloat));
+    wholes.push_back(owns.back().new_empty({ranks * chunk}));
+    terms.push_back(values(rank(), ranks * chunk - std::min<int64_t>(ranks - 1, chunk)));
+    sums.push_back(torch::ones({chunk}, device()));
+  }
+  const int64_t before = group.collectives();
+  group.all_gather_coalesced(wholes, owns, "gather").wait();
+  group.reduce_scatter_coalesced(sums, terms, "scatter").wait();
+  EXPECT_EQ(group.collectives() - before, group.backend_name() == "none" ? 0 : 2);
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    const int64_t chunk = chunks[i];
+    const Tensor sum = torch::zeros({ranks * chunk}, device());
+    for (int owner = 0; owner < ranks; ++owner) {
+      EXPECT_TRUE(same(wholes[i].narrow(0, owner * chunk, chunk),
+                       values(owner, chunk, owns[i].scalar_type())));
+      sum.narrow(0, 0, terms[i].numel()) += values(owner, terms[i].numel());
+    }
+    EXPECT_TRUE(same(sums[i], sum.narrow(0, rank() * chunk, chunk))) << i;
+  }
+}
+
 inline void expect_conformance(Group& group) {
+  expect_coalesced_conformance(group);
   const int ranks = group.size();
   for (const auto dtype : {torch::kFloat, torch::kBFloat16, torch::kHalf, torch::kDouble}) {
     for (const int64_t chunk : {1, 7, dtype == torch::kDouble ? 540'001 : 1001}) {

@@ -1,3 +1,4 @@
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -5,6 +6,7 @@
 
 #include "comm/conformance.h"
 #include "support/common.h"
+#include "support/faults.h"
 
 namespace zeroshard::test {
 namespace {
@@ -28,6 +30,21 @@ RANKS_TEST(Comm, ARankThatWaitsLeavesItsCoreToOthers, 3) {
   // seconds.
   if (device().is_cpu()) {
     EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 4);
+  }
+}
+
+TEST(Comm, LargeTensorsAreReadInPlaceIfEveryRankMayDoThat) {
+  for (const bool forbidden : {false, true}) {
+    on_ranks(3, [&] {
+      ::unsetenv("ZEROSHARD_BACKEND");
+      ::setenv("ZEROSHARD_DEVICE", "cpu", 1);
+      // Under Yama, a process can be read only by the descendants of a process that it names.
+      ::prctl(PR_SET_PTRACER, ::getppid());
+      if (forbidden && rank() == 1) forbid_reading_processes();
+      expect_conformance(world());
+      EXPECT_EQ(world().backend_name(), "shared memory");
+      EXPECT_EQ(bytes_read_from_processes() > 1 << 20, !forbidden);
+    });
   }
 }
 

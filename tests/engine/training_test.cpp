@@ -153,5 +153,17 @@ RANKS_TEST(RunTime, EmptyAndTinyParametersTrainSaveAndLoad, 4) {
   }
 }
 
+RANKS_TEST(Engine, ARequestToStopReachesEveryRankAtTheNextUpdate, 1, 3) {
+  const auto net = build(make_net);
+  Engine engine(net, config_of(3, kTwoMicroBatches));
+  std::vector<bool> requested;
+  for (int micro = 0; micro < 6; ++micro) {
+    if (micro == 2 && rank() == world_size() - 1) engine.request_stop();
+    engine.backward(net->loss({}));
+    requested.push_back(engine.step().stop_requested);
+  }
+  EXPECT_THAT(requested, testing::ElementsAre(false, false, false, true, false, false));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

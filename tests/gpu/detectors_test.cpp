@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "comm/process_groups.h"
 #include "gpu/simulated.h"
 #include "kernels/cuda.h"
 
@@ -176,6 +177,28 @@ TEST_F(SimulatorFinds, RunningOutOfMemory) {
 
 using SimulatorCounts = OnSimulator;
 
+TEST_F(SimulatorCounts, ATransferOverlapsOnlyAProductThatDoesNotWaitForIt) {
+  on_ranks(2, [] {
+    Group& group = Mesh().impl().groups(device()).all;
+    const Tensor matrix = torch::ones({2, 2}, device());
+    const Tensor values = torch::ones({4}, device());
+    const Tensor pinned = allocate_pinned(4, torch::kFloat, device());
+    const SideStream side(device());
+    for (const bool waits_first : {true, false, true}) {
+      Pending sum = group.all_reduce(values, "sum");
+      const Fence copied = side.run([&] { pinned.copy_(matrix.view(-1), /*non_blocking=*/true); });
+      matrix.sin();
+      if (!waits_first) matrix.mm(matrix);
+      sum.wait();
+      copied.block_stream();
+      matrix.mm(matrix);
+    }
+    Mesh().any(true);
+  });
+  EXPECT_EQ(counts().overlapped_collectives, 1);
+  EXPECT_EQ(counts().overlapped_copies, 1);
+}
+
 TEST_F(SimulatorCounts, LaunchesSyncsAndPeakMemory) {
   on_ranks(2, [] {
     const Tensor values = torch::ones({rank() == 0 ? 1024 : 9999}, device());
@@ -183,8 +206,9 @@ TEST_F(SimulatorCounts, LaunchesSyncsAndPeakMemory) {
     torch::_foreach_mul_({values.narrow(0, 0, 2), values.narrow(0, 2, 2)}, 2);
     EXPECT_EQ(values[0].item<float>(), 2);
   });
-  const auto [collectives, launches, host_syncs, peak_bytes] = counts();
-  EXPECT_EQ(std::tuple(collectives, launches, host_syncs, peak_bytes), std::tuple(0, 6, 1, 8192));
+  const Counts all = counts();
+  EXPECT_EQ(std::tuple(all.collectives, all.launches, all.host_syncs, all.peak_bytes),
+            std::tuple(0, 6, 1, 8192));
 }
 
 }  // namespace

@@ -32,14 +32,18 @@ class OnSimulator : public testing::Test {
   }
 
   struct Counts {
-    int64_t collectives, launches, host_syncs, peak_bytes;
+    int64_t collectives, launches, host_syncs, peak_bytes, overlapped_collectives,
+        overlapped_copies;
   };
   /// Rank 0's totals so far, in a test that runs one job.
   static Counts counts() {
     Counts totals{};
     for (const auto& entry : fs::directory_iterator(scratch())) {
-      if (entry.path().filename().string().starts_with("counts-"))
-        std::memcpy(&totals, read_file(entry, sizeof totals).data(), sizeof totals);
+      const bool is_counts = entry.path().filename().string().starts_with("counts-");
+      if (!is_counts || entry.file_size() < sizeof totals) continue;
+      Counts found{};
+      std::memcpy(&found, read_file(entry, sizeof found).data(), sizeof found);
+      if (found.launches >= totals.launches) totals = found;
     }
     return totals;
   }

@@ -114,6 +114,31 @@ RANKS_TEST(Streams, AStepMayFollowAForwardPassOverOffloadedWeights, 1, 2) {
   EXPECT_TRUE(same(run(true), run(false)));
 }
 
+RANKS_TEST(Streams, TheHostMayUseOffloadedStateRightAfterAPassOrAStep, 1, 2) {
+  const auto run = [](const std::string& offload) {
+    const Config config = config_of(3, kSgd, offload);
+    const auto net = build(make_net, config);
+    Engine engine(net, config);
+    const StateDict start = engine.local_state_dict();
+    StateDict results;
+    engine.backward(net->loss({}));
+    results.insert("gradient", engine.gradient(net->up->weight));
+    engine.backward(net->loss({}));
+    net->up->zero_grad(/*set_to_none=*/false);
+    results.insert("norm", torch::tensor(engine.step().gradient_norm));
+    // The step may still be uploading the masters that this call overwrites.
+    StateDict on_host;
+    for (const auto& item : start)
+      on_host.insert(item.key(), torch::full(item.value().sizes(), 0.25));
+    engine.load_local_state_dict(on_host);
+    results.update(engine.state_dict());
+    return results;
+  };
+  const StateDict expected = run("");
+  EXPECT_TRUE(close(run(kOffloads[1]), expected));
+  EXPECT_TRUE(close(run(kOffload), expected));
+}
+
 RANKS_TEST(Streams, ARehearsalGathersOffloadedWeightsAndMayAbandonThem, 1) {
   ::setenv("ZEROSHARD_REHEARSE", "1/3", 1);
   const Config config = config_of(3, kSgd, kOffload + R"("stage3_prefetch_bucket_size": 1000,)");

@@ -30,7 +30,9 @@ def test_counts_are_those_of_rank_zero(simulate, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "Rank 1 of 2 on cuda:1" in done.stdout
     counts = json.loads((tmp_path / "a b.json").read_text())
-    assert list(counts) == ["collectives", "launches", "host_syncs", "peak_bytes"]
+    assert counts.pop("overlapped_copies") >= 0
+    names = ["collectives", "launches", "host_syncs", "peak_bytes", "overlapped_collectives"]
+    assert list(counts) == names
     assert min(counts.values()) > 0
     last_step = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert counts["peak_bytes"] == last_step["peak_memory_bytes"]

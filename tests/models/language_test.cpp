@@ -60,5 +60,23 @@ RANKS_TEST(Models, GeneratingLeavesEachSubmodulesModeAlone, 1) {
     EXPECT_EQ(item.value()->is_training(), !item.key().starts_with("transformer.h")) << item.key();
 }
 
+RANKS_TEST(Models, ATiedEmbeddingsGradientNeedsNoSecondTable, 2) {
+  // Only on the CPU does the embedding have a sparse gradient.
+  ::setenv("ZEROSHARD_DEVICE", "cpu", 1);
+  const auto model = as<LanguageModel>(
+      from_config(tiny_gpt2().with(R"({"vocab_size": 200001, "n_embd": 128})"), kSharded));
+  Engine engine(model, Config());
+  const Tensor batch = tokens(2, rank());
+  for (int step = 0; step < 2; ++step) {
+    engine.backward(model->loss(batch, batch));
+    engine.step();
+  }
+  // The table has 98 MiB. The pool already holds its gathered copy, so only half a table, for the
+  // gradient's shard, is new.
+  const MemoryMeter meter;
+  engine.backward(model->loss(batch, batch));
+  EXPECT_LT(meter.peak(), 80);
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -34,9 +34,11 @@ struct Usage {
 void free_device_memory(void* address) {
   const std::scoped_lock lock(state_mutex());
   const Block& block = *find_block(address);
-  const Clock reuse = clock_of(*block.owner);
+  // LibTorch reuses the memory only after all that each recorded stream has queued or waited for.
+  Clock reuse = clock_of(*block.owner);
+  for (const c10::Stream stream : block.recorded) reuse.join(clock_of(stream));
   for (const Access& access : block.accesses) {
-    if (access.is_before(reuse) || block.recorded.contains(access.stream)) continue;
+    if (access.is_before(reuse)) continue;
     report_and_abort(text("memory freed too early: ", block.describe(), " returns to the pool of ",
                           describe(*block.owner), " while ", access.describe(),
                           " may still run. Wait for that stream, or call record_stream."));
@@ -88,7 +90,10 @@ struct DeviceAllocator final : c10::DeviceAllocator {
       run_out_of_memory(stream, bytes,
                         text(allocated.current, " of ", usage.capacity, " bytes are in use"));
     }
-    const std::shared_ptr<char> shadow(static_cast<char*>(std::aligned_alloc(64, rounded)),
+    // The padding after a kernel's `bool` argument may hold the rest of an old device address,
+    // which a launch replaces. The shadow has the alignment of that address, so the `bool` keeps
+    // its value.
+    const std::shared_ptr<char> shadow(static_cast<char*>(std::aligned_alloc(kGranule, rounded)),
                                        &std::free);
     if (!shadow) run_out_of_memory(stream, bytes, "the host has no room to simulate them");
     mark_uninitialized({shadow.get(), static_cast<size_t>(rounded)});

@@ -1,6 +1,7 @@
 #include "simulator/kernel_launch.h"
 
 #include <cstring>
+#include <map>
 
 #include "simulator/devices.h"
 #include "simulator/host_access.h"
@@ -18,23 +19,23 @@ struct KernelLaunch::Running {
     int64_t bytes;
     std::shared_ptr<char> shadow;
     std::string name;
+    bool is_table;
     std::array<Range, 2> used{Range{INT64_MAX, 0}, Range{INT64_MAX, 0}};  // By Use.
   };
 
   C10_ALWAYS_INLINE void note(const char* address, int64_t bytes, Use use) {
-    for (Reachable& block : reachable) {
-      const int64_t begin = address - block.shadow.get();
-      if (begin < 0 || begin + bytes > block.bytes) continue;
-      Range& used = block.used[static_cast<size_t>(use)];
-      used = {std::min(used.begin, begin), std::max(used.end, begin + bytes)};
-      // A wide load holds several numbers, of which none is wider than 4 bytes.
-      if (use == Use::kRead && bytes > 1 &&
-          has_uninitialized_word({address, static_cast<size_t>(bytes)}, bytes <= 8 ? bytes : 4)) {
-        report_uninitialized(block, begin);
-      }
-      return;
+    const auto after = reachable.upper_bound(address);
+    if (after == reachable.begin()) report_illegal_address(use);
+    Reachable& block = std::prev(after)->second;
+    const int64_t begin = address - block.shadow.get();
+    if (begin + bytes > block.bytes) report_illegal_address(use);
+    Range& used = block.used[static_cast<size_t>(use)];
+    used = {std::min(used.begin, begin), std::max(used.end, begin + bytes)};
+    // A wide load holds several numbers, of which none is wider than 4 bytes.
+    if (use == Use::kRead && bytes > 1 && !block.is_table &&
+        has_uninitialized_word({address, static_cast<size_t>(bytes)}, bytes <= 8 ? bytes : 4)) {
+      report_uninitialized(block, begin);
     }
-    report_illegal_address(use);
   }
 
   [[noreturn]] void report_uninitialized(const Reachable& block, int64_t byte) const {
@@ -54,7 +55,9 @@ struct KernelLaunch::Running {
 
   Grid grid;
   Launch launch;
-  std::vector<Reachable> reachable{};
+  std::map<const char*, Reachable> reachable{};  // By the address of the shadow.
+  // The shadow of each table, and its bytes from before its pointers were replaced.
+  std::vector<std::pair<std::shared_ptr<char>, std::string>> tables{};
 };
 
 namespace {
@@ -83,7 +86,9 @@ KernelLaunch::KernelLaunch(const Grid& grid) {
   running_ = std::make_unique<Running>(grid, launch_kernel(grid.name, grid.stream));
 }
 
-KernelLaunch::~KernelLaunch() = default;
+KernelLaunch::~KernelLaunch() {
+  for (const auto& [shadow, bytes] : running_->tables) std::ranges::copy(bytes, shadow.get());
+}
 
 void KernelLaunch::point_at_shadows(void* argument, size_t bytes) {
   const std::scoped_lock lock(state_mutex());
@@ -97,7 +102,14 @@ void KernelLaunch::point_at_shadows(void* argument, size_t bytes) {
       report_and_abort(text("mixed devices: ", running_->launch.name, " on ",
                             describe(running_->grid.stream), " is given ", block->describe(), "."));
     }
-    running_->reachable.push_back({block->address, block->bytes, block->shadow, block->describe()});
+    // The only tensors of bytes that the library's kernels take are the tables of kernels/table.h.
+    const bool is_table = block->tensor.starts_with("Byte[");
+    const Running::Reachable reached{block->address, block->bytes, block->shadow, block->describe(),
+                                     is_table};
+    if (running_->reachable.emplace(block->shadow.get(), reached).second && is_table) {
+      running_->tables.emplace_back(block->shadow, std::string(block->shadow.get(), block->bytes));
+      point_at_shadows(block->shadow.get(), block->bytes);
+    }
     pointer = block->shadow.get() + (pointer - block->address);
     std::memcpy(slot, static_cast<const void*>(&pointer), sizeof pointer);
   }
@@ -116,7 +128,7 @@ void KernelLaunch::run(c10::function_ref<void()> thread) {
     }
     kernel_stack = 0;
   }
-  for (const Running::Reachable& block : running_->reachable) {
+  for (const auto& [shadow, block] : running_->reachable) {
     for (const Use use : {Use::kRead, Use::kWrite}) {
       const Range used = block.used[static_cast<size_t>(use)];
       if (!used.empty()) access(running_->launch, block.address + used.begin, used.size(), use);

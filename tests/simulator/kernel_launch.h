@@ -36,7 +36,8 @@ class KernelLaunch {
   explicit KernelLaunch(const Grid& grid);
   ~KernelLaunch();
 
-  /// Replaces each device pointer in an argument, which may be a struct, with its shadow.
+  /// Replaces each device pointer in an argument, which may be a struct, with its shadow. Does
+  /// the same in a table that the argument points to.
   void point_at_shadows(void* argument, size_t bytes);
   /// Calls `thread` once for each thread of the grid.
   void run(c10::function_ref<void()> thread);

@@ -36,6 +36,8 @@ struct Counts {
   std::atomic<int64_t> launches = 0;
   std::atomic<int64_t> host_syncs = 0;
   std::atomic<int64_t> peak_bytes = 0;
+  std::atomic<int64_t> overlapped_collectives = 0;
+  std::atomic<int64_t> overlapped_copies = 0;
 };
 Counts& counts();
 

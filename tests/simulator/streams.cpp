@@ -8,6 +8,7 @@
 
 #include "simulator/devices.h"
 #include "simulator/memory.h"
+#include "simulator/overlap.h"
 #include "simulator/report.h"
 
 namespace zeroshard::simulator {
@@ -96,6 +97,10 @@ Clock clock_of(c10::Stream stream) {
 Launch launch_kernel(std::string name, c10::Stream stream) {
   ++counts().launches;
   Launch launch = append_launch(std::move(name), stream);
+  {
+    const std::scoped_lock lock(state_mutex());
+    note_kernel(launch);
+  }
   await_collectives(launch.clock);
   return launch;
 }
@@ -105,6 +110,7 @@ Launch begin_collective(std::string name, c10::Stream stream) {
   const std::scoped_lock lock(state_mutex());
   Launch launch = append_launch(std::move(name), stream);
   lasting<Order>().running_collectives.emplace_back(stream, launch.number());
+  note_collective(launch);
   return launch;
 }
 

@@ -1,4 +1,5 @@
-// Intercepts the C library's calls that change the file system, so that tests can make them fail.
+// Intercepts the C library's calls that change the file system or read another process, so that
+// tests can make them fail.
 
 #include "support/faults.h"
 
@@ -14,6 +15,8 @@ namespace {
 std::atomic<int64_t> calls = 0;
 std::atomic<int64_t> failing_call = 0;
 std::atomic<Fault> armed = Fault::kKill;
+std::atomic<bool> reading_is_forbidden = false;
+std::atomic<int64_t> bytes_from_processes = 0;
 
 template <typename Result, typename... Arguments>
 Result forward(const char* name, Arguments... arguments) {
@@ -30,7 +33,21 @@ Result intercept(const char* name, bool needs_space, Arguments... arguments) {
   return -1;
 }
 
+template <typename... Arguments>
+ssize_t read_process(Arguments... arguments) {
+  if (reading_is_forbidden) {
+    errno = EPERM;
+    return -1;
+  }
+  const auto count = forward<ssize_t>("process_vm_readv", arguments...);
+  if (count > 0) bytes_from_processes += count;
+  return count;
+}
+
 }  // namespace
+
+void forbid_reading_processes() { reading_is_forbidden = true; }
+int64_t bytes_read_from_processes() { return bytes_from_processes; }
 
 void arm_fault(Fault fault, int64_t call) {
   armed = fault;
@@ -45,6 +62,10 @@ using zeroshard::test::intercept;
 extern "C" {
 ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) {
   return intercept<ssize_t>("pwrite", true, file, bytes, count, offset);
+}
+ssize_t process_vm_readv(pid_t process, const void* local, size_t local_count, const void* remote,
+                         size_t remote_count, size_t flags) {
+  return zeroshard::test::read_process(process, local, local_count, remote, remote_count, flags);
 }
 int fsync(int file) { return intercept<int>("fsync", true, file); }
 int mkdir(const char* path, mode_t mode) { return intercept<int>("mkdir", false, path, mode); }

@@ -33,6 +33,18 @@ class LateBackend final : public c10d::Backend {
       return work;
     });
   }
+  WorkPtr allgather_into_tensor_coalesced(Tensors& alls, Tensors& owns,
+                                          const c10d::AllgatherOptions& options) override {
+    WorkPtr last;
+    for (size_t i = 0; i < owns.size(); ++i) last = _allgather_base(alls[i], owns[i], options);
+    return last;
+  }
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& owns, Tensors& alls,
+                                          const c10d::ReduceScatterOptions& options) override {
+    WorkPtr last;
+    for (size_t i = 0; i < owns.size(); ++i) last = _reduce_scatter_base(owns[i], alls[i], options);
+    return last;
+  }
   WorkPtr allreduce(std::vector<Tensor>& tensors, const c10d::AllreduceOptions& options) override {
     return defer([=, this]() mutable { return inner_->allreduce(tensors, options); });
   }
@@ -54,14 +66,18 @@ class LateBackend final : public c10d::Backend {
   static void poison(const Tensor& tensor) { tensor.view(torch::kByte).fill_(0xFF); }
 
   WorkPtr defer(std::function<WorkPtr()> start) {
-    queue_.push_back(std::move(start));
+    // A wait also runs the earlier collectives, each on the stream that began it.
+    queue_.emplace_back([start = std::move(start), stream = HomeStream(device())] {
+      const auto home = stream.enter();
+      start()->wait();
+    });
     return c10::make_intrusive<Late>([this, ticket = finished_ + queue_.size()] {
-      for (; finished_ < ticket; ++finished_, queue_.pop_front()) queue_.front()()->wait();
+      for (; finished_ < ticket; ++finished_, queue_.pop_front()) queue_.front()();
     });
   }
 
   BackendPtr inner_;
-  std::deque<std::function<WorkPtr()>> queue_;
+  std::deque<std::function<void()>> queue_;
   size_t finished_ = 0;
 };
 

@@ -150,8 +150,8 @@ std::vector<Ended> run_ranks(int size, const std::function<void()>& body) {
   return ended;
 }
 
-void on_ranks(int size, const std::function<void()>& body) {
-  if (testing::Test::HasFailure()) return;
+std::string on_ranks(int size, const std::function<void()>& body) {
+  if (testing::Test::HasFailure()) return "";
   const auto ended = run_ranks(size, body);
   for (int rank = 0; rank < size; ++rank) {
     if (ended[rank].code == 0) continue;
@@ -159,6 +159,7 @@ void on_ranks(int size, const std::function<void()>& body) {
                   << ":\n"
                   << ended[rank].output.substr(0, 8000);
   }
+  return ended.front().output;
 }
 
 std::vector<std::vector<int>> combinations(const std::vector<int>& sizes) {

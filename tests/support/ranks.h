@@ -30,8 +30,9 @@ struct Ended {
 /// in `body`.
 std::vector<Ended> run_ranks(int size, const std::function<void()>& body);
 
-/// Calls run_ranks, and expects every rank to pass and to exit cleanly.
-void on_ranks(int size, const std::function<void()>& body);
+/// Calls run_ranks, and expects every rank to pass and to exit cleanly. Returns what rank 0
+/// printed.
+std::string on_ranks(int size, const std::function<void()>& body);
 
 /// A folder that this test and its ranks share. It is deleted after the test.
 fs::path scratch();

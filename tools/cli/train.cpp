@@ -63,9 +63,10 @@ class Trainer {
     bool stops = engine_.steps() >= flags_.steps;
     {
       ProgressDisplay display("Training", speaks());
+      if (!stops) read_micro_batches();
+      throw_if_data_is_bad();
       while (!stops) {
-        json::object entry = step();
-        stops = engine_.mesh().any(stop_request() != 0);
+        json::object entry = step(stops);
         const int64_t done = engine_.steps();
         display(done, flags_.steps,
                 text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
@@ -83,6 +84,7 @@ class Trainer {
       }
     }
     engine_.wait_for_checkpoint();
+    if (engine_.steps() < flags_.steps) throw_if_data_is_bad();
     if (!speaks()) return;
     std::cout << "Memory peaked at " << in_units(peak_memory_bytes(device())) << '\n';
     if (rehearsing()) return;
@@ -162,27 +164,35 @@ class Trainer {
     return batches;
   }
 
-  /// Collective. If any rank finds a bad token, saves the steps so far and throws.
-  std::vector<at::Tensor> read_micro_batches() {
-    std::vector<at::Tensor> batches;
-    const auto failure = failure_of([&] { batches = next_micro_batches(); });
-    if (!engine_.mesh().any(failure.has_value())) return batches;
-    const bool saves = engine_.steps() > 0 && !rehearsing();
-    if (saves && engine_.steps() > saved_step_) save();
-    engine_.wait_for_checkpoint();
-    fail(failure.value_or(text("another rank has found a bad token in ", flags_.data, ".")),
-         saves ? text(" Step ", engine_.steps(), " is saved in ", flags_.out, ".") : "");
+  void read_micro_batches() {
+    bad_data_ = failure_of([&] { micro_batches_ = next_micro_batches(); });
   }
 
-  json::object step() {
+  /// Collective. Throws if any rank has found a bad token. The steps so far must have been saved.
+  void throw_if_data_is_bad() const {
+    if (!engine_.mesh().any(bad_data_.has_value())) return;
+    const bool saved = engine_.steps() > 0 && !rehearsing();
+    fail(bad_data_.value_or(text("another rank has found a bad token in ", flags_.data, ".")),
+         saved ? text(" Step ", engine_.steps(), " is saved in ", flags_.out, ".") : "");
+  }
+
+  /// Sets `stops` on all ranks if any rank has had a signal, or cannot read the next step's data.
+  json::object step(bool& stops) {
     const auto began = std::chrono::steady_clock::now();
     const int64_t first_sequence = sequences_;
     StepResult result;
-    for (const at::Tensor& tokens : read_micro_batches()) {
+    const std::vector<at::Tensor> batches = std::exchange(micro_batches_, {});
+    for (const at::Tensor& tokens : batches) {
       engine_.backward(loss_of(tokens));
-      result = engine_.step();
       sequences_ += tokens.size(0) * engine_.mesh().data_size();
+      if (&tokens == &batches.back()) {
+        // A GPU is still busy with backward, and the update can carry the vote to stop.
+        read_micro_batches();
+        if (bad_data_ || stop_request() != 0) engine_.request_stop();
+      }
+      result = engine_.step();
     }
+    stops = result.stop_requested;
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
     json::object entry{
         {"step", engine_.steps()},
@@ -234,7 +244,6 @@ class Trainer {
                                          .model_config = model_->config().json(),
                                          .keep_last = flags_.keep_last,
                                          .asynchronous = flags_.asynchronous});
-    saved_step_ = engine_.steps();
   }
 
   void resume() {
@@ -246,7 +255,6 @@ class Trainer {
     ProgressDisplay display("Loading", speaks());
     const LoadedCheckpoint loaded = engine_.load_checkpoint(
         checkpoint, {.progress = [&](int64_t done, int64_t total) { display(done, total); }});
-    saved_step_ = loaded.steps;
     const json::value parsed = parse_json(loaded.user_state, loaded.path.string());
     const json::object state = parsed.is_object() ? parsed.get_object() : json::object();
     for (const auto& [key, value] : batch_order()) {
@@ -267,7 +275,8 @@ class Trainer {
   Engine engine_;
   std::string fingerprint_ = data_.fingerprint();
   int64_t sequences_ = 0;
-  int64_t saved_step_ = 0;
+  std::vector<at::Tensor> micro_batches_;  // For the next step.
+  std::optional<std::string> bad_data_;    // The error with which reading those failed.
 };
 
 void run_train(const TrainFlags& flags) {

@@ -19,7 +19,14 @@ from . import build
 _MOST_GPUS = 64
 _MOST_FAULTS_SHOWN = 20
 # The fields of `Counts` in tests/simulator/report.h.
-_COUNTS = ("collectives", "launches", "host_syncs", "peak_bytes")
+_COUNTS = (
+    "collectives",
+    "launches",
+    "host_syncs",
+    "peak_bytes",
+    "overlapped_collectives",
+    "overlapped_copies",
+)
 
 
 def gpu_count(word: str) -> int:
@@ -73,9 +80,9 @@ def _prepend(entry: str | Path, rest: str | None) -> str:
 
 def _totals(log: Path) -> dict[str, int]:
     """A command may run several jobs, each with a rank 0 of its own."""
-    jobs = [struct.unpack("4q", path.read_bytes()) for path in log.glob("counts-*")]
-    *sums, peaks = zip((0,) * len(_COUNTS), *jobs)
-    return dict(zip(_COUNTS, [*map(sum, sums), max(peaks)]))
+    jobs = [struct.unpack(f"{len(_COUNTS)}q", path.read_bytes()) for path in log.glob("counts-*")]
+    columns = zip(_COUNTS, zip((0,) * len(_COUNTS), *jobs))
+    return {name: max(each) if name == "peak_bytes" else sum(each) for name, each in columns}
 
 
 def simulate(options: argparse.Namespace, _: list[str]) -> None:

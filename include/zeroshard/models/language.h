@@ -85,6 +85,7 @@ class ZEROSHARD_API LanguageModel : public Model {
   torch::Tensor logits(const torch::Tensor& hidden) const;
 
   torch::Tensor head_;
+  bool tied_ = false;
   Mesh head_mesh_ = Mesh::solo();  // The ranks among which the head is split.
   int64_t vocabulary_ = 0;
   int64_t max_positions_ = 0;

@@ -1,0 +1,103 @@
+#include "engine/reduction.h"
+
+#include <numeric>
+
+#include "kernels/convert.h"
+
+namespace zeroshard {
+
+Reduction::Reduction(const Bucket& bucket, const Options& options, const GradientStore& store)
+    : bucket_(bucket), store_(store), groups_(bucket.first().groups()) {
+  groups_.shard.size() > 1 ? start_scatter(options) : start_unsharded_sum(options);
+  const at::Device device = groups_.device();
+  if (device.is_cpu()) return;
+  scattering_.emplace(device, groups_.reductions.run([&] { after_scatter(); }));
+  storing_.emplace(device, groups_.reductions.run([&] { after_sum(); }));
+}
+
+void Reduction::expect(ParameterState& state, const at::Tensor& piece, const Options& options) {
+  if (auto arrival = store_.expect(state, piece, options.lasting))
+    arrivals_.push_back(std::move(*arrival));
+}
+
+std::vector<at::Tensor> Reduction::divide_sum(const std::vector<ParameterState*>& members,
+                                              const Options& options) {
+  if (members.empty()) return {};
+  std::vector<int64_t> chunks;
+  chunks.reserve(members.size());
+  for (const ParameterState* state : members)
+    chunks.push_back(state->sharded->layout().partition.chunk);
+  sum_ = groups_.pool->take(std::reduce(chunks.begin(), chunks.end()), options.dtype);
+  std::vector<at::Tensor> pieces = sum_.split_with_sizes(chunks);
+  for (size_t i = 0; i < members.size(); ++i) expect(*members[i], pieces[i], options);
+  return pieces;
+}
+
+void Reduction::start_scatter(const Options& options) {
+  std::vector<Conversion> conversions;
+  std::vector<at::Tensor> outputs;
+  std::vector<ParameterState*> unclaimed;
+  for (ParameterState* state : bucket_.members) {
+    const Partition& partition = state->sharded->layout().partition;
+    // NCCL needs the padding of the last chunks, and the host backends do not.
+    const int64_t length = groups_.device().is_cpu() ? partition.numel : partition.padded();
+    at::Tensor& input = inputs_.emplace_back(std::exchange(state->gradient.unreduced, {}));
+    // A reduce-scatter only reads its input, so a gradient that needs no change needs no copy.
+    if (!input.defined() || input.scalar_type() != options.dtype || input.numel() != length ||
+        options.divisor != 1) {
+      conversions.push_back({groups_.pool->take(length, options.dtype), input});
+      input = conversions.back().to;
+    }
+    // The sum over the replicas takes all chunks in one buffer.
+    outputs.push_back(groups_.replica.size() == 1
+                          ? store_.claim(*state, options.dtype, options.lasting)
+                          : at::Tensor());
+    if (!outputs.back().defined()) unclaimed.push_back(state);
+  }
+  convert_all(std::exchange(conversions, {}), 1 / options.divisor);
+  const std::vector<at::Tensor> pieces = divide_sum(unclaimed, options);
+  for (auto piece = pieces.begin(); at::Tensor& output : outputs) {
+    if (!output.defined()) output = *piece++;
+  }
+  pending_ = groups_.shard.reduce_scatter_coalesced(std::move(outputs), inputs_, bucket_.label);
+}
+
+void Reduction::start_unsharded_sum(const Options& options) {
+  if (groups_.replica.size() == 1) {
+    for (ParameterState* state : bucket_.members) {
+      const at::Tensor gradient = std::exchange(state->gradient.unreduced, {});
+      if (gradient.defined()) expect(*state, gradient, options);
+    }
+    return;
+  }
+  // An all-reduce needs a copy, because it would write to memory that autograd may still use.
+  std::vector<Conversion> conversions;
+  for (auto member = bucket_.members.begin();
+       const at::Tensor& piece : divide_sum(bucket_.members, options))
+    conversions.push_back({piece, std::exchange((*member++)->gradient.unreduced, {})});
+  convert_all(conversions, 1 / options.divisor);
+  pending_ = groups_.replica.all_reduce(sum_, bucket_.label);
+}
+
+void Reduction::after_scatter() {
+  if (groups_.shard.size() == 1) return;
+  pending_.wait();
+  if (groups_.replica.size() > 1) pending_ = groups_.replica.all_reduce(sum_, bucket_.label);
+}
+
+void Reduction::after_sum() {
+  pending_.wait();
+  store_.store(arrivals_);
+}
+
+void Reduction::end_stage() {
+  const bool on_cpu = groups_.device().is_cpu();
+  if (stages_ended_++ == 0) {
+    on_cpu ? after_scatter() : scattering_.reset();
+    inputs_.clear();
+  } else {
+    on_cpu ? after_sum() : storing_.reset();
+  }
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,56 @@
+#pragma once
+
+#include "engine/buckets.h"
+#include "engine/gradient_store.h"
+
+namespace zeroshard {
+
+/// The reduction of one bucket. It has two stages: a reduce-scatter within the shard group, and
+/// then an all-reduce across the replicas, after which the results are stored.
+///
+/// On a GPU, both stages are queued at once, and follow each other on side streams. On the CPU, a
+/// wait blocks the thread, so the second stage starts only when the caller ends the first.
+class Reduction {
+ public:
+  struct Options {
+    at::ScalarType dtype;
+    double divisor;  // Each rank divides its terms by this power of two.
+    bool lasting;    // Whether the members keep their gradient buffers for later steps.
+  };
+
+  /// Collective. Takes the members' unreduced gradients, and sends zeros for a member that has
+  /// none.
+  Reduction(const Bucket& bucket, const Options& options, const GradientStore& store);
+
+  /// Collective. Waits for the earliest stage that has not ended, and frees the stage's memory. On
+  /// a GPU, only the stream on which the reduction began waits.
+  void end_stage();
+  bool has_ended() const { return stages_ended_ == 2; }
+
+ private:
+  void start_scatter(const Options& options);
+  void start_unsharded_sum(const Options& options);
+  /// Allocates `sum_` for the members' chunks, tells the store of each chunk, and returns the
+  /// chunks.
+  std::vector<at::Tensor> divide_sum(const std::vector<ParameterState*>& members,
+                                     const Options& options);
+  void expect(ParameterState& state, const at::Tensor& piece, const Options& options);
+  void after_scatter();
+  void after_sum();
+
+  const Bucket& bucket_;
+  const GradientStore& store_;
+  ProcessGroups& groups_;
+  int stages_ended_ = 0;
+
+  std::vector<at::Tensor> inputs_;  // Full gradients, which the reduce-scatter reads.
+  at::Tensor sum_;                  // The chunks that do not go straight into the store's buffers.
+  std::vector<GradientStore::Arrival> arrivals_;
+  Pending pending_;
+  // The two stages on a GPU. They are declared last, so that a reduction that is dropped waits for
+  // them before their buffers are freed.
+  std::optional<SideWork> scattering_;
+  std::optional<SideWork> storing_;
+};
+
+}  // namespace zeroshard
