@@ -116,9 +116,9 @@ sanitizer() {
   local run=("$tool" --target-processes all --error-exitcode 1)
   # Without the cache, each tensor is an allocation of its own, and so an overrun leaves it.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 check sanitizer "our kernels under memcheck" 40 \
-    "${run[@]}" --tool memcheck zeroshard_tests --gtest_filter='Fill.Every*:Fill.Any*:Logits.*:Engine.Schedules*'
+    "${run[@]}" --tool memcheck zeroshard_tests --gtest_filter='Fill.Every*:Fill.Any*:Logits.*:Update.*:Squares.*:Convert.*:Fused.*'
   check sanitizer "our kernels under racecheck" 15 \
-    "${run[@]}" --tool racecheck zeroshard_tests --gtest_filter='Logits.AnOverflow*'
+    "${run[@]}" --tool racecheck zeroshard_tests --gtest_filter='Logits.AnOverflow*:Squares.*'
 }
 
 rehearsal() {
@@ -136,7 +136,7 @@ rehearsal() {
 
 benchmarks() {
   local work
-  for work in gpu_init:30 gpu_step:65 gpu_offload:85; do
+  for work in gpu_init:30 gpu_step:65 gpu_kernels:40 gpu_offload:85; do
     check benchmarks "the benchmark ${work%:*}" "${work#*:}" "$python" "$bundle/bench/compare.py" \
       "$bundle/bin" --ranks $((gpus > 0 ? gpus : 2)) ${SMALL:+--small} --repeats 1 --only "${work%:*}"
   done

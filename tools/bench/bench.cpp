@@ -65,6 +65,8 @@ class Side {
       time([&] { zs::consolidate(word("model"), word("folder")); });
     } else if (work == "init" || work == "load") {
       time([&] { zs::shard(model_ = build(zs::Mesh())); });
+    } else if (work == "alternate") {
+      alternate();
     } else {
       train(work);
     }
@@ -97,27 +99,52 @@ class Side {
                : models::from_config(models::ModelConfig::from_file(source), options);
   }
 
-  void train(const std::string& work) {
-    const auto model = models::as<models::LanguageModel>(
-        build(task_.at("side") == "floor" ? zs::Mesh::solo() : zs::Mesh()));
-    zs::Engine engine(model, config_);
-    const int64_t count = number("batch") * (number("length") + 1);
+  struct Trainer {
+    Trainer(const std::shared_ptr<models::Model>& built, const zs::Config& config)
+        : model(models::as<models::LanguageModel>(built)), engine(model, config) {}
+
+    std::shared_ptr<models::LanguageModel> model;
+    zs::Engine engine;
+  };
+
+  /// Times one update with all its micro-batches.
+  void time_step(Trainer& trainer, int64_t step) {
+    const int64_t micro_batches = trainer.engine.accumulation_steps();
+    const int64_t count = micro_batches * number("batch") * (number("length") + 1);
+    const int64_t first = (step * zs::world_size() + zs::rank()) * count;
+    const torch::Tensor batches = (torch::arange(first, first + count, zs::device()).square() %
+                                   trainer.model->vocabulary_size())
+                                      .view({micro_batches, number("batch"), -1});
+    torch::Tensor loss;
+    zs::StepResult result;
+    time([&] {
+      for (const torch::Tensor& tokens : batches.unbind()) {
+        loss = trainer.model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
+        trainer.engine.backward(loss);
+        result = trainer.engine.step();
+      }
+    });
+    losses_.emplace_back(loss.item<double>());
+    if (const auto& times = result.times)
+      parts_ = {times->compute, times->gather, times->reduce, times->update};
+  }
+
+  /// The sharded model and the floor take turns, so that a change in the machine's speed slows
+  /// both.
+  void alternate() {
+    Trainer sharded(build(zs::Mesh()), config_);
+    Trainer floor(build(zs::Mesh::solo()),
+                  zs::Config::from_json(json::serialize(task_.at("floor_config"))));
     for (int64_t step = 0; step < number("steps"); ++step) {
-      const int64_t first = (step * zs::world_size() + zs::rank()) * count;
-      const torch::Tensor tokens =
-          (torch::arange(first, first + count, zs::device()).square() % model->vocabulary_size())
-              .view({number("batch"), -1});
-      torch::Tensor loss;
-      zs::StepResult result;
-      time([&] {
-        loss = model->loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
-        engine.backward(loss);
-        result = engine.step();
-      });
-      losses_.emplace_back(loss.item<double>());
-      if (const auto& times = result.times)
-        parts_ = {times->compute, times->gather, times->reduce, times->update};
+      time_step(sharded, step);
+      time_step(floor, step);
     }
+  }
+
+  void train(const std::string& work) {
+    Trainer trainer(build(task_.at("side") == "floor" ? zs::Mesh::solo() : zs::Mesh()), config_);
+    zs::Engine& engine = trainer.engine;
+    for (int64_t step = 0; step < number("steps"); ++step) time_step(trainer, step);
     if (work == "step") return;
     seconds_.clear();
     warm_memory(number("warm_mib"));

@@ -27,7 +27,7 @@ def main() -> None:
     works = {work.__name__: work for work in (*CPU_WORKS, *GPU_WORKS)}
     usual = [work.__name__ for work in (GPU_WORKS if CUDA else CPU_WORKS)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("programs", type=Path, help="the folder of zeroshard and zeroshard_bench")
+    parser.add_argument("programs", type=Path, help="the folder of zeroshard's programs")
     parser.add_argument("--ranks", type=int, default=torch.cuda.device_count() if CUDA else 2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=works, default=usual)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import mmap
 import struct
@@ -18,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 Json = dict[str, Any]
-Update = Callable[[Any], None]
+Update = Callable[[Any], None]  # Takes the loss of each micro-batch in turn.
 
 
 def _mapped_weights(folder: Path) -> Json:
@@ -59,9 +60,13 @@ class Plain:
 
     def for_training(self, model: Any) -> tuple[Any, Update]:
         optimizer = self.optimizer(model)
+        micro_batches = self.config.get("gradient_accumulation_steps", 1)
+        calls = itertools.count(1)
 
         def update(loss: Any) -> None:
-            loss.backward()
+            (loss / micro_batches).backward()
+            if next(calls) % micro_batches != 0:
+                return
             torch.nn.utils.clip_grad_norm_(model.parameters(), self.config["gradient_clipping"])
             optimizer.step()
             optimizer.zero_grad()

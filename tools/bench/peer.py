@@ -23,16 +23,17 @@ def train(task: dict[str, Any], framework: Plain, meter: Meter) -> None:
     config = json.loads((folder / "config.json").read_text())
     model, update = framework.for_training(framework.load(config, folder))
     reset_peak()  # What loading took is not the step's.
-    count = task["batch"] * (task["length"] + 1)
+    micro_batches = task["config"].get("gradient_accumulation_steps", 1)
+    count = micro_batches * task["batch"] * (task["length"] + 1)
     for step in range(task["steps"]):
         first = (step * dist.get_world_size() + dist.get_rank()) * count
-        tokens = torch.arange(first, first + count, device=DEVICE).square() % config["vocab_size"]
-        tokens = tokens.view(task["batch"], -1)
+        batches = torch.arange(first, first + count, device=DEVICE).square() % config["vocab_size"]
         with meter.timing():
-            logits = model(tokens[:, :-1]).flatten(0, 1).float()
-            loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
-            del logits
-            update(loss)
+            for tokens in batches.view(micro_batches, task["batch"], -1):
+                logits = model(tokens[:, :-1]).flatten(0, 1).float()
+                loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
+                del logits
+                update(loss)
         meter.losses.append(loss.item())
 
 

@@ -23,6 +23,11 @@ FAST_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 LEAN_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 # The first steps allocate, and learn the order in which parameters are used.
 WARM_UP_STEPS = 2
+_PROGRAMS = {
+    "zeroshard": "zeroshard_bench",
+    "floor": "zeroshard_bench",
+    "kernel": "zeroshard_kernel_bench",
+}
 
 
 @dataclass
@@ -42,6 +47,10 @@ class Side:
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
+
+
+def _slowest(reports: list[Json]) -> list[float]:
+    return [max(each) for each in zip(*(report["seconds"] for report in reports))]
 
 
 class Runner:
@@ -92,10 +101,9 @@ class Runner:
     def run(self, side: Side, malloc: dict[str, str], **changes: object) -> list[Json]:
         cold = self.options.cold or self.options.small or self.options.device != "cpu"
         task = {"warm_mib": 3500, **side.task, **changes, **({"warm_mib": 0} if cold else {})}
-        ours = task["side"] in ("zeroshard", "floor")
         program = (
-            [self.options.programs / "zeroshard_bench"]
-            if ours
+            [self.options.programs / _PROGRAMS[task["side"]]]
+            if task["side"] in _PROGRAMS
             else [sys.executable, Path(__file__).with_name("peer.py")]
         )
         side.prepare()
@@ -106,17 +114,29 @@ class Runner:
         )
         return [json.loads(line) for line in re.findall(r'\{"seconds".*', printed)]
 
-    def time(self, sides: list[Side], malloc: dict[str, str]) -> list[Side]:
-        for _ in range(self.options.repeats):
+    def time(self, sides: list[Side], malloc: dict[str, str], least_repeats: int = 1) -> list[Side]:
+        for _ in range(max(self.options.repeats, 1 if self.options.small else least_repeats)):
             for side in sides:
                 reports = self.run(side, malloc)
-                slowest = [max(each) for each in zip(*(report["seconds"] for report in reports))]
+                slowest = _slowest(reports)
                 side.seconds.append(statistics.median(slowest[WARM_UP_STEPS:] or slowest))
                 by_step = zip(*(report["losses"] for report in reports))
                 side.losses = [statistics.mean(losses) for losses in by_step]
-                if malloc is LEAN_MALLOC or self.options.device != "cpu":
+                weighs = malloc is LEAN_MALLOC or self.options.device != "cpu"
+                if weighs and side.task["side"] != "kernel":
                     side.mib = max(report["mib"] for report in reports)
         return sides
+
+    def alternate(self, side: Side, floor: Side, steps: int) -> list[Side]:
+        """Times the steps of two sides of zeroshard in one job, in which they take turns."""
+        for _ in range(self.options.repeats):
+            reports = self.run(
+                side, FAST_MALLOC, work="alternate", steps=steps, floor_config=floor.task["config"]
+            )
+            slowest = _slowest(reports)[2 * WARM_UP_STEPS :]
+            side.seconds.append(statistics.median(slowest[0::2]))
+            floor.seconds.append(statistics.median(slowest[1::2]))
+        return [side, floor]
 
     def weigh(self, sides: list[Side]) -> None:
         """Measures the memory of steps that were timed with the allocator set for speed."""

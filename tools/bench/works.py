@@ -1,17 +1,20 @@
-"""The comparisons. Each yields tables whose first side is zeroshard."""
+"""The comparisons. Each yields tables, whose other sides are compared with the first."""
 
 from __future__ import annotations
 
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from runner import FAST_MALLOC, LEAN_MALLOC, Json, Runner, Side, loss_gap
+from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side, loss_gap
 
 _H100_BF16_FLOPS = 989.5e12
+# Time for a virtual machine to hand its free memory back to its host.
+_COOLING_SECONDS = 8
 
 
 @dataclass
@@ -67,58 +70,112 @@ def init(runner: Runner) -> Iterator[Table]:
     yield Table("The same for one rehearsed rank", runner.time(sides, LEAN_MALLOC))
 
 
+def _drop_from_cache(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def load(runner: Runner) -> Iterator[Table]:
-    task = {"work": "load", "model": runner.folder("GPT-2 774M")}
+    task: Json = {"work": "load", "model": runner.folder("GPT-2 774M")}
     sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
     for side in sides:
         side.prepare = partial(_read_into_cache, side.task["model"])
     shard = 4 * runner.parameters("GPT-2 774M") / runner.options.ranks / 2**20
     note = f"A shard is {shard:.0f} MiB."
-    yield Table("Load GPT-2 774M", runner.time(sides, LEAN_MALLOC), note, charted=True)
+    # Five runs of the first two show the slowest load that a user should expect.
+    runner.time(sides[:2], LEAN_MALLOC, least_repeats=5)
+    runner.time(sides[2:], LEAN_MALLOC)
+    yield Table("Load GPT-2 774M", sides, note, charted=True)
+
+    def cool_memory() -> None:
+        _read_into_cache(task["model"])
+        time.sleep(0 if runner.options.small else _COOLING_SECONDS)
+
+    for title, prepare, changes in (
+        ("from a cold disk", partial(_drop_from_cache, task["model"]), {}),
+        ("with cold memory", cool_memory, {"warm_mib": 0}),
+    ):
+        sides = [_side(name, task | changes) for name in ("zeroshard", "FSDP2")]
+        for side in sides:
+            side.prepare = prepare
+        yield Table(f"The same {title}", runner.time(sides, LEAN_MALLOC))
 
 
-def _stage_three(task: Json) -> list[Side]:
-    gloo = _side("zeroshard", task, "zeroshard over Gloo")
-    gloo.env = {"ZEROSHARD_BACKEND": "gloo"}
-    return [
-        _side("zeroshard", task),
-        gloo,
-        _side("floor", task, "Floor: zeroshard, no communication", config=_config(0)),
-        _side("plain", task, "Floor: PyTorch, no communication"),
-        *(_side(name, task) for name in ("DDP", "FSDP2", "DeepSpeed")),
-    ]
+def _floor(runner: Runner, task: Json, steps: int) -> Table:
+    floor = _side("floor", task, "Floor: no communication", config=_config(0))
+    return Table(
+        "The same, taking turns with the floor",
+        runner.alternate(_side("zeroshard", task), floor, steps),
+    )
+
+
+def _gpt2_steps(runner: Runner, steps: int) -> Json:
+    return {**_steps(runner.folder("GPT-2 124M"), 1, 128, steps), "warm_mib": 0}
 
 
 def step(runner: Runner) -> Iterator[Table]:
-    task = {**_steps(runner.folder("GPT-2 124M"), 1, 128, 6), "warm_mib": 0}
-    sides = runner.time(_stage_three(task), FAST_MALLOC)
-    runner.weigh([sides[0], *sides[-3:]])
-    timed = _side("zeroshard", task, config={**_config(), "wall_clock_breakdown": True})
-    parts = zip(
-        runner.run(timed, FAST_MALLOC)[0]["parts"],
-        ("computing", "gathers", "reduction", "the update"),
+    task = _gpt2_steps(runner, 5)
+    sides = runner.time(
+        [_side(name, task) for name in ("zeroshard", "DDP", "FSDP2", "DeepSpeed")], FAST_MALLOC
     )
-    spent = ", ".join(f"{seconds:.2f} s on {part}" for seconds, part in parts)
-    note = f"{_agreement(sides)} A rank of zeroshard spends {spent}."
+    runner.weigh(sides)
+    state = 16 * runner.parameters("GPT-2 124M") / runner.options.ranks / 2**20
+    note = f"{_agreement(sides)} A rank's weights, gradients and moments take {state:.0f} MiB."
     yield Table("Stage 3 step, GPT-2 124M, 1 x 128 tokens a rank", sides, note, charted=True)
+    yield _floor(runner, task, 10)
 
+
+def step_variants(runner: Runner) -> Iterator[Table]:
+    for title, config, steps in (
+        ("in bf16", _config(bf16=True), 5),
+        (
+            "with 4 micro-batches",
+            {**_config(), "gradient_accumulation_steps": 4},
+            WARM_UP_STEPS + 1,
+        ),
+    ):
+        task = {**_gpt2_steps(runner, steps), "config": config}
+        sides = runner.time(
+            [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")], FAST_MALLOC
+        )
+        yield Table(f"Stage 3 step, GPT-2 124M, {title}", sides, _agreement(sides))
+
+
+def stages(runner: Runner) -> Iterator[Table]:
+    task = _gpt2_steps(runner, 5)
+    ddp = runner.time([_side("DDP", task)], FAST_MALLOC)
     for stage in (0, 1, 2):
         pair = [_side(name, task, config=_config(stage)) for name in ("zeroshard", "DeepSpeed")]
-        rivals = [*runner.time(pair, FAST_MALLOC), sides[-3]]
-        yield Table(f"The same at stage {stage}", rivals, _agreement(rivals))
+        sides = runner.time(pair, FAST_MALLOC) + ddp
+        yield Table(f"Stage {stage} step, GPT-2 124M", sides, _agreement(sides))
 
 
 def small_step(runner: Runner) -> Iterator[Table]:
     task = {**_steps(runner.folder("GPT-2 tiny"), 4, 256, 25), "warm_mib": 0}
-    sides = runner.time(_stage_three(task), FAST_MALLOC)
-    title = "Stage 3 step, 2 layers of width 128, 4 x 256 tokens a rank"
-    yield Table(title, sides, _agreement(sides))
+    gloo = _side("zeroshard", task, "zeroshard over Gloo")
+    gloo.env = {"ZEROSHARD_BACKEND": "gloo"}
+    peers = [_side(name, task) for name in ("DDP", "FSDP2", "DeepSpeed")]
+    sides = runner.time([_side("zeroshard", task), gloo, *peers], FAST_MALLOC)
+    yield Table(
+        "Stage 3 step, 2 layers of width 128, 4 x 256 tokens a rank", sides, _agreement(sides)
+    )
+    yield _floor(runner, task, 4 if runner.options.small else 80)
 
 
-def _drop_from_cache(folder: Path) -> None:
-    for path in folder.glob("*/*"):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def _bandwidth(runner: Runner, kernels: tuple[str, ...], size: int) -> Table:
+    size = 1 << 16 if runner.options.small else size
+    sides = [_side("kernel", {"work": name, "bytes": size}, name) for name in kernels]
+    runner.time(sides, FAST_MALLOC)
+    note = f"In the first row, a rank moves {size / sides[0].median / 1e9:.1f} GB a second."
+    return Table(f"Reading and writing {size / 2**30:.2g} GiB on each rank", sides, note)
+
+
+def update(runner: Runner) -> Iterator[Table]:
+    # A CPU reads each line that it writes, so a copy reaches less bandwidth than a pass in place.
+    yield _bandwidth(
+        runner, ("multiply in place", "copy", "Adam in fp32", "Adam for bf16"), 1 << 30
+    )
 
 
 def checkpoint(runner: Runner) -> Iterator[Table]:
@@ -199,6 +256,12 @@ def gpu_step(runner: Runner) -> Iterator[Table]:
     yield Table(f"Step, Llama 1B, bf16, 4 x {length} tokens a rank", sides, " ".join(notes))
 
 
+def gpu_kernels(runner: Runner) -> Iterator[Table]:
+    tables = ("Adam in fp32", "Adam for bf16", "squares", "convert")
+    layers = ("RoPE", "SwiGLU", "SwiGLU backward", "log-sum-exp", "logit gradient")
+    yield _bandwidth(runner, ("copy", *tables, "random fill", *layers), 4 << 30)
+
+
 def gpu_offload(runner: Runner) -> Iterator[Table]:
     length = 32 if runner.options.small else 2048
     config = _config(bf16=True, offload_optimizer={"device": "cpu"})
@@ -209,5 +272,16 @@ def gpu_offload(runner: Runner) -> Iterator[Table]:
 
 
 Work = Callable[[Runner], Iterator[Table]]
-CPU_WORKS: tuple[Work, ...] = (init, load, step, small_step, checkpoint, consolidate, scaling)
-GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_offload)
+CPU_WORKS: tuple[Work, ...] = (
+    init,
+    load,
+    step,
+    step_variants,
+    stages,
+    small_step,
+    update,
+    checkpoint,
+    consolidate,
+    scaling,
+)
+GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_kernels, gpu_offload)

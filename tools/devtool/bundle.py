@@ -15,7 +15,7 @@ from .process import BUILD, ROOT, announce, output, run
 from .simulate import Simulator
 
 _LIMIT = 50 << 20
-_PROGRAMS = ("zeroshard", "zeroshard_tests", "zeroshard_bench")
+_PROGRAMS = ("zeroshard", "zeroshard_tests", "zeroshard_bench", "zeroshard_kernel_bench")
 # What the wheel and the host's C library do not provide.
 _CARRIED = re.compile(r"lib(zeroshard|boost|icu|gtest|gmock|stdc\+\+|gcc_s)")
 
