@@ -20,7 +20,7 @@ target_link_libraries(zeroshard_plan PUBLIC zeroshard_base torch)
 # An object library, so that the tests can reach what the shared library hides.
 file(GLOB sources CONFIGURE_DEPENDS
      comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
-     engine/*.cpp checkpoint/*.cpp)
+     engine/*.cpp checkpoint/*.cpp binding/*.cpp)
 list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan|formats/model_files)\\.cpp$")
 add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/convert.cpp kernels/fill.cpp
                                      kernels/logits.cpp)

@@ -1,6 +1,3 @@
-find_package(CLI11 2.7 CONFIG REQUIRED)
-find_package(indicators CONFIG REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(zeroshard_cli ${sources})
 add_executable(zeroshard::cli ALIAS zeroshard_cli)

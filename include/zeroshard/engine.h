@@ -21,6 +21,8 @@ class Optimizer;
 
 namespace zeroshard {
 
+struct ModelView;
+
 using StateDict = torch::OrderedDict<std::string, torch::Tensor>;
 
 /// A set of parameters with their own optimizer settings. A setting that is left empty is taken
@@ -231,6 +233,7 @@ class ZEROSHARD_API Engine {
 
   /// Internal.
   struct State;
+  Engine(const ModelView& model, const Config& config, const EngineOptions& options);
 
  private:
   std::unique_ptr<State> state_;

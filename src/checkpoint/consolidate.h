@@ -7,7 +7,7 @@
 namespace zeroshard {
 
 /// What the public `save_weights` does, for any model.
-void save_weights(const ModelView& model, const std::filesystem::path& output,
+ZEROSHARD_API void save_weights(const ModelView& model, const std::filesystem::path& output,
                   const std::string& model_config, const ConsolidateOptions& options);
 
 }  // namespace zeroshard

@@ -157,7 +157,7 @@ LoadReport load_weights(const ModelView& model, const fs::path& source,
   Group* group = nullptr;
   if (!is_plain(parameters)) {
     group = &adopt_parameters(parameters, buffers).all;
-    place_buffers(buffers, group->device(), std::nullopt);
+    place_buffers(list_all_buffers(model), group->device(), std::nullopt);
   }
   const PlainTensors plain;
   WeightLoad load(parameters, buffers, group);

@@ -50,7 +50,7 @@ class WeightLoad {
 };
 
 /// What the public `load_weights` does, for any model.
-LoadReport load_weights(const ModelView& model, const fs::path& source,
+ZEROSHARD_API LoadReport load_weights(const ModelView& model, const fs::path& source,
                         const LoadWeightsOptions& options);
 
 }  // namespace zeroshard

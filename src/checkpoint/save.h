@@ -45,7 +45,7 @@ class BackgroundSave {
 };
 
 /// What the public `save_checkpoint` does, for any model.
-fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
+ZEROSHARD_API fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
                          const SaveOptions& options);
 
 }  // namespace zeroshard

@@ -55,13 +55,16 @@ void read_place(Environment& found, const char* size, const char* rank, const ch
   found.local_rank = number<int>(local_rank, 0, found.size - 1, found.rank);
 }
 
+bool agent_hosts_store() {
+  return boost::iequals(variable("TORCHELASTIC_USE_AGENT_STORE").value_or(""), "true");
+}
+
 void read_torchrun(Environment& found) {
   read_place(found, "WORLD_SIZE", "RANK", "LOCAL_RANK");
   if (found.size == 1) return;
   found.master_address = required("MASTER_ADDR");
   found.master_port = number("MASTER_PORT", 1, UINT16_MAX);
-  found.launcher_hosts_store =
-      boost::iequals(variable("TORCHELASTIC_USE_AGENT_STORE").value_or(""), "true");
+  found.launcher_hosts_store = agent_hosts_store();
 }
 
 void read_open_mpi(Environment& found) {
@@ -127,6 +130,11 @@ void read_slurm(Environment& found) {
   found.master_port = port_of_job("SLURM_JOB_ID", "SLURM_STEP_ID");
 }
 
+std::chrono::milliseconds read_timeout() {
+  return std::chrono::milliseconds(
+      static_cast<int64_t>(1000 * number<double>("ZEROSHARD_TIMEOUT", 1, 1e6, 600)));
+}
+
 void read_rehearsal(Environment& found, const std::string& role) {
   std::smatch match;
   if (std::regex_match(role, match, std::regex(R"((\d{1,7})/(\d{1,7}))"))) {
@@ -156,9 +164,7 @@ std::string first_host(std::string_view list) {
 }
 
 Environment Environment::read() {
-  Environment found;
-  found.timeout = std::chrono::milliseconds(
-      static_cast<int64_t>(1000 * number<double>("ZEROSHARD_TIMEOUT", 1, 1e6, 600)));
+  Environment found{.timeout = read_timeout()};
   // Check for the innermost launcher first, because torchrun may run under mpirun, and either may
   // run under Slurm.
   const auto* other = std::ranges::find_if(kOtherLaunchers, [](const OtherLauncher& launcher) {
@@ -188,7 +194,19 @@ Environment Environment::read() {
   return found;
 }
 
+Environment Environment::read_as(int rank, int size) {
+  if (variable("ZEROSHARD_REHEARSE")) return read();
+  constexpr std::array kLocalRanks{"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"};
+  const auto* local = std::ranges::find_if(kLocalRanks, [](const char* name) { return variable(name).has_value(); });
+  return {.rank = rank,
+          .size = size,
+          .local_rank = local != kLocalRanks.end() ? number(*local, 0, size - 1) : rank,
+          .launcher_hosts_store = agent_hosts_store(),
+          .timeout = read_timeout()};
+}
+
 std::string Environment::job_name() const {
+  if (!agreed_name.empty()) return agreed_name;
   if (size > 1 && !rehearses) {
     // Jobs on different hosts can have the same port on their own loopback interfaces.
     const bool is_local = master_address.starts_with("127.") || master_address == "::1" ||

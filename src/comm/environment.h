@@ -21,10 +21,14 @@ struct Environment {
   // True in a rehearsal: this process plays `rank`, and the other ranks do not exist.
   bool rehearses = false;
   std::chrono::milliseconds timeout{};
+  // If not empty, the ranks have agreed on this as the result of `job_name`.
+  std::string agreed_name;
 
   /// Reads the variables of torchrun, Slurm, or an MPI launcher. Without a launcher, the result
   /// describes a job of one rank.
   static Environment read();
+  /// Like `read`, for a process whose place in the job is known already.
+  static Environment read_as(int rank, int size);
   /// A name that this process shares with the other ranks of its job, and with no other running
   /// job.
   std::string job_name() const;

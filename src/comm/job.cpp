@@ -2,9 +2,11 @@
 
 #include <ATen/Context.h>
 #include <boost/algorithm/string/case_conv.hpp>
+#include <boost/asio/ip/host_name.hpp>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/cuda.h>
 
 #include "base/fail.h"
@@ -24,6 +26,11 @@ std::optional<std::string> choice(const char* name, const std::vector<std::strin
   std::string lower = boost::to_lower_copy(*value);
   if (std::ranges::find(allowed, lower) != allowed.end()) return lower;
   fail(name, " is '", *value, "'. Unset it, or set it to one of: ", listing(allowed), ".");
+}
+
+Environment environment_of(const Job::Existing* existing) {
+  if (existing == nullptr) return Environment::read();
+  return Environment::read_as(existing->rank, existing->size);
 }
 
 int gpu_count() { return cuda::built() ? static_cast<int>(torch::cuda::device_count()) : 0; }
@@ -61,25 +68,57 @@ bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
 
 }  // namespace
 
-Job& Job::get() {
-  static Job* const kJob = new Job;
+Job& Job::instance(const Existing* existing) {
+  static Job* const kJob = new Job(existing);
   return *kJob;
 }
 
-Job::Job() : environment_(Environment::read()), default_device_(choose_device(environment_)) {}
+Job& Job::get() { return instance(nullptr); }
+
+Job::Job(const Existing* existing)
+    : environment_(environment_of(existing)), default_device_(choose_device(environment_)) {}
+
+void Job::take_part_in(const Existing& existing) {
+  Job& job = instance(&existing);
+  const std::scoped_lock lock(job.mutex_);
+  Environment& own = job.environment_;
+  if (own.rehearses) return;
+  if (own.rank != existing.rank || own.size != existing.size) {
+    fail("this process is rank ", existing.rank, " of ", existing.size,
+         " in torch.distributed, but zeroshard has already used it as rank ", own.rank, " of ",
+         own.size, ". Call init_process_group before anything of zeroshard.");
+  }
+  if (job.store_ || job.existing_store_ || own.size == 1) return;
+  job.existing_store_ = existing.store;
+  // The existing job may have been given its address as an argument, and not in the environment.
+  StorePtr innermost = existing.store;
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(innermost.get()))
+    innermost = prefixed->getUnderlyingNonPrefixStore();
+  if (const auto* server = dynamic_cast<const c10d::TCPStore*>(innermost.get())) {
+    own.master_address = server->getHost();
+    own.master_port = server->getPort();
+  } else {
+    own.master_address = existing.store->compareSet("zeroshard/host", "", boost::asio::ip::host_name());
+    own.agreed_name = existing.store->compareSet("zeroshard/job", "", unique_name());
+  }
+}
+
+StorePtr Job::connect() const {
+  return existing_store_ ? existing_store_->clone() : connect_store(environment_, environment_.timeout);
+}
 
 void Job::join() {
   if (store_) return;
-  if (environment_.rank == 0 && !environment_.launcher_hosts_store && !server_.store) {
+  if (environment_.rank == 0 && !environment_.launcher_hosts_store && !server_.store && !existing_store_) {
     server_ = serve_store(environment_.master_address, environment_.master_port);
     environment_.master_port = server_.port;
   }
-  const StorePtr store = connect_store(environment_, environment_.timeout);
+  const StorePtr store = connect();
   const std::string attempt = meet_ranks(*store, environment_);
   if (environment_.size > 1) {
     watchdog_ =
         std::make_unique<Watchdog>(c10::make_intrusive<c10d::PrefixStore>(
-                                       attempt, connect_store(environment_, environment_.timeout)),
+                                       attempt, connect()),
                                    environment_);
   }
   store_ = c10::make_intrusive<c10d::PrefixStore>(attempt, store);
@@ -172,7 +211,7 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   join();
   const auto barrier = [&](const std::string& step) {
     store_exchange_->barrier(members, text(name, "/", step),
-                             text("connect to ranks ", listing(members)));
+                             text("connect to ranks ", listing(members)), /*interruptible=*/true);
   };
   // Wait for all members before connecting. This barrier's timeout error names the missing rank,
   // and the backends' errors do not.

@@ -17,6 +17,17 @@ class Job {
  public:
   static Job& get();
 
+  /// A job that the program has started by other means, such as torch.distributed.
+  struct Existing {
+    StorePtr store;
+    int rank;
+    int size;
+  };
+  /// Makes the ranks meet in the existing job's store, and take their numbers from that job. Throws
+  /// if this process has already been used under another number. Does nothing after the ranks have
+  /// met.
+  static void take_part_in(const Existing& existing);
+
   const Environment& environment() const { return environment_; }
   /// Returns the rank's GPU, or the CPU if there is no GPU or ZEROSHARD_DEVICE asks for the CPU.
   at::Device default_device() const { return default_device_; }
@@ -34,7 +45,10 @@ class Job {
   StoreExchange& store_exchange() { return *store_exchange_; }
 
  private:
-  Job();
+  explicit Job(const Existing* existing);
+  /// The first call makes the job.
+  static Job& instance(const Existing* existing);
+  StorePtr connect() const;
   /// Connects to the job's store, waits for all ranks and starts the watchdog. Later calls do
   /// nothing.
   void join();
@@ -47,6 +61,7 @@ class Job {
   at::Device default_device_;
   std::recursive_mutex mutex_;
   StoreServer server_;
+  StorePtr existing_store_;
   StorePtr store_;
   std::unique_ptr<Watchdog> watchdog_;
   std::unique_ptr<StoreExchange> store_exchange_;

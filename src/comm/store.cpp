@@ -11,6 +11,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/fail.h"
+#include "comm/interrupt.h"
 
 namespace zeroshard {
 namespace {
@@ -60,6 +61,8 @@ StoreServer serve_store(const std::string& address, uint16_t port) {
     options.masterListenFd = bind_loopback(*loopback, port);
   options.port = port;
   options.isServer = true;
+  // If the program starts torch.distributed on the same port later, the two share this server.
+  options.multiTenant = true;
   options.waitWorkers = false;
   const auto store = c10::make_intrusive<c10d::TCPStore>(address, options);
   return {store, store->getPort()};
@@ -84,9 +87,12 @@ StorePtr connect_store(const Environment& environment, std::chrono::milliseconds
 // each rank draws a ticket from a counter in the store, and rank 0 answers each ticket with a
 // random name that it chose for this attempt.
 std::string meet_ranks(c10d::Store& store, const Environment& environment) {
-  const auto deadline = std::chrono::steady_clock::now() + environment.timeout;
+  const auto began = std::chrono::steady_clock::now();
+  const auto deadline = began + environment.timeout;
   auto pause = std::chrono::milliseconds(1);
   const auto keep_waiting = [&](const std::function<std::vector<int>()>& missing) {
+    if (Interrupt::ends_wait(began))
+      fail("rank ", environment.rank, " was interrupted while it waited for rank ", listing(missing()), " to join.");
     if (std::chrono::steady_clock::now() > deadline) {
       fail("rank ", listing(missing()), " of ", environment.size, " never joined the job within ",
            environment.timeout.count() / 1000, " s, and rank ", environment.rank,

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "base/fail.h"
+#include "comm/interrupt.h"
 #include "comm/watchdog.h"
 
 namespace zeroshard {
@@ -23,19 +24,24 @@ std::string StoreExchange::get(const std::string& key) {
 }
 
 void StoreExchange::barrier(const std::vector<int>& members, const std::string& key,
-                            const std::string& what) {
+                            const std::string& what, bool interruptible) {
   using std::chrono::microseconds;
   if (members.size() == 1) return;
   watchdog_->begin_requiring_heartbeats();
   const auto end = c10::make_scope_exit([&] { watchdog_->end_requiring_heartbeats(); });
   request().set(text(key, "/", environment_.rank), "");
-  const auto deadline = std::chrono::steady_clock::now() + environment_.timeout;
+  const auto began = std::chrono::steady_clock::now();
+  const auto deadline = began + environment_.timeout;
   // In a long wait, all members together poll at most 4,000 times a second.
   const microseconds longest_pause(std::max<int64_t>(10'000, 250 * std::ssize(members)));
   microseconds pause = longest_pause / 100;
   for (int64_t count = request().add(key, 1); count < std::ssize(members);
        count = store_->add(key, 0)) {
     watchdog_->throw_if_failed();
+    if (interruptible && Interrupt::ends_wait(began)) {
+      watchdog_->fail_job(
+          text("rank ", environment_.rank, " was interrupted while it waited to ", what, "."), {});
+    }
     for (const int member : members) {
       if (std::chrono::steady_clock::now() < deadline) break;
       if (request().check({text(key, "/", member)})) continue;
@@ -46,7 +52,6 @@ void StoreExchange::barrier(const std::vector<int>& members, const std::string& 
     }
     std::this_thread::sleep_for(pause);
     pause = std::min(2 * pause, longest_pause);
-    ++traffic_.polls;
   }
 }
 
@@ -70,7 +75,7 @@ Reports StoreExchange::report(const std::vector<int>& members, const std::string
   } else {
     request(entry).append(results, {entry.begin(), entry.end()});
   }
-  barrier(members, "aside/" + key, "finish " + key);
+  barrier(members, "aside/" + key, "finish " + key, /*interruptible=*/false);
 
   Reports reports;
   if (request().check({failure})) {

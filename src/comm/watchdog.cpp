@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/notice.h"
+#include "comm/interrupt.h"
 #include "comm/run_within.h"
 
 namespace zeroshard {
@@ -218,6 +219,10 @@ Watchdog::Verdict Watchdog::local_complaint() {
         activity.waited() >= store_silence_.limit()) {
       return text("rank ", environment_.rank, " cannot finish \"", activity.label,
                   "\", and the job's store has stopped answering.");
+    }
+    if (activity.waiting && Interrupt::ends_wait(activity.since)) {
+      return text("rank ", environment_.rank, " was interrupted while it waited for \"",
+                  activity.label, "\".");
     }
     if (activity.waited() < environment_.timeout) continue;
     return text("rank ", environment_.rank, " waited ", environment_.timeout.count() / 1000,

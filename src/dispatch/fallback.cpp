@@ -2,12 +2,15 @@
 // and every operation of a thread that is inside a scope. It runs before autograd does, so it sees
 // `linear` or `lstm` as one call, before they are decomposed. Start reading at `intercept`.
 
+#include "dispatch/fallback.h"
+
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "dispatch/combine.h"
 #include "dispatch/record.h"
 #include "dispatch/reshape.h"
 #include "dispatch/scope.h"
@@ -154,6 +157,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (kind == Kind::kSet && run_set(call)) return;
   if (kind == Kind::kResize && run_resize(call)) return;
   if (kind == Kind::kReinterpret) return run_reinterpret(call);
+  if (kind == Kind::kJoin && defer_join(call)) return;
+  if (kind == Kind::kEqual && compare_recipes(call)) return;
 
   for (const auto& [tensor, storage, argument] : call.managed) {
     if (storage->kind() == ManagedStorage::Kind::kGradientMarker)
@@ -166,6 +171,15 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   watch_result(call);
 }
 
+std::atomic<void (*)(const Error&)> rethrow_error = nullptr;
+
+void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) try {
+  intercept(op, keys, stack);
+} catch (const Error& error) {
+  if (const auto rethrow = rethrow_error.load()) rethrow(error);
+  throw;
+}
+
 // The fallback is never unregistered, so that managed tensors work until the process has exited.
 [[maybe_unused]] const torch::Library* const kRegistration = [] {
   if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kDispatchKey)) {
@@ -174,9 +188,12 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
          "Link one shared libzeroshard.");
   }
   auto* library = new torch::Library(torch::Library::IMPL, "_", kDispatchKey, __FILE__, __LINE__);
-  library->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+  library->fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
   return library;
 }();
 
 }  // namespace
+
+void rethrow_operation_errors_with(void (*rethrow)(const Error&)) { rethrow_error = rethrow; }
+
 }  // namespace zeroshard

@@ -18,6 +18,8 @@ struct Operator {
     kCopy,         // copy_
     kConvert,      // _to_copy and clone
     kPointwise,    // Each element of the result depends only on the same element of the inputs.
+    kJoin,         // cat and stack
+    kEqual,        // equal
     kSet,          // set_
     kSetData,      // The check that `set_data` makes before it replaces a tensor's storage.
     kResize,       // resize_ and resize_as_

@@ -23,18 +23,6 @@ Region region_of(const at::Tensor& view) {
   return {view.storage_offset(), view.sizes(), view.strides()};
 }
 
-/// Whether the tensor's values can be computed from its storage's recipe alone.
-bool is_replayable(const at::Tensor& tensor) {
-  const ManagedStorage* storage = ManagedStorage::of(tensor);
-  if (storage == nullptr || !storage->is_shown_by(tensor) ||
-      storage->recipe().cost() >= Recipe::kLongest)
-    return false;
-  const ShardedParameter* parameter = storage->parameter();
-  if (parameter == nullptr) return storage->kind() == ManagedStorage::Kind::kDeferred;
-  return parameter->residency() == ShardedParameter::Residency::kUnmaterialized &&
-         parameter->owner() == nullptr;
-}
-
 bool has_local_data(const at::Tensor& tensor) {
   const ManagedStorage* storage = ManagedStorage::of(tensor);
   return storage == nullptr || storage->kind() == ManagedStorage::Kind::kOrdinary;
@@ -190,6 +178,17 @@ struct Conversion : torch::autograd::Function<Conversion> {
 };
 
 }  // namespace
+
+bool is_replayable(const at::Tensor& tensor) {
+  const ManagedStorage* storage = ManagedStorage::of(tensor);
+  if (storage == nullptr || !storage->is_shown_by(tensor) ||
+      storage->recipe().cost() >= Recipe::kLongest)
+    return false;
+  const ShardedParameter* parameter = storage->parameter();
+  if (parameter == nullptr) return storage->kind() == ManagedStorage::Kind::kDeferred;
+  return parameter->residency() == ShardedParameter::Residency::kUnmaterialized &&
+         parameter->owner() == nullptr;
+}
 
 bool defer_factory(const Call& call, const ShardingSpec& spec) {
   const c10::IValue& self = call.named("self");

@@ -21,6 +21,9 @@ bool record_write(const Call& call);
 /// tensor whose recipe reads the recipes of the arguments.
 bool defer_result(const Call& call);
 
+/// Whether the tensor's values can be computed from its storage's recipe alone.
+bool is_replayable(const at::Tensor& tensor);
+
 /// To be called after a call has run. In a scope, moves a new floating-point result onto a
 /// ManagedStorage, so that the result is sharded if it becomes a parameter.
 void watch_result(const Call& call);

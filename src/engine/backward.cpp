@@ -54,7 +54,9 @@ void Engine::State::backward(const at::Tensor& loss, std::optional<double> weigh
                             (loss_scale_.value / static_cast<double>(plan_.accumulation) * units);
   // Between backward passes, `grad()` shows a marker, to which autograd must not add.
   for (const ParameterState& state : parameters_) {
-    if (state.hook) state.hook->hide_marker();
+    if (!state.hook) continue;
+    state.hook->hide_marker();
+    state.hook->reinstall();
   }
   try {
     run_backward(scaled, options);

@@ -7,33 +7,34 @@
 namespace zeroshard {
 namespace {
 
-/// Collective. The trained parameters, sorted by when their gradients complete on the first rank.
-/// Parameters that are not in that rank's graph come last.
-std::vector<ParameterState*> completion_order(ParameterStates& parameters, const Graph& graph,
-                                              Group& ranks) {
-  std::vector<std::pair<int64_t, int64_t>>
-      last_uses;  // A sequence number, and a parameter's index.
+/// The trained parameters, sorted by when their gradients are complete. Those whose gradients do
+/// not come are last.
+std::vector<ParameterState*> completion_order(ParameterStates& parameters,
+                                              std::span<const Delivery> deliveries) {
+  std::vector<std::pair<int64_t, size_t>> turns;  // Each with a parameter's index.
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!parameters[i].is_trained()) continue;
-    const Graph::Leaf* leaf = graph.find(parameters[i].leaves.front());
-    last_uses.emplace_back(leaf != nullptr ? static_cast<int64_t>(leaf->last_use) : -1, i);
+    if (parameters[i].is_trained()) turns.emplace_back(deliveries[i].turn, i);
   }
-  ranks.broadcast_coalesced(
-      {at::from_blob(last_uses.data(), {2 * std::ssize(last_uses)}, at::kLong)},
-      "plan the gradient buckets");
-  ranks.confirm("plan the gradient buckets");
-  std::ranges::sort(last_uses, std::greater<>());
+  std::ranges::sort(turns, std::greater<>());
   std::vector<ParameterState*> order;
-  order.reserve(last_uses.size());
-  for (const auto& [last_use, index] : last_uses) order.push_back(&parameters[index]);
+  order.reserve(turns.size());
+  for (const auto& [turn, index] : turns) order.push_back(&parameters[index]);
   return order;
 }
 
 }  // namespace
 
-std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph,
-                                 const TrainingPlan& plan, Group& ranks) {
-  const std::vector<ParameterState*> order = completion_order(parameters, graph, ranks);
+std::vector<Delivery> first_ranks_deliveries(std::vector<Delivery> own, Group& ranks) {
+  const auto bytes = static_cast<int64_t>(own.size() * sizeof(Delivery));
+  ranks.broadcast_coalesced({at::from_blob(own.data(), {bytes}, at::kByte)},
+                            "plan the gradient buckets");
+  ranks.confirm("plan the gradient buckets");
+  return own;
+}
+
+std::vector<Bucket> plan_buckets(ParameterStates& parameters, std::span<const Delivery> deliveries,
+                                 const TrainingPlan& plan, const Group& ranks) {
+  const std::vector<ParameterState*> order = completion_order(parameters, deliveries);
   int64_t total = 0;
   for (const ParameterState* state : order) total += state->sharded->numel();
   // With one rank and no offload, a gradient needs no further work, so it waits for no other.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "engine/graph.h"
 #include "engine/parameter_state.h"
 
 namespace zeroshard {
@@ -15,9 +14,19 @@ struct Bucket {
   std::string label;
 };
 
-/// Collective over `ranks`. Divides the trained parameters into buckets, in the order in which
-/// backward completes their gradients in the first rank's `graph`. Every rank gets the same result.
-std::vector<Bucket> plan_buckets(ParameterStates& parameters, const Graph& graph,
-                                 const TrainingPlan& plan, Group& ranks);
+/// What a rank knows of how backward delivers one parameter's gradient.
+struct Delivery {
+  /// Gradients with a higher turn are complete earlier. It is -1 for a gradient that does not come.
+  int64_t turn = -1;
+  /// How many times autograd hands over a part of the gradient.
+  int64_t parts = 0;
+};
+
+/// Collective over `ranks`. Returns the first rank's `own`, which has one entry for each parameter.
+std::vector<Delivery> first_ranks_deliveries(std::vector<Delivery> own, Group& ranks);
+
+/// Divides the trained parameters into buckets, in the order in which their gradients are complete.
+std::vector<Bucket> plan_buckets(ParameterStates& parameters, std::span<const Delivery> deliveries,
+                                 const TrainingPlan& plan, const Group& ranks);
 
 }  // namespace zeroshard

@@ -29,6 +29,9 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
   state_ = std::make_unique<State>(view_of(std::move(model)), config, options);
 }
 
+Engine::Engine(const ModelView& model, const Config& config, const EngineOptions& options)
+    : state_(std::make_unique<State>(model, config, options)) {}
+
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;

@@ -31,11 +31,16 @@ struct TakeGradient final : torch::autograd::PostAccumulateGradHook {
 
 GradientHook::GradientHook(const ModelParameter& parameter,
                            const std::function<void(at::Tensor)>& receive)
-    : leaves_(parameter.leaves), marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
+    : leaves_(parameter.leaves), receive_(receive), marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
   hide_marker();
+  reinstall();
+}
+
+void GradientHook::reinstall() const {
   for (const at::Tensor& leaf : leaves_) {
+    if (dynamic_cast<TakeGradient*>(post_acc_grad_hooks(leaf).get()) != nullptr) continue;
     auto hook = std::make_unique<TakeGradient>();
-    hook->receive = receive;
+    hook->receive = receive_;
     hook->earlier = std::move(post_acc_grad_hooks(leaf));
     set_post_acc_grad_hooks(leaf, std::move(hook));
   }

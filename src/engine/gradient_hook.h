@@ -20,6 +20,9 @@ class GradientHook {
   GradientHook& operator=(const GradientHook&) = delete;
   ~GradientHook();
 
+  /// A tensor has room for one hook of this kind, so a hook that the program registers later
+  /// replaces this one. This call puts this one back, and lets the program's hook run first.
+  void reinstall() const;
   /// Makes `grad()` return a tensor whose use is an error. Code that expects the gradient there,
   /// such as a torch::optim optimizer, would otherwise find none and silently skip the parameter.
   void show_marker() const;
@@ -31,6 +34,7 @@ class GradientHook {
 
  private:
   std::vector<at::Tensor> leaves_;
+  std::function<void(at::Tensor)> receive_;
   at::Tensor marker_;
 };
 

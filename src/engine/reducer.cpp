@@ -6,8 +6,42 @@
 
 namespace zeroshard {
 
-void Reducer::make_buckets(const Graph& graph) {
-  buckets_ = plan_buckets(parameters_, graph, plan_, ranks_);
+void Reducer::plan_from_graph(const Graph& graph) {
+  std::vector<Delivery> own;
+  for (const ParameterState& state : parameters_) {
+    const Graph::Leaf* leaf = graph.find(state.leaves.front());
+    own.push_back(leaf != nullptr ? Delivery{static_cast<int64_t>(leaf->last_use), 1} : Delivery{});
+  }
+  const std::vector<Delivery> agreed = first_ranks_deliveries(std::move(own), ranks_);
+  make_buckets(agreed);
+  watches_ = false;
+  for (size_t i = 0; i < agreed.size(); ++i)
+    watches_ = watches_ || (parameters_[i].is_trained() && agreed[i].parts == 0);
+}
+
+void Reducer::plan_from_watched_pass() {
+  std::vector<Delivery> own(parameters_.size());
+  const auto was_hidden = [](const auto& entry) {
+    return entry.second.seen.parts > 0 && !entry.second.is_in_graph;
+  };
+  // Without nested passes the first plan is right, and a rank says so by reporting no delivery.
+  if (std::ranges::any_of(readiness_, was_hidden)) {
+    for (size_t i = 0; i < own.size(); ++i) {
+      if (parameters_[i].is_trained()) own[i] = readiness_[&parameters_[i]].seen;
+    }
+  }
+  const std::vector<Delivery> agreed = first_ranks_deliveries(std::move(own), ranks_);
+  watches_ = false;
+  if (std::ranges::none_of(agreed, &Delivery::parts)) return;
+  make_buckets(agreed);
+  for (size_t i = 0; i < agreed.size(); ++i) {
+    if (parameters_[i].is_trained())
+      readiness_[&parameters_[i]].learned = static_cast<int>(agreed[i].parts);
+  }
+}
+
+void Reducer::make_buckets(std::span<const Delivery> deliveries) {
+  buckets_ = plan_buckets(parameters_, deliveries, plan_, ranks_);
   for (size_t i = 0; i < buckets_.size(); ++i) {
     for (const ParameterState* state : buckets_[i].members) readiness_[state].bucket = i;
   }
@@ -22,7 +56,7 @@ void Reducer::make_buckets(const Graph& graph) {
 
 void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
   const PlainTensors plain;
-  if (buckets_.empty()) make_buckets(graph);
+  if (buckets_.empty()) plan_from_graph(graph);
   stream_ = HomeStream(ranks_.device());
   // With one rank, a reduction only hands the gradient to the store, so there is no reason to wait.
   reduces_ = plan_.reduce_every_micro_batch || last_micro_batch || ranks_.size() == 1;
@@ -33,6 +67,10 @@ void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
     readiness.held = false;
     readiness.missing = static_cast<int>(std::ranges::count_if(
         state->leaves, [&](const at::Tensor& leaf) { return graph.find(leaf) != nullptr; }));
+    readiness.is_in_graph = readiness.missing > 0;
+    readiness.seen = {};
+    if (readiness.learned > 0 && state->requires_grad())
+      readiness.missing = std::max(readiness.missing, readiness.learned);
     if (readiness.missing > 0) ++unready_members_[readiness.bucket];
   }
 }
@@ -68,7 +106,24 @@ void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
 
 void Reducer::note_delivered(ParameterState& state) {
   Readiness& readiness = readiness_[&state];
-  if (!readiness.held) count_down(readiness);
+  readiness.seen = {.turn = INT64_MAX - ++deliveries_, .parts = readiness.seen.parts + 1};
+  if (readiness.held) return;
+  // A hidden gradient has no place in the first plan, and would stay whole until the pass ends. Its
+  // reduction can start now if the weight is gathered for each use, because all ranks then use it
+  // alike.
+  if (watches_ && !readiness.is_in_graph &&
+      state.sharded->residency() != ShardedParameter::Residency::kPersistent)
+    reduce_alone(state);
+  count_down(readiness);
+}
+
+void Reducer::reduce_alone(ParameterState& state) {
+  const PlainTensors plain;
+  const auto home = stream_.enter();
+  const Bucket bucket{{&state}, state.sharded->numel(), "reduce the gradient of " + state.sharded->label()};
+  finish_reductions();
+  reduce(bucket);
+  finish_reductions();
 }
 
 void Reducer::count_down(Readiness& readiness) {
@@ -128,7 +183,12 @@ void Reducer::finish_reductions() {
 }
 
 void Reducer::end_backward() {
-  if (!reduces_) return;
+  if (reduces_) reduce_remaining();
+  const PlainTensors plain;
+  if (watches_) plan_from_watched_pass();
+}
+
+void Reducer::reduce_remaining() {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   const auto is_late = [](const ParameterState* state) {
@@ -149,9 +209,8 @@ void Reducer::end_backward() {
 
 void Reducer::flush() {
   if (!has_unreduced_) return;
-  reduces_ = true;
   next_bucket_ = 0;
-  end_backward();
+  reduce_remaining();
 }
 
 void Reducer::wait_for_downloads() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/stopwatch.h"
+#include "engine/graph.h"
 #include "engine/reduction.h"
 
 namespace zeroshard {
@@ -10,6 +11,10 @@ namespace zeroshard {
 ///
 /// Buckets are reduced in one fixed order, and a rank sends zeros for a parameter that it did not
 /// use. Ranks may therefore produce their gradients in any order.
+///
+/// The order comes from the graph of the first backward pass. PyTorch's reentrant checkpointing
+/// computes gradients in nested passes, which that graph does not show. If the graph lacks a trained
+/// parameter, the reducer therefore watches the first pass, and plans again from what it saw.
 class Reducer {
  public:
   /// `ranks` holds the data-parallel ranks, which agree on the buckets in the first backward pass.
@@ -52,9 +57,17 @@ class Reducer {
     /// The number of gradients that autograd has yet to deliver or, if `held`, of releases to come.
     int missing = 0;
     bool held = false;
+    bool is_in_graph = false;
+    /// How many gradients nested passes and the outer one have been seen to deliver together.
+    int learned = 0;
+    Delivery seen;  // In the pass that is being watched.
   };
 
-  void make_buckets(const Graph& graph);
+  void plan_from_graph(const Graph& graph);
+  void plan_from_watched_pass();
+  void make_buckets(std::span<const Delivery> deliveries);
+  void reduce_alone(ParameterState& state);
+  void reduce_remaining();
   void count_down(Readiness& readiness);
   void reduce(const Bucket& bucket);
   at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
@@ -71,6 +84,8 @@ class Reducer {
   GradientStore store_;
   std::vector<Bucket> buckets_;
   double divisor_ = 1;
+  bool watches_ = false;     // Whether the buckets will be planned again after this pass.
+  int64_t deliveries_ = 0;  // In all passes so far.
 
   // The state of the present backward pass.
   std::unordered_map<const ParameterState*, Readiness> readiness_;

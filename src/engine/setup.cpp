@@ -137,7 +137,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     for (ParameterState& state : parameters_) {
       if (state.requires_grad()) optimizer_.prepare(*state.sharded, state.optimizer);
     }
-    const NamedTensors buffers = list_buffers(model_);
+    const NamedTensors buffers = list_all_buffers(model_);
     backup.add(buffers);
     place_buffers(buffers, device(), plan_.buffer_dtype);
     synchronize_ranks();
@@ -225,7 +225,7 @@ void Engine::State::attach_parameters() {
 
 /// Makes the state that is not sharded equal on the ranks that need it equal.
 void Engine::State::synchronize_ranks() {
-  broadcast_buffers(list_buffers(model_), groups_.all);
+  broadcast_buffers(list_all_buffers(model_), groups_.all);
 
   // Tensor-parallel ranks compute one model on one batch, so their dropout masks must be the same.
   RandomState random(device());

@@ -90,6 +90,12 @@ NamedTensors list_buffers(const ModelView& model) {
   return buffers;
 }
 
+NamedTensors list_all_buffers(const ModelView& model) {
+  NamedTensors buffers = list_buffers(model);
+  std::ranges::move(model.unsaved_buffers(), std::back_inserter(buffers));
+  return buffers;
+}
+
 bool is_plain(const std::vector<ModelParameter>& parameters) {
   return std::ranges::all_of(parameters, [](const ModelParameter& parameter) {
     const ManagedStorage* storage = ManagedStorage::of(parameter.leaves.front());

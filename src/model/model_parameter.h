@@ -34,6 +34,8 @@ std::vector<ModelParameter> list_parameters(const ModelView& model);
 
 /// The tensors that are never sharded: the buffers, and the parameters that are not floating point.
 NamedTensors list_buffers(const ModelView& model);
+/// Like `list_buffers`, followed by the buffers that are not saved.
+NamedTensors list_all_buffers(const ModelView& model);
 
 /// Whether the parameters are all ordinary tensors, as in a model that was built outside a scope.
 bool is_plain(const std::vector<ModelParameter>& parameters);

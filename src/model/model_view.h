@@ -23,6 +23,8 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 struct ModelView {
   std::function<NamedTensors()> parameters;
   std::function<NamedTensors()> buffers;
+  /// The buffers that no checkpoint or state dict holds, which PyTorch calls non-persistent.
+  std::function<NamedTensors()> unsaved_buffers = [] { return NamedTensors(); };
 };
 
 /// The view does not keep `module` alive.

@@ -99,7 +99,7 @@ std::vector<ModelParameter> shard_model(const ModelView& model) {
   const NamedTensors buffers = list_buffers(model);
   const ProcessGroups& groups = adopt_parameters(parameters, buffers);
   materialize(sharded_parameters(parameters));
-  place_buffers(buffers, groups.device(), std::nullopt);
+  place_buffers(list_all_buffers(model), groups.device(), std::nullopt);
   return parameters;
 }
 

@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "base/fail.h"
+#include "base/hash.h"
 #include "device/memory.h"
 #include "kernels/fill.h"
 
@@ -89,6 +90,43 @@ class Copy final : public InitOp {
 
  private:
   Source source_;
+};
+
+class Join final : public InitOp {
+ public:
+  explicit Join(std::vector<JoinedPart> parts) : parts_(std::move(parts)) {
+    for (const JoinedPart& part : parts_) starts_.push_back(starts_.back() + part.run);
+  }
+
+  void run(const at::Tensor& out, int64_t first) const override {
+    const int64_t width = starts_.back();
+    for (int64_t done = 0; done < out.numel();) {
+      const int64_t column = (first + done) % width;
+      const auto index = std::ranges::upper_bound(starts_, column) - starts_.begin() - 1;
+      const auto& [source, run] = parts_[index];
+      const int64_t count = std::min(out.numel() - done, starts_[index + 1] - column);
+      Copy(source).run(out.narrow(0, done, count),
+                       (first + done) / width * run + column - starts_[index]);
+      done += count;
+    }
+  }
+  std::string describe() const override {
+    std::string parts;
+    for (const auto& [source, run] : parts_) parts += text(Copy(source).describe(), run);
+    return text("join(", parts_.size(), " parts #", hash_bytes(parts), ")");
+  }
+  void collect(RankInputs& inputs) override {
+    for (const JoinedPart& part : parts_) part.source.recipe.collect(inputs);
+  }
+  int64_t cost() const override {
+    int64_t most = 0;  // An element comes from one part only.
+    for (const JoinedPart& part : parts_) most = std::max(most, part.source.recipe.cost());
+    return 1 + most;
+  }
+
+ private:
+  std::vector<JoinedPart> parts_;
+  std::vector<int64_t> starts_{0};  // Where each part's run starts in a round, and the round's end.
 };
 
 class Slice final : public InitOp {
@@ -241,6 +279,8 @@ InitOpPtr normal_op(double mean, double deviation, const std::optional<at::Gener
 }
 
 InitOpPtr copy_op(Source source) { return std::make_shared<Copy>(std::move(source)); }
+
+InitOpPtr join_op(std::vector<JoinedPart> parts) { return std::make_shared<Join>(std::move(parts)); }
 
 InitOpPtr slice_op(Recipe unsplit, Split split) {
   return std::make_shared<Slice>(std::move(unsplit), std::move(split));

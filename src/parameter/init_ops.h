@@ -32,6 +32,14 @@ InitOpPtr normal_op(double mean, double deviation, const std::optional<at::Gener
 /// Copies from another tensor, with a cast if the dtypes differ.
 InitOpPtr copy_op(Source source);
 
+/// One of the tensors that `cat` joins, and how many consecutive elements it supplies at a time.
+struct JoinedPart {
+  Source source;
+  int64_t run;
+};
+/// Takes a run from each part in turn, again and again, as `cat` does along any dimension.
+InitOpPtr join_op(std::vector<JoinedPart> parts);
+
 /// Takes one tensor-parallel rank's slice of the values that `unsplit` describes.
 InitOpPtr slice_op(Recipe unsplit, Split split);
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kNoData =
     "zeroshard: this tensor is sharded or not yet allocated, so it has no data pointer. To save a "
-    "model, call engine.save_checkpoint() or engine.state_dict(). To read or write a parameter's "
+    "model, call zs::save_weights, engine.save_checkpoint() or engine.state_dict(). To read or write a parameter's "
     "memory, hold a zs::GatheredParameters guard. To get at a large buffer's, build it under "
     "zs::ZeroInit::Pause or call zs::shard(module) first.";
 

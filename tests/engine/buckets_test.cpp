@@ -32,7 +32,8 @@ RANKS_TEST(Buckets, EachParameterIsReducedInItsOwnGroups, 4) {
     loss = loss + (state.leaves.front() * data({7, 3}, 10 * i++ + rank())).sum();
   }
   const Graph graph({loss});
-  const std::vector<Bucket> buckets = plan_buckets(parameters, graph, plan, ranks);
+  const std::vector<Bucket> buckets =
+      plan_buckets(parameters, std::vector<Delivery>(parameters.size()), plan, ranks);
   ASSERT_EQ(buckets.size(), 3);
   for (const Bucket& bucket : buckets)
     EXPECT_EQ(&bucket.members.at(1)->sharded->groups(), &bucket.first().groups());

@@ -108,6 +108,8 @@ std::vector<std::string> environment_for(int rank, int ranks, uint16_t port) {
   variables["MASTER_ADDR"] = "127.0.0.1";
   variables["MASTER_PORT"] = text(port);
   variables["TORCHELASTIC_USE_AGENT_STORE"] = "True";
+  // A rank's output is a pipe, for which Python would otherwise hold back whole blocks.
+  variables.emplace("PYTHONUNBUFFERED", "1");
   variables.emplace("NCCL_SOCKET_IFNAME", "lo");
   std::vector<std::string> list;
   list.reserve(variables.size());

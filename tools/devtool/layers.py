@@ -18,8 +18,8 @@ _ROWS = (
     ("model",),
     ("parallel", "optim", "checkpoint"),
     ("engine",),
-    ("models",),
-    ("cli",),
+    ("models", "binding"),
+    ("cli", "python"),
 )
 _HEIGHTS = {layer: height for height, row in enumerate(_ROWS) for layer in row}
 
@@ -41,7 +41,7 @@ _PUBLIC_HEADERS = {
     "models.h": "models",
     "models": "models",
 }
-_OUTSIDE_SRC = {"models": "models", "cli": "tools/cli"}
+_OUTSIDE_SRC = {"models": "models", "cli": "tools/cli", "python": "python/extension"}
 # The tests of behaviour on GPUs cut across the layers.
 _UNMIRRORED_TESTS = ("gpu",)
 _SUFFIXES = (".h", ".cpp", ".cu")
