@@ -15,6 +15,7 @@ from .process import BUILD, ROOT, TOOLCHAIN, announce, output, run
 
 LIBTORCH = "libtorch=2.14.*=cpu_*"
 CUDA_TORCH = "2.11.0"
+CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
 _ARCH = {"x86_64": "64"}.get(platform.machine(), platform.machine())
 # The old sysroot lets the binaries run on any distribution with glibc 2.28.
@@ -55,6 +56,14 @@ class Build:
             command = ("cmake", "--fresh", "--preset", self.preset, "-B", self.folder)
             run(*command, env=self.env, chatter=True)
             stamp.write_text(wanted)
+
+    def with_python(self, python: Path) -> Build:
+        """Adds the target `zeroshard_python`, which puts the package in `folder / "python"`."""
+        self.configure()
+        wanted = ("ZEROSHARD_PYTHON:BOOL=ON", f"Python_EXECUTABLE:FILEPATH={python}")
+        if not set(wanted) <= set((self.folder / "CMakeCache.txt").read_text().splitlines()):
+            run("cmake", *(f"-D{each}" for each in wanted), self.folder, env=self.env, chatter=True)
+        return self
 
     def make(self, *targets: str) -> Build:
         announce(f"Building {', '.join(targets) or 'everything'} in build/{self.folder.name}")
@@ -109,18 +118,27 @@ def sanitized_build(sanitizer: str) -> Build:
     return Build(sanitizer, prefix, {**_environment(prefix, sanitizer), **options})
 
 
+def nvcc_for(cuda: str) -> str | None:
+    """The nvcc on PATH, if it has the major version of `cuda`."""
+    nvcc = shutil.which("nvcc")
+    release = f"release {cuda.partition('.')[0]}."
+    return nvcc if nvcc and release in output(nvcc, "--version") else None
+
+
+def toolkit_packages(cuda: str) -> tuple[str, ...]:
+    return (f"cuda-version={cuda}", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
+
+
 def wheel_build(version: str = CUDA_TORCH) -> Build:
     """Needs no GPU. It uses the CUDA 13 toolkit on PATH, or else installs one."""
-    nvcc = shutil.which("nvcc")
-    own_toolkit = not nvcc or "release 13." not in output(nvcc, "--version")
-    toolkit = ("cuda-version=13.0", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
-    specs = [*_TOOLS, "python=3.13", "patchelf", *(toolkit if own_toolkit else ())]
+    nvcc = nvcc_for("13.0")
+    specs = [*_TOOLS, "python=3.13", "patchelf", *(() if nvcc else toolkit_packages("13.0"))]
     variant = "" if version == CUDA_TORCH else "-" + re.sub(r"[^\w.]", "_", version)
     prefix = python_environment(f"cuda{variant}", specs, [f"torch=={version}"])
     env = _environment(prefix, f"cuda{variant}", prefix / "lib/python3.13/site-packages/torch")
-    env["CUDACXX"] = str(prefix / "bin/nvcc" if own_toolkit else nvcc)
+    env["CUDACXX"] = nvcc or str(prefix / "bin/nvcc")
     env["CUDAHOSTCXX"] = env["CXX"]
-    env.setdefault("TORCH_CUDA_ARCH_LIST", "7.5;8.0;9.0+PTX")
+    env.setdefault("TORCH_CUDA_ARCH_LIST", CUDA_ARCHITECTURES)
     return Build("cuda", prefix, env, variant)
 
 

@@ -16,7 +16,7 @@ from .layers import layer_errors
 from .packages import conda_environment, python_environment
 from .process import BUILD, ROOT, announce, output, run
 
-_SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examples")
+_SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examples", "python")
 
 
 def peers_environment() -> Path:
@@ -31,9 +31,9 @@ def peers_environment() -> Path:
         "matplotlib-base",
         "openmpi",
     ]
-    return python_environment(
-        "peers", conda, ["deepspeed==0.19.6", "transformers==5.9.0", "tensorboard", "pytest"]
-    )
+    hugging_face = ["transformers==5.9.0", "accelerate==1.13.0", "peft==0.22.0", "datasets", "pillow"]
+    others = ["deepspeed==0.19.6", "bitsandbytes==0.51.0", "tensorboard", "pytest"]
+    return python_environment("peers", conda, [*hugging_face, *others])
 
 
 def _files(*suffixes: str) -> list[Path]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -24,14 +25,23 @@ def _mark_current(prefix: Path, wanted: Sequence[str]) -> None:
     (prefix / "zeroshard-packages.txt").write_text("\n".join([str(prefix), *wanted]))
 
 
+def python_library(requirement: str) -> Path:
+    """A folder for `sys.path`, with a package from PyPI for the Python that is running."""
+    name = re.split("[<>=]", requirement)[0]
+    library = TOOLCHAIN / f"{name}-{sys.implementation.cache_tag}"
+    if not _is_current(library, [requirement]):
+        if importlib.util.find_spec("pip") is None:
+            sys.exit(f"zeroshard's build needs pip, to install {name}. Run `python -m ensurepip`.")
+        shutil.rmtree(library, ignore_errors=True)
+        pip = (sys.executable, "-m", "pip", "install", "--quiet")
+        run(*pip, "--target", library, requirement, chatter=True)
+        _mark_current(library, [requirement])
+    return library
+
+
 def _install_with_rattler(prefix: Path, specs: Sequence[str]) -> None:
     """For machines with no conda client."""
-    library = TOOLCHAIN / "rattler"
-    if not library.exists():
-        if importlib.util.find_spec("pip") is None:
-            sys.exit("tools/dev needs micromamba, mamba, conda or Python's pip. Install any one.")
-        pip = (sys.executable, "-m", "pip", "install", "--quiet")
-        run(*pip, "--target", library, "py-rattler>=0.22,<1", chatter=True)
+    library = python_library("py-rattler>=0.22,<1")
     script = Path(__file__).with_name("rattler_install.py")
     env = {**os.environ, "PYTHONPATH": str(library)}
     run(sys.executable, script, prefix, _DOWNLOADS / "rattler", *specs, env=env, chatter=True)

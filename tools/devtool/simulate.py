@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import build
+from .process import ROOT
 
 _MOST_GPUS = 64
 _MOST_FAULTS_SHOWN = 20
@@ -60,6 +61,7 @@ class Simulator:
                 # LD_PRELOAD cannot hold a path with a space, so the library is found by its name.
                 "LD_LIBRARY_PATH": _prepend(folder, env.get("LD_LIBRARY_PATH")),
                 "LD_PRELOAD": _prepend("libzeroshard_preload.so", env.get("LD_PRELOAD")),
+                "PYTHONPATH": _prepend(ROOT / "tests/simulator/python", env.get("PYTHONPATH")),
                 "ZEROSHARD_SIMULATOR_GPUS": str(self.gpus),
                 "ZEROSHARD_SIMULATOR_MEMORY": str(self.memory or ""),
                 "ZEROSHARD_SIMULATOR_LOG": log,

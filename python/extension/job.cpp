@@ -1,0 +1,35 @@
+// The job, its meshes and its config.
+
+#include "binding/binding.h"
+#include "extension.h"
+
+namespace zeroshard::python {
+
+void bind_job(py::module_& module) {
+  module.def("rank", rank, Blocks());
+  module.def("world_size", world_size, Blocks());
+  module.def("device", device, Blocks());
+  module.def("take_part_in", binding::take_part_in, Blocks());
+
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init([](int tensor_size) {
+        const py::gil_scoped_release released;
+        return Mesh({.tensor_size = tensor_size});
+      }))
+      .def_static("solo", Mesh::solo, Blocks())
+      .def("data_rank", &Mesh::data_rank)
+      .def("data_size", &Mesh::data_size)
+      .def("tensor_rank", &Mesh::tensor_rank)
+      .def("tensor_size", &Mesh::tensor_size)
+      .def("mean", &Mesh::mean, Blocks())
+      .def("all_gather", &Mesh::all_gather, Blocks())
+      .def("any", &Mesh::any, Blocks());
+
+  py::class_<Config>(module, "Config")
+      .def(py::init())
+      .def_static("from_file", Config::from_file, Blocks())
+      .def_static("from_json", Config::from_json);
+  module.def("strict_json", binding::strict_json);
+}
+
+}  // namespace zeroshard::python

@@ -1,0 +1,87 @@
+// Scopes, guards and questions about single tensors.
+
+#include <c10/util/ScopeExit.h>
+#include <zeroshard/zero_init.h>
+
+#include "base/plain_tensors.h"
+#include "binding/binding.h"
+#include "extension.h"
+#include "model/shard_model.h"
+
+namespace zeroshard::python {
+namespace {
+
+/// Holds an object whose lifetime is a C++ scope, and ends it where a `with` block ends. Python
+/// destroys its own objects too late for that.
+class Block {
+ public:
+  template <typename T, typename... Arguments>
+  static std::unique_ptr<Block> of(const Arguments&... arguments) {
+    auto block = std::make_unique<Block>();
+    // No smart pointer may hold the object, because a guard's destructor can throw.
+    block->end_ = [object = new T(arguments...)] { delete object; };
+    return block;
+  }
+
+  /// If the block has `failed`, the object ends as it would while a C++ exception unwinds.
+  void end(bool failed) {
+    const std::function<void()> destroy = std::exchange(end_, nullptr);
+    if (!destroy) return;
+    if (!failed) return destroy();
+    struct Unwinding {};
+    try {
+      const auto at_exit = c10::make_scope_exit(destroy);
+      throw Unwinding();  // NOLINT(hicpp-exception-baseclass)
+    } catch (const Unwinding&) {  // NOLINT(bugprone-empty-catch): Python has the real exception.
+    }
+  }
+
+ private:
+  std::function<void()> end_;
+};
+
+std::unique_ptr<Block> open_scope(const std::optional<Config>& config, std::optional<Mesh> mesh,
+                                  std::optional<at::Device> device,
+                                  std::optional<at::ScalarType> dtype) {
+  const InitOptions options{std::move(mesh), device, dtype};
+  return config ? Block::of<ZeroInit>(*config, options) : Block::of<ZeroInit>(options);
+}
+
+}  // namespace
+
+void bind_parameters(py::module_& module) {
+  using Tensors = std::vector<at::Tensor>;
+  using Lister = std::function<NamedTensors()>;
+  py::class_<ModelView>(module, "ModelView").def(py::init<Lister, Lister, Lister>());
+
+  py::class_<Block>(module, "Block").def("end", &Block::end, Blocks());
+  module.def("open_scope", open_scope, Blocks());
+  module.def("pause", &Block::of<ZeroInit::Pause>);
+  module.def("gather", &Block::of<GatheredParameters, Tensors, std::optional<int>>, Blocks());
+  module.def("use_directly", &Block::of<binding::DirectUse, Tensors>, Blocks());
+  module.def("current_mesh", ZeroInit::current_mesh, Blocks());
+  module.def("in_scope", binding::in_scope);
+
+  py::class_<ShardInfo>(module, "ShardInfo")
+      .def_readonly("id", &ShardInfo::id)
+      .def_readonly("offset", &ShardInfo::offset)
+      .def_readonly("numel", &ShardInfo::numel)
+      .def_readonly("unsplit_shape", &ShardInfo::unsplit_shape);
+  module.def("info", info, Blocks());
+  module.def("local_shard", local_shard, Blocks());
+  module.def("shard", [](const ModelView& model) { shard_model(model); }, Blocks());
+  module.def("declare_parameter", binding::declare_parameter, Blocks());
+  module.def("read_later", binding::read_later, Blocks());
+
+  py::enum_<binding::Access>(module, "Access")
+      .value("ORDINARY", binding::Access::kOrdinary)
+      .value("GATHERED", binding::Access::kGathered)
+      .value("SHARDED", binding::Access::kSharded)
+      .value("GRADIENT", binding::Access::kGradient);
+  module.def("prepare_access", binding::prepare_access, Blocks());
+  module.def("is_intercepted", [](py::handle tensor) {
+    return tensor.cast<at::Tensor>().key_set().has(kDispatchKey);
+  });
+}
+
+}  // namespace zeroshard::python

@@ -1,0 +1,16 @@
+"""The `zeroshard` command, which is the C++ program that the package carries."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    # Python ignores SIGPIPE, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(Path(__file__).with_name("bin") / "zeroshard", ["zeroshard", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+# The build writes _build.py.
+VERSION: str
+TORCH: tuple[str, str, str]

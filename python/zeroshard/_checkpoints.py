@@ -1,0 +1,186 @@
+"""Saving, loading and consolidating without an engine."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Union
+
+import torch
+from torch import nn
+
+from . import _C
+from ._config import StrPath, to_json
+from ._job import enter_library
+from ._model import view_of
+
+# A long call passes this the number of bytes that are done, and the total number of bytes.
+Progress = Callable[[int, int], object]
+# The text of a Hugging Face config.json, or its contents.
+ModelConfig = Union[str, Mapping[str, Any]]
+
+_FILE_BYTES = 5_000_000_000
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """The tensors that `load_weights` did not load.
+
+    Attributes:
+        missing: The module's tensors that the source lacks.
+        unexpected: The source's tensors that the module lacks.
+        mismatched: The tensors whose shapes differ.
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+    mismatched: list[str]
+
+
+@dataclass(frozen=True)
+class LoadedCheckpoint:
+    """Describes the checkpoint that `Engine.load_checkpoint` loaded.
+
+    Attributes:
+        path: The checkpoint's own folder.
+        steps: The value of `Engine.steps()` at the save.
+        user_state: What was saved as `user_state`.
+    """
+
+    path: Path
+    steps: int
+    user_state: Any
+
+
+def _config_text(config: ModelConfig) -> str:
+    return config if isinstance(config, str) else to_json(dict(config), "model_config")
+
+
+def save_options(
+    tag: str,
+    user_state: Any,
+    model_config: ModelConfig,
+    keep_last: int | None,
+    asynchronous: bool,
+    permanent: bool,
+) -> _C.SaveOptions:
+    state = to_json({} if user_state is None else user_state, "user_state")
+    return _C.SaveOptions(
+        tag, state, _config_text(model_config), keep_last, asynchronous, permanent
+    )
+
+
+def load_weights(
+    module: nn.Module,
+    source: StrPath,
+    *,
+    allow_missing: bool = False,
+    allow_unexpected: bool = True,
+    allow_mismatched: bool = False,
+    rename: Callable[[str], str] | None = None,
+    tag: str = "",
+    progress: Progress | None = None,
+) -> LoadReport:
+    """Loads weights and buffers. Collective if the module is sharded.
+
+    Each rank reads only the data of its own shards.
+
+    Args:
+        module: The module to fill.
+        source: A zeroshard or DeepSpeed checkpoint, a Hugging Face folder, the name of a model in
+            the local Hugging Face cache, a safetensors file or a `torch.save` file.
+        allow_missing: Whether a tensor that the source lacks may keep its values.
+        allow_unexpected: Whether a tensor that the module lacks may be skipped.
+        allow_mismatched: Whether a tensor of another shape may keep its values.
+        rename: Maps a name in the source to the name in the module, or to "" to skip the tensor.
+        tag: Selects one checkpoint of a folder. The default is the latest.
+        progress: Is called with the bytes done so far and the total.
+    """
+    enter_library()
+    options = _C.LoadWeightsOptions(
+        allow_missing, allow_unexpected, allow_mismatched, rename, tag, progress
+    )
+    report = _C.load_weights(view_of(module), source, options)
+    return LoadReport(report.missing, report.unexpected, report.mismatched)
+
+
+def save_weights(
+    module: nn.Module,
+    output: StrPath,
+    model_config: ModelConfig = "",
+    *,
+    dtype: torch.dtype = torch.float32,
+    nested: bool = False,
+    max_file_bytes: int = _FILE_BYTES,
+    progress: Progress | None = None,
+) -> None:
+    """Writes the module's weights and buffers whole. Collective if the module is sharded.
+
+    The formats and options are those of `consolidate`. In a Hugging Face folder, `model_config`
+    becomes config.json. All ranks must see the same file system.
+    """
+    enter_library()
+    options = _C.ConsolidateOptions("", dtype, nested, max_file_bytes, progress)
+    _C.save_weights(view_of(module), output, _config_text(model_config), options)
+
+
+def save_checkpoint(
+    module: nn.Module,
+    folder: StrPath,
+    *,
+    tag: str = "",
+    user_state: Any = None,
+    model_config: ModelConfig = "",
+    keep_last: int | None = None,
+    permanent: bool = False,
+) -> Path:
+    """Collective. Like `Engine.save_checkpoint`, but saves only the weights and buffers."""
+    enter_library()
+    options = save_options(tag, user_state, model_config, keep_last, False, permanent)
+    return _C.save_checkpoint(view_of(module), folder, options)
+
+
+def consolidate(
+    checkpoint: StrPath,
+    output: StrPath,
+    *,
+    tag: str = "",
+    dtype: torch.dtype = torch.float32,
+    nested: bool = False,
+    max_file_bytes: int = _FILE_BYTES,
+    progress: Progress | None = None,
+) -> None:
+    """Not collective. Merges a checkpoint's shards into full weights, piece by piece.
+
+    Args:
+        checkpoint: A zeroshard or DeepSpeed checkpoint, or a folder of them.
+        output: A `.safetensors` file, a `torch.save` file (`.pt`, `.pth`, `.bin` or `.ckpt`) or,
+            under any other name, a Hugging Face folder.
+        tag: Selects one checkpoint of a folder. The default is the latest.
+        dtype: The dtype in which floating-point tensors are written.
+        nested: Whether a `.pt` file holds the weights under "state_dict", as Lightning's does.
+        max_file_bytes: The most bytes of tensors in one file of a Hugging Face folder.
+        progress: Is called with the bytes done so far and the total.
+    """
+    _C.consolidate(
+        checkpoint, output, _C.ConsolidateOptions(tag, dtype, nested, max_file_bytes, progress)
+    )
+
+
+def list_checkpoints(folder: StrPath) -> list[Path]:
+    """Returns the complete checkpoints in `folder`, oldest first."""
+    return _C.list_checkpoints(folder)
+
+
+def inspect_checkpoint(
+    checkpoint: StrPath, *, tag: str = "", verify: bool = True, progress: Progress | None = None
+) -> dict[str, Any]:
+    """Not collective. Returns the manifest. With `verify`, checks all files' checksums first."""
+    return dict(json.loads(_C.inspect_checkpoint(checkpoint, _C.InspectOptions(tag, verify, progress))))
+
+
+def read_model_config(source: StrPath) -> str:
+    """Returns the text of the config.json that belongs to `source`, or "" if there is none."""
+    return _C.read_model_config(source)

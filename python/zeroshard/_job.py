@@ -1,0 +1,86 @@
+"""The job's ranks, and meshes of them."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+
+
+def enter_library() -> None:
+    """Every call that may be the first to wait for other ranks makes this call first."""
+    _C.watch_interrupts()
+    if dist.is_available() and dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        _C.take_part_in(store, dist.get_rank(), dist.get_world_size())
+
+
+def rank() -> int:
+    """Returns this process's rank in the job, or 0 if no launcher started the process."""
+    enter_library()
+    return int(_C.rank())
+
+
+def world_size() -> int:
+    """Returns the number of ranks in the job, or 1 if no launcher started the process."""
+    enter_library()
+    return int(_C.world_size())
+
+
+def device() -> torch.device:
+    """Returns this rank's GPU, or the CPU if there is no GPU or ZEROSHARD_DEVICE is `cpu`."""
+    enter_library()
+    return _C.device()
+
+
+class Mesh:
+    """The ranks that share a model. `Mesh()` is all the ranks of the job.
+
+    Each run of `tensor_size` consecutive ranks forms a tensor-parallel group, whose ranks must be
+    given the same batch.
+    """
+
+    def __init__(self, *, tensor_size: int = 1) -> None:
+        enter_library()
+        self._native = _C.Mesh(tensor_size)
+
+    @classmethod
+    def _of(cls, native: _C.Mesh) -> Mesh:
+        mesh = cls.__new__(cls)
+        mesh._native = native
+        return mesh
+
+    @classmethod
+    def solo(cls) -> Mesh:
+        """Returns a mesh that contains only this rank, however many ranks the job has."""
+        enter_library()
+        return cls._of(_C.Mesh.solo())
+
+    def data_rank(self) -> int:
+        """Returns this rank's index among the ranks that train on different data."""
+        return self._native.data_rank()
+
+    def data_size(self) -> int:
+        """Returns the number of ranks that train on different data."""
+        return self._native.data_size()
+
+    def tensor_rank(self) -> int:
+        """Returns this rank's index in its tensor-parallel group."""
+        return self._native.tensor_rank()
+
+    def tensor_size(self) -> int:
+        """Returns the number of ranks in a tensor-parallel group."""
+        return self._native.tensor_size()
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """Collective. Returns the mean of `value` over the ranks, detached."""
+        return self._native.mean(value)
+
+    def all_gather(self, value: torch.Tensor) -> list[torch.Tensor]:
+        """Collective. Returns every data-parallel rank's `value`. The shapes may differ."""
+        return self._native.all_gather(value)
+
+    def any(self, value: bool) -> bool:
+        """Collective. Returns whether any rank passed True. The call also serves as a barrier."""
+        return self._native.any(bool(value))

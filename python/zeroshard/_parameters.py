@@ -1,0 +1,80 @@
+"""Questions about single parameters, and guards that gather them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from . import _C, _pretrained
+from ._block import Block
+from ._job import enter_library
+from ._model import view_of
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """Describes a sharded parameter, and the part of it that this rank stores.
+
+    Attributes:
+        id: Identifies the parameter, and is the same on all ranks of the mesh.
+        offset: The first element of the flattened parameter that this rank stores.
+        numel: The number of consecutive elements that this rank stores.
+        unsplit_shape: The parameter's shape before any tensor parallelism.
+    """
+
+    id: int
+    offset: int
+    numel: int
+    unsplit_shape: tuple[int, ...]
+
+
+def info(tensor: torch.Tensor) -> ShardInfo | None:
+    """Describes a sharded parameter without gathering it. Returns None for an ordinary tensor."""
+    found = _C.info(tensor)
+    if found is None:
+        return None
+    return ShardInfo(found.id, found.offset, found.numel, tuple(found.unsplit_shape))
+
+
+def local_shard(parameter: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard as a 1-D tensor, which must only be read.
+
+    The call is collective if the shard has not been allocated yet, or has been written since its
+    last use.
+    """
+    return _C.local_shard(parameter)
+
+
+def shard(module: nn.Module) -> None:
+    """Collective. Shards the module's ordinary parameters, and allocates all its shards now.
+
+    The module's buffers move to this rank's device. An `Engine` does all this itself.
+    """
+    enter_library()
+    _pretrained.install()
+    _C.shard(view_of(module))
+
+
+class GatheredParameters(Block):
+    """A collective `with` block in which every rank has the full values of some parameters.
+
+    Inside the block, each rank may use those parameters differently.
+
+    Args:
+        parameters: A module, a tensor, or several tensors. Ordinary tensors are ignored.
+        source_rank: If given, the parameters are writable, and every rank receives this rank's
+            values when the block ends. An exception on this rank undoes the writes.
+    """
+
+    def __init__(
+        self,
+        parameters: nn.Module | torch.Tensor | Iterable[torch.Tensor],
+        source_rank: int | None = None,
+    ) -> None:
+        if isinstance(parameters, nn.Module):
+            parameters = parameters.parameters()
+        tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        super().__init__(lambda: _C.gather(tensors, source_rank))

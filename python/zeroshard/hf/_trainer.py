@@ -1,0 +1,175 @@
+"""The Trainer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from .._config import AutoValues, Config, ConfigLike
+from .._engine import Engine
+from .._error import Error
+from .._scope import ZeroInit
+from .._torch_optimizer import TorchOptimizer
+from . import _arguments
+from ._saving import load_saved, on_rank_0, save_pretrained
+
+# The folder of the engine's checkpoint, inside each of the Trainer's checkpoints.
+_ENGINE_FOLDER = "zeroshard"
+_SCHEDULER_FILE = "scheduler.pt"
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """transformers' `Trainer`, with an `Engine` in place of its optimizer and of DDP.
+
+    It takes the same arguments, and one more. `train`, `evaluate` and `save_model` are collective.
+
+    Args:
+        config: A dict, the path of a JSON file, or a `Config`. The default is ZeRO stage 3. The
+            batch sizes, optimizer, clipping and precision come from the `TrainingArguments`, and
+            the config may repeat them or set them to "auto".
+
+    Attributes:
+        engine: The `Engine`, or None before the first call of `train`.
+    """
+
+    def __init__(self, *arguments: Any, config: ConfigLike | None = None, **options: Any) -> None:
+        self.engine: Engine | None = None
+        self._config = Config(config)
+        self._torch_optimizer: TorchOptimizer | None = None
+        self._saved_dtype: torch.dtype | None = None
+        self._last_update = SimpleNamespace(step_was_skipped=False, learning_rate=None)
+        # The training loop asks for the norm before the step, and reads its value afterwards.
+        self._gradient_norm = torch.zeros((), dtype=torch.float64)
+        self._has_own_schedule = False
+        super().__init__(*arguments, **options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        _arguments.check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        self.accelerator.backward = self._backward
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        if self.engine is not None:
+            self.engine.close()
+        with ZeroInit(self._config):
+            return super().call_model_init(trial)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The engine moves only this rank's shards."""
+
+    def _make_engine(self, max_steps: int) -> Engine:
+        if self.engine is not None:
+            self.engine.close()
+        self._saved_dtype = self._saved_dtype or next(self.model.parameters()).dtype
+        self._torch_optimizer = optimizer = TorchOptimizer(self.optimizer, self.model)
+        optimizer.replace_step(self._update)
+        config = _arguments.engine_config(self._config, self.args, optimizer.config_section())
+        self._has_own_schedule = "scheduler" in config
+        return Engine(
+            self.model,
+            config,
+            automatic=AutoValues(
+                precision=_arguments.precision(self.args),
+                total_steps=max_steps if self._has_own_schedule else None,
+                warmup_steps=self.args.get_warmup_steps(max_steps) if self._has_own_schedule else None,
+            ),
+            groups=optimizer.groups,
+            optimizer=optimizer.factory(),
+            schedule=None if self._has_own_schedule else optimizer.schedule,
+        )
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, Any]:
+        if self._created_lr_scheduler:
+            self.lr_scheduler: Any = None
+        self.create_optimizer()
+        self.create_scheduler(num_training_steps=max_steps)
+        # As in the stock Trainer, a second call of `train` keeps the optimizer's state.
+        if self._torch_optimizer is None or self._torch_optimizer.optimizer is not self.optimizer:
+            self.engine = self._make_engine(max_steps)
+        # In evaluation mode this adds autocast, and no DDP.
+        self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
+        self.accelerator._optimizers.append(self._last_update)
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        for name in ("model", "optimizer", "lr_scheduler"):
+            setattr(self.callback_handler, name, getattr(self, name))
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model, train_dataloader
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        """The Trainer has already divided the loss by the whole update's number of tokens."""
+        assert self.engine is not None
+        self.engine.backward(loss)
+
+    def _update(self) -> None:
+        assert self.engine is not None
+        result = self.engine.step()
+        self._gradient_norm.fill_(result.gradient_norm)
+        self._last_update.step_was_skipped = result.skipped
+        self._last_update.learning_rate = result.learning_rate
+
+    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+        return self._gradient_norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> torch.Tensor:
+        return self._gradient_norm
+
+    def _get_learning_rate(self) -> float:
+        rate = self._last_update.learning_rate
+        return float(rate if rate is not None and self._has_own_schedule else super()._get_learning_rate())
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Collective. Writes a folder for `from_pretrained`, with the tokenizer or processor."""
+        folder = Path(output_dir or self.args.output_dir)
+        save_pretrained(self.model, folder, dtype=self._saved_dtype)
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+
+        def write_the_rest() -> None:
+            if processor is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / "training_args.bin")
+
+        on_rank_0(write_the_rest)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        assert self.engine is not None and self._torch_optimizer is not None
+        rates = {"learning_rates": self._torch_optimizer.rates()}
+        self.engine.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), user_state=rates, keep_last=1)
+        schedule = self.lr_scheduler.state_dict()
+        on_rank_0(lambda: torch.save(schedule, Path(output_dir, _SCHEDULER_FILE)))
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights are loaded with the optimizer's state, once the engine exists."""
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        assert self.engine is not None and self._torch_optimizer is not None
+        if checkpoint is None:
+            return
+        folder = Path(checkpoint)
+        if (folder / _ENGINE_FOLDER).exists():
+            loaded = self.engine.load_checkpoint(folder / _ENGINE_FOLDER, keep_group_settings=True)
+            self._torch_optimizer.set_rates(loaded.user_state["learning_rates"])
+            self.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER_FILE, weights_only=True))
+        elif (folder / _SCHEDULER_FILE).exists():
+            raise Error(
+                f"{folder} was saved by another Trainer, whose optimizer state zeroshard cannot "
+                "read. Load the weights with from_pretrained, and start a new run."
+            )
+        else:
+            load_saved(self.model, folder)
+
+    def _load_best_model(self) -> None:
+        assert self.engine is not None
+        folder = Path(self.state.best_model_checkpoint)
+        if (folder / _ENGINE_FOLDER).exists():
+            self.engine.load_checkpoint(folder / _ENGINE_FOLDER, weights_only=True)
+        else:
+            load_saved(self.model, folder)
