@@ -6,7 +6,6 @@
 #include "base/plain_tensors.h"
 #include "binding/binding.h"
 #include "extension.h"
-#include "model/shard_model.h"
 
 namespace zeroshard::python {
 namespace {
@@ -69,7 +68,7 @@ void bind_parameters(py::module_& module) {
       .def_readonly("unsplit_shape", &ShardInfo::unsplit_shape);
   module.def("info", info, Blocks());
   module.def("local_shard", local_shard, Blocks());
-  module.def("shard", [](const ModelView& model) { shard_model(model); }, Blocks());
+  module.def("shard", binding::shard, Blocks());
   module.def("declare_parameter", binding::declare_parameter, Blocks());
   module.def("read_later", binding::read_later, Blocks());
 

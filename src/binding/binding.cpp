@@ -6,6 +6,7 @@
 #include "comm/job.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
+#include "model/shard_model.h"
 #include "parameter/guarded_region.h"
 #include "parameter/init_ops.h"
 #include "parameter/unshard.h"
@@ -51,6 +52,8 @@ at::Tensor read_later(const at::Tensor& mapped) {
              mapped.sizes().vec(), at::kCPU, *Scope::current())
       ->make_tensor();
 }
+
+void shard(const ModelView& model) { shard_model(model); }
 
 Access prepare_access(const at::Tensor& tensor) {
   ManagedStorage* storage = ManagedStorage::of(tensor);

@@ -9,6 +9,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <zeroshard/parameters.h>
 
+#include "model/model_view.h"
+
 namespace zeroshard::binding {
 
 /// Whether a tensor that this thread makes now would be deferred.
@@ -22,6 +24,9 @@ ZEROSHARD_API void declare_parameter(const at::Tensor& tensor);
 /// all ranks and must not change. A rank touches only its own range of a mapped file, and nothing is
 /// broadcast. Returns `mapped` itself if it is not a contiguous floating-point tensor on the host.
 ZEROSHARD_API at::Tensor read_later(const at::Tensor& mapped);
+
+/// What the public `shard` does, for any model.
+ZEROSHARD_API void shard(const ModelView& model);
 
 /// How a tensor's memory can be reached without the dispatcher.
 enum class Access : uint8_t {

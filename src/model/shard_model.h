@@ -29,6 +29,6 @@ ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
                                 const NamedTensors& buffers);
 
 /// Collective. Shards and materializes all parameters, and places the buffers, as `zs::shard` does.
-ZEROSHARD_API std::vector<ModelParameter> shard_model(const ModelView& model);
+std::vector<ModelParameter> shard_model(const ModelView& model);
 
 }  // namespace zeroshard

@@ -17,12 +17,6 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.pat
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: also runs on the simulated GPUs")
-    config.addinivalue_line("markers", "full: runs only under `tools/dev python --full`")
-
-
-def pytest_collection_modifyitems(items):
-    if "ZEROSHARD_TEST_FULL" not in os.environ:
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 def _run_rank(variables, function, arguments, results):

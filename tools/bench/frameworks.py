@@ -40,13 +40,15 @@ def _mapped_weights(folder: Path) -> Json:
 class Plain:
     """Whole models side by side, with no communication."""
 
+    build = staticmethod(build)
+
     def __init__(self, config: Json, trains: bool) -> None:
         self.config, self.trains = config, trains
         self.dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
 
     def initialize(self, shape: Json) -> Any:
         with torch.device(DEVICE):
-            return build(shape)
+            return self.build(shape)
 
     def load(self, shape: Json, folder: Path) -> Any:
         with no_initializers():
@@ -81,13 +83,19 @@ class Ddp(Plain):
 
 
 class Fsdp2(Plain):
+    def blocks(self, model: Any) -> list[Any]:
+        return list(model.blocks())
+
+    def shard(self, model: Any) -> Any:
+        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+        for module in (*self.blocks(model), model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=self.dtype))
+        return model
+
     def allocate(self, shape: Json) -> Any:
         with torch.device("meta"), no_initializers():
-            model = build(shape).to(torch.float32 if self.trains else self.dtype)
-        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
-        for module in (*model.blocks(), model):
-            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=self.dtype))
-        return model.to_empty(device=DEVICE)
+            model = self.build(shape).to(torch.float32 if self.trains else self.dtype)
+        return self.shard(model).to_empty(device=DEVICE)
 
     def initialize(self, shape: Json) -> Any:
         model = self.allocate(shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import subprocess
@@ -11,11 +12,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from frameworks import FRAMEWORKS, Plain
+from frameworks import Plain
 from measure import CUDA, DEVICE, Meter, reset_peak, touched, warm_memory
+from shapes import gpt2, llama
 
 _PIECE = 8 << 20
-_TINY = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "n_positions": 8}
 
 
 def train(task: dict[str, Any], framework: Plain, meter: Meter) -> None:
@@ -30,7 +31,8 @@ def train(task: dict[str, Any], framework: Plain, meter: Meter) -> None:
         batches = torch.arange(first, first + count, device=DEVICE).square() % config["vocab_size"]
         with meter.timing():
             for tokens in batches.view(micro_batches, task["batch"], -1):
-                logits = model(tokens[:, :-1]).flatten(0, 1).float()
+                logits = model(tokens[:, :-1])
+                logits = getattr(logits, "logits", logits).flatten(0, 1).float()
                 loss = torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
                 del logits
                 update(loss)
@@ -74,8 +76,11 @@ def main() -> None:
     if CUDA:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if CUDA else "gloo")
-    framework = FRAMEWORKS.get(task["side"], Plain)(task["config"], trains=task["work"] == "step")
-    framework.initialize({**_TINY, "vocab_size": 8})
+    # A GPU host may lack what transformers' side needs.
+    frameworks = importlib.import_module(task.get("frameworks", "frameworks")).FRAMEWORKS
+    framework = frameworks.get(task["side"], Plain)(task["config"], trains=task["work"] == "step")
+    for shape in (gpt2(1, 8, 1, 8), llama(1, 64, 8, 32, 8)):
+        framework.initialize(shape)
     warm_memory(task["warm_mib"])
     meter = Meter()
     source = Path(task["model"])

@@ -142,6 +142,25 @@ def step_variants(runner: Runner) -> Iterator[Table]:
         yield Table(f"Stage 3 step, GPT-2 124M, {title}", sides, _agreement(sides))
 
 
+def python(runner: Runner) -> Iterator[Table]:
+    def sides_of(task: Json, *peers: str) -> list[Side]:
+        task = {**task, "frameworks": "hf_frameworks"}
+        return [_side("Python", task, "zeroshard in Python"), *(_side(name, task) for name in peers)]
+
+    for model in ("GPT-2 124M", "Llama 1.1B"):
+        sides = sides_of({"work": "init", "model": runner.config_file(model)}, "FSDP2", "DeepSpeed")
+        yield Table(f"Build transformers' {model} from a config", runner.time(sides, LEAN_MALLOC))
+        sides = sides_of({"work": "load", "model": runner.folder(model)}, "DeepSpeed")
+        for side in sides:
+            side.prepare = partial(_read_into_cache, side.task["model"])
+        yield Table(f"from_pretrained, {model}", runner.time(sides, LEAN_MALLOC))
+    for model in ("GPT-2 124M", "Llama 134M"):
+        task = {**_steps(runner.folder(model), 1, 128, 6), "warm_mib": 0}
+        sides = [*sides_of(task, "DDP", "FSDP2"), _side("zeroshard", task, "zeroshard in C++")]
+        runner.time(sides, FAST_MALLOC)
+        yield Table(f"Stage 3 step, transformers' {model}", sides, _agreement(sides))
+
+
 def stages(runner: Runner) -> Iterator[Table]:
     task = _gpt2_steps(runner, 5)
     ddp = runner.time([_side("DDP", task)], FAST_MALLOC)
@@ -277,6 +296,7 @@ CPU_WORKS: tuple[Work, ...] = (
     load,
     step,
     step_variants,
+    python,
     stages,
     small_step,
     update,

@@ -54,8 +54,7 @@ def _clang_flags(made: build.Build) -> list[str]:
 
 def _clang_tidy(tools: Path) -> None:
     """Checks each folder as one unit, since parsing LibTorch's headers is most of the cost."""
-    made = build.cpu_build()
-    made.configure()
+    made = build.cpu_build().with_python(peers_environment() / "bin/python")
     commands = json.loads((made.folder / "compile_commands.json").read_text())
     flags = {
         word for entry in commands for word in re.findall(r"-I\S+|-D\w+(?=\s)", entry["command"])
@@ -105,7 +104,7 @@ def lint(options: argparse.Namespace, _: list[str]) -> None:
     specs = ["clang-tools=22", "clang=22", "ruff", "mypy", "shellcheck", "python=3.13"]
     tools = conda_environment("lint", specs) / "bin"
     native = _files(".h", ".cpp", ".cu")
-    python = [ROOT / "tools/dev", *_files(".py")]
+    python = [ROOT / "tools/dev", *_files(".py", ".pyi")]
     if options.fix:
         run(tools / "clang-format", "-i", *native)
         run(tools / "ruff", "format", *python)
@@ -118,9 +117,8 @@ def lint(options: argparse.Namespace, _: list[str]) -> None:
     run(tools / "clang-format", "--dry-run", "--Werror", *native)
     run(tools / "ruff", "format", "--check", *python)
     run(tools / "ruff", "check", *python)
-    run(
-        tools / "mypy", "--config-file", ROOT / "tools/mypy.ini", ROOT / "tools", ROOT / "tools/dev"
-    )
+    typed = ("tools", "tools/dev", "python/zeroshard", "python/backend", "examples")
+    run(tools / "mypy", "--config-file", "tools/mypy.ini", *typed)
     run(tools / "shellcheck", ROOT / ".ci/run", *_files(".sh"))
     announce("clang-tidy")
     _clang_tidy(tools)

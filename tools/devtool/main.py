@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import build, bundle, checks, package, simulate
+from . import build, bundle, checks, package, python_package, simulate
 from .process import BUILD, ROOT, announce, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
@@ -77,10 +77,12 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
 def bench(_: argparse.Namespace, extra: list[str]) -> None:
     """Compare speed and memory with DeepSpeed, FSDP2 and DDP, in one run."""
     made = build.native_build().make("zeroshard_cli", "zeroshard_bench")
-    peers = made.prefix if made.preset == "cuda" else checks.peers_environment()
-    env = {**os.environ, "PATH": f"{peers}/bin{os.pathsep}{os.environ['PATH']}"}
+    if made.preset == "cuda":
+        python, env = made.prefix / "bin/python", made.env
+    else:
+        python, env = python_package.environment()
     script, chart = ROOT / "tools/bench/compare.py", ("--chart", BUILD / "benchmarks.svg")
-    run(peers / "bin/python", script, made.folder / "bin", *chart, *extra, env=env, cwd=None)
+    run(python, script, made.folder / "bin", *chart, *extra, env=env, cwd=None)
 
 
 def resume_matrix(_: argparse.Namespace, extra: list[str]) -> None:
@@ -106,6 +108,7 @@ Command = Callable[[argparse.Namespace, "list[str]"], None]
 _COMMANDS: dict[str, Command] = {
     "demo": demo,
     "test": test,
+    "python": python_package.python,
     "simulate": simulate.simulate,
     "lint": checks.lint,
     "interop": checks.interop,
@@ -116,7 +119,7 @@ _COMMANDS: dict[str, Command] = {
     "install": install,
     "package": package.package,
 }
-_PASS_ARGUMENTS_ON = ("demo", "test", "interop", "bench", "resume-matrix")
+_PASS_ARGUMENTS_ON = ("demo", "test", "python", "interop", "bench", "resume-matrix")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -134,6 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     other.add_argument("--simulate", action="store_true", help="on 8 simulated GPUs")
     other.add_argument("--torch", metavar="VERSION", help="against that wheel from PyPI")
     simulate.add_arguments(each["simulate"])
+    python_package.add_arguments(each["python"])
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
     each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")

@@ -1,0 +1,49 @@
+"""Builds transformers' architectures at their default sizes, as rank 0 of 4,096."""
+
+import os
+
+import memory
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+import zeroshard as zs
+
+# docs/python.md lists these, with the reason for each.
+EXCEPTIONS = set()
+
+
+def build_as_shards(name):
+    """Returns None if transformers itself cannot build the default config."""
+    transformers.logging.set_verbosity_error()
+    try:
+        config = transformers.AutoConfig.for_model(name)
+        with torch.device("meta"):
+            transformers.AutoModel.from_config(config)
+    except Exception:
+        return None
+    zs.Mesh().any(False)
+    try:
+        with memory.growth() as grown:
+            with zs.ZeroInit():
+                model = transformers.AutoModel.from_config(config)
+            whole = [each for each in model.parameters() if zs.info(each) is None]
+            zs.shard(model)
+    except Exception as error:
+        return repr(error)
+    if any(each.is_floating_point() and each.numel() > 0 for each in whole):
+        return f"{len(whole)} parameters were left whole"
+    shards = sum(zs.local_shard(each).nbytes for each in model.parameters() if zs.info(each))
+    extra = (grown.peak - shards) / memory.MIB
+    return "" if extra <= 64 else f"{extra:.0f} MiB above the shards"
+
+
+def test_every_architecture_is_built_within_its_shard_and_64_mib(ranks):
+    names = sorted(MODEL_MAPPING_NAMES)[:: 1 if "ZEROSHARD_TEST_FULL" in os.environ else 12]
+    variables = {"ZEROSHARD_REHEARSE": "0/4096", "HF_HUB_OFFLINE": 1}
+    results = {name: ranks(1, build_as_shards, name, **variables) for name in names}
+    faults = {name: result for name, result in results.items() if result}
+    built = sum(result == "" for result in results.values())
+    print(f"{built} of {len(names)} were built within the limit. These were not: {faults}")
+    assert built > 0.8 * len(names)
+    assert set(faults) == EXCEPTIONS & set(names)

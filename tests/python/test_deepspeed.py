@@ -1,0 +1,59 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import free_port
+from torch import nn
+
+import zeroshard as zs
+import zeroshard.deepspeed as deepspeed
+
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": 2,
+    "gradient_clipping": 1.0,
+    "zero_optimization": {"stage": 3, "stage3_allgather_sequential": True},
+}
+
+
+def test_one_script_gives_equal_losses_under_both(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    source = Path(__file__).with_name("deepspeed_script.py").read_text()
+    results = []
+    for module in ("deepspeed", "zeroshard.deepspeed"):
+        script = tmp_path / "script.py"
+        script.write_text(source.replace("import deepspeed", f"import {module} as deepspeed"))
+        torchrun = ("torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
+        arguments = (tmp_path / module, "--deepspeed_config", tmp_path / "config.json")
+        done = subprocess.run(
+            [sys.executable, "-m", *torchrun, script, *arguments],
+            env={**os.environ, "DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"},
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == 0, done.stderr[-6000:]
+        results.append(json.loads(done.stdout.partition("RESULT")[2].splitlines()[0]))
+    assert len(results[0]) == 13
+    assert results[1] == pytest.approx(results[0], rel=1e-5)
+
+
+def ask_for_what_is_missing():
+    config = {**CONFIG, "optimizer": {"type": "Adam"}}
+    engine = deepspeed.initialize(model=nn.Linear(2, 3), config=config)[0]
+    for call, name in (
+        (lambda: deepspeed.PipelineModule, "PipelineModule"),
+        (lambda: deepspeed.zero.TiledLinear, "TiledLinear"),
+        (lambda: deepspeed.initialize(model=nn.Linear(2, 3), config=config, mpu=object()), "mpu"),
+        (lambda: engine.save_16bit_model, "save_16bit_model"),
+    ):
+        with pytest.raises(zs.Error, match=f"does not support .*{name}"):
+            call()
+    assert not hasattr(nn.Linear(2, 3).weight, "ds_id")
+
+
+def test_what_is_not_supported_says_so(ranks):
+    ranks(1, ask_for_what_is_missing)

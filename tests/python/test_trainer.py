@@ -1,0 +1,146 @@
+"""zeroshard.hf.Trainer beside the stock Trainer, which runs on one process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import families
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import zeroshard as zs
+import zeroshard.hf
+
+# The number of samples in a micro-batch, over all ranks.
+BATCH = 6
+
+
+def samples(count):
+    """Each sample has its own number of labels, so that a plain mean of losses would be wrong."""
+    draw = torch.Generator().manual_seed(count)
+    tokens = torch.randint(3, families.VOCABULARY, (count, 9), generator=draw)
+    hidden = torch.arange(9) < torch.randint(7, (count, 1), generator=draw)
+    return [{"input_ids": a, "labels": b} for a, b in zip(tokens, tokens.masked_fill(hidden, -100))]
+
+
+class Steps(hf.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_optimizer_step(self, args, state, control, **others):
+        self.seen.append(state.global_step)
+
+
+def train(folder, name, sharded, changes, resume=None):
+    changes = dict(changes)
+    adapts = changes.pop("adapters", False)
+    arguments = hf.TrainingArguments(
+        output_dir=str(folder / name),
+        per_device_train_batch_size=BATCH // zs.world_size(),
+        per_device_eval_batch_size=BATCH // zs.world_size(),
+        **{
+            "gradient_accumulation_steps": 2,
+            "max_steps": 6,
+            "learning_rate": 1e-2,
+            "adam_epsilon": 1e-4,
+            "weight_decay": 0.1,
+            "warmup_steps": 2,
+            "logging_steps": 1,
+            "eval_strategy": "steps",
+            "eval_steps": 3,
+            "save_steps": 3,
+            "use_cpu": True,
+            "disable_tqdm": True,
+            **changes,
+        },
+    )
+    with zs.ZeroInit() if sharded else zs.ZeroInit.Pause():
+        model = hf.AutoModelForCausalLM.from_pretrained(folder / "start")
+        if adapts:
+            model = peft.PeftModel.from_pretrained(model, folder / "adapters", is_trainable=True)
+    steps = Steps()
+    trainer = (zeroshard.hf.Trainer if sharded else hf.Trainer)(
+        model, arguments, train_dataset=samples(54), eval_dataset=samples(12), callbacks=[steps]
+    )
+    trainer.train(resume_from_checkpoint=resume and str(folder / resume))
+    trainer.save_model()
+    assert steps.seen == list(range(3 if resume else 0, 6))
+    history = trainer.state.log_history
+    keys = ("loss", "eval_loss", "grad_norm", "learning_rate")
+    return {key: [line[key] for line in history if key in line] for key in keys}
+
+
+def save_start(folder):
+    torch.manual_seed(0)
+    model = hf.GPT2LMHeadModel(families.gpt2_config())
+    model.save_pretrained(folder / "start")
+    config = peft.LoraConfig(r=3, target_modules=["c_fc"], task_type="CAUSAL_LM")
+    peft.get_peft_model(model, config).save_pretrained(folder / "adapters")
+
+
+def compare_results(folder, names):
+    expected, *others = (
+        hf.AutoModelForCausalLM.from_pretrained(folder / name).state_dict() for name in names
+    )
+    for other in others:
+        torch.testing.assert_close(other, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"optim": "rmsprop", "learning_rate": 1e-4, "load_best_model_at_end": True}, {"adapters": True}],
+    ids=["adamw", "rmsprop", "adapters"],
+)
+def test_losses_match_the_stock_trainers_across_a_resume(ranks, tmp_path, changes):
+    ranks(1, save_start, tmp_path)
+    expected = ranks(1, train, tmp_path, "stock", False, changes)
+    first = ranks(2, train, tmp_path, "two", True, changes)
+    resumed = ranks(3, train, tmp_path, "three", True, changes, "two/checkpoint-3")
+    for key, values in expected.items():
+        assert len(values) == (2 if key == "eval_loss" else 6)
+        assert first[key] == pytest.approx(values, abs=1e-5), key
+        assert resumed[key] == pytest.approx(values, abs=1e-5), key
+    ranks(1, compare_results, tmp_path, ["stock", "two", "three"])
+
+
+def train_in_bf16(folder):
+    losses = train(folder, "bf16", True, {"bf16": True})["loss"]
+    saved = hf.AutoModelForCausalLM.from_pretrained(folder / "bf16")
+    assert saved.dtype == torch.float32
+    return losses
+
+
+def test_bf16_stays_close_and_saves_the_models_own_dtype(ranks, tmp_path):
+    ranks(1, save_start, tmp_path)
+    expected = ranks(1, train, tmp_path, "stock", False, {})["loss"]
+    assert ranks(2, train_in_bf16, tmp_path) == pytest.approx(expected, rel=1e-2)
+
+
+def refuse(folder):
+    model = families.llama()
+    arguments = {"output_dir": str(folder), "use_cpu": True, "max_steps": 1}
+    with pytest.raises(zs.Error, match="auto_find_batch_size"):
+        zeroshard.hf.Trainer(model, hf.TrainingArguments(**arguments, auto_find_batch_size=True))
+    for changes, config, cause in (
+        ({"optim": "adafactor"}, None, "Adafactor"),
+        ({}, {"gradient_clipping": 3}, "gradient_clipping"),
+    ):
+        args = hf.TrainingArguments(**arguments, **changes)
+        with pytest.raises(zs.Error, match=cause):
+            zeroshard.hf.Trainer(model, args, train_dataset=samples(8), config=config).train()
+
+
+def test_what_cannot_be_honoured_is_refused(ranks, tmp_path):
+    ranks(1, refuse, tmp_path)
+
+
+def test_the_example_teaches_a_chat_model_its_name(tmp_path):
+    example = Path(__file__).parents[2] / "examples/finetune_chat.py"
+    launch = [sys.executable, "-m", "zeroshard", "launch", "-n", "2", sys.executable]
+    done = subprocess.run(
+        [*launch, example, "--out", tmp_path], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Shardy" in done.stdout.rpartition("Answer:")[2]

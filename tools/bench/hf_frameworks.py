@@ -1,0 +1,91 @@
+"""Each side's fastest way to build, load and train transformers' own models."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from frameworks import Ddp, DeepSpeed, Fsdp2, Json, Plain, Update
+
+
+def _from_config(shape: Json) -> Any:
+    config = transformers.AutoConfig.for_model(**shape, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _from_pretrained(folder: Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).train()
+
+
+class HfDdp(Ddp):
+    build = staticmethod(_from_config)
+
+    def load(self, shape: Json, folder: Path) -> Any:
+        return _from_pretrained(folder)
+
+
+class HfFsdp2(Fsdp2):
+    build = staticmethod(_from_config)
+
+    def blocks(self, model: Any) -> list[Any]:
+        return [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
+
+    def initialize(self, shape: Json) -> Any:
+        model = self.allocate(shape)
+        # Building on the meta device may have marked the modules as initialized.
+        for module in model.modules():
+            model._init_weights(module)
+        return model
+
+    def load(self, shape: Json, folder: Path) -> Any:
+        return self.shard(_from_pretrained(folder))
+
+
+class HfDeepSpeed(DeepSpeed):
+    def __init__(self, config: Json, trains: bool) -> None:
+        super().__init__(config, trains)
+        # transformers uses zero.Init for as long as this object lives.
+        self.switch = transformers.integrations.HfDeepSpeedConfig(config)
+
+    def initialize(self, shape: Json) -> Any:
+        return _from_config(shape)
+
+    def load(self, shape: Json, folder: Path) -> Any:
+        return _from_pretrained(folder)
+
+
+class Zeroshard(Plain):
+    def __init__(self, config: Json, trains: bool) -> None:
+        import zeroshard
+
+        super().__init__(config, trains)
+        self.zs = zeroshard
+
+    def initialize(self, shape: Json) -> Any:
+        with self.zs.ZeroInit(self.config):
+            model = _from_config(shape)
+        self.zs.shard(model)
+        return model
+
+    def load(self, shape: Json, folder: Path) -> Any:
+        with self.zs.ZeroInit(self.config):
+            return _from_pretrained(folder)
+
+    def for_training(self, model: Any) -> tuple[Any, Update]:
+        engine = self.zs.Engine(model, self.config)
+
+        def update(loss: torch.Tensor) -> None:
+            engine.backward(loss)
+            engine.step()
+
+        return model, update
+
+
+FRAMEWORKS: dict[str, type[Plain]] = {
+    "Python": Zeroshard,
+    "DDP": HfDdp,
+    "FSDP2": HfFsdp2,
+    "DeepSpeed": HfDeepSpeed,
+}
