@@ -1,6 +1,7 @@
 """Builds transformers' architectures at their default sizes, as rank 0 of 4,096."""
 
 import os
+import resource
 
 import memory
 import torch
@@ -16,6 +17,8 @@ EXCEPTIONS = set()
 def build_as_shards(name):
     """Returns None if transformers itself cannot build the default config."""
     transformers.logging.set_verbosity_error()
+    # A model that is not built as shards must fail, and not exhaust the machine.
+    resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
     try:
         config = transformers.AutoConfig.for_model(name)
         with torch.device("meta"):
