@@ -29,7 +29,9 @@ def conversations(path: str | None) -> datasets.Dataset:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
+    )
     parser.add_argument("--data", help='a JSON Lines file, with "messages" on each line')
     parser.add_argument("--out", required=True, help="the folder for the tuned model")
     parser.add_argument("--steps", type=int, default=8)
@@ -50,7 +52,9 @@ def main() -> None:
         return {"input_ids": tokens, "labels": [-100] * skipped + tokens[skipped:]}
 
     with zs.ZeroInit():
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=torch.float32
+        )
     on_cpu = zs.device().type == "cpu"
     trainer = zeroshard.hf.Trainer(
         model,
@@ -73,7 +77,9 @@ def main() -> None:
 
     if zs.rank() == 0:
         chat = transformers.pipeline("text-generation", options.out)
-        result = chat([{"role": "user", "content": options.ask}], max_new_tokens=24, do_sample=False)
+        result = chat(
+            [{"role": "user", "content": options.ask}], max_new_tokens=24, do_sample=False
+        )
         print("Answer:", result[0]["generated_text"][-1]["content"])
 
 

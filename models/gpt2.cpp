@@ -68,10 +68,11 @@ struct Gpt2Attention : torch::nn::Module {
 
   /// Computes the queries from `x`, and the keys and values from `source`. For self-attention, pass
   /// the same tensor as both.
-  Tensor forward(const Tensor& x, const Tensor& source, KvCache::Layer* cache) {
+  Tensor forward(const Tensor& x, const Tensor& source, const Tensor& visible,
+                 KvCache::Layer* cache) {
     std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
     if (query) parts.insert(parts.begin(), query->forward(x));
-    const Attention attend{!query, is_training() ? dropout : 0, scale, cache, &mesh};
+    const Attention attend{!query, is_training() ? dropout : 0, scale, cache, &mesh, visible};
     return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head),
                                   split_heads(parts[2], head)));
   }
@@ -101,14 +102,14 @@ struct Block : torch::nn::Module {
   }
 
   /// `inputs` holds the hidden states, optionally followed by the encoder's hidden states.
-  Tensor forward(const Tensors& inputs, KvCache::Layer* cache) {
+  Tensor forward(const Tensors& inputs, const Tensor& visible, KvCache::Layer* cache) {
     Tensor x = inputs.front();
     const auto add = [&](const Tensor& change) {
       x = x + torch::dropout(change, dropout, is_training());
     };
     const Tensor normed = attention_norm(x);
-    add(attention->forward(normed, normed, cache));
-    if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), nullptr));
+    add(attention->forward(normed, normed, visible, cache));
+    if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), {}, nullptr));
     add(down->forward(activate(up->forward(mlp_norm(x)))));
     return x;
   }
@@ -157,7 +158,9 @@ Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
   Body& body = *body_;
   const Tensor words = body.tokens(tokens);
   const Tensor places = body.positions(
-      torch::arange(first_position, first_position + tokens.size(1), tokens.options()));
+      inputs.positions.defined()
+          ? inputs.positions
+          : torch::arange(first_position, first_position + tokens.size(1), tokens.options()));
   Tensors state{torch::dropout(words + places, body.dropout, is_training())};
   if (inputs.encoder_states.defined()) {
     if (!body.blocks.front()->cross) {
@@ -167,8 +170,10 @@ Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
     state.push_back(inputs.encoder_states.to(words.scalar_type()));
   }
   for (size_t layer = 0; layer < body.blocks.size(); ++layer) {
-    const auto run = [block = body.blocks[layer], cache = cache_layer(inputs, layer)](
-                         const Tensors& given) { return Tensors{block->forward(given, cache)}; };
+    const auto run = [block = body.blocks[layer], visible = inputs.attention_mask,
+                      cache = cache_layer(inputs, layer)](const Tensors& given) {
+      return Tensors{block->forward(given, visible, cache)};
+    };
     state.front() =
         (recomputes() && inputs.cache == nullptr ? recompute(run, state) : run(state)).front();
   }

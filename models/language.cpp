@@ -1,5 +1,3 @@
-#include <ATen/CPUGeneratorImpl.h>
-
 #include "base/fail.h"
 #include "device/upload.h"
 #include "layers.h"
@@ -7,17 +5,40 @@
 namespace zeroshard::models {
 namespace {
 
-Tensor choose_tokens(const Tensor& logits, const GenerateOptions& options,
-                     const at::Generator& generator) {
-  Tensor scores = logits.to(torch::kCPU, torch::kFloat);
-  if (options.temperature == 0) return scores.argmax(1);
-  if (options.top_k > 0 && options.top_k < scores.size(1)) {
-    const Tensor lowest =
-        std::get<0>(scores.topk(options.top_k, 1)).narrow(1, options.top_k - 1, 1);
-    scores = scores.masked_fill(scores < lowest, -INFINITY);
+/// Returns the inputs on `device`, with a mask that says which keys each query sees. The mask stays
+/// undefined if attention is simply causal.
+DecoderInputs with_full_mask(DecoderInputs inputs, const Tensor& tokens, int64_t cached,
+                             at::Device device) {
+  Tensor& mask = inputs.attention_mask;
+  Tensor& positions = inputs.positions;
+  if (!mask.defined() && !positions.defined()) return inputs;
+  const int64_t rows = tokens.size(0);
+  const int64_t count = tokens.size(1);
+  if (mask.defined() && mask.sizes() != at::IntArrayRef{rows, cached + count}) {
+    fail("the attention mask has the shape ", mask.sizes(), ", and needs [", rows, ", ",
+         cached + count, "]: one entry for each token, including those in the cache.");
   }
-  return torch::multinomial((scores / options.temperature).softmax(1), 1, false, generator)
-      .squeeze(1);
+  if (positions.defined()) {
+    if (positions.is_floating_point() ||
+        (positions.sizes() != tokens.sizes() && positions.sizes() != at::IntArrayRef{1, count})) {
+      fail("the positions are ", positions.scalar_type(), " of shape ", positions.sizes(),
+           ". Give integers of the tokens' shape, ", tokens.sizes(), ".");
+    }
+    positions = upload(positions, device, torch::kLong);
+  }
+  if (!mask.defined() && cached > 0) return inputs;
+  const Tensor keys = torch::arange(cached + count, at::TensorOptions(torch::kLong).device(device));
+  const Tensor queries = keys.slice(0, cached).unsqueeze(1);
+  Tensor allowed;
+  if (mask.defined()) {
+    // A padding token sees itself, because attention to no key at all would give NaN.
+    allowed = (upload(mask, device) != 0).unsqueeze(1) | (keys == queries);
+  } else {
+    const Tensor sequences = (positions - positions.roll(1, 1) != 1).cumsum(1);
+    allowed = sequences.unsqueeze(1) == sequences.unsqueeze(2);
+  }
+  mask = (allowed & (keys <= queries)).unsqueeze(1);
+  return inputs;
 }
 
 }  // namespace
@@ -50,7 +71,8 @@ Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) 
          " positions, but got ", tokens.sizes(),
          first > 0 ? text(" after ", first, " cached ones") : "", ".");
   }
-  Tensor hidden = hidden_states(upload(tokens, head_.device()), first, inputs);
+  Tensor hidden = hidden_states(upload(tokens, head_.device()), first,
+                                with_full_mask(inputs, tokens, first, head_.device()));
   if (inputs.cache != nullptr) inputs.cache->length += tokens.size(1);
   return hidden;
 }
@@ -71,44 +93,6 @@ WeightedLoss LanguageModel::weighted_loss(const Tensor& tokens, const Tensor& ta
                                           const DecoderInputs& inputs) {
   const double labels = count_labels(targets);
   return {loss(tokens, targets, inputs), labels};
-}
-
-std::vector<std::vector<int64_t>> LanguageModel::generate(const Tensor& prompts,
-                                                          const GenerateOptions& options) {
-  if (prompts.dim() != 2 || prompts.numel() == 0 || !(options.temperature >= 0)) {
-    fail(
-        "generate needs prompts of shape [batch, positions] with at least one token, and a "
-        "temperature of 0 or more, but got ",
-        prompts.sizes(), " and ", options.temperature, ".");
-  }
-  const ZeroInit::Pause pause;
-  const torch::NoGradGuard no_grad;
-  const EvaluationMode evaluation(*this);
-  const Mesh mesh = options.mesh.value_or(info(head_) ? Mesh() : Mesh::solo());
-  const at::Generator generator = at::detail::createCPUGenerator(options.seed);
-
-  std::vector<std::vector<int64_t>> outputs(prompts.size(0));
-  const auto finished = [&](const std::vector<int64_t>& output) {
-    return std::ssize(output) >= options.max_new_tokens ||
-           (!output.empty() && std::ranges::count(options.stop_tokens, output.back()) > 0);
-  };
-  KvCache cache;
-  Tensor context = prompts.to(torch::kCPU, torch::kLong).slice(1, -max_positions_);
-  // A rank that has finished keeps running the model until all ranks have finished, because the
-  // other ranks gather parameters from its shards.
-  while (mesh.any(!std::ranges::all_of(outputs, finished))) {
-    if (context.size(1) > max_positions_) {
-      context = context.slice(1, -std::max<int64_t>(1, max_positions_ / 2));
-      cache = {};
-    }
-    const Tensor hidden = decode(context.slice(1, cache.length), {options.encoder_states, &cache});
-    const Tensor next = choose_tokens(logits(hidden.select(1, -1)), options, generator);
-    context = torch::cat({context, next.unsqueeze(1)}, 1);
-    for (int64_t row = 0; row < next.size(0); ++row) {
-      if (!finished(outputs[row])) outputs[row].push_back(next[row].item<int64_t>());
-    }
-  }
-  return outputs;
 }
 
 }  // namespace zeroshard::models

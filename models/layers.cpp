@@ -94,14 +94,16 @@ Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) co
   // aligned with the last key instead, so build the mask explicitly. A single query needs no mask.
   const int64_t earlier = keys.size(2) - query.size(2);
   std::optional<Tensor> mask;
-  if (causal && earlier > 0 && query.size(2) > 1) {
+  if (visible.defined()) {
+    mask = visible;
+  } else if (causal && earlier > 0 && query.size(2) > 1) {
     mask = torch::ones({query.size(2), keys.size(2)}, query.options().dtype(torch::kBool))
                .tril(earlier);
   }
   std::optional<SliceRandomness> own_masks;
   if (mesh != nullptr && dropout > 0) own_masks.emplace(*mesh);
   return torch::scaled_dot_product_attention(query, keys, values, mask, dropout,
-                                             causal && earlier == 0, scale,
+                                             causal && earlier == 0 && !mask, scale,
                                              /*enable_gqa=*/keys.size(1) != query.size(1))
       .transpose(1, 2)
       .flatten(2);

@@ -67,6 +67,8 @@ struct Attention {
   KvCache::Layer* cache = nullptr;
   /// The mesh whose tensor-parallel ranks split the heads, or null if the heads are never split.
   const Mesh* mesh = nullptr;
+  /// If defined, this says which keys each query sees, in place of `causal`.
+  Tensor visible;
 
   /// Takes tensors in the layout of `split_heads`, and returns [batch, positions, heads *
   /// head_size]. The keys and values may have fewer heads than the query (grouped-query attention).

@@ -118,12 +118,20 @@ struct LlamaLayer : torch::nn::Module {
   }
 
   Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& sine,
-                 KvCache::Layer* cache) {
+                 const Tensor& visible, KvCache::Layer* cache) {
+    // If each row has its own positions, the tables cover all rows, one after another.
+    const auto rotate = [&](const Tensor& x) {
+      if (cosine.size(0) == x.size(1)) return rope(x, cosine, sine);
+      return rope(x.flatten(0, 1).unsqueeze(0), cosine, sine).view_as(x);
+    };
     Tensor normed = copy_to_slices(attention_norm->forward(input), mesh);
-    const Tensor queries = split_heads(rope(query(normed), cosine, sine), head);
-    const Tensor keys = split_heads(rope(key(normed), cosine, sine), head);
-    const Attention attend{
-        .causal = true, .dropout = is_training() ? dropout : 0, .cache = cache, .mesh = &mesh};
+    const Tensor queries = split_heads(rotate(query(normed)), head);
+    const Tensor keys = split_heads(rotate(key(normed)), head);
+    const Attention attend{.causal = true,
+                           .dropout = is_training() ? dropout : 0,
+                           .cache = cache,
+                           .mesh = &mesh,
+                           .visible = visible};
     const Tensor x = input + output(attend(queries, keys, split_heads(value(normed), head)));
     normed = copy_to_slices(mlp_norm->forward(x), mesh);
     const Tensor gates = gate(normed);
@@ -185,15 +193,17 @@ Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position,
   Tensor x = body.tokens(tokens);
   body.frequencies = body.frequencies.to(x.device());
   const Tensor positions =
-      torch::arange(first_position, first_position + tokens.size(1), tokens.options());
+      inputs.positions.defined()
+          ? inputs.positions.flatten()
+          : torch::arange(first_position, first_position + tokens.size(1), tokens.options());
   const Tensor angles =
       (positions.to(torch::kFloat).unsqueeze(1) * body.frequencies).to(torch::kFloat);
   const Tensor cosine = angles.cos();
   const Tensor sine = angles.sin();
   for (size_t i = 0; i < body.layers.size(); ++i) {
-    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine,
-                      sine](const Tensor& given) {
-      return layer->forward(given, cosine, sine, cache);
+    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine, sine,
+                      visible = inputs.attention_mask](const Tensor& given) {
+      return layer->forward(given, cosine, sine, visible, cache);
     };
     x = recomputes() && inputs.cache == nullptr ? recompute(run, x) : run(x);
   }

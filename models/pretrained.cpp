@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "fields.h"
+#include "formats/model_files.h"
 
 namespace zeroshard::models {
 namespace {
@@ -52,7 +53,9 @@ std::shared_ptr<Model> construct(const ModelConfig& config, const BuildOptions& 
   const Fields in(config);
   const std::string type = in.word("model_type", "");
   if (in.has("quantization_config"))
-    in.refuse("quantization_config", "Use the model's unquantized weights.");
+    in.refuse(
+        "quantization_config",
+        "Give a folder of unquantized weights, or of weights that bitsandbytes has quantized.");
   if (type == "gpt2") return std::make_shared<Gpt2>(config);
   if (type == "llama") return std::make_shared<Llama>(config);
   if (type == "vision-encoder-decoder") return compose(in, options);
@@ -91,7 +94,9 @@ std::shared_ptr<Model> load_model(const std::filesystem::path& source,
                    {.allow_missing = true,
                     .allow_mismatched = options.allow_mismatched,
                     .rename = [&](const std::string& saved) { return model->name_of_saved(saved); },
-                    .progress = options.progress});
+                    .progress = options.progress,
+                    .lazy = options.lazy});
+  model->loaded_from = fs::absolute(locate_model(source));
   if (options.report != nullptr) {
     *options.report = report;
   } else {
@@ -130,7 +135,9 @@ std::shared_ptr<VisionEncoderDecoder> VisionEncoderDecoder::from_pretrained(
 
 void save_pretrained(Model& model, const std::filesystem::path& folder,
                      const ConsolidateOptions& options) {
-  save_weights(model, folder / "", model.config().json(), options);
+  ConsolidateOptions complete = options;
+  if (options.base.empty() && fs::exists(model.loaded_from)) complete.base = model.loaded_from;
+  save_weights(model, folder / "", model.config().json(), complete);
 }
 
 }  // namespace zeroshard::models

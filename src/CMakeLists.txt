@@ -19,10 +19,10 @@ target_link_libraries(zeroshard_plan PUBLIC zeroshard_base torch)
 
 # An object library, so that the tests can reach what the shared library hides.
 file(GLOB sources CONFIGURE_DEPENDS
-     comm/*.cpp config/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
-     engine/*.cpp checkpoint/*.cpp binding/*.cpp)
+     comm/*.cpp config/*.cpp device/*.cpp formats/*.cpp parameter/*.cpp dispatch/*.cpp model/*.cpp optim/*.cpp parallel/*.cpp
+     engine/*.cpp checkpoint/*.cpp adapters/*.cpp binding/*.cpp)
 list(FILTER sources EXCLUDE REGEX "(comm/environment|comm/store|config/plan|formats/model_files)\\.cpp$")
-add_library(zeroshard_objects OBJECT ${sources} device/memory.cpp kernels/convert.cpp kernels/fill.cpp
+add_library(zeroshard_objects OBJECT ${sources} kernels/convert.cpp kernels/fill.cpp
                                      kernels/logits.cpp)
 zeroshard_target(zeroshard_objects)
 zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.hpp)
@@ -31,7 +31,8 @@ target_link_libraries(zeroshard_objects
 
 zeroshard_unite_by_folder(zeroshard_objects ${sources})
 
-# Random fills give the same bits everywhere only if no compiler fuses a multiply with an add.
+# Random fills give the same bits everywhere only if no compiler fuses a multiply with an add. GCC
+# vectorizes a loop with a comparison of floats only if it may assume that the comparison does not trap.
 function(add_kernel source)
   target_sources(zeroshard_objects PRIVATE ${source})
   set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON
@@ -39,7 +40,8 @@ function(add_kernel source)
 endfunction()
 add_kernel(kernels/crc32.cpp)
 add_kernel(kernels/squares.cpp)
-add_kernel(kernels/update.cpp)
+add_kernel(kernels/encoding.cpp -fno-trapping-math)
+add_kernel(kernels/update.cpp -fno-trapping-math)
 add_kernel(kernels/fill_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernel(kernels/checksum_avx2.cpp -mavx2)
@@ -47,8 +49,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_kernel(kernels/fill_avx512.cpp -mavx512f)
 endif()
 
-# The kernels that only the built-in models use. GCC vectorizes a loop with a comparison of floats
-# only if it may assume that the comparison does not trap.
+# The kernels that only the built-in models use.
 add_library(zeroshard_llama_kernels STATIC kernels/llama.cpp)
 zeroshard_target(zeroshard_llama_kernels)
 target_compile_options(zeroshard_llama_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math)
@@ -63,7 +64,7 @@ if(ZEROSHARD_CUDA)
   file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
   target_sources(zeroshard_cuda_objects PRIVATE ${kernels} kernels/cuda_library.cpp)
   target_compile_features(zeroshard_cuda_objects PRIVATE cuda_std_20)
-  set_source_files_properties(kernels/cuda.cu kernels/tables.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
+  set_source_files_properties(kernels/cuda.cu kernels/encoding.cu kernels/tables.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
 else()
   target_sources(zeroshard_cuda_objects PRIVATE kernels/no_cuda.cpp)
 endif()

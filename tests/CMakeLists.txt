@@ -17,8 +17,8 @@ zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h 
 # Each unity unit parses LibTorch again, so the folders in each string below share one unit. Names in
 # anonymous namespaces must be unique within a unit. A folder that is not listed is a unit by itself.
 zeroshard_unite_by_folder(zeroshard_tests ${sources})
-foreach(folders "base|kernels|comm|formats|config" "parameter|dispatch|model|optim" "checkpoint|engine"
-                "parallel|models|cli" "gpu|support")
+foreach(folders "base|kernels|comm|formats|config" "device|parameter|dispatch|model|optim" "checkpoint|engine"
+                "parallel|adapters|models|cli" "gpu|support")
   set(members ${sources})
   list(FILTER members INCLUDE REGEX "/(${folders})/[^/]+$")
   string(REPLACE "|" "_" unit "${folders}")

@@ -4,6 +4,7 @@
 Needs `pip install transformers`. Examples:
 
     tokens.py file gpt2-folder book.txt book.npy
+    tokens.py chat chat-model-folder chats.jsonl chats.npy chats-mask.npy
     zeroshard generate --model gpt2-folder --ids "$(tokens.py encode gpt2-folder 'Once upon')" |
         tokens.py decode gpt2-folder
 """
@@ -11,10 +12,12 @@ Needs `pip install transformers`. Examples:
 from __future__ import annotations
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _PIECE_CHARACTERS = 1 << 20
 
@@ -26,6 +29,43 @@ def pieces(path: Path) -> Iterator[str]:
             yield "".join(lines)
 
 
+def chat_tokens(tokenizer: Any, path: Path) -> tuple[list[int], list[int]]:
+    """The tokens of all conversations, and a mask that is 1 for those of the replies."""
+    tokens: list[int] = []
+    mask: list[int] = []
+
+    def encode(messages: Any, *, prompts: bool = False) -> list[int]:
+        return list(
+            tokenizer.apply_chat_template(messages, add_generation_prompt=prompts)["input_ids"]
+        )
+
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            messages = json.loads(line)["messages"]
+            replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f'{path}, line {number}: {error!r}. '
+                'Each line needs "messages", each with a "role" and a "content".'
+            ) from None
+        whole = encode(messages)
+        own = [0] * len(whole)
+        for reply in replies:
+            answered = encode(messages[: reply + 1])
+            if whole[: len(answered)] != answered:
+                raise ValueError(
+                    f"{path}, line {number}: the chat template rewrites earlier turns. "
+                    "Put one reply in each conversation."
+                )
+            first = len(encode(messages[:reply], prompts=True))
+            own[first : len(answered)] = [1] * (len(answered) - first)
+        tokens += whole
+        mask += own
+    return tokens, mask
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -34,10 +74,14 @@ def parse_arguments() -> argparse.Namespace:
     to_file = commands.add_parser("file", help="write a token file for `zeroshard train`")
     encode = commands.add_parser("encode", help="print the IDs of a prompt")
     decode = commands.add_parser("decode", help="print the text of the IDs on standard input")
-    for command in (to_file, encode, decode):
+    chat = commands.add_parser("chat", help="write the tokens and the mask of conversations")
+    for command in (to_file, chat, encode, decode):
         command.add_argument("model", help="a Hugging Face folder or name that has the tokenizer")
     to_file.add_argument("text", type=Path)
     to_file.add_argument("out", type=Path, help="a .npy file, or a .bin file of uint16")
+    chat.add_argument("text", type=Path, help='JSON Lines, with "messages" on each line')
+    chat.add_argument("out", type=Path, help="a .npy file for --data")
+    chat.add_argument("mask", type=Path, help="a .npy file for --mask")
     encode.add_argument("prompt")
     arguments = parser.parse_args()
     if arguments.command == "file" and arguments.out.suffix.lower() not in (".npy", ".bin"):
@@ -59,6 +103,15 @@ def run(arguments: argparse.Namespace) -> None:
         print(*tokenizer.encode(arguments.prompt))
     elif arguments.command == "decode":
         print(tokenizer.decode([int(word) for word in re.findall(r"[^\s,]+", sys.stdin.read())]))
+    elif arguments.command == "chat":
+        ids, mask = chat_tokens(tokenizer, arguments.text)
+        for path, values in (
+            (arguments.out, numpy.array(ids, "uint32")),
+            (arguments.mask, numpy.array(mask, "uint8")),
+        ):
+            with path.open("wb") as out:
+                numpy.save(out, values)
+        print(f"Wrote {len(ids)} tokens, of which {sum(mask)} are in replies, to {arguments.out}")
     else:
         raw = arguments.out.suffix.lower() == ".bin"
         dtype = numpy.uint16 if len(tokenizer) <= 1 << 16 else numpy.uint32

@@ -34,7 +34,7 @@ struct SaveOptions {
   /// If true, the save returns once the state has been copied in memory, and the files are written
   /// in the background. If writing fails, a later call to the engine's `step`, `save_checkpoint`,
   /// `load_checkpoint` or `wait_for_checkpoint` throws the error. Only an engine can save
-  /// asynchronously.
+  /// asynchronously. An engine that keeps state on disk writes the files before it returns.
   bool asynchronous = false;
   /// If true, `keep_last` never deletes this checkpoint, as suits the best one so far. A save under
   /// the same tag still replaces it.
@@ -74,6 +74,15 @@ struct ConsolidateOptions {
   /// A larger tensor gets a file of its own.
   int64_t max_file_bytes = 5'000'000'000;
   Progress progress;
+  /// For a model with LoRA adapters. If true, the output is the whole model, with the adapters
+  /// added to its weights. Otherwise the output is the adapters alone, in the format of PEFT.
+  bool merge = false;
+  /// The model from which training started, if that has moved or the checkpoint does not name it.
+  /// It supplies the frozen weights that the checkpoint leaves out, and the tokenizer and the
+  /// generation config if none lie beside the checkpoint.
+  std::filesystem::path base;
+  /// If true, the dtype that the model's config.json names replaces `dtype`.
+  bool source_dtype = false;
 };
 
 struct InspectOptions {
@@ -86,7 +95,8 @@ struct InspectOptions {
 
 /// Collective. Saves a module without an engine, so the checkpoint holds weights and buffers but no
 /// optimizer state. A module with no sharded parameter is left as it is, and rank 0's values are
-/// saved. Any other module is first sharded as by `zs::shard`. Returns the path of the new
+/// saved. Any other module is sharded first. Shards that have not been allocated yet stay so, and
+/// their values are computed as they are written. Returns the path of the new
 /// checkpoint inside `folder`.
 ZEROSHARD_API std::filesystem::path save_checkpoint(ModuleRef module,
                                                     const std::filesystem::path& folder,

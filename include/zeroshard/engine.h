@@ -117,6 +117,18 @@ struct LocalStateDictOptions {
   bool flat = false;
 };
 
+/// What this rank keeps under `nvme_path`, and its traffic there since the files were opened.
+struct DiskStats {
+  /// The part of `EngineStats::offloaded_bytes` that is on disk.
+  int64_t bytes = 0;
+  int64_t bytes_read = 0;
+  int64_t bytes_written = 0;
+  /// The time during which the disk was reading or writing.
+  double busy_seconds = 0;
+  /// The time during which the program was waiting for the disk.
+  double waiting_seconds = 0;
+};
+
 /// This rank's memory use and communication. The sizes are in bytes, and are measured on the
 /// tensors that the rank holds when `Engine::stats` is called.
 struct EngineStats {
@@ -124,7 +136,7 @@ struct EngineStats {
   int64_t gradient_bytes = 0;
   /// The size of the optimizer state, including the master weights.
   int64_t optimizer_bytes = 0;
-  /// The part of the three sizes above that the config offloads to host memory.
+  /// The part of the three sizes above that the config offloads to host memory or to disk.
   int64_t offloaded_bytes = 0;
   /// The size of the full weights that are temporarily gathered.
   int64_t gathered_bytes = 0;
@@ -135,6 +147,7 @@ struct EngineStats {
   int64_t collectives = 0;
   /// The number of bytes that this rank has sent in those collectives.
   int64_t bytes_sent = 0;
+  DiskStats disk;
 };
 
 /// Trains a model. The engine owns the gradients and the optimizer. Every method is collective

@@ -37,6 +37,11 @@ class ModuleRef {
   torch::nn::Module& module_;
 };
 
+/// Internal. A base class through which a linear layer says that its weight is [in, out].
+struct ZEROSHARD_API LinearLayout {
+  bool is_transposed = false;
+};
+
 /// Describes a sharded parameter, and the part of it that this rank stores.
 struct ShardInfo {
   /// Identifies the parameter. The ID is the same on all ranks of the mesh.
@@ -48,6 +53,9 @@ struct ShardInfo {
   /// The shape of the parameter before tensor parallelism split it into slices. For a parameter
   /// that is not split, this equals `sizes()`.
   std::vector<int64_t> unsplit_shape;
+  /// The size of the stored elements. It is less than `numel` times their width if the parameter
+  /// is quantized.
+  int64_t bytes = 0;
 };
 
 /// Describes a sharded parameter, or returns nullopt for an ordinary tensor.
@@ -58,9 +66,10 @@ struct ShardInfo {
 /// must make such a call alike.
 ZEROSHARD_API std::optional<ShardInfo> info(const at::Tensor& tensor);
 
-/// Returns this rank's shard of a parameter as a 1-D tensor. The result shares the shard's memory
-/// and must only be read. The call is collective if the shard has not been allocated yet, or if the
-/// parameter has been written since it was last used.
+/// Returns this rank's shard of a parameter as a 1-D tensor. The result must only be read. It
+/// shares the shard's memory, unless the shard is on disk or quantized. The call is collective if
+/// the shard has not been allocated yet, or if the parameter has been written since it was last
+/// used.
 ZEROSHARD_API at::Tensor local_shard(const at::Tensor& parameter);
 
 /// Collective. Shards those parameters of the module that are still ordinary tensors, including

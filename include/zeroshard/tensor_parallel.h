@@ -26,7 +26,7 @@ struct ParallelLinearOptions {
 
 /// A linear layer that is split by output features. It takes the same input on every rank of the
 /// tensor-parallel group, and returns this rank's slice of the output features.
-class ZEROSHARD_API ColumnParallelLinearImpl : public torch::nn::Module {
+class ZEROSHARD_API ColumnParallelLinearImpl : public torch::nn::Module, public LinearLayout {
  public:
   /// Takes over the parameters `weight` and `bias` of a module such as `torch::nn::Linear`.
   explicit ColumnParallelLinearImpl(ModuleRef unsplit, const ParallelLinearOptions& options = {});
@@ -36,13 +36,12 @@ class ZEROSHARD_API ColumnParallelLinearImpl : public torch::nn::Module {
 
  private:
   Mesh mesh_;
-  bool transposed_;
 };
 TORCH_MODULE(ColumnParallelLinear);
 
 /// A linear layer that is split by input features. It takes this rank's slice of the input
 /// features, and returns the same output on every rank of the tensor-parallel group.
-class ZEROSHARD_API RowParallelLinearImpl : public torch::nn::Module {
+class ZEROSHARD_API RowParallelLinearImpl : public torch::nn::Module, public LinearLayout {
  public:
   explicit RowParallelLinearImpl(ModuleRef unsplit, const ParallelLinearOptions& options = {});
   at::Tensor forward(const at::Tensor& input);
@@ -51,7 +50,6 @@ class ZEROSHARD_API RowParallelLinearImpl : public torch::nn::Module {
 
  private:
   Mesh mesh_;
-  bool transposed_;
 };
 TORCH_MODULE(RowParallelLinear);
 

@@ -25,6 +25,10 @@ struct LoadWeightsOptions {
   /// latest checkpoint is loaded.
   std::string tag;
   Progress progress;
+  /// If true, a sharded parameter that no engine owns is read only when its values are first
+  /// needed, so a model can go from one set of files to another without ever being in memory. The
+  /// source's files must not change until then.
+  bool lazy = false;
 };
 
 /// Lists the tensors that were not loaded: those that the source lacks, those that the module
@@ -42,6 +46,9 @@ struct LoadReport {
 /// reads only the data of its own shards, and a loaded parameter's deferred initialization never
 /// runs. If an engine owns the parameters, its master weights are updated too, and its step
 /// counters are unchanged.
+///
+/// Weights that bitsandbytes has quantized are decoded. A checkpoint with LoRA adapters is loaded
+/// together with its base, and if the module has no adapters, they are merged into its weights.
 ZEROSHARD_API LoadReport load_weights(ModuleRef module, const std::filesystem::path& source,
                                       const LoadWeightsOptions& options = {});
 

@@ -14,10 +14,11 @@ void bind_checkpoints(py::module_& module) {
       .def(py::init<string, string, string, std::optional<int>, bool, bool>());
   py::class_<LoadOptions>(module, "LoadOptions").def(py::init<string, bool, Progress, bool>());
   py::class_<ConsolidateOptions>(module, "ConsolidateOptions")
-      .def(py::init<string, at::ScalarType, bool, int64_t, Progress>());
+      .def(py::init<string, at::ScalarType, bool, int64_t, Progress, bool, fs::path, bool>());
   py::class_<InspectOptions>(module, "InspectOptions").def(py::init<string, bool, Progress>());
   py::class_<LoadWeightsOptions>(module, "LoadWeightsOptions")
-      .def(py::init<bool, bool, bool, std::function<string(const string&)>, string, Progress>());
+      .def(py::init<bool, bool, bool, std::function<string(const string&)>, string, Progress,
+                    bool>());
 
   py::class_<LoadReport>(module, "LoadReport")
       .def_readonly("missing", &LoadReport::missing)
@@ -30,10 +31,13 @@ void bind_checkpoints(py::module_& module) {
 
   using Model = const ModelView&;
   using Path = const fs::path&;
-  module.def("load_weights", py::overload_cast<Model, Path, const LoadWeightsOptions&>(load_weights), Blocks());
+  module.def("load_weights",
+             py::overload_cast<Model, Path, const LoadWeightsOptions&>(load_weights), Blocks());
   module.def("save_weights",
-             py::overload_cast<Model, Path, const string&, const ConsolidateOptions&>(save_weights), Blocks());
-  module.def("save_checkpoint", py::overload_cast<Model, Path, const SaveOptions&>(save_checkpoint), Blocks());
+             py::overload_cast<Model, Path, const string&, const ConsolidateOptions&>(save_weights),
+             Blocks());
+  module.def("save_checkpoint", py::overload_cast<Model, Path, const SaveOptions&>(save_checkpoint),
+             Blocks());
   module.def("consolidate", consolidate, Blocks());
   module.def("list_checkpoints", list_checkpoints, Blocks());
   module.def("inspect_checkpoint", inspect_checkpoint, Blocks());

@@ -40,10 +40,12 @@ StateDict as_state_dict(const NamedTensors& tensors) {
 
 EngineHandle make_engine(const ModelView& model, const Config& config, std::optional<Mesh> mesh,
                          std::optional<at::Device> device, const AutoValues& automatic,
-                         std::vector<ParameterGroup> groups, std::vector<at::Tensor> fp32_parameters,
-                         const OptimizerFactory& optimizer, std::function<double(int64_t)> schedule) {
-  EngineOptions options{std::move(mesh), device, automatic, std::move(groups), std::move(fp32_parameters),
-                        nullptr, std::move(schedule)};
+                         std::vector<ParameterGroup> groups,
+                         std::vector<at::Tensor> fp32_parameters, const OptimizerFactory& optimizer,
+                         std::function<double(int64_t)> schedule) {
+  EngineOptions options{
+      std::move(mesh),    device, automatic, std::move(groups), std::move(fp32_parameters), nullptr,
+      std::move(schedule)};
   if (optimizer) {
     options.optimizer = [optimizer](const ParameterGroup& group) {
       const py::gil_scoped_acquire held;
@@ -79,7 +81,14 @@ void bind_engine_structs(py::module_& module) {
       .def_readonly("loss_scale", &StepResult::loss_scale)
       .def_readonly("times", &StepResult::times)
       .def_readonly("stop_requested", &StepResult::stop_requested);
+  py::class_<DiskStats>(module, "DiskStats")
+      .def_readonly("bytes", &DiskStats::bytes)
+      .def_readonly("bytes_read", &DiskStats::bytes_read)
+      .def_readonly("bytes_written", &DiskStats::bytes_written)
+      .def_readonly("busy_seconds", &DiskStats::busy_seconds)
+      .def_readonly("waiting_seconds", &DiskStats::waiting_seconds);
   py::class_<EngineStats>(module, "EngineStats")
+      .def_readonly("disk", &EngineStats::disk)
       .def_readonly("weight_bytes", &EngineStats::weight_bytes)
       .def_readonly("gradient_bytes", &EngineStats::gradient_bytes)
       .def_readonly("optimizer_bytes", &EngineStats::optimizer_bytes)
@@ -94,13 +103,16 @@ void bind_engine_structs(py::module_& module) {
 
 void bind_engine(py::module_& module) {
   bind_engine_structs(module);
-  const auto backward = [](Engine& engine, const at::Tensor& loss, std::optional<double> weight, bool retain_graph) {
-    weight ? engine.backward({loss, *weight}, {retain_graph}) : engine.backward(loss, {retain_graph});
+  const auto backward = [](Engine& engine, const at::Tensor& loss, std::optional<double> weight,
+                           bool retain_graph) {
+    weight ? engine.backward({loss, *weight}, {retain_graph})
+           : engine.backward(loss, {retain_graph});
   };
   const auto state_dict = [](Engine& engine, std::optional<at::Device> device, bool rank0_only) {
     return engine.state_dict({device, rank0_only}).pairs();
   };
-  const auto load_state_dict = [](Engine& engine, const NamedTensors& state, bool rank0_only, bool strict) {
+  const auto load_state_dict = [](Engine& engine, const NamedTensors& state, bool rank0_only,
+                                  bool strict) {
     engine.load_state_dict(as_state_dict(state), {rank0_only, strict});
   };
   const auto local_state_dict = [](Engine& engine, bool flat) {

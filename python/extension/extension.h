@@ -6,7 +6,9 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+
 #include <torch/csrc/utils/pybind.h>
+
 #include <zeroshard/engine.h>
 
 #include "model/model_view.h"
@@ -36,7 +38,9 @@ void bind_parameters(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_engine(py::module_& module);
 
-/// Wraps a `zeroshard._plugin.Plugin` whose optimizer has one parameter, `weight`. The caller must hold the GIL.
-std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer, const at::Tensor& weight);
+/// Wraps a `zeroshard._plugin.Plugin` whose optimizer has one parameter, `weight`. The caller must
+/// hold the GIL.
+std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer,
+                                                         const at::Tensor& weight);
 
 }  // namespace zeroshard::python

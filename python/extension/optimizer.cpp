@@ -31,8 +31,9 @@ struct PluginState final : torch::optim::OptimizerCloneableParamState<PluginStat
     for (const std::string& key : archive.keys()) {
       c10::IValue value;
       archive.read(key, value);
-      plugin->attr("write_state")(
-          key, value.isTensor() ? value.toTensor() : at::scalar_tensor(value.toScalar(), at::kDouble));
+      plugin->attr("write_state")(key, value.isTensor()
+                                           ? value.toTensor()
+                                           : at::scalar_tensor(value.toScalar(), at::kDouble));
     }
   }
 
@@ -42,7 +43,8 @@ struct PluginState final : torch::optim::OptimizerCloneableParamState<PluginStat
 class AdaptedOptimizer final : public torch::optim::Optimizer {
  public:
   AdaptedOptimizer(Plugin plugin, const at::Tensor& weight)
-      : Optimizer(std::vector{weight}, std::make_unique<RateOption>()), plugin_(std::move(plugin)) {}
+      : Optimizer(std::vector{weight}, std::make_unique<RateOption>()),
+        plugin_(std::move(plugin)) {}
 
   at::Tensor step(LossClosure /*closure*/) override {
     const torch::optim::OptimizerParamGroup& group = param_groups_.front();
@@ -59,12 +61,14 @@ class AdaptedOptimizer final : public torch::optim::Optimizer {
 
 }  // namespace
 
-std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer, const at::Tensor& weight) {
+std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer,
+                                                         const at::Tensor& weight) {
   const auto release = [](py::object* object) {
     const py::gil_scoped_acquire held;
     delete object;
   };
-  return std::make_unique<AdaptedOptimizer>(Plugin(new py::object(std::move(optimizer)), release), weight);
+  return std::make_unique<AdaptedOptimizer>(Plugin(new py::object(std::move(optimizer)), release),
+                                            weight);
 }
 
 }  // namespace zeroshard::python

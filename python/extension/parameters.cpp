@@ -1,8 +1,10 @@
 // Scopes, guards and questions about single tensors.
 
 #include <c10/util/ScopeExit.h>
+
 #include <zeroshard/zero_init.h>
 
+#include "adapters/lora.h"
 #include "base/plain_tensors.h"
 #include "binding/binding.h"
 #include "extension.h"
@@ -30,7 +32,7 @@ class Block {
     struct Unwinding {};
     try {
       const auto at_exit = c10::make_scope_exit(destroy);
-      throw Unwinding();  // NOLINT(hicpp-exception-baseclass)
+      throw Unwinding();          // NOLINT(hicpp-exception-baseclass)
     } catch (const Unwinding&) {  // NOLINT(bugprone-empty-catch): Python has the real exception.
     }
   }
@@ -51,7 +53,18 @@ std::unique_ptr<Block> open_scope(const std::optional<Config>& config, std::opti
 void bind_parameters(py::module_& module) {
   using Tensors = std::vector<at::Tensor>;
   using Lister = std::function<NamedTensors()>;
-  py::class_<ModelView>(module, "ModelView").def(py::init<Lister, Lister, Lister>());
+  py::class_<LinearLayer>(module, "LinearLayer")
+      .def(py::init<std::string, at::Tensor, bool, bool, decltype(LinearLayer::add_weight),
+                    decltype(LinearLayer::is_training)>());
+  py::class_<ModelView>(module, "ModelView")
+      .def(py::init<Lister, Lister, Lister, decltype(ModelView::linear_layers)>());
+  py::class_<LoraOptions>(module, "LoraOptions")
+      .def(py::init<int64_t, std::optional<double>, double, std::vector<std::string>>());
+  module.def("add_lora", py::overload_cast<const ModelView&, const LoraOptions&>(add_lora),
+             Blocks());
+  module.def("load_lora",
+             py::overload_cast<const ModelView&, const std::filesystem::path&>(load_lora),
+             Blocks());
 
   py::class_<Block>(module, "Block").def("end", &Block::end, Blocks());
   module.def("open_scope", open_scope, Blocks());
@@ -65,12 +78,15 @@ void bind_parameters(py::module_& module) {
       .def_readonly("id", &ShardInfo::id)
       .def_readonly("offset", &ShardInfo::offset)
       .def_readonly("numel", &ShardInfo::numel)
-      .def_readonly("unsplit_shape", &ShardInfo::unsplit_shape);
+      .def_readonly("unsplit_shape", &ShardInfo::unsplit_shape)
+      .def_readonly("bytes", &ShardInfo::bytes);
   module.def("info", info, Blocks());
   module.def("local_shard", local_shard, Blocks());
   module.def("shard", binding::shard, Blocks());
   module.def("declare_parameter", binding::declare_parameter, Blocks());
   module.def("read_later", binding::read_later, Blocks());
+  module.def("read_quantized_later", binding::read_quantized_later, Blocks());
+  module.def("finish_loading", binding::finish_loading, Blocks());
 
   py::enum_<binding::Access>(module, "Access")
       .value("ORDINARY", binding::Access::kOrdinary)

@@ -21,9 +21,10 @@ from ._checkpoints import (
 )
 from ._config import AutoValues, Config
 from ._engine import Engine
-from ._engine_types import EngineStats, ParameterGroup, StepResult, StepTimes
+from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
 from ._error import Error
 from ._job import Mesh, device, rank, world_size
+from ._lora import add_lora, load_lora
 from ._parameters import GatheredParameters, ShardInfo, info, local_shard, shard
 from ._scope import ZeroInit
 
@@ -32,6 +33,7 @@ __version__: str = _version.VERSION
 __all__ = [
     "AutoValues",
     "Config",
+    "DiskStats",
     "Engine",
     "EngineStats",
     "Error",
@@ -44,11 +46,13 @@ __all__ = [
     "StepResult",
     "StepTimes",
     "ZeroInit",
+    "add_lora",
     "consolidate",
     "device",
     "info",
     "inspect_checkpoint",
     "list_checkpoints",
+    "load_lora",
     "load_weights",
     "local_shard",
     "rank",

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from ._model import view_of
 # A long call passes this the number of bytes that are done, and the total number of bytes.
 Progress = Callable[[int, int], object]
 # The text of a Hugging Face config.json, or its contents.
-ModelConfig = Union[str, Mapping[str, Any]]
+ModelConfig = str | Mapping[str, Any]
 
 _FILE_BYTES = 5_000_000_000
 
@@ -82,6 +82,7 @@ def load_weights(
     rename: Callable[[str], str] | None = None,
     tag: str = "",
     progress: Progress | None = None,
+    lazy: bool = False,
 ) -> LoadReport:
     """Loads weights and buffers. Collective if the module is sharded.
 
@@ -97,10 +98,12 @@ def load_weights(
         rename: Maps a name in the source to the name in the module, or to "" to skip the tensor.
         tag: Selects one checkpoint of a folder. The default is the latest.
         progress: Is called with the bytes done so far and the total.
+        lazy: Whether a sharded parameter is read only when its values are first needed. The files
+            must not change until then.
     """
     enter_library()
     options = _C.LoadWeightsOptions(
-        allow_missing, allow_unexpected, allow_mismatched, rename, tag, progress
+        allow_missing, allow_unexpected, allow_mismatched, rename, tag, progress, lazy
     )
     report = _C.load_weights(view_of(module), source, options)
     return LoadReport(report.missing, report.unexpected, report.mismatched)
@@ -115,6 +118,9 @@ def save_weights(
     nested: bool = False,
     max_file_bytes: int = _FILE_BYTES,
     progress: Progress | None = None,
+    merge: bool = False,
+    base: StrPath = "",
+    source_dtype: bool = False,
 ) -> None:
     """Writes the module's weights and buffers whole. Collective if the module is sharded.
 
@@ -122,7 +128,9 @@ def save_weights(
     becomes config.json. All ranks must see the same file system.
     """
     enter_library()
-    options = _C.ConsolidateOptions("", dtype, nested, max_file_bytes, progress)
+    options = _C.ConsolidateOptions(
+        "", dtype, nested, max_file_bytes, progress, merge, base, source_dtype
+    )
     _C.save_weights(view_of(module), output, _config_text(model_config), options)
 
 
@@ -151,6 +159,9 @@ def consolidate(
     nested: bool = False,
     max_file_bytes: int = _FILE_BYTES,
     progress: Progress | None = None,
+    merge: bool = False,
+    base: StrPath = "",
+    source_dtype: bool = False,
 ) -> None:
     """Not collective. Merges a checkpoint's shards into full weights, piece by piece.
 
@@ -163,9 +174,18 @@ def consolidate(
         nested: Whether a `.pt` file holds the weights under "state_dict", as Lightning's does.
         max_file_bytes: The most bytes of tensors in one file of a Hugging Face folder.
         progress: Is called with the bytes done so far and the total.
+        merge: Whether LoRA adapters are added to their weights, so that the output is the whole
+            model. Otherwise the output of a model with adapters is a folder for PEFT.
+        base: The model from which training started, if it has moved or the checkpoint does not
+            name it. It supplies the frozen weights, and the tokenizer and generation config.
+        source_dtype: Whether the dtype in the model's config replaces `dtype`.
     """
     _C.consolidate(
-        checkpoint, output, _C.ConsolidateOptions(tag, dtype, nested, max_file_bytes, progress)
+        checkpoint,
+        output,
+        _C.ConsolidateOptions(
+            tag, dtype, nested, max_file_bytes, progress, merge, base, source_dtype
+        ),
     )
 
 
@@ -178,7 +198,9 @@ def inspect_checkpoint(
     checkpoint: StrPath, *, tag: str = "", verify: bool = True, progress: Progress | None = None
 ) -> dict[str, Any]:
     """Not collective. Returns the manifest. With `verify`, checks all files' checksums first."""
-    return dict(json.loads(_C.inspect_checkpoint(checkpoint, _C.InspectOptions(tag, verify, progress))))
+    return dict(
+        json.loads(_C.inspect_checkpoint(checkpoint, _C.InspectOptions(tag, verify, progress)))
+    )
 
 
 def read_model_config(source: StrPath) -> str:

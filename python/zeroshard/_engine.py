@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from . import _C, _pretrained
 from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, save_options
 from ._config import AutoValues, Config, ConfigLike, StrPath
-from ._engine_types import EngineStats, ParameterGroup, StepResult, StepTimes
+from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
 from ._job import Mesh, enter_library
 from ._model import view_of
 from ._plugin import Plugin
 
-_Record = TypeVar("_Record", StepResult, StepTimes, EngineStats)
+_Record = TypeVar("_Record", StepResult, StepTimes, DiskStats, EngineStats)
 
 
 def _copy(kind: type[_Record], native: Any, **given: Any) -> _Record:
@@ -240,7 +240,8 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """Not collective. Measures this rank's memory and communication."""
-        return _copy(EngineStats, self._native.stats())
+        native = self._native.stats()
+        return _copy(EngineStats, native, disk=_copy(DiskStats, native.disk))
 
     def request_stop(self) -> None:
         """Not collective. Sets `StepResult.stop_requested` on every rank at the next update."""

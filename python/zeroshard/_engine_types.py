@@ -62,6 +62,25 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class DiskStats:
+    """What this rank keeps under `nvme_path`, and its traffic there since the files were opened.
+
+    Attributes:
+        bytes: The part of `EngineStats.offloaded_bytes` that is on disk.
+        bytes_read: All that has been read.
+        bytes_written: All that has been written.
+        busy_seconds: The time during which the disk was reading or writing.
+        waiting_seconds: The time during which the program was waiting for the disk.
+    """
+
+    bytes: int
+    bytes_read: int
+    bytes_written: int
+    busy_seconds: float
+    waiting_seconds: float
+
+
+@dataclass(frozen=True)
 class EngineStats:
     """This rank's memory and communication.
 
@@ -74,6 +93,7 @@ class EngineStats:
         peak_memory_bytes: The peak of the whole process on the engine's device.
         collectives: The collectives that this rank has run on the mesh so far.
         bytes_sent: The bytes that this rank has sent in those collectives.
+        disk: The state that is offloaded to disk.
     """
 
     weight_bytes: int
@@ -84,3 +104,4 @@ class EngineStats:
     peak_memory_bytes: int
     collectives: int
     bytes_sent: int
+    disk: DiskStats

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -53,6 +55,34 @@ def _buffers(model: nn.Module, *, saved: bool) -> NamedTensors:
     ]
 
 
+def _add_weight(layer: nn.Module, name: str, values: torch.Tensor) -> torch.Tensor:
+    holder, parameter = nn.Module(), nn.Parameter(values)
+    holder.register_parameter("weight", parameter)
+    layer.add_module(name, holder)
+    return parameter
+
+
+def _is_training(layer: weakref.ref[nn.Module]) -> bool:
+    return bool(getattr(layer(), "training", False))
+
+
+def _linear_layers(model: nn.Module) -> list[_C.LinearLayer]:
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    found = []
+    for prefix, module in _modules(model):
+        name, weight = prefix[:-1], module._parameters.get("weight")
+        # transformers' Conv1D is a linear layer whose weight is [in, out].
+        transposed = type(module).__name__ == "Conv1D"
+        is_linear = isinstance(module, nn.Linear) or transposed
+        if weight is None or not name or not is_linear or ".lora_" in name:
+            continue
+        is_head = module is head or name.rpartition(".")[2] in ("lm_head", "classifier", "score")
+        add_weight = functools.partial(_add_weight, module)
+        is_training = functools.partial(_is_training, weakref.ref(module))
+        found.append(_C.LinearLayer(name, weight, transposed, is_head, add_weight, is_training))
+    return found
+
+
 def view_of(model: nn.Module) -> _C.ModelView:
     """The view keeps `model` alive."""
     if not isinstance(model, nn.Module):
@@ -61,4 +91,5 @@ def view_of(model: nn.Module) -> _C.ModelView:
         lambda: _parameters(model),
         lambda: _buffers(model, saved=True),
         lambda: _buffers(model, saved=False),
+        lambda: _linear_layers(model),
     )

@@ -23,12 +23,14 @@ class ShardInfo:
         offset: The first element of the flattened parameter that this rank stores.
         numel: The number of consecutive elements that this rank stores.
         unsplit_shape: The parameter's shape before any tensor parallelism.
+        bytes: The size of the stored elements, which is smaller for a quantized parameter.
     """
 
     id: int
     offset: int
     numel: int
     unsplit_shape: tuple[int, ...]
+    bytes: int
 
 
 def info(tensor: torch.Tensor) -> ShardInfo | None:
@@ -36,7 +38,7 @@ def info(tensor: torch.Tensor) -> ShardInfo | None:
     found = _C.info(tensor)
     if found is None:
         return None
-    return ShardInfo(found.id, found.offset, found.numel, tuple(found.unsplit_shape))
+    return ShardInfo(found.id, found.offset, found.numel, tuple(found.unsplit_shape), found.bytes)
 
 
 def local_shard(parameter: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from ._model import view_of
 class _Loading(threading.local):
     assigns = False  # This thread is assigning parameters, in an order that may differ by rank.
     reads_files = False
+    is_quantized = False  # bitsandbytes has quantized the folder that is being loaded.
+    folder = ""
 
 
 _loading = _Loading()
@@ -75,6 +78,17 @@ def _read(
     return read
 
 
+def _choose_quantizer(original: Any, config: Any, *arguments: Any, **options: Any) -> Any:
+    """The library decodes bitsandbytes' files itself, so transformers is shown a plain model."""
+    stored = getattr(config, "quantization_config", None)
+    _loading.is_quantized = (
+        isinstance(stored, dict) and stored.get("quant_method") == "bitsandbytes"
+    )
+    if _loading.is_quantized:
+        del config.quantization_config
+    return original(config, *arguments, **options)
+
+
 def _load(
     original: Any,
     model: nn.Module,
@@ -94,6 +108,10 @@ def _load(
             "from_pretrained was given a device_map or a tp_plan inside a zs.ZeroInit, which "
             "places the weights itself. Remove the argument, and any torch.set_default_device."
         )
+    from_files = state_dict is None and checkpoint_files
+    _loading.folder = os.path.dirname(os.path.abspath(checkpoint_files[0])) if from_files else ""
+    if from_files and _loading.is_quantized:
+        state_dict = dict(_C.read_quantized_later(_loading.folder, load_config.dtype))
     with _assigning(reads_files=state_dict is None):
         return original(model, state_dict, checkpoint_files, load_config, *arguments, **options)
 
@@ -108,8 +126,7 @@ def _fill_gaps(original: Any, model: nn.Module, *arguments: Any, **options: Any)
 
 def _finish(original: Any, model: nn.Module, *arguments: Any, **options: Any) -> Any:
     report = original(model, *arguments, **options)
-    # The files may change once from_pretrained has returned.
-    _C.shard(view_of(model))
+    _C.finish_loading(view_of(model), _loading.folder)
     return report
 
 
@@ -121,6 +138,7 @@ def install() -> None:
         return
     replacements = (
         (sys.modules.get("transformers.core_model_loading"), "spawn_materialize", _read),
+        (sys.modules.get("transformers.modeling_utils"), "get_hf_quantizer", _choose_quantizer),
         (models, "_load_pretrained_model", _load),
         (models, "_move_missing_keys_from_meta_to_device", _fill_gaps),
         (models, "_finalize_model_loading", _finish),

@@ -47,7 +47,7 @@ class ZeroInit(Block):
 
     @staticmethod
     def current_mesh() -> Mesh:
-        """Returns the mesh of the innermost scope, or `Mesh.solo()` outside scopes and in a pause."""
+        """Returns the mesh of the innermost scope, or `Mesh.solo()` if there is none now."""
         enter_library()
         return Mesh._of(_C.current_mesh())
 

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include <boost/scope/scope_exit.hpp>
 #include <boost/scope/scope_fail.hpp>
 
 #include "base/fail.h"
@@ -31,6 +32,12 @@ File::~File() {
 // O_NONBLOCK keeps a named pipe from hanging the open. It has no effect on regular files.
 File File::open(const fs::path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
 File File::create(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
+
+File File::create_unnamed(const fs::path& folder) {
+  const fs::path path = folder / text(".zeroshard-swap-", unique_name());
+  const boost::scope::scope_exit remove_name([&] { ::unlink(path.c_str()); });
+  return {path, O_RDWR | O_CREAT | O_EXCL | O_DIRECT};
+}
 
 void File::report(std::string_view action) const {
   const std::string reason = std::generic_category().message(errno);
@@ -88,6 +95,25 @@ void File::start_sync(int64_t offset, int64_t count) {
 
 void File::sync() {
   if (::fsync(descriptor_) != 0) report("write");
+}
+
+void File::reserve(int64_t offset, int64_t count) {
+  errno = ::posix_fallocate(descriptor_, offset, count);
+  if (errno != 0) report("enlarge");
+}
+
+// NOLINTNEXTLINE(readability-make-member-function-const): the file's contents change.
+bool File::discard(int64_t offset, int64_t count) {
+  return ::fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, count) == 0;
+}
+
+void require_space(const fs::path& folder, int64_t bytes, std::string_view what,
+                   std::string_view remedy) {
+  // Some network file systems report a capacity of zero, which says nothing about their space.
+  const fs::space_info space = fs::space(folder);
+  if (space.capacity == 0 || std::cmp_greater_equal(space.available, bytes)) return;
+  fail(what, " needs ", (bytes >> 20) + 1, " MiB in ", folder, ", but that disk has only ",
+       space.available >> 20, " MiB free. ", remedy);
 }
 
 std::string read_file(const fs::path& path, int64_t limit) {

@@ -20,6 +20,11 @@ class File {
   static File open(const fs::path& path);
   /// Opens a file for writing. An existing file is truncated.
   static File create(const fs::path& path);
+  /// Creates a file in `folder` that has no name, so the system frees its space when the process
+  /// ends in any way. Its reads and writes bypass the page cache, and their offsets, lengths and
+  /// addresses must be multiples of `kDirectAlignment`.
+  static File create_unnamed(const fs::path& folder);
+  static constexpr int64_t kDirectAlignment = 4096;
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
   ~File();
@@ -37,6 +42,10 @@ class File {
   /// Starts writing a range to disk, so that `sync` has less left to wait for.
   void start_sync(int64_t offset, int64_t count);
   void sync();
+  /// Allocates the disk's space for a range. Bytes that were not in use read as zeros.
+  void reserve(int64_t offset, int64_t count);
+  /// Frees the disk's space for a range. Returns false if the file system cannot do that.
+  bool discard(int64_t offset, int64_t count);
 
  private:
   File(fs::path path, int flags);
@@ -53,6 +62,11 @@ std::string read_file(const fs::path& path, int64_t limit);
 /// `path`.
 void replace_file(const fs::path& path, const std::function<void(File&)>& write);
 void replace_file(const fs::path& path, std::string_view bytes);
+
+/// Throws unless the disk that holds `folder` has room for `bytes` more. `what` says what those
+/// bytes are, and `remedy` ends the message.
+void require_space(const fs::path& folder, int64_t bytes, std::string_view what,
+                   std::string_view remedy);
 
 /// Calls fsync on the folder that contains `path`, so that a newly created or renamed entry
 /// survives a crash.

@@ -3,10 +3,12 @@
 // What a binding to another language needs beside the public headers and the functions that take a
 // ModelView. The shared library exports all this, but none of it is installed or promised to stay.
 
+#include <filesystem>
 #include <memory>
 #include <vector>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
 #include <zeroshard/parameters.h>
 
 #include "model/model_view.h"
@@ -20,10 +22,20 @@ ZEROSHARD_API bool in_scope();
 /// then sharded at once, whether it is frozen or not, and wherever its values come from.
 ZEROSHARD_API void declare_parameter(const at::Tensor& tensor);
 
-/// In a scope, returns a deferred tensor that reads its values from `mapped`, which must be equal on
-/// all ranks and must not change. A rank touches only its own range of a mapped file, and nothing is
-/// broadcast. Returns `mapped` itself if it is not a contiguous floating-point tensor on the host.
+/// In a scope, returns a deferred tensor that reads its values from `mapped`, which must be equal
+/// on all ranks and must not change. A rank touches only its own range of a mapped file, and
+/// nothing is broadcast. Returns `mapped` itself if it is not a contiguous floating-point tensor on
+/// the host.
 ZEROSHARD_API at::Tensor read_later(const at::Tensor& mapped);
+
+/// In a scope, returns the tensors of a folder that bitsandbytes has quantized. The matrices are
+/// decoded as they are read, and are deferred tensors of `dtype`.
+ZEROSHARD_API NamedTensors read_quantized_later(const std::filesystem::path& folder,
+                                                at::ScalarType dtype);
+
+/// Collective. Ends a load by `read_later`, from the files in `folder` if that is not empty. The
+/// shards are allocated now, except those that may yet be quantized.
+ZEROSHARD_API void finish_loading(const ModelView& model, const std::filesystem::path& folder);
 
 /// What the public `shard` does, for any model.
 ZEROSHARD_API void shard(const ModelView& model);

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "base/remove_tree.h"
+#include "checkpoint/base_model.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/save.h"
 #include "checkpoint/source.h"
@@ -71,27 +72,75 @@ void refuse_overwriting_input(const WeightSource& source, const fs::path& output
   }
 }
 
+/// The folder or file from which training started, or an empty path if that is not known.
+fs::path base_of(const WeightSource& source, const ConsolidateOptions& options) {
+  if (!options.base.empty()) return locate_model(options.base);
+  const auto& base = source.fine_tuning().base;
+  return base.empty() ? fs::path() : fs::path(base.front().source);
+}
+
 ModelFolder folder_contents(const WeightSource& source, const fs::path& output,
-                            const std::string& config) {
+                            const std::string& config, const fs::path& base) {
   ModelFolder model{source.tensors, config};
-  if (source.path.empty()) return model;
-  const bool from_folder = fs::is_directory(source.path);
-  const fs::path root =
-      from_folder ? model_root(source.path) : fs::absolute(source.path).parent_path();
-  model.is_in_place = is_same_path(root, output);
-  if (from_folder && !model.is_in_place) model.companions = companion_files(root);
+  if (!source.path.empty()) {
+    const bool from_folder = fs::is_directory(source.path);
+    const fs::path root =
+        from_folder ? model_root(source.path) : fs::absolute(source.path).parent_path();
+    model.is_in_place = is_same_path(root, output);
+    if (from_folder && !model.is_in_place) model.companions = companion_files(root);
+  }
+  if (model.companions.empty() && fs::is_directory(base) && !model.is_in_place) {
+    model.is_in_place = is_same_path(model_root(base), output);
+    if (!model.is_in_place) model.companions = companion_files(model_root(base));
+  }
   return model;
 }
 
-void write_output(const WeightSource& source, const fs::path& output, const std::string& config,
+/// The adapters, and the modules that were trained beside them, of which PEFT wants every tensor.
+PeftFolder adapters_of(WeightSource source, const ConsolidateOptions& options) {
+  const FineTuning& tuning = source.fine_tuning();
+  PeftFolder peft{.adapters = tuning.adapters};
+  std::set<std::string> modules;
+  for (const std::string& name : tuning.trained) {
+    if (!name.ends_with(kLoraA) && !name.ends_with(kLoraB))
+      modules.insert(name.substr(0, name.rfind('.')));
+  }
+  if (!modules.empty()) add_base(source, options.base);
+  for (const StoredTensor& tensor : source.tensors) {
+    const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+    const bool is_whole = modules.contains(module);
+    if (is_whole &&
+        (tuning.adapters.contains(module) || !tensor.aliases.empty() || module == tensor.name)) {
+      fail(source.path, ": ", tensor.name,
+           " was trained, and is tied, has no module of its own, or ",
+           "lies beside an adapter. PEFT cannot load that. Merge the adapters instead.");
+    }
+    if (is_whole || tensor.name.ends_with(kLoraA) || tensor.name.ends_with(kLoraB))
+      peft.tensors.push_back(tensor);
+  }
+  peft.whole_modules.assign(modules.begin(), modules.end());
+  peft.base_model = model_name(base_of(source, options));
+  return peft;
+}
+
+at::ScalarType dtype_in_config(const std::string& config) {
+  json::object root = parse_relaxed_json(config.empty() ? "{}" : config, "the model's config");
+  const json::value name = root["dtype"].is_null() ? root["torch_dtype"] : root.at("dtype");
+  // transformers takes a config that names no dtype for one of fp32 weights.
+  if (name.is_null() || name == "float32") return at::kFloat;
+  if (name == "bfloat16") return at::kBFloat16;
+  if (name != "float16")
+    fail("the model's config has the dtype ", name, ". Name the dtype to write.");
+  return at::kHalf;
+}
+
+void check_output(const WeightSource& source, const fs::path& output, bool is_file,
                   const ConsolidateOptions& options) {
-  const PlainTensors plain;
   if (!at::isFloatingType(options.dtype))
     fail("cannot write weights as ", options.dtype, ". Choose a floating-point dtype.");
   if (options.nested && !names_torch_file(output)) {
     fail("only a .pt file can nest the weights beside other state, and ", output, " is not one.");
   }
-  const bool is_file = names_torch_file(output) || suffix_of(output) == ".safetensors";
   const fs::path folder = is_file ? fs::absolute(output).parent_path() : output;
   if (source.checkpoint && fs::exists(folder) && fs::equivalent(folder, source.path)) {
     fail(output, " is inside the checkpoint itself. Write it somewhere else.");
@@ -99,25 +148,47 @@ void write_output(const WeightSource& source, const fs::path& output, const std:
   if (is_file && fs::is_directory(output))
     fail(output, " is a folder. Give the file another name.");
   refuse_overwriting_input(source, output, is_file);
+  if (const fs::path base = base_of(source, options);
+      !source.fine_tuning().base.empty() && fs::exists(base))
+    refuse_overwriting_input({base}, output, is_file);
   if (std::error_code error; is_file && !fs::create_directories(folder, error) && error) {
     fail("cannot create the folder ", folder, ": ", error.message());
   }
+}
 
-  TensorWriter writer{.float_dtype = options.dtype};
+void write_output(WeightSource source, const fs::path& output, const std::string& config,
+                  const ConsolidateOptions& options) {
+  const PlainTensors plain;
+  const bool is_file = names_torch_file(output) || suffix_of(output) == ".safetensors";
+  check_output(source, output, is_file, options);
+  std::optional<PeftFolder> peft;
+  if (options.merge || source.fine_tuning().adapters.empty()) {
+    add_base(source, options.base);
+    if (!source.fine_tuning().adapters.empty()) merge_adapters(source);
+  } else {
+    peft = adapters_of(source, options);
+    source.tensors = peft->stored_tensors();
+  }
+
+  TensorWriter writer{.float_dtype =
+                          options.source_dtype ? dtype_in_config(config) : options.dtype};
   int64_t total = 0;
   int64_t done = 0;
   for (const StoredTensor& tensor : source.tensors) total += writer.bytes_of(tensor);
   if (options.progress)
     writer.wrote = [&](int64_t bytes) { options.progress(done += bytes, total); };
   if (names_torch_file(output)) {
-    writer.write_torch_file(output, source.tensors,
-                            options.nested ? std::optional(outer_object(source)) : std::nullopt);
-  } else if (is_file) {
-    writer.write_safetensors(output, source.tensors);
-  } else {
-    write_model_folder(output, folder_contents(source, output, config), writer,
-                       options.max_file_bytes);
+    return writer.write_torch_file(
+        output, source.tensors,
+        options.nested ? std::optional(outer_object(source)) : std::nullopt);
   }
+  if (is_file) return writer.write_safetensors(output, source.tensors);
+  const ModelFolder model = folder_contents(source, output, config, base_of(source, options));
+  if (!peft) return write_model_folder(output, model, writer, options.max_file_bytes);
+  peft->companions = model.companions;
+  peft->is_language_model = config.find("ForCausalLM\"") != std::string::npos ||
+                            config.find("LMHeadModel\"") != std::string::npos;
+  peft->write(output, writer);
 }
 
 StoredTensor in_memory(const std::vector<std::string>& names, const at::Tensor& tensor) {

@@ -1,15 +1,25 @@
 #include "checkpoint/contents.h"
 
+#include "checkpoint/base_model.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
 
-void CheckpointContents::add_parameter(const ModelParameter& parameter) {
-  const ShardedParameter& sharded = *parameter.sharded;
-  ParameterOwner* owner = sharded.owner();
-  entries.push_back({parameter.names, Manifest::Role::kParameter,
-                     owner != nullptr ? owner->master(sharded) : sharded.shard(),
-                     sharded.layout()});
+void CheckpointContents::add_parameters(const std::vector<ModelParameter>& parameters, Group& ranks,
+                                        const fs::path& folder) {
+  fine_tuning = describe_fine_tuning(parameters, ranks, folder);
+  auto next_of_base = fine_tuning.base.begin();
+  for (const ModelParameter& parameter : parameters) {
+    if (next_of_base != fine_tuning.base.end() && next_of_base->names == parameter.names) {
+      ++next_of_base;
+      continue;
+    }
+    const ShardedParameter& sharded = *parameter.sharded;
+    ParameterOwner* owner = sharded.owner();
+    entries.push_back({parameter.names, Manifest::Role::kParameter,
+                       owner != nullptr ? owner->master(sharded) : sharded.shard(),
+                       sharded.layout()});
+  }
 }
 
 void CheckpointContents::add_buffers(const NamedTensors& buffers,
@@ -20,13 +30,13 @@ void CheckpointContents::add_buffers(const NamedTensors& buffers,
 }
 
 void CheckpointContents::add_optimizer_state(const ModelParameter& parameter,
-                                             const NamedTensors& state) {
+                                             const NamedVectors& state) {
   for (const auto& [key, values] : state) {
     entries.push_back(
         {{optimizer_prefix(parameter.names.front()) + key},
          Manifest::Role::kOptimizer,
          values,
-         values.dim() > 0 ? std::optional(parameter.sharded->layout()) : std::nullopt});
+         !values.is_scalar() ? std::optional(parameter.sharded->layout()) : std::nullopt});
   }
 }
 

@@ -12,23 +12,26 @@ struct CheckpointEntry {
   Manifest::Role role = Manifest::Role::kParameter;
   /// With a layout, `values` is a vector over this rank's range. Without one, `values` is the whole
   /// tensor, and rank 0's copy is saved.
-  at::Tensor values;
+  LocalVector values;
   std::optional<ShardLayout> layout;
   std::optional<BufferShape> buffer_shape;  // For a buffer, whose shape may differ between ranks.
 };
 
 /// A plain description of what to save. All ranks must list the same entries in the same order.
 struct CheckpointContents {
-  /// Adds the weights. For a parameter that an engine trains, these are the master weights.
-  void add_parameter(const ModelParameter& parameter);
+  /// Collective over `ranks`. Adds the weights, except those of a base. For a parameter that an
+  /// engine trains, these are the master weights. `folder` is where the checkpoint will be.
+  void add_parameters(const std::vector<ModelParameter>& parameters, Group& ranks,
+                      const fs::path& folder);
   void add_buffers(const NamedTensors& buffers, const std::vector<BufferShape>& shapes);
   /// Adds the optimizer's vectors over this rank's range of the parameter, and its scalars.
-  void add_optimizer_state(const ModelParameter& parameter, const NamedTensors& state);
+  void add_optimizer_state(const ModelParameter& parameter, const NamedVectors& state);
 
   std::vector<CheckpointEntry> entries;
   /// Tensors that differ between ranks, such as the random state. Each rank saves its own, and gets
   /// them back only when the job resumes with the same number of ranks.
   NamedTensors rank_state;
+  FineTuning fine_tuning;
   json::object training;  // Becomes the manifest's "training" object.
   int64_t steps = 0;      // For the default tag, "step-N".
 };

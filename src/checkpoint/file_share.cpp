@@ -4,8 +4,7 @@
 
 namespace zeroshard {
 
-FileShare::FileShare(const ShardLayout& layout)
-    : chunk(layout.slice().chunk(layout.groups->shard.size())) {
+FileShare::FileShare(const ShardLayout& layout) : chunk(layout.common_chunk()) {
   const Group& replicas = layout.groups->replica;
   // Divide at whole rows if the shard consists of whole rows, so that each part is one box. The
   // rows are those of the last slice, which is the largest, so that all ranks compute the same
@@ -19,19 +18,22 @@ FileShare::FileShare(const ShardLayout& layout)
   range = {shard.begin + in_shard.begin, shard.begin + in_shard.end};
 }
 
-void read_shard(const StoredTensor& unsplit, const ShardLayout& layout, const at::Tensor& local) {
+void read_shard(const StoredTensor& unsplit, const ShardLayout& layout, const LocalVector& local) {
   const StoredTensor tensor = unsplit.sliced(layout.slice());
   Group& replicas = layout.groups->replica;
-  if (replicas.size() == 1) return tensor.read_into(local, layout.range().begin);
+  if (replicas.size() == 1) {
+    return local.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
+      tensor.read_into(piece, layout.range().begin + part.begin);
+    });
+  }
   const FileShare own(layout);
-  const at::Tensor all =
-      allocate(own.share * replicas.size(), local.scalar_type(), replicas.device());
+  const at::Tensor all = allocate(own.share * replicas.size(), local.dtype(), replicas.device());
   tensor.read_into(slice(all, own.in_shard), own.range.begin);
   replicas
       .all_gather(all, all.narrow(0, replicas.rank() * own.share, own.share),
                   "share " + tensor.name)
       .wait();
-  local.copy_(all.narrow(0, 0, local.numel()));
+  local.copy_from(all.narrow(0, 0, local.numel()));
 }
 
 at::Tensor read_whole(const StoredTensor& tensor) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/local_vector.h"
 #include "formats/stored_tensor.h"
 #include "parameter/sharding_spec.h"
 
@@ -20,7 +21,7 @@ struct FileShare {
 
 /// Collective among the replicas. Fills `local`, a vector over this rank's range, from the stored
 /// tensor `unsplit`. Each replica reads only its own part, and gets the rest from the others.
-void read_shard(const StoredTensor& unsplit, const ShardLayout& layout, const at::Tensor& local);
+void read_shard(const StoredTensor& unsplit, const ShardLayout& layout, const LocalVector& local);
 
 /// Reads all of a stored tensor into host memory.
 at::Tensor read_whole(const StoredTensor& tensor);

@@ -8,9 +8,9 @@
 namespace zeroshard {
 namespace {
 
-at::Tensor moment_of(const OptimizerTarget& target, const std::string& key) {
-  const auto found = std::ranges::find(target.moments, key, &NamedTensors::value_type::first);
-  return found != target.moments.end() ? found->second : at::Tensor();
+LocalVector moment_of(const OptimizerTarget& target, const std::string& key) {
+  const auto found = std::ranges::find(target.moments, key, &NamedVectors::value_type::first);
+  return found != target.moments.end() ? found->second : LocalVector();
 }
 
 }  // namespace
@@ -59,21 +59,21 @@ std::vector<std::pair<std::string, const StoredTensor*>> OptimizerLoad::saved_fo
 void OptimizerLoad::read_early(const OptimizerTarget& target) {
   if (!target.moments_are_zero || target.layout.groups->replica.size() > 1) return;
   for (const auto& [key, tensor] : saved_for(target)) {
-    const at::Tensor moment = moment_of(target, key);
+    const LocalVector moment = moment_of(target, key);
     if (!moment.defined() || scalars_.contains(tensor->name)) continue;
     early_.moments[tensor] = moment;
     read_shard(*tensor, target.layout, moment);
   }
 }
 
-NamedTensors OptimizerLoad::read(const OptimizerTarget& target) {
-  NamedTensors state;
+NamedVectors OptimizerLoad::read(const OptimizerTarget& target) {
+  NamedVectors state;
   for (const auto& [key, tensor] : saved_for(target)) {
     if (const auto scalar = scalars_.find(tensor->name); scalar != scalars_.end()) {
       state.emplace_back(key, at::scalar_tensor(scalar->second, tensor->dtype));
       continue;
     }
-    const at::Tensor moment = moment_of(target, key);
+    const LocalVector moment = moment_of(target, key);
     state.emplace_back(key, moment.defined() ? moment : at::empty_like(target.weight));
     const bool was_read_early = early_.moments.erase(tensor) > 0;
     if (!was_read_early) read_shard(*tensor, target.layout, state.back().second);

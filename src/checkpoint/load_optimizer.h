@@ -2,7 +2,7 @@
 
 #include "checkpoint/load_failures.h"
 #include "checkpoint/source.h"
-#include "model/model_view.h"
+#include "device/local_vector.h"
 #include "parameter/sharding_spec.h"
 
 namespace zeroshard {
@@ -13,7 +13,7 @@ struct OptimizerTarget {
   ShardLayout layout;
   /// A saved vector is read into the moment of the same name. If there is no such moment, the
   /// vector is read into a new tensor like `weight`.
-  NamedTensors moments;
+  NamedVectors moments;
   at::Tensor weight;
   bool moments_are_zero = false;
 };
@@ -24,7 +24,7 @@ class OptimizerLoad {
  public:
   /// Receives the index of a target, and its state by name: vectors over this rank's range, and
   /// scalars.
-  using Restore = std::function<void(size_t target, const NamedTensors& state)>;
+  using Restore = std::function<void(size_t target, const NamedVectors& state)>;
 
   /// Not collective. Checks the shapes, and every byte that `commit` will read.
   OptimizerLoad(const WeightSource& source, std::vector<OptimizerTarget> targets);
@@ -42,16 +42,16 @@ class OptimizerLoad {
     EarlyReads(const EarlyReads&) = delete;
     EarlyReads& operator=(const EarlyReads&) = delete;
     ~EarlyReads() {
-      for (const auto& [tensor, moment] : moments) moment.zero_();
+      for (const auto& [tensor, moment] : moments) std::ignore = failure_of([&] { moment.zero(); });
     }
-    std::map<const StoredTensor*, at::Tensor> moments;
+    std::map<const StoredTensor*, LocalVector> moments;
   };
 
   /// The saved state of the target, by keys such as "exp_avg".
   std::vector<std::pair<std::string, const StoredTensor*>> saved_for(
       const OptimizerTarget& target) const;
   void read_early(const OptimizerTarget& target);
-  NamedTensors read(const OptimizerTarget& target);
+  NamedVectors read(const OptimizerTarget& target);
 
   std::vector<OptimizerTarget> targets_;
   std::map<std::string, StoredTensor> saved_;

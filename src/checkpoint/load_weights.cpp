@@ -1,6 +1,7 @@
 #include "checkpoint/load_weights.h"
 
 #include "base/plain_tensors.h"
+#include "checkpoint/base_model.h"
 #include "checkpoint/file_share.h"
 #include "model/shard_model.h"
 #include "parameter/init_ops.h"
@@ -35,12 +36,29 @@ void before_write(const std::vector<ModelParameter>& parameters) {
 
 }  // namespace
 
+void WeightLoad::complete_source() {
+  const FineTuning& tuning = source_.fine_tuning();
+  require_same_scales(tuning.adapters, source_.path, parameters_);
+  if (keeps_base_) return;
+  add_base(source_, {});
+  is_merged_ =
+      !tuning.adapters.empty() && std::ranges::none_of(parameters_, &ModelParameter::adapter);
+  if (is_merged_) merge_adapters(source_);
+}
+
 void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options) {
   source_ = WeightSource::open(path, options.tag);
+  is_lazy_ = options.lazy;
+  complete_source();
+  std::set<std::string> of_base;
+  for (const auto& tensor : source_.fine_tuning().base) of_base.insert(tensor.names.front());
   std::vector<Wanted> wanted;
   wanted.reserve(parameters_.size() + buffers_.size());
-  for (const ModelParameter& parameter : parameters_)
-    wanted.push_back({parameter.names, parameter.slice().shape});
+  for (const ModelParameter& parameter : parameters_) {
+    wanted.push_back({.names = parameter.names,
+                      .shape = parameter.slice().shape,
+                      .is_optional = keeps_base_ && of_base.contains(parameter.names.front())});
+  }
   for (size_t i = 0; i < buffers_.size(); ++i) {
     const auto& [name, buffer] = buffers_[i];
     wanted.push_back({{name},
@@ -53,7 +71,7 @@ void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options
 
   std::vector<Need> needs;
   for (size_t i = 0; i < matches_.size(); ++i) {
-    if (matches_[i] == nullptr) continue;
+    if (matches_[i] == nullptr || of_base.contains(matches_[i]->name)) continue;
     if (i < parameters_.size() && group_ != nullptr) {
       needs.push_back(need_of(*matches_[i], *parameters_[i].sharded));
     } else if (reads_whole()) {
@@ -84,19 +102,38 @@ void WeightLoad::compare_sources() const {
   }
   group_->agree(lines, "compare what was found to load",
                 "Give every rank the same checkpoint, or name a tag that all have.");
+  if (keeps_base_) require_same_base(source_, parameters_, *group_);
+}
+
+bool WeightLoad::is_read_later(const ModelParameter& parameter) const {
+  return parameter.sharded && parameter.sharded->owner() == nullptr &&
+         (is_lazy_ || awaits_freezing(parameter));
+}
+
+// The checkpoints of a run come and go, so only weights that were loaded to start from have an
+// origin.
+std::optional<ShardedParameter::Origin> WeightLoad::origin_of(const StoredTensor& match) const {
+  if (keeps_base_ || is_merged_) return std::nullopt;
+  if (source_.fine_tuning().empty()) return {{fs::absolute(source_.path).string(), match.name}};
+  for (const auto& tensor : source_.fine_tuning().base) {
+    if (tensor.names.front() == match.name) return {{tensor.source, tensor.stored_name}};
+  }
+  return std::nullopt;
 }
 
 /// For a parameter without an owner, reading the file becomes the only write in the recipe. The
 /// constructor's initialization is dropped from the recipe, and so never runs.
-void WeightLoad::record_reads() const {
+void WeightLoad::record_reads(const LoadFailures& failures) const {
   std::vector<ParameterPtr> unowned;
   for (size_t i = 0; i < parameters_.size(); ++i) {
     const ParameterPtr& parameter = parameters_[i].sharded;
     if (parameter->owner() != nullptr) continue;
     unowned.push_back(parameter);
     if (matches_[i] == nullptr) continue;
-    const auto read = [own = matches_[i]->sliced(parameter->layout().slice())](
-                          const at::Tensor& out, int64_t first) { own.read_into(out, first); };
+    StoredTensor own = matches_[i]->sliced(parameter->layout().slice());
+    // An error in a later read is thrown to the caller that needs the values.
+    if (!is_read_later(parameters_[i])) failures.watch(own);
+    const auto read = [own](const at::Tensor& out, int64_t first) { own.read_into(out, first); };
     parameter->record(Region({0, parameter->numel()}),
                       read_op("read " + matches_[i]->name, matches_[i]->dtype, read));
   }
@@ -109,9 +146,9 @@ void WeightLoad::commit_parameter(const ModelParameter& parameter,
   if (group_ == nullptr) {
     if (match != nullptr) read_into_ordinary(*match, parameter.leaves.front());
   } else if (sharded->owner() == nullptr) {
-    materialize(std::array{sharded});
+    if (!is_read_later(parameter)) materialize(std::array{sharded});
   } else if (match != nullptr) {
-    const at::Tensor master = sharded->owner()->master(*sharded);
+    const LocalVector master = sharded->owner()->master(*sharded);
     read_shard(*match, sharded->layout(), master);
     sharded->assign(master);
   }
@@ -130,8 +167,8 @@ void WeightLoad::commit_buffers() const {
 }
 
 void WeightLoad::commit(const LoadFailures& failures, const Progress& progress) {
+  if (group_ != nullptr) record_reads(failures);
   for (StoredTensor& tensor : source_.tensors) failures.watch(tensor);
-  if (group_ != nullptr) record_reads();
   int64_t total = 0;
   for (const StoredTensor* match : matches_) total += match != nullptr ? match->bytes() : 0;
   int64_t done = 0;
@@ -140,6 +177,7 @@ void WeightLoad::commit(const LoadFailures& failures, const Progress& progress) 
     commit_parameter(parameters_[i], matches_[i]);
     if (matches_[i] == nullptr) continue;
     parameters_[i].bump_version();
+    if (group_ != nullptr) parameters_[i].sharded->set_origin(origin_of(*matches_[i]));
     loaded.push_back(parameters_[i]);
     progress(done += matches_[i]->bytes(), total);
   }

@@ -19,6 +19,8 @@ class WeightLoad {
   /// Lets the buffers whose shapes vary take the source's shapes. `shapes` has an element for each
   /// buffer.
   void allow_resizing(std::vector<BufferShape> shapes) { buffer_shapes_ = std::move(shapes); }
+  /// For resuming. The model must hold the checkpoint's base already, which is then only checked.
+  void keep_base() { keeps_base_ = true; }
   /// Not collective. Matches the names, and checks every byte that `commit` will read.
   void prepare(const fs::path& path, const LoadWeightsOptions& options);
   /// Collective. Checks that all ranks have found the same source, which ranks that each have their
@@ -35,7 +37,12 @@ class WeightLoad {
  private:
   /// Whether this rank reads the tensors that are not sharded.
   bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
-  void record_reads() const;
+  /// Adds a checkpoint's base to its tensors, and merges its adapters if the model has none.
+  void complete_source();
+  /// Whether the parameter's values stay in their file until the parameter is first used.
+  bool is_read_later(const ModelParameter& parameter) const;
+  void record_reads(const LoadFailures& failures) const;
+  std::optional<ShardedParameter::Origin> origin_of(const StoredTensor& match) const;
   void commit_parameter(const ModelParameter& parameter, const StoredTensor* match) const;
   void commit_buffers() const;
 
@@ -43,6 +50,9 @@ class WeightLoad {
   NamedTensors buffers_;
   std::vector<BufferShape> buffer_shapes_;
   Group* group_;
+  bool keeps_base_ = false;
+  bool is_lazy_ = false;
+  bool is_merged_ = false;
   WeightSource source_;
   LoadReport report_;
   // For each parameter, and then for each buffer: the source's tensor, or null if it is not loaded.
@@ -51,6 +61,6 @@ class WeightLoad {
 
 /// What the public `load_weights` does, for any model.
 ZEROSHARD_API LoadReport load_weights(const ModelView& model, const fs::path& source,
-                        const LoadWeightsOptions& options);
+                                      const LoadWeightsOptions& options);
 
 }  // namespace zeroshard

@@ -65,6 +65,8 @@ Manifest from_json(const json::object& root) {
                     .training = root.at("training").as_object(),
                     .user_state = root.at("user_state"),
                     .model_config = std::string(root.at("model_config").as_string())};
+  if (const auto* tuning = root.if_contains("fine_tuning"))
+    manifest.fine_tuning = FineTuning::from_json(*tuning);
   if (const auto* tag = root.if_contains("tag")) manifest.tag = tag->as_string();
   if (const auto* permanent = root.if_contains("permanent"))
     manifest.permanent = permanent->as_bool();
@@ -139,19 +141,21 @@ std::string Manifest::encode() const {
   }
   json::array parts;
   for (const Part& part : files) parts.push_back(to_json(part));
-  std::string source = pretty_json(json::object{{"format", "zeroshard"},
-                                                {"version", kVersion},
-                                                {"checksum", to_hex(0)},
-                                                {"sequence", sequence},
-                                                {"tag", tag},
-                                                {"permanent", permanent},
-                                                {"world_size", world_size},
-                                                {"tensor_size", tensor_size},
-                                                {"training", training},
-                                                {"user_state", user_state},
-                                                {"model_config", model_config},
-                                                {"tensors", table},
-                                                {"files", parts}});
+  json::object root{{"format", "zeroshard"},
+                    {"version", fine_tuning.empty() ? 1 : kVersion},
+                    {"checksum", to_hex(0)},
+                    {"sequence", sequence},
+                    {"tag", tag},
+                    {"permanent", permanent},
+                    {"world_size", world_size},
+                    {"tensor_size", tensor_size},
+                    {"training", training},
+                    {"user_state", user_state},
+                    {"model_config", model_config},
+                    {"tensors", table},
+                    {"files", parts}};
+  if (!fine_tuning.empty()) root["fine_tuning"] = fine_tuning.to_json();
+  std::string source = pretty_json(root);
   if (std::ssize(source) > kMostBytes) {
     fail("the checkpoint's manifest would pass its limit of ", kMostBytes,
          " bytes. Save less user state.");

@@ -7,12 +7,14 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/split.h"
+#include "checkpoint/fine_tuning.h"
 
 namespace zeroshard {
 
 /// A checkpoint's table of contents. docs/checkpoint-format.md describes the format.
 struct Manifest {
-  static constexpr int kVersion = 1;
+  /// The newest version. A checkpoint that needs nothing of it is written as version 1.
+  static constexpr int kVersion = 2;
   static constexpr const char* kFileName = "manifest.json";
   static constexpr int64_t kMostBytes = int64_t{256} << 20;
   static constexpr int64_t kBlockBytes = int64_t{1} << 20;
@@ -70,6 +72,7 @@ struct Manifest {
   std::string model_config;
   std::vector<Tensor> tensors;
   std::vector<Part> files;
+  FineTuning fine_tuning;
 };
 
 json::value to_json(const Manifest::Part& part);

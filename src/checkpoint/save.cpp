@@ -48,8 +48,8 @@ fs::path save_parameters(const std::vector<ModelParameter>& parameters, const Na
   for (const ModelParameter& parameter : parameters) {
     if (const ParameterOwner* owner = parameter.sharded->owner())
       owner->refuse_if_half_loaded("saving the model");
-    contents.add_parameter(parameter);
   }
+  contents.add_parameters(parameters, groups.all, folder);
   contents.add_buffers(buffers, compare_buffer_shapes(buffers, {}, groups.all, "save_checkpoint"));
   FolderClaims claims;
   return write_checkpoint(contents, groups, folder, options, claims);
@@ -122,6 +122,7 @@ class Save {
         // this picks one rank on each host.
         commits = fs::create_directory(claim);
         if (commits) lock_->run_alone([&] { tidy_folder(*lock_, staging); });
+        require_space(staging, snapshot_.bytes(), "this rank's part", "Nothing was written");
         json::array parts;
         for (const Manifest::Part& part : snapshot_.write(staging)) parts.push_back(to_json(part));
         return Report{.message = json::serialize(parts), .collects = commits};
@@ -226,7 +227,18 @@ fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
   std::vector<ModelParameter> parameters = list_parameters(model);
   const NamedTensors buffers = list_buffers(model);
   for (const ParameterOwner* owner : owners_of(parameters)) owner->refuse_if_model_changed();
-  if (!is_plain(parameters)) return save_parameters(shard_model(model), buffers, folder, options);
+  if (!is_plain(parameters)) {
+    const ProcessGroups& groups = adopt_parameters(parameters, buffers);
+    agree_on_recipes(sharded_parameters(parameters));
+    // A parameter that has no shard yet goes straight from its recipe into the files, so the model
+    // need not fit in memory. A quantized one is saved as it will be after its rounding.
+    for (const ModelParameter& parameter : parameters) {
+      if (parameter.sharded->padded_shard().defined() || parameter.sharded->spec().encoding)
+        materialize(std::array{parameter.sharded});
+    }
+    place_buffers(list_all_buffers(model), groups.device(), std::nullopt);
+    return save_parameters(parameters, buffers, folder, options);
+  }
 
   // An ordinary model is sharded only while it is saved, so that its own optimizer can go on
   // training it.

@@ -46,6 +46,6 @@ class BackgroundSave {
 
 /// What the public `save_checkpoint` does, for any model.
 ZEROSHARD_API fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
-                         const SaveOptions& options);
+                                       const SaveOptions& options);
 
 }  // namespace zeroshard

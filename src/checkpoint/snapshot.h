@@ -13,6 +13,8 @@ class Snapshot {
   /// Copies the tensors to host memory, so that training can go on. The copies from a GPU are
   /// queued on its current stream, and only `write` waits for them.
   void copy_to_host();
+  /// The size of the data in this rank's files.
+  int64_t bytes() const;
   /// Writes this rank's files, and flushes them to the disk.
   std::vector<Manifest::Part> write(const fs::path& folder) const;
 
@@ -26,15 +28,15 @@ class Snapshot {
   };
   using FileKey = std::pair<Manifest::Content, size_t>;
 
-  void add_sharded(Manifest::Tensor tensor, const ShardLayout& layout, const at::Tensor& local);
+  void add_sharded(Manifest::Tensor tensor, const ShardLayout& layout, const LocalVector& local);
   void add_whole(Manifest::Tensor tensor, const at::Tensor& values);
   void add_piece(const Manifest::Tensor& tensor, size_t file, const Box& box,
-                 const at::Tensor& values);
+                 const LocalVector& values);
   Manifest::Part write_file(const fs::path& folder, FileKey key, std::vector<Piece> pieces) const;
 
   int rank_;
-  std::vector<at::Tensor> values_;
-  std::vector<Fence> copies_;  // The end of the copies from each GPU.
+  std::vector<LocalVector> values_;  // A tensor among these may have any shape and strides.
+  std::vector<Fence> copies_;        // The end of the copies from each GPU.
   // A rank's range of a tensor may be several boxes, but PyTorch's loader expects at most one box
   // of each tensor in a file. So the n-th box of every tensor goes into the rank's n-th file.
   std::map<FileKey, std::vector<Piece>> files_;

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/folder.h"
+#include "formats/bitsandbytes.h"
 #include "formats/deepspeed.h"
 #include "formats/hugging_face.h"
 #include "formats/model_files.h"
@@ -30,12 +31,18 @@ bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
 
 WeightSource WeightSource::open(const fs::path& given, const std::string& tag) {
   const fs::path path = locate_model(given);
-  if (!fs::is_directory(path)) return {path, read_weights_file(path)};
+  if (!fs::is_directory(path))
+    return {path, decode_bitsandbytes(read_weights_file(path), fs::absolute(path).parent_path())};
   const auto found = find_checkpoint(path, tag);
-  if (!found) return {path, read_model_folder(path)};
+  if (!found) return {path, decode_bitsandbytes(read_model_folder(path), path)};
   if (!fs::exists(*found / Manifest::kFileName)) return {*found, read_deepspeed_checkpoint(*found)};
   const auto reader = std::make_shared<CheckpointReader>(*found);
   return {*found, reader->tensors(/*optimizer=*/false), reader};
+}
+
+const FineTuning& WeightSource::fine_tuning() const {
+  static const FineTuning kNone;
+  return checkpoint ? checkpoint->manifest().fine_tuning : kNone;
 }
 
 std::string read_model_config(const fs::path& source) {
@@ -44,7 +51,14 @@ std::string read_model_config(const fs::path& source) {
   const auto found = find_checkpoint(path, "");
   if (found && fs::exists(*found / Manifest::kFileName)) return Manifest::read(*found).model_config;
   const fs::path config = model_root(path) / "config.json";
-  return fs::exists(config) ? pretty_json(read_relaxed_json(config)) : "";
+  if (!fs::exists(config)) return "";
+  json::value parsed = read_relaxed_json(config);
+  // Such weights are decoded as they are read, so the config that goes with them is a plain one.
+  boost::system::error_code absent;
+  const json::value* method = parsed.find_pointer("/quantization_config/quant_method", absent);
+  if (method != nullptr && *method == "bitsandbytes")
+    parsed.get_object().erase("quantization_config");
+  return pretty_json(parsed);
 }
 
 std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
@@ -65,7 +79,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
   std::vector<const StoredTensor*> matches;
   std::vector<std::string> differences;
   std::set<const StoredTensor*> recognized;
-  for (const auto& [names, shape, is_buffer, resizable] : wanted) {
+  for (const auto& [names, shape, is_buffer, resizable, is_optional] : wanted) {
     const StoredTensor* match = nullptr;
     for (const std::string& name : names) {
       const auto node = offered.extract(name);
@@ -79,7 +93,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
       }
     }
     if (match == nullptr) {
-      report.missing.push_back(names.front());
+      if (!is_optional) report.missing.push_back(names.front());
     } else if (at::isComplexType(match->dtype) && !is_buffer) {
       fail(source.path, ": ", match->name,
            " is complex, and the model's is real. Build the model that was saved.");

@@ -11,6 +11,9 @@ namespace zeroshard {
 struct WeightSource {
   static WeightSource open(const fs::path& given, const std::string& tag);
 
+  /// Empty unless the source is a zeroshard checkpoint with adapters or a base.
+  const FineTuning& fine_tuning() const;
+
   fs::path path;
   StoredTensors tensors;
   /// Null unless the source is a zeroshard checkpoint, which is the only format with checksums.
@@ -24,6 +27,8 @@ struct Wanted {
   bool is_buffer = false;
   /// A buffer matches a tensor of any shape if either of the two is resizable.
   bool resizable = false;
+  /// If true, the tensor does not count as missing if the source lacks it.
+  bool is_optional = false;
 };
 
 /// Returns the source's tensor for each element of `wanted`, or null if that tensor is missing or

@@ -196,8 +196,10 @@ Environment Environment::read() {
 
 Environment Environment::read_as(int rank, int size) {
   if (variable("ZEROSHARD_REHEARSE")) return read();
-  constexpr std::array kLocalRanks{"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"};
-  const auto* local = std::ranges::find_if(kLocalRanks, [](const char* name) { return variable(name).has_value(); });
+  constexpr std::array kLocalRanks{"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                   "SLURM_LOCALID"};
+  const auto* local = std::ranges::find_if(
+      kLocalRanks, [](const char* name) { return variable(name).has_value(); });
   return {.rank = rank,
           .size = size,
           .local_rank = local != kLocalRanks.end() ? number(*local, 0, size - 1) : rank,

@@ -98,28 +98,29 @@ void Job::take_part_in(const Existing& existing) {
     own.master_address = server->getHost();
     own.master_port = server->getPort();
   } else {
-    own.master_address = existing.store->compareSet("zeroshard/host", "", boost::asio::ip::host_name());
+    own.master_address =
+        existing.store->compareSet("zeroshard/host", "", boost::asio::ip::host_name());
     own.agreed_name = existing.store->compareSet("zeroshard/job", "", unique_name());
   }
 }
 
 StorePtr Job::connect() const {
-  return existing_store_ ? existing_store_->clone() : connect_store(environment_, environment_.timeout);
+  return existing_store_ ? existing_store_->clone()
+                         : connect_store(environment_, environment_.timeout);
 }
 
 void Job::join() {
   if (store_) return;
-  if (environment_.rank == 0 && !environment_.launcher_hosts_store && !server_.store && !existing_store_) {
+  if (environment_.rank == 0 && !environment_.launcher_hosts_store && !server_.store &&
+      !existing_store_) {
     server_ = serve_store(environment_.master_address, environment_.master_port);
     environment_.master_port = server_.port;
   }
   const StorePtr store = connect();
   const std::string attempt = meet_ranks(*store, environment_);
   if (environment_.size > 1) {
-    watchdog_ =
-        std::make_unique<Watchdog>(c10::make_intrusive<c10d::PrefixStore>(
-                                       attempt, connect()),
-                                   environment_);
+    watchdog_ = std::make_unique<Watchdog>(
+        c10::make_intrusive<c10d::PrefixStore>(attempt, connect()), environment_);
   }
   store_ = c10::make_intrusive<c10d::PrefixStore>(attempt, store);
   store_exchange_ = std::make_unique<StoreExchange>(store_, environment_, watchdog_.get());

@@ -92,7 +92,8 @@ std::string meet_ranks(c10d::Store& store, const Environment& environment) {
   auto pause = std::chrono::milliseconds(1);
   const auto keep_waiting = [&](const std::function<std::vector<int>()>& missing) {
     if (Interrupt::ends_wait(began))
-      fail("rank ", environment.rank, " was interrupted while it waited for rank ", listing(missing()), " to join.");
+      fail("rank ", environment.rank, " was interrupted while it waited for rank ",
+           listing(missing()), " to join.");
     if (std::chrono::steady_clock::now() > deadline) {
       fail("rank ", listing(missing()), " of ", environment.size, " never joined the job within ",
            environment.timeout.count() / 1000, " s, and rank ", environment.rank,

@@ -30,7 +30,7 @@ class StoreExchange {
  public:
   /// This rank's use of the store through this class.
   struct Traffic {
-    std::atomic<int64_t> requests = 0;  // Without the polls.
+    std::atomic<int64_t> requests = 0;     // Without the polls.
     std::atomic<int64_t> value_bytes = 0;  // Sent and received.
   };
 
@@ -39,7 +39,8 @@ class StoreExchange {
       : store_(std::move(store)), environment_(environment), watchdog_(watchdog) {}
 
   /// Waits until all members have made this call. `what` completes "waited for rank 3 to ..." in
-  /// the timeout error. Ctrl-C ends only an `interruptible` wait, so that a background save goes on.
+  /// the timeout error. Ctrl-C ends only an `interruptible` wait, so that a background save goes
+  /// on.
   void barrier(const std::vector<int>& members, const std::string& key, const std::string& what,
                bool interruptible);
   /// Waits until all members have given their reports.

@@ -20,14 +20,36 @@ std::optional<c10::ScalarType> read_dtype(ConfigReader& in, const std::string& k
   return name->starts_with('b') ? c10::kBFloat16 : c10::kHalf;
 }
 
-std::optional<bool> read_offload(ConfigReader& in, const std::string& section,
-                                 const std::string& older) {
-  const auto device = in.choice(section + ".device", {"none", "cpu"});
+/// Returns "none", "cpu" or "nvme", or nullopt if the config does not say.
+std::optional<std::string_view> read_offload(ConfigReader& in, const std::string& section,
+                                             const std::string& older) {
+  const auto device = in.choice(section + ".device", {"none", "cpu", "nvme"});
   const auto flag = in.flag(older);
   if (device && flag == true && device == "none") {
     in.refuse(older, text("contradicts \"", section, ".device\". Remove one."));
   }
-  return device ? std::optional(device == "cpu") : flag;
+  if (device || !flag) return device;
+  return *flag ? "cpu" : "none";
+}
+
+/// If both parts of the state are on disk, one `nvme_path` serves for both.
+void read_disk(ConfigReader& in, bool has_weights, bool has_optimizer, DiskSettings& out) {
+  assign(out.window_bytes,
+         in.integer("zeroshard.nvme_window_bytes", int64_t{64} << 10, int64_t{1} << 40));
+  const auto read_folder = [&](const char* part, bool is_used) {
+    const std::string key = text("zero_optimization.offload_", part, ".nvme_path");
+    if (!is_used) in.ignore(key);
+    return in.string(key).value_or("");
+  };
+  const std::string for_weights = read_folder("param", has_weights);
+  const std::string for_optimizer = read_folder("optimizer", has_optimizer);
+  if ((has_weights || has_optimizer) && for_weights.empty() && for_optimizer.empty()) {
+    in.refuse(
+        text("zero_optimization.offload_", has_weights ? "param" : "optimizer", ".device"),
+        R"(is "nvme", which needs an "nvme_path" beside it. Name a folder on a fast local disk, or offload to "cpu".)");
+  }
+  if (has_weights) out.weight_folder = for_weights.empty() ? for_optimizer : for_weights;
+  if (has_optimizer) out.optimizer_folder = for_optimizer.empty() ? for_weights : for_optimizer;
 }
 
 void read_zero(ConfigReader& in, Settings& out) {
@@ -37,15 +59,22 @@ void read_zero(ConfigReader& in, Settings& out) {
   if (const auto size = in.integer(zero + "mics_shard_size", -1, 1 << 20); size > 0) {
     out.shard_size = static_cast<int>(*size);
   }
-  assign(out.offload_optimizer, read_offload(in, zero + "offload_optimizer", zero + "cpu_offload"));
-  out.offload_parameters = read_offload(in, zero + "offload_param", zero + "cpu_offload_param");
+  const auto optimizer = read_offload(in, zero + "offload_optimizer", zero + "cpu_offload");
+  const auto weights = read_offload(in, zero + "offload_param", zero + "cpu_offload_param");
+  if (weights) out.offload_parameters = weights != "none";
+  read_disk(in, weights == "nvme", optimizer == "nvme", out.disk);
+  // The ranks compare these lines, and each rank may have a disk of its own.
+  std::erase_if(out.lines, [](const std::string& line) {
+    return line.find(".nvme_path = ") != std::string::npos;
+  });
   // Ignore parameter offload below stage 3, as DeepSpeed does. Those stages keep the full
   // parameters on the device.
   if (out.stage < 3 && out.offload_parameters == true) {
     out.offload_parameters = false;
+    out.disk.weight_folder.reset();
     out.ignored.push_back(zero + "offload_param");
   }
-  out.offload_optimizer = out.offload_optimizer || out.offload_parameters == true;
+  out.offload_optimizer = optimizer.value_or("none") != "none" || out.offload_parameters == true;
   assign(out.communication.overlap, in.flag(zero + "overlap_comm"));
   out.communication.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
   out.communication.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
@@ -75,6 +104,11 @@ void read_precision(ConfigReader& in, Settings& out) {
         "must be fp32. For 16-bit gradients and state, set \"zeroshard.master_weights\" to false.");
   }
   assign(out.master_weights, in.flag("zeroshard.master_weights"));
+  if (const auto name = in.choice("zeroshard.quantize_frozen", {"none", "nf4", "int8"})) {
+    out.quantize_frozen = name == "nf4"    ? Quantization::kNf4
+                          : name == "int8" ? Quantization::kInt8
+                                           : Quantization::kNone;
+  }
   out.buffer_dtype = read_dtype(in, "zeroshard.buffer_dtype");
   assign(out.most_skips, in.integer("zeroshard.max_skipped_steps", 1));
 }
@@ -82,7 +116,7 @@ void read_precision(ConfigReader& in, Settings& out) {
 void read_optimizer(ConfigReader& in, Settings& settings) {
   OptimizerSettings& out = settings.optimizer;
   const std::string params = "optimizer.params.";
-  const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "SGD"});
+  const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "AdamW8bit", "SGD"});
   settings.learning_rate = in.number(params + "lr", 0);
   const auto decay = in.number(params + "weight_decay", 0);
   assign(out.weight_decay, decay);
@@ -98,7 +132,9 @@ void read_optimizer(ConfigReader& in, Settings& settings) {
     }
     return;
   }
-  out.decoupled_decay = in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW";
+  out.has_8bit_moments = type == "AdamW8bit";
+  out.decoupled_decay =
+      in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW" || out.has_8bit_moments;
   // In DeepSpeed, `torch_adam` selects PyTorch's optimizer classes, so use the default weight decay
   // of PyTorch's AdamW.
   if (in.flag(params + "torch_adam") == true && out.decoupled_decay && !decay)

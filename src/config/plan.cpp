@@ -116,6 +116,11 @@ int64_t default_elements(int collectives, int64_t model_elements, bool on_cpu) {
   return std::min(collectives * one, model_elements / 4);
 }
 
+Tier tier(bool is_offloaded, bool is_on_disk) {
+  if (is_on_disk) return Tier::kDisk;
+  return is_offloaded ? Tier::kHost : Tier::kDevice;
+}
+
 }  // namespace
 
 TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
@@ -137,11 +142,13 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
           // A persistent parameter stays on the device, which is what offload is meant to avoid.
           .persistence_threshold = offloads_weights ? 0 : s.persistence_threshold,
           .persistence_limit = s.persistence_limit,
-          .weight_tier = offloads_weights ? Tier::kHost : Tier::kDevice,
-          .optimizer_tier = s.offload_optimizer ? Tier::kHost : Tier::kDevice,
+          .weight_tier = tier(offloads_weights, s.disk.weight_folder.has_value()),
+          .optimizer_tier = tier(s.offload_optimizer, s.disk.optimizer_folder.has_value()),
+          .disk = s.disk,
           .communication = s.communication,
           .compute_dtype = s.precision().value_or(c10::kFloat),
           .master_weights = s.master_weights,
+          .quantize_frozen = s.quantize_frozen,
           .buffer_dtype = s.buffer_dtype,
           // Only fp16 gradients need scaling, so any other precision has a fixed scale of 1.
           .loss_scale = s.fp16 == true ? s.loss_scale : LossScaleSettings{.fixed = 1},
@@ -172,10 +179,13 @@ GatherLimits TrainingPlan::gather_limits(const ModelSizes& model, bool on_cpu) c
   const std::optional<int64_t>& live = communication.live_elements;
   const std::optional<int64_t>& distance = communication.reuse_distance;
   // The window holds two collectives: one in use, and one on its way.
+  int64_t usual_window = default_elements(2, model.total, on_cpu);
+  if (weight_tier == Tier::kDisk) {
+    const auto width = static_cast<int64_t>(c10::elementSize(compute_dtype));
+    usual_window = std::min(disk.window_bytes / 2 / width, model.total / 4);
+  }
   const int64_t window =
-      communication.overlap
-          ? communication.prefetch_elements.value_or(default_elements(2, model.total, on_cpu))
-          : 0;
+      communication.overlap ? communication.prefetch_elements.value_or(usual_window) : 0;
   // By default there is room for the window's last parameter and for a tied embedding. A reuse
   // distance limits the memory by itself.
   const int64_t usual_live = window == 0 ? 0 : window + model.largest_untied + model.largest_tied;

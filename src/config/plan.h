@@ -7,7 +7,7 @@
 namespace zeroshard {
 
 /// Where a part of the training state is kept between its uses.
-enum class Tier : uint8_t { kDevice, kHost };
+enum class Tier : uint8_t { kDevice, kHost, kDisk };
 
 /// The sizes of a model on which the defaults for communication depend, in elements.
 struct ModelSizes {
@@ -36,13 +36,11 @@ struct GatherLimits {
 struct TrainingPlan {
   /// The dtype of the master weights, gradient sums and moments of a parameter with this dtype.
   c10::ScalarType master_dtype(c10::ScalarType parameter_dtype) const;
-  /// Whether the optimizer runs on the host, and must copy the new weights to the device.
-  bool uploads_weights() const {
-    return optimizer_tier == Tier::kHost && weight_tier == Tier::kDevice;
-  }
+  /// Whether the optimizer runs on the host, with its state in host memory or on disk.
+  bool offloads_optimizer() const { return optimizer_tier != Tier::kDevice; }
   /// Whether the optimizer updates a master copy of such a parameter, and not the shard itself.
   bool needs_master(c10::ScalarType parameter_dtype) const {
-    return master_dtype(parameter_dtype) != parameter_dtype || uploads_weights();
+    return master_dtype(parameter_dtype) != parameter_dtype || optimizer_tier != weight_tier;
   }
   /// How many gradient elements share one reduction, for a model that trains `model_elements`.
   int64_t bucket_elements(int64_t model_elements, bool on_cpu) const;
@@ -68,11 +66,13 @@ struct TrainingPlan {
   int64_t persistence_limit = 0;
   Tier weight_tier = Tier::kDevice;
   Tier optimizer_tier = Tier::kDevice;  // The gradient shards are kept with the optimizer state.
+  DiskSettings disk;
   CommunicationSettings communication;
 
   // Precision.
   c10::ScalarType compute_dtype = c10::kFloat;
   bool master_weights = true;
+  std::optional<Quantization> quantize_frozen;  // If empty, the model's scope decides.
   std::optional<c10::ScalarType> buffer_dtype;  // If empty, each buffer keeps its own dtype.
   LossScaleSettings loss_scale;
 

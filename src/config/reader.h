@@ -25,6 +25,10 @@ class ConfigReader {
   /// does.
   std::optional<std::string_view> choice(const std::string& key,
                                          std::initializer_list<std::string_view> allowed);
+  /// Accepts any value for a key that has no effect in this config.
+  void ignore(const std::string& key) {
+    if (unread_.erase(key) > 0) settings_.ignored.push_back(key);
+  }
   /// Returns true if this section has any key that has not been read yet.
   bool has_section(const std::string& section) const;
 

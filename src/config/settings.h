@@ -11,6 +11,18 @@
 
 namespace zeroshard {
 
+/// The number format in which frozen weights are kept.
+enum class Quantization : uint8_t { kNone, kNf4, kInt8 };
+
+/// Where offloaded state is kept on disk.
+struct DiskSettings {
+  // A folder is set only if that part of the state is on disk.
+  std::optional<std::filesystem::path> weight_folder;
+  std::optional<std::filesystem::path> optimizer_folder;
+  /// The memory for reading ahead and writing behind.
+  int64_t window_bytes = int64_t{256} << 20;
+};
+
 struct OptimizerSettings {
   enum class Kind : uint8_t { kAdam, kSgd };
 
@@ -21,6 +33,7 @@ struct OptimizerSettings {
   std::array<double, 2> betas{0.9, 0.999};
   double epsilon = 1e-8;
   bool bias_correction = true;
+  bool has_8bit_moments = false;
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
@@ -76,6 +89,7 @@ struct Settings {
   std::optional<int> shard_size;  // Empty means all data-parallel ranks.
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
+  DiskSettings disk;
   CommunicationSettings communication;
   int64_t persistence_threshold = 0;
   int64_t persistence_limit = INT64_MAX;
@@ -83,6 +97,7 @@ struct Settings {
   std::optional<bool> fp16;
   std::optional<bool> bf16;
   bool master_weights = true;
+  std::optional<Quantization> quantize_frozen;
   std::optional<c10::ScalarType> buffer_dtype;
   LossScaleSettings loss_scale;
   int64_t most_skips = 10;

@@ -48,7 +48,8 @@ bool defer_join(const Call& call) {
   torch::jit::Stack stack{shapes, dim};
   call.op.callBoxed(stack);
   const Shape shape = stack.front().toTensor().sizes().vec();
-  const int64_t rounds = element_count(std::span(shape).first(at::maybe_wrap_dim(dim, std::ssize(shape))));
+  const int64_t rounds =
+      element_count(std::span(shape).first(at::maybe_wrap_dim(dim, std::ssize(shape))));
   std::vector<JoinedPart> parts;
   for (size_t i = 0; i < shapes.size(); ++i) {
     if (rounds == 0 || shapes[i].numel() / rounds < kShortestJoinedRun) return false;
@@ -76,7 +77,8 @@ bool compare_recipes(const Call& call) {
 
   const PlainTensors plain;
   bool equal = first.sizes() == call.managed.back().tensor.sizes();
-  const at::Tensor pieces = at::empty({2, std::min(first.numel(), kComparedAtOnce)}, first.scalar_type());
+  const at::Tensor pieces =
+      at::empty({2, std::min(first.numel(), kComparedAtOnce)}, first.scalar_type());
   for (int64_t start = 0; equal && start < first.numel(); start += kComparedAtOnce) {
     const at::Tensor used = pieces.narrow(1, 0, std::min(kComparedAtOnce, first.numel() - start));
     for (const int side : {0, 1})

@@ -10,6 +10,7 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "dispatch/adapted.h"
 #include "dispatch/combine.h"
 #include "dispatch/record.h"
 #include "dispatch/reshape.h"
@@ -157,6 +158,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (kind == Kind::kSet && run_set(call)) return;
   if (kind == Kind::kResize && run_resize(call)) return;
   if (kind == Kind::kReinterpret) return run_reinterpret(call);
+  if (run_with_adapters(call)) return;
   if (kind == Kind::kJoin && defer_join(call)) return;
   if (kind == Kind::kEqual && compare_recipes(call)) return;
 
@@ -173,7 +175,8 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 
 std::atomic<void (*)(const Error&)> rethrow_error = nullptr;
 
-void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) try {
+void fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              torch::jit::Stack* stack) try {
   intercept(op, keys, stack);
 } catch (const Error& error) {
   if (const auto rethrow = rethrow_error.load()) rethrow(error);

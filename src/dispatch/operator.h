@@ -55,6 +55,7 @@ class Call {
   std::span<c10::IValue> arguments() const {
     return std::span(stack_).last(op.schema().arguments().size());
   }
+  torch::jit::Stack& stack() const { return stack_; }
   /// The argument of this name, or None.
   const c10::IValue& named(std::string_view name) const;
   bool writes(size_t argument) const;

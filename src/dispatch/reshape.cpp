@@ -29,6 +29,10 @@ void before_set_data(const at::Tensor& tensor, const at::Tensor& replacement) {
          " while an engine or a guard holds "
          "it. Convert the model first, or choose the precision in the config.");
   }
+  if (old->storage().adapter() != nullptr) {
+    fail("set_data or Module::to would replace ", old->label(),
+         ", which has a LoRA adapter. Convert the model before you add the adapters.");
+  }
   if (!replacement.is_floating_point() ||
       (replacement.device() != old->device() && !replacement.is_cpu())) {
     fail(old->label(), " is sharded on ", old->device(), " and cannot become a ",

@@ -62,8 +62,11 @@ void Engine::State::backward(const at::Tensor& loss, std::optional<double> weigh
     run_backward(scaled, options);
   } catch (...) {
     // Only some parameters have this micro-batch's gradient, so start the accumulation again.
-    reducer_.clear();
-    accumulation_.restart();
+    const auto restart = c10::make_scope_exit([this] {
+      reducer_.clear();
+      accumulation_.restart();
+    });
+    explain_if_out_of_memory();
     throw;
   }
   for (const ParameterState& state : parameters_) {

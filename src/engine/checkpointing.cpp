@@ -98,7 +98,7 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
       .rank_state = describe_rank_state(buffers, device()),
       .training = describe_training(training_state(), plan_, optimizer_.kind(), parameters_),
       .steps = counters_.steps};
-  for (const ParameterState& state : parameters_) contents.add_parameter(state);
+  contents.add_parameters({parameters_.begin(), parameters_.end()}, groups_.all, folder);
   contents.add_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
                                                       groups_.all, "engine.save_checkpoint"));
   for (const ParameterState& state : parameters_) {
@@ -106,7 +106,8 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
   }
 
   fs::path path;
-  if (options.asynchronous) {
+  // State on disk does not fit in memory, where a background save would have to copy it.
+  if (options.asynchronous && swap_files().empty()) {
     background_save_ =
         std::make_unique<BackgroundSave>(contents, groups_, folder, options, claims_);
     path = background_save_->path();
@@ -147,7 +148,7 @@ class Engine::State::TrainingLoad {
     engine_.accumulation_.set_unit(training_.weight_unit);
     // Gradients that have been accumulated belong to the weights that the load has replaced.
     engine_.restart_accumulation();
-    const auto restore = [&](size_t index, const NamedTensors& saved) {
+    const auto restore = [&](size_t index, const NamedVectors& saved) {
       engine_.optimizer_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
     };
     optimizer_.commit(failures, restore, progress);
@@ -169,10 +170,12 @@ class Engine::State::TrainingLoad {
         optimizer = &(new_states_[&state] = {.group = optimizer->group});
         engine_.optimizer_.prepare(*state.sharded, *optimizer);
       }
-      const at::Tensor weight = optimizer->weight(*state.sharded);
+      const at::Tensor weight = optimizer->weight(*state.sharded).tensor();
       if (saved != saved_keys.end() && checked_groups.insert(optimizer->group).second) {
-        const auto keys = engine_.optimizer_.plugin_keys(optimizer->group, weight.device())
-                              .value_or(saved->second);
+        const auto keys =
+            engine_.optimizer_
+                .plugin_keys(optimizer->group, weight.defined() ? weight.device() : at::kCPU)
+                .value_or(saved->second);
         if (keys != saved->second) {
           fail(source.path, " holds the state of another optimizer: ", saved->first, " has [",
                listing(saved->second), "] there, and [", listing(keys),
@@ -205,6 +208,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
   WeightLoad weights({parameters_.begin(), parameters_.end()}, buffers, &groups_.all);
   weights.allow_resizing(compare_buffer_shapes(buffers, record_.resized(buffers), groups_.all,
                                                "engine.load_checkpoint"));
+  weights.keep_base();
   std::optional<TrainingLoad> training;
   groups_.all.run_or_fail_all("load_checkpoint", [&] {
     record_.check(model_);
@@ -238,6 +242,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
       progress(weight_bytes + done, weight_bytes + optimizer_bytes);
     });
   }
+  flush_swap_files();
   failures.throw_read_error(&groups_.all);
   half_loaded_.weights = false;
   if (training) half_loaded_.optimizer = false;

@@ -39,7 +39,7 @@ struct OwnMessage {
 
   void add_squares(const ParameterStates& parameters, bool split) {
     std::vector<at::Tensor> vectors;
-    std::vector<at::Tensor> known;
+    std::multimap<at::ScalarType, at::Tensor> known;
     for (const ParameterState& state : parameters) {
       const ShardedParameter& parameter = *state.sharded;
       const GradientState& gradient = state.gradient;
@@ -48,12 +48,17 @@ struct OwnMessage {
           parameter.groups().replica.rank() != 0)
         continue;
       // The padding of a reduced gradient is zeros.
-      gradient.squares.defined() ? known.push_back(gradient.squares)
-                                 : vectors.push_back(gradient.reduced);
+      if (gradient.squares.defined()) {
+        known.emplace(gradient.reduced.dtype(), gradient.squares);
+      } else {
+        vectors.push_back(gradient.reduced.tensor());
+      }
     }
     const Sum sum = split ? kSplitSquares : kUnsplitSquares;
     if (!vectors.empty()) add(sum, sum_of_squares(vectors));
-    if (!known.empty()) add(sum, at::cat(known).sum());
+    std::vector<at::Tensor> terms;
+    for (const auto& [dtype, squares] : known) terms.push_back(squares);
+    if (!terms.empty()) add(sum, add_up_squares(at::cat(terms)));
   }
 
   at::Device device;

@@ -31,7 +31,9 @@ struct TakeGradient final : torch::autograd::PostAccumulateGradHook {
 
 GradientHook::GradientHook(const ModelParameter& parameter,
                            const std::function<void(at::Tensor)>& receive)
-    : leaves_(parameter.leaves), receive_(receive), marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
+    : leaves_(parameter.leaves),
+      receive_(receive),
+      marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
   hide_marker();
   reinstall();
 }

@@ -11,23 +11,24 @@ void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term) {
 }
 
 at::ScalarType GradientStore::first_dtype(const ParameterState& state, at::ScalarType dtype) const {
-  // Without accumulation, a 16-bit sum stays in 16 bits. An offloaded fp32 sum is rounded to 16
-  // bits too, which halves the copy, unless the config has asked for the wider reduction.
+  // Without accumulation, a 16-bit sum stays in 16 bits. An fp32 sum for host memory is rounded to
+  // 16 bits too, which halves the copy, unless the config has asked for the wider reduction.
   const at::ScalarType own = state.sharded->dtype();
-  const bool narrow = dtype == own || (offloaded() && !plan_.communication.reduce_dtype);
+  const bool narrow = dtype == own || (offloaded() && !swap_ && !plan_.communication.reduce_dtype);
   return plan_.accumulation == 1 && narrow ? own : plan_.master_dtype(own);
 }
 
 void GradientStore::provide_buffer(ParameterState& state, at::ScalarType dtype,
                                    bool lasting) const {
-  at::Tensor& reduced = state.gradient.reduced;
-  if (reduced.defined() && reduced.scalar_type() == dtype) return;
+  LocalVector& reduced = state.gradient.reduced;
+  if (reduced.defined() && reduced.dtype() == dtype) return;
   const int64_t chunk = state.sharded->layout().partition.chunk;
   const at::Device device = state.sharded->device();
   // A buffer that does not last comes from malloc, which can reuse the memory of the activations.
-  reduced = offloaded() ? allocate_pinned(chunk, dtype, device)
-            : lasting   ? allocate(chunk, dtype, device)
-                        : at::empty({chunk}, at::TensorOptions(dtype).device(device));
+  reduced = swap_         ? swap_->allocate(chunk, dtype, device)
+            : offloaded() ? allocate_pinned(chunk, dtype, device)
+            : lasting     ? allocate(chunk, dtype, device)
+                          : at::empty({chunk}, at::TensorOptions(dtype).device(device));
 }
 
 at::Tensor GradientStore::claim(ParameterState& state, at::ScalarType dtype, bool lasting) const {
@@ -35,7 +36,7 @@ at::Tensor GradientStore::claim(ParameterState& state, at::ScalarType dtype, boo
   if (gradient.has_reduced || offloaded() || dtype != first_dtype(state, dtype)) return {};
   provide_buffer(state, dtype, lasting);
   gradient.has_reduced = true;
-  return gradient.reduced;
+  return gradient.reduced.tensor();
 }
 
 std::optional<GradientStore::Arrival> GradientStore::expect(ParameterState& state,
@@ -43,7 +44,11 @@ std::optional<GradientStore::Arrival> GradientStore::expect(ParameterState& stat
                                                             bool lasting) const {
   GradientState& gradient = state.gradient;
   if (std::exchange(gradient.has_reduced, true)) {
-    Arrival arrival{&state, piece, gradient.reduced};
+    Arrival arrival{&state, piece, gradient.reduced.tensor()};
+    if (const LocalVector& sum = gradient.reduced; sum.is_on_disk()) {
+      arrival.earlier = sum.backing()->staging(sum.numel(), sum.dtype());
+      arrival.reading = sum.start_read(arrival.earlier);
+    }
     provide_buffer(state, plan_.master_dtype(state.sharded->dtype()), lasting);
     return arrival;
   }
@@ -63,13 +68,13 @@ std::optional<GradientStore::Arrival> GradientStore::expect(ParameterState& stat
 void GradientStore::store(const std::vector<Arrival>& arrivals) const {
   std::vector<at::Tensor> sums;
   std::vector<Conversion> conversions;
-  for (const auto& [state, piece, earlier] : arrivals) {
-    at::Tensor& sum = sums.emplace_back(state->gradient.reduced);
-    if (offloaded()) {
-      const bool is_ready = !earlier.defined() && piece.dtype() == sum.dtype();
-      sum =
-          is_ready ? piece : state->sharded->groups().pool->take(piece.numel(), sum.scalar_type());
+  for (const auto& [state, piece, earlier, reading] : arrivals) {
+    at::Tensor& sum = sums.emplace_back(state->gradient.reduced.tensor());
+    if (const at::ScalarType dtype = state->gradient.reduced.dtype(); offloaded()) {
+      const bool is_ready = !earlier.defined() && piece.scalar_type() == dtype;
+      sum = is_ready ? piece : state->sharded->groups().pool->take(piece.numel(), dtype);
     }
+    reading.wait();
     if (earlier.defined() && !earlier.is_same(sum)) sum.copy_(earlier, /*non_blocking=*/true);
     if (!piece.is_same(sum)) conversions.push_back({sum, piece, /*adds=*/earlier.defined()});
   }
@@ -79,7 +84,11 @@ void GradientStore::store(const std::vector<Arrival>& arrivals) const {
   for (size_t i = 0; i < arrivals.size(); ++i) {
     GradientState& gradient = arrivals[i].state->gradient;
     gradient.squares = squares[i];
-    gradient.reduced.copy_(sums[i], /*non_blocking=*/true);
+    if (swap_) {
+      gradient.reduced.start_write(sums[i]);
+    } else {
+      gradient.reduced.tensor().copy_(sums[i], /*non_blocking=*/true);
+    }
   }
 }
 
@@ -88,7 +97,9 @@ void GradientStore::add_unreduced(ParameterState& state) const {
   const at::Tensor piece = std::exchange(gradient.unreduced, {});
   if (!piece.defined()) return;
   if (std::exchange(gradient.has_reduced, true)) {
-    accumulate(gradient.reduced, plan_.master_dtype(state.sharded->dtype()), piece);
+    at::Tensor sum = std::exchange(gradient.reduced, {}).tensor();
+    accumulate(sum, plan_.master_dtype(state.sharded->dtype()), piece);
+    gradient.reduced = sum;
   } else {
     gradient.reduced = piece;
   }

@@ -10,7 +10,7 @@ namespace zeroshard {
 void accumulate(at::Tensor& sum, at::ScalarType dtype, const at::Tensor& term);
 
 /// Adds the results of reductions to each parameter's `gradient.reduced`, which is on the device
-/// or, if the optimizer is offloaded, on the host. No call waits for a GPU.
+/// or, if the optimizer is offloaded, on the host or on disk. No call waits for a GPU.
 class GradientStore {
  public:
   /// A parameter's chunk of one reduction, on its way into `gradient.reduced`.
@@ -18,11 +18,14 @@ class GradientStore {
     ParameterState* state;
     at::Tensor piece;
     at::Tensor earlier;  // The sum that `piece` is added to, if there is one.
+    Transfer reading;    // It fills `earlier`, if that sum is on disk.
   };
 
-  explicit GradientStore(const TrainingPlan& plan) : plan_(plan) {}
+  /// `swap` is null unless the gradients are kept on disk.
+  explicit GradientStore(const TrainingPlan& plan, std::shared_ptr<SwapFile> swap = nullptr)
+      : plan_(plan), swap_(std::move(swap)) {}
 
-  bool offloaded() const { return plan_.optimizer_tier == Tier::kHost; }
+  bool offloaded() const { return plan_.offloads_optimizer(); }
 
   // In the next two calls, `lasting` says whether a new buffer will be kept for later steps.
 
@@ -45,6 +48,7 @@ class GradientStore {
   void provide_buffer(ParameterState& state, at::ScalarType dtype, bool lasting) const;
 
   const TrainingPlan& plan_;
+  std::shared_ptr<SwapFile> swap_;
 };
 
 }  // namespace zeroshard

@@ -16,16 +16,24 @@ bool Engine::State::expects(const ShardedParameter& parameter) const {
 Stopwatch& Engine::State::stopwatch() { return monitor_.stopwatch(); }
 
 void Engine::State::after_guarded_write(ShardedParameter& parameter) {
-  const at::Tensor& master = index_.at(&parameter)->optimizer.master;
+  const LocalVector& master = index_.at(&parameter)->optimizer.master;
   // An element that the guard did not change keeps the extra precision that only the master has.
-  if (master.defined())
-    master.copy_(master.scalar_type() == parameter.dtype() ? parameter.shard()
-                                                           : parameter.unrounded(master));
+  if (master.defined() && master.dtype() == parameter.dtype()) {
+    master.copy_from(parameter.shard());
+  } else if (master.defined()) {
+    master.for_each_piece(Direction::kReadWrite, [&](const at::Tensor& piece, Range part) {
+      piece.copy_(parameter.unrounded(part, piece));
+    });
+  }
   parameter.drop_unrounded();
 }
 
-at::Tensor Engine::State::master(const ShardedParameter& parameter) {
+LocalVector Engine::State::master(const ShardedParameter& parameter) {
   return index_.at(&parameter)->weight();
+}
+
+void Engine::State::flush_swap_files() const {
+  for (SwapFile* file : swap_files()) file->flush();
 }
 
 void Engine::State::refuse_if_half_loaded(std::string_view use) const {
@@ -49,10 +57,13 @@ void Engine::State::release_weights(std::string_view use) {
 void Engine::State::before_write(std::string_view use) {
   release_weights(use);
   // An upload to the device may still be reading an offloaded shard or master.
-  if (plan_.optimizer_tier == Tier::kHost) Fence(device()).block_host();
+  if (plan_.offloads_optimizer()) Fence(device()).block_host();
 }
 
-void Engine::State::after_write() { all_gather_weights(persistent_); }
+void Engine::State::after_write() {
+  all_gather_weights(persistent_);
+  flush_swap_files();
+}
 
 void Engine::State::after_failed_write() { half_loaded_.weights = true; }
 

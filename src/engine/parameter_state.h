@@ -13,7 +13,7 @@ struct GradientState {
   /// This rank's own gradients that have not been reduced yet, added up. It has the full size.
   at::Tensor unreduced;
   /// This rank's chunk of the sum over ranks and micro-batches. The buffer may outlive its values.
-  at::Tensor reduced;
+  LocalVector reduced;
   /// If the gradient is offloaded: terms on the device that add up to the squares of `reduced`.
   at::Tensor squares;
   bool has_reduced = false;  // Whether `reduced` holds values.
@@ -30,11 +30,11 @@ struct ParameterState : ModelParameter {
   bool is_trained() const { return hook.has_value(); }
 
   /// The most precise copy of this rank's range: the master weights, or else the shard.
-  at::Tensor weight() const { return optimizer.weight(*sharded); }
+  LocalVector weight() const { return optimizer.weight(*sharded); }
   /// Overwrites the master weights and the shard with `values`, a vector over this rank's range.
   void assign(const at::Tensor& values) const {
-    if (optimizer.master.defined()) optimizer.master.copy_(values);
-    sharded->assign(optimizer.master.defined() ? optimizer.master : values);
+    if (optimizer.master.defined()) optimizer.master.copy_from(values);
+    sharded->assign(optimizer.master.defined() ? optimizer.master : LocalVector(values));
     bump_version();
   }
 

@@ -120,7 +120,8 @@ void Reducer::note_delivered(ParameterState& state) {
 void Reducer::reduce_alone(ParameterState& state) {
   const PlainTensors plain;
   const auto home = stream_.enter();
-  const Bucket bucket{{&state}, state.sharded->numel(), "reduce the gradient of " + state.sharded->label()};
+  const Bucket bucket{
+      {&state}, state.sharded->numel(), "reduce the gradient of " + state.sharded->label()};
   finish_reductions();
   reduce(bucket);
   finish_reductions();
@@ -224,13 +225,13 @@ void Reducer::zero(ParameterState& state) const {
   if (!gradient.has_reduced) return;
   if (store_.offloaded()) {
     wait_for_downloads();
-    gradient.reduced.zero_();
+    gradient.reduced.zero();
     gradient.squares = at::zeros({1}, at::TensorOptions(at::kDouble).device(ranks_.device()));
     return;
   }
   // A gradient that came straight from autograd may share its memory with another parameter's.
-  gradient.reduced = gradient.reduced.storage().use_count() == 1 ? gradient.reduced.zero_()
-                                                                 : at::zeros_like(gradient.reduced);
+  const at::Tensor sum = gradient.reduced.tensor();
+  gradient.reduced = sum.storage().use_count() == 1 ? sum.zero_() : at::zeros_like(sum);
 }
 
 void Reducer::clear() {
@@ -242,7 +243,7 @@ void Reducer::clear() {
     const auto found = readiness_.find(&state);
     const bool lasts = !abandons && !buckets_.empty() && found != readiness_.end() &&
                        has_lasting_buffers(buckets_[found->second.bucket]);
-    state.gradient = {.reduced = lasts ? state.gradient.reduced : at::Tensor()};
+    state.gradient = {.reduced = lasts ? state.gradient.reduced : LocalVector()};
   }
   reduces_ = has_unreduced_ = has_gradients_ = false;
 }

@@ -13,13 +13,19 @@ namespace zeroshard {
 /// use. Ranks may therefore produce their gradients in any order.
 ///
 /// The order comes from the graph of the first backward pass. PyTorch's reentrant checkpointing
-/// computes gradients in nested passes, which that graph does not show. If the graph lacks a trained
-/// parameter, the reducer therefore watches the first pass, and plans again from what it saw.
+/// computes gradients in nested passes, which that graph does not show. If the graph lacks a
+/// trained parameter, the reducer therefore watches the first pass, and plans again from what it
+/// saw.
 class Reducer {
  public:
   /// `ranks` holds the data-parallel ranks, which agree on the buckets in the first backward pass.
-  Reducer(ParameterStates& parameters, const TrainingPlan& plan, Group& ranks, Stopwatch& stopwatch)
-      : parameters_(parameters), plan_(plan), ranks_(ranks), stopwatch_(stopwatch), store_(plan) {}
+  Reducer(ParameterStates& parameters, const TrainingPlan& plan, Group& ranks, Stopwatch& stopwatch,
+          std::shared_ptr<SwapFile> swap = nullptr)
+      : parameters_(parameters),
+        plan_(plan),
+        ranks_(ranks),
+        stopwatch_(stopwatch),
+        store_(plan, std::move(swap)) {}
 
   /// Prepares for the backward pass of `graph`. The plan decides whether a pass that is not the
   /// last before an update reduces its gradients, or only adds them up on this rank.
@@ -84,7 +90,7 @@ class Reducer {
   GradientStore store_;
   std::vector<Bucket> buckets_;
   double divisor_ = 1;
-  bool watches_ = false;     // Whether the buckets will be planned again after this pass.
+  bool watches_ = false;    // Whether the buckets will be planned again after this pass.
   int64_t deliveries_ = 0;  // In all passes so far.
 
   // The state of the present backward pass.

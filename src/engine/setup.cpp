@@ -4,8 +4,12 @@
 #include <mutex>
 #include <set>
 
+#include <boost/asio/ip/host_name.hpp>
+#include <c10/util/ScopeExit.h>
+
 #include "base/notice.h"
 #include "base/plain_tensors.h"
+#include "comm/job.h"
 #include "device/random_state.h"
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
@@ -26,9 +30,23 @@ ProcessGroups& groups_before_engine(const std::vector<ModelParameter>& parameter
              : groups_of_model(parameters);
 }
 
+void refuse_training_if_fixed(const ModelParameter& parameter) {
+  if (parameter.adapter() != nullptr) {
+    fail(parameter.names.front(),
+         " has a LoRA adapter and requires grad, but only the adapter can be trained. Freeze the "
+         "weight, or merge the adapter into it first.");
+  }
+  if (parameter.sharded->spec().encoding && parameter.sharded->owner() != nullptr) {
+    fail(parameter.names.front(),
+         " was frozen and so has been quantized, and cannot be trained now. Unfreeze it before you "
+         "make the engine.");
+  }
+}
+
 void check_available(const std::vector<ModelParameter>& parameters, const Mesh& mesh) {
   for (const ModelParameter& parameter : parameters) {
     if (!parameter.sharded) continue;
+    if (parameter.requires_grad()) refuse_training_if_fixed(parameter);
     if (parameter.sharded->owner() != nullptr || parameter.sharded->is_open()) {
       fail(parameter.names.front(),
            " is held by another engine or by a zs::GatheredParameters "
@@ -122,9 +140,12 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
       schedule_(options.schedule),
       parameters_(setup.parameters.begin(), setup.parameters.end()),
       optimizer_(plan_, assign_groups(parameters_, options.groups, plan_), plugin_factory(options)),
+      weight_swap_(plan_.disk.weight_folder
+                       ? SwapFile::in(*plan_.disk.weight_folder, plan_.disk.window_bytes)
+                       : nullptr),
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
       monitor_(plan_.monitor, groups_.all),
-      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch()),
+      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch(), optimizer_.swap()),
       prefetcher_(plan_.gather_limits(sizes_of(parameters_), device().is_cpu()),
                   parameters_.size()),
       loss_scale_(plan_.loss_scale),
@@ -132,6 +153,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
   ModelBackup backup;
   try {
     shard_parameters(setup.parameters, options, backup);
+    require_disk_space();
     attach_parameters();
     const PlainTensors plain;
     for (ParameterState& state : parameters_) {
@@ -141,9 +163,13 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     backup.add(buffers);
     place_buffers(buffers, device(), plan_.buffer_dtype);
     synchronize_ranks();
+    flush_swap_files();
   } catch (...) {
-    attachments_.clear();
-    backup.restore();
+    const auto undo = c10::make_scope_exit([&] {
+      attachments_.clear();
+      backup.restore();
+    });
+    explain_if_out_of_memory();
     throw;
   }
   // What follows cannot be undone, and does not fail.
@@ -153,8 +179,13 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     state.sharded->drop_unrounded();
   }
   // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
-  for (ShardedParameter::Attachment& attachment : attachments_) {
-    if (!plan_.reshard_weights && mesh_.tensor_size() == 1) attachment.end_as_ordinary();
+  // Only a sharded parameter can be quantized or have an adapter, so such a model stays sharded.
+  const auto must_stay_sharded = [](const ParameterState& state) {
+    return state.sharded->spec().encoding || state.adapter() != nullptr;
+  };
+  if (!plan_.reshard_weights && mesh_.tensor_size() == 1 &&
+      std::ranges::none_of(parameters_, must_stay_sharded)) {
+    for (ShardedParameter::Attachment& attachment : attachments_) attachment.end_as_ordinary();
   }
   guarded_regions_.emplace([this](const GuardedRegion& region) { return replays(region); });
   monitor_.restart();
@@ -164,6 +195,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
 /// now on.
 void Engine::State::start_training(ParameterState& state) {
   const PlainTensors plain;
+  refuse_training_if_fixed(state);
   const size_t groups = std::max(groups_in_use_, state.optimizer.group + 1);
   check_rate_lists(plan_, groups, optimizer_.groups().size());
   if (!state.optimizer.prepared) optimizer_.prepare(*state.sharded, state.optimizer);
@@ -186,7 +218,14 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
     backup.add(parameters[index], spec);
     spec.groups = &groups_;
     spec.expects_masters = plan_.master_weights && reduced_precision;
-    spec.offloaded = plan_.weight_tier == Tier::kHost;
+    spec.offloaded = plan_.weight_tier != Tier::kDevice;
+    spec.swap = weight_swap_;
+    spec.granule = plan_.optimizer.has_8bit_moments ? kMomentBlock : spec.granule;
+    spec.quantize_frozen = plan_.quantize_frozen.value_or(spec.quantize_frozen);
+    // A quantized weight cannot be persistent, because it is decoded for each use. Below stage 3 it
+    // must still be usable without communication, so every rank keeps all of its codes.
+    if (!plan_.reshard_weights && encoding_for(parameters[index], spec))
+      spec.groups = &mesh_.impl().groups(device(), 1);
     if (stays_fp32[index]) {
       spec.dtype = at::kFloat;
       spec.keeps_dtype = true;
@@ -203,6 +242,35 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
   }
 }
 
+/// Collective. Checks the room for the state that is not on disk yet, before any of it is written.
+void Engine::State::require_disk_space() const {
+  if (swap_files().empty()) return;
+  std::map<const SwapFile*, int64_t> needed;
+  for (const ParameterState& state : parameters_) {
+    const ShardedParameter& parameter = *state.sharded;
+    if (!parameter.padded_shard().defined()) needed[weight_swap_.get()] += parameter.shard_bytes();
+    if (!state.requires_grad()) continue;
+    const at::ScalarType gradient =
+        plan_.accumulation > 1 ? plan_.master_dtype(parameter.dtype()) : parameter.dtype();
+    needed[optimizer_.swap().get()] +=
+        optimizer_.bytes_for(parameter) +
+        parameter.layout().partition.chunk * static_cast<int64_t>(at::elementSize(gradient));
+  }
+  // The ranks of one host that name the same folders share the disk.
+  const std::string host = text(boost::asio::ip::host_name(), plan_.disk.weight_folder.value_or(""),
+                                plan_.disk.optimizer_folder.value_or(""));
+  const int64_t ranks =
+      Job::get().environment().rehearses
+          ? 1
+          : std::ranges::count(groups_.all.all_gather_object(host, "find the hosts", 64), host);
+  groups_.all.run_or_fail_all("check the disk's space", [&] {
+    for (const SwapFile* file : swap_files()) {
+      require_space(file->folder(), ranks * needed[file], "the offloaded state",
+                    "Free some space, choose another nvme_path, or use AdamW8bit or LoRA.");
+    }
+  });
+}
+
 /// Makes this engine the owner of every parameter, and materializes each one, either as a shard or
 /// as a persistent copy.
 void Engine::State::attach_parameters() {
@@ -215,7 +283,8 @@ void Engine::State::attach_parameters() {
     const bool small = parameter->numel() < plan_.persistence_threshold;
     if (small) small_elements += parameter->numel();
     const bool persists =
-        !plan_.reshard_weights || (small && small_elements <= plan_.persistence_limit);
+        !parameter->spec().encoding &&
+        (!plan_.reshard_weights || (small && small_elements <= plan_.persistence_limit));
     (persists ? persistent_ : resharded).push_back(parameter);
   }
   agree_on_recipes(all);

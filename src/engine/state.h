@@ -52,6 +52,9 @@ struct Engine::State final : private ParameterOwner {
 
   // stats.cpp
   EngineStats stats() const;
+  /// Call this while handling an exception. If an allocation has failed, throws that error with
+  /// what the engine holds and the next setting to try. Otherwise does nothing.
+  void explain_if_out_of_memory() const;
 
   const Mesh& mesh() const { return mesh_; }
   const TrainingPlan& plan() const { return plan_; }
@@ -67,6 +70,7 @@ struct Engine::State final : private ParameterOwner {
   State(ModelView model, Setup setup, const EngineOptions& options);
   void shard_parameters(std::vector<ModelParameter>& parameters, const EngineOptions& options,
                         ModelBackup& backup);
+  void require_disk_space() const;
   void attach_parameters();
   void synchronize_ranks();
   void start_training(ParameterState& state);
@@ -76,7 +80,7 @@ struct Engine::State final : private ParameterOwner {
   bool expects(const ShardedParameter& parameter) const override;
   Stopwatch& stopwatch() override;
   void after_guarded_write(ShardedParameter& parameter) override;
-  at::Tensor master(const ShardedParameter& parameter) override;
+  LocalVector master(const ShardedParameter& parameter) override;
   void refuse_if_half_loaded(std::string_view use) const override;
   void refuse_if_model_changed() const override { record_.check(model_); }
   void before_write(std::string_view use) override;
@@ -84,6 +88,9 @@ struct Engine::State final : private ParameterOwner {
   void after_failed_write() override;
   /// Reshards what has been gathered between uses. Throws if the weights may not change now.
   void release_weights(std::string_view use);
+
+  /// Blocks until offloaded state has been written. Throws if the disk has failed.
+  void flush_swap_files() const;
 
   // backward.cpp
   void follow_model();
@@ -117,6 +124,12 @@ struct Engine::State final : private ParameterOwner {
     return {counters_, loss_scale_, optimizer_.groups(), accumulation_.unit()};
   }
 
+  std::set<SwapFile*> swap_files() const {
+    std::set files{weight_swap_.get(), optimizer_.swap().get()};
+    files.erase(nullptr);
+    return files;
+  }
+
   /// Frees the idle gather buffers, when everything that could hold one has been destroyed.
   struct PoolTrimmer {
     void operator()(BufferPool* pool) const { pool->trim(); }
@@ -135,6 +148,7 @@ struct Engine::State final : private ParameterOwner {
   ParameterIndex index_;
   std::vector<ParameterPtr> persistent_;
   Optimizer optimizer_;
+  std::shared_ptr<SwapFile> weight_swap_;  // Null unless the shards are on disk.
   size_t groups_in_use_;  // The last parameter group is unused until it has a trained parameter.
   bool trains_ = false;   // Whether any parameter is trained.
   Monitor monitor_;

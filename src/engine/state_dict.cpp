@@ -91,7 +91,7 @@ std::vector<Expected> expected_buffers(const NamedTensors& buffers,
 }  // namespace
 
 at::Device Engine::State::state_dict_device() const {
-  return plan_.optimizer_tier == Tier::kHost ? at::kCPU : device();
+  return plan_.offloads_optimizer() ? at::kCPU : device();
 }
 
 StateDict Engine::State::state_dict(const StateDictOptions& options) const {
@@ -193,7 +193,8 @@ StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) 
   StateDict dict;
   std::vector<at::Tensor> shards;
   for (const ParameterState& state : parameters_) {
-    shards.push_back(copy_to(state.weight(), place, plan_.master_dtype(state.sharded->dtype())));
+    shards.push_back(
+        copy_to(state.weight().load(), place, plan_.master_dtype(state.sharded->dtype())));
     if (options.flat) continue;
     for (const std::string& name : state.names) dict.insert(name, shards.back());
   }
@@ -256,7 +257,7 @@ at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
   const at::ScalarType dtype =
       at::promote_types(plan_.master_dtype(state.sharded->dtype()), at::kFloat);
   const at::Tensor local = state.gradient.has_reduced
-                               ? state.gradient.reduced.narrow(0, 0, count).to(dtype)
+                               ? state.gradient.reduced[{0, count}].load().to(dtype)
                                : at::zeros({count}, dtype);
   at::Tensor whole = gather_full_tensor(state.sharded->layout(), local,
                                         "the gradient of " + state.sharded->label());
@@ -274,8 +275,8 @@ StateDict Engine::State::optimizer_state(const at::Tensor& parameter) const {
   const ParameterState& state = trained_state_of(parameter, "engine.optimizer_state");
   StateDict dict;
   for (const auto& [name, local] : state.optimizer.by_name()) {
-    dict.insert(name, local.dim() == 0
-                          ? local
+    dict.insert(name, local.is_scalar()
+                          ? local.tensor()
                           : gather_full_tensor(state.sharded->layout(), local,
                                                text(name, " of ", state.sharded->label())));
   }

@@ -2,32 +2,73 @@
 
 #include <set>
 
+#include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "device/out_of_memory.h"
 #include "device/peak_memory.h"
 #include "engine/state.h"
 
 namespace zeroshard {
+namespace {
+
+const char* next_setting(const TrainingPlan& plan, bool on_cpu, int data_ranks) {
+  if (data_ranks > 1 && !plan.reshard_weights) return "a higher zero_optimization.stage";
+  if (!on_cpu && !plan.offloads_optimizer()) return R"(offload_optimizer with "device": "cpu")";
+  if (!on_cpu && plan.weight_tier == Tier::kDevice)
+    return R"(stage 3 and offload_param with "device": "cpu")";
+  if (plan.optimizer_tier != Tier::kDisk) return R"(offload_optimizer with "device": "nvme")";
+  if (plan.weight_tier != Tier::kDisk) return R"(stage 3 and offload_param with "device": "nvme")";
+  return "a lower zeroshard.nvme_window_bytes";
+}
+
+}  // namespace
+
+void Engine::State::explain_if_out_of_memory() const {
+  const auto advice = [this] {
+    const EngineStats held = stats();
+    return text("Rank ", rank(), " has peaked at ", held.peak_memory_bytes >> 20,
+                " MiB, and holds ", held.weight_bytes >> 20, " MiB of weights, ",
+                held.gradient_bytes >> 20, " of gradients and ", held.optimizer_bytes >> 20,
+                " of optimizer state, of which ", held.offloaded_bytes >> 20,
+                " are offloaded. Try a smaller micro-batch, activation checkpointing, or ",
+                next_setting(plan_, device().is_cpu(), mesh_.data_size()), ".");
+  };
+  try {
+    throw;
+  } catch (c10::Error& error) {
+    if (is_out_of_memory(error)) error.add_context(advice());
+  } catch (const Error& error) {
+    if (is_out_of_memory(error)) fail(error.what(), " ", advice());
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller throws it again.
+  }
+}
 
 EngineStats Engine::State::stats() const {
-  const auto bytes = [](const at::Tensor& tensor) {
-    return tensor.defined() ? static_cast<int64_t>(tensor.nbytes()) : 0;
-  };
+  const auto bytes = [](const at::Tensor& tensor) { return LocalVector(tensor).bytes(); };
   const PlainTensors plain;
   EngineStats stats{.peak_memory_bytes = peak_memory_bytes(device())};
+  const auto add_offloaded = [&](Tier tier, int64_t size) {
+    if (tier != Tier::kDevice) stats.offloaded_bytes += size;
+    if (tier == Tier::kDisk) stats.disk.bytes += size;
+  };
   for (const ParameterState& state : parameters_) {
-    const at::Tensor& shard = state.sharded->padded_shard();
+    if (!state.sharded) continue;  // The constructor has failed before it came to this parameter.
+    const LocalVector& shard = state.sharded->padded_shard();
     const at::Tensor& unsharded = state.sharded->padded_unsharded();
     const bool persistent = state.sharded->residency() == ShardedParameter::Residency::kPersistent;
-    int64_t optimizer = bytes(state.optimizer.master);
-    for (const auto& [name, values] : state.optimizer.by_name())
-      optimizer += values.dim() > 0 ? bytes(values) : 0;
-    stats.weight_bytes += bytes(persistent ? unsharded : shard);
-    stats.gradient_bytes += bytes(state.gradient.reduced) + bytes(state.gradient.unreduced);
+    const int64_t optimizer = state.optimizer.bytes();
+    stats.weight_bytes += persistent ? bytes(unsharded) : shard.bytes();
+    stats.gradient_bytes += state.gradient.reduced.bytes() + bytes(state.gradient.unreduced);
     stats.optimizer_bytes += optimizer;
-    if (state.sharded->spec().offloaded) stats.offloaded_bytes += bytes(shard);
-    if (plan_.optimizer_tier == Tier::kHost)
-      stats.offloaded_bytes += optimizer + bytes(state.gradient.reduced);
-    if (!persistent && !unsharded.is_same(shard)) stats.gathered_bytes += bytes(unsharded);
+    add_offloaded(plan_.weight_tier, shard.bytes());
+    add_offloaded(plan_.optimizer_tier, optimizer + state.gradient.reduced.bytes());
+    if (!persistent && !unsharded.is_same(shard.tensor())) stats.gathered_bytes += bytes(unsharded);
+  }
+  for (const SwapFile* file : swap_files()) {
+    stats.disk.bytes_read += file->traffic().bytes_read;
+    stats.disk.bytes_written += file->traffic().bytes_written;
+    stats.disk.busy_seconds += file->traffic().busy_seconds;
+    stats.disk.waiting_seconds += file->traffic().waiting_seconds;
   }
   // Several of these may be the same group, which must count once.
   for (const Group* group : std::set<const Group*>{&groups_.all, &groups_.tensor, &groups_.data,

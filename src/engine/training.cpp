@@ -120,9 +120,11 @@ void Engine::State::update(const StepTotals& totals, const std::vector<double>& 
     optimizer_.update(*state.sharded, state.optimizer, state.gradient.reduced,
                       rates[state.optimizer.group], scale / divisor);
     state.bump_version();
-    state.sharded->invalidate_former_views();
+    state.sharded->note_change();
   }
   optimizer_.finish_updates();
+  // A step has succeeded only once its state is on the disk.
+  flush_swap_files();
 }
 
 /// Collective. Each rank has changed only its own shard of these persistent parameters.

@@ -52,19 +52,24 @@ StoredTensors read_model_folder(const fs::path& folder) {
     if (!fs::exists(folder / name)) continue;
     return name.ends_with(".json") ? read_indexed(folder / name) : read_weights_file(folder / name);
   }
+  if (fs::exists(folder / "adapter_config.json")) {
+    fail(folder,
+         " holds only LoRA adapters. Load their base model, and then give this folder to "
+         "zs::load_lora or to --adapter.");
+  }
   fail(folder,
        " holds no weights: it has no checkpoint, model.safetensors or pytorch_model.bin, and "
        "no index of them. Check the path, or download the model again.");
 }
 
 bool is_safetensors_weights(const fs::path& file) {
-  return std::regex_match(file.filename().string(),
-                          std::regex(R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)"));
+  static const std::regex kName(R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)");
+  return std::regex_match(file.filename().string(), kName);
 }
 
 bool is_pickled_weights(const fs::path& file) {
-  return std::regex_match(file.filename().string(),
-                          std::regex(R"(pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?)"));
+  static const std::regex kName(R"(pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?)");
+  return std::regex_match(file.filename().string(), kName);
 }
 
 std::vector<fs::path> weight_files_in(const fs::path& folder) {

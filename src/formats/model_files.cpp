@@ -48,6 +48,14 @@ fs::path locate_model(const fs::path& source) {
   return entry / "snapshots" / commit;
 }
 
+std::string model_name(const fs::path& folder) {
+  const std::string path = folder.string();
+  std::smatch match;
+  if (!std::regex_search(path, match, std::regex("/models--([^/]+)/snapshots/[^/]+/?$")))
+    return path;
+  return boost::replace_all_copy(match.str(1), "--", "/");
+}
+
 fs::path model_root(const fs::path& folder) {
   const bool stands_alone = !fs::is_directory(folder) || fs::exists(folder / "config.json") ||
                             fs::exists(folder / "latest") || !companion_files(folder).empty();
@@ -58,11 +66,27 @@ fs::path model_root(const fs::path& folder) {
 
 std::vector<fs::path> companion_files(const fs::path& folder) {
   std::vector<fs::path> found;
-  for (const char* name :
-       {"generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model",
-        "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt",
-        "spiece.model", "sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json",
-        "preprocessor_config.json", "processor_config.json"}) {
+  for (const char* name : {"generation_config.json",
+                           "tokenizer.json",
+                           "tokenizer_config.json",
+                           "tokenizer.model",
+                           "special_tokens_map.json",
+                           "added_tokens.json",
+                           "vocab.json",
+                           "vocab.txt",
+                           "merges.txt",
+                           "spiece.model",
+                           "sentencepiece.bpe.model",
+                           "chat_template.jinja",
+                           "chat_template.json",
+                           "preprocessor_config.json",
+                           "processor_config.json",
+                           "video_preprocessor_config.json",
+                           "tekken.json",
+                           "tiktoken.model",
+                           "source.spm",
+                           "target.spm",
+                           "normalizer.json"}) {
     if (fs::is_regular_file(folder / name)) found.push_back(folder / name);
   }
   return found;

@@ -13,6 +13,10 @@ namespace zeroshard {
 /// the model's snapshot folder in the local Hugging Face cache, or throws if the cache lacks it.
 fs::path locate_model(const fs::path& source);
 
+/// The inverse of `locate_model`: the model's name if `folder` is a snapshot in a Hugging Face
+/// cache, and otherwise `folder` itself.
+std::string model_name(const fs::path& folder);
+
 /// The folder with the config and the tokenizer of the weights in `folder`. For a checkpoint, that
 /// is the folder above it, which holds `latest`.
 fs::path model_root(const fs::path& folder);

@@ -13,6 +13,7 @@
 #include "base/remove_tree.h"
 #include "formats/hugging_face.h"
 #include "formats/model_files.h"
+#include "formats/peft.h"
 
 namespace zeroshard {
 namespace {
@@ -118,6 +119,12 @@ void set_aside_stale_files(const fs::path& folder, const ModelFolder& model) {
 
 void write_model_folder(const fs::path& folder, const ModelFolder& model,
                         const TensorWriter& writer, int64_t max_file_bytes) {
+  if (fs::exists(folder / kAdapterConfigFile)) {
+    fail(folder,
+         " holds LoRA adapters, which transformers would add to the new weights. Choose "
+         "another output, or delete ",
+         kAdapterConfigFile, " there.");
+  }
   // Each export counts as a job of its own. A training job may use the folder at the same time,
   // since its files are others.
   const FolderLock claim(folder, unique_name(), ".export.lock");

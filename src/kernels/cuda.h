@@ -8,6 +8,7 @@
 #include <zeroshard/export.h>
 
 #include "base/fail.h"
+#include "kernels/encoding_math.h"
 #include "kernels/llama_math.h"
 #include "kernels/philox.h"
 #include "kernels/table.h"
@@ -28,12 +29,17 @@ std::string uuid(c10::Device device);
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device);
 
 // The multi-tensor kernels behind update.h, squares.h and convert.h. No table may be empty.
-void update(const Table<UpdateItem>& table, const UpdateForm& form, c10::Device device);
+/// For 8-bit Adam, `scales` has room for four floats for each `kMomentBlock` elements of each tile.
+void update(const Table<UpdateItem>& table, const UpdateForm& form, float* scales,
+            c10::Device device);
 /// Writes the sum of squares of each tile to `out`.
 void squares(const Table<SquaresItem>& table, c10::ScalarType dtype, double* out,
              c10::Device device);
 void convert(const Table<ConversionItem>& table, c10::ScalarType from, c10::ScalarType to,
              float scale, c10::Device device);
+
+/// The kernel behind encoding.h.
+void decode(const EncodedValues& encoded, void* out, c10::ScalarType dtype, c10::Device device);
 
 // The kernels behind llama.h. No tensor may be empty.
 void rope(const RopeBuffers& data, c10::Device device);
@@ -75,6 +81,7 @@ struct Library {
   decltype(&cuda::update) update;
   decltype(&cuda::squares) squares;
   decltype(&cuda::convert) convert;
+  decltype(&cuda::decode) decode;
   decltype(&cuda::rope) rope;
   decltype(&cuda::swiglu) swiglu;
   decltype(&cuda::row_log_sum_exp) row_log_sum_exp;

@@ -23,8 +23,9 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
 }
 
 const Library* zeroshard_cuda_library() {
-  static constexpr Library kLibrary{uuid, fill,   update,          squares,        convert,
-                                    rope, swiglu, row_log_sum_exp, logit_gradient, connect_nccl};
+  static constexpr Library kLibrary{uuid,        fill, update, squares,         convert,
+                                    decode,      rope, swiglu, row_log_sum_exp, logit_gradient,
+                                    connect_nccl};
   return &kLibrary;
 }
 

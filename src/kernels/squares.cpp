@@ -76,7 +76,10 @@ struct TileSums {
 }  // namespace
 
 at::Tensor sum_of_squares(const std::vector<at::Tensor>& vectors) {
-  const at::Tensor sums = TileSums(vectors).sums;
+  return add_up_squares(TileSums(vectors).sums);
+}
+
+at::Tensor add_up_squares(const at::Tensor& sums) {
   if (!sums.is_cpu()) return sums.sum();
   const double* first = sums.const_data_ptr<double>();
   return sums.new_full({}, std::accumulate(first, first + sums.numel(), 0.0));

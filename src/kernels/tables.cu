@@ -5,6 +5,7 @@
 #include "kernels/cuda.h"
 #include "kernels/device_code.h"
 #include "kernels/float_types.h"
+#include "kernels/update_8bit_math.h"
 
 namespace zeroshard::cuda {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 // A thread loads this many values before it uses the first, so that the loads overlap.
 constexpr int kLoads = 8;
 
-/// This thread's elements of its block's tile: `first`, and every kThreads-th one up to `end`.
+/// This thread's elements of a tile: `first`, and every kThreads-th one up to `end`.
 template <typename Item>
 struct Share {
   const Item* item;
@@ -21,36 +22,92 @@ struct Share {
 };
 
 template <typename Item>
-__device__ Share<Item> share_of(const Table<Item>& table) {
+__device__ Share<Item> share_of(const Table<Item>& table, int64_t tile) {
   int64_t low = 0;
   for (int64_t high = table.row_count - 1; low < high;) {
     const int64_t middle = (low + high + 1) / 2;
-    if (table.rows[middle].first_tile <= blockIdx.x) {
+    if (table.rows[middle].first_tile <= tile) {
       low = middle;
     } else {
       high = middle - 1;
     }
   }
   const Item* item = &table.rows[low].item;
-  const int64_t begin = (blockIdx.x - table.rows[low].first_tile) * kTableTile;
+  const int64_t begin = (tile - table.rows[low].first_tile) * kTableTile;
   const int64_t count = item->count;
   return {item, begin + threadIdx.x, begin + kTableTile < count ? begin + kTableTile : count};
 }
 
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
 __global__ void update_kernel(Table<UpdateItem> table) {
-  const Share<UpdateItem> share = share_of(table);
+  const Share<UpdateItem> share = share_of(table, blockIdx.x);
   if (share.first >= share.end) return;
   const UpdateItem item = *share.item;
   for (int64_t i = share.first; i < share.end; i += kThreads)
     update_element<kKind, Weight, Gradient, Rounded>(item, i);
 }
 
+// 8-bit Adam takes two launches. The first finds each block's new scales, and the second overwrites
+// the codes and the scales. The second takes the old scales from `scales` too, so that no thread
+// reads a scale that another thread has already replaced.
+static_assert(kThreads == kMomentBlock);
+constexpr int64_t kBlocksInTile = kTableTile / kMomentBlock;
+
+struct LargerMagnitudes {
+  __device__ MomentPair operator()(MomentPair a, MomentPair b) const {
+    return {magnitude_bits(a.first) > magnitude_bits(b.first) ? a.first : b.first,
+            magnitude_bits(a.second) > magnitude_bits(b.second) ? a.second : b.second};
+  }
+};
+
+template <typename Weight, typename Gradient>
+__global__ void scales_kernel(Table<UpdateItem> table, MomentPair* scales) {
+  const Share<UpdateItem> share = share_of(table, blockIdx.x / kBlocksInTile);
+  const int64_t i = share.first + blockIdx.x % kBlocksInTile * kMomentBlock;
+  if (i - threadIdx.x >= share.end) return;
+  const MomentBlock block(*share.item, i / kMomentBlock);
+  const MomentPair before = block.scales();
+  const MomentPair own =
+      i < share.end ? next_moments<Weight, Gradient>(*share.item, block, threadIdx.x, before)
+                    : MomentPair{0, 0};
+  const MomentPair all = cub::BlockReduce<MomentPair, kThreads>().Reduce(own, LargerMagnitudes());
+  if (threadIdx.x != 0) return;
+  scales[2 * int64_t{blockIdx.x}] = before;
+  scales[2 * int64_t{blockIdx.x} + 1] = {std::fabs(all.first), std::fabs(all.second)};
+}
+
+template <typename Weight, typename Gradient, typename Rounded>
+__global__ void update_8bit_kernel(Table<UpdateItem> table, const MomentPair* scales) {
+  const Share<UpdateItem> share = share_of(table, blockIdx.x);
+  if (share.first >= share.end) return;
+  const UpdateItem item = *share.item;
+  scales += 2 * kBlocksInTile * blockIdx.x;
+  for (int64_t i = share.first; i < share.end; i += kThreads, scales += 2) {
+    const MomentBlock block(item, i / kMomentBlock);
+    const MomentPair moments = next_moments<Weight, Gradient>(item, block, threadIdx.x, scales[0]);
+    finish_element<Weight, Rounded>(item, block, threadIdx.x, moments, scales[1]);
+    if (threadIdx.x == 0) block.set_scales(scales[1]);
+  }
+}
+
+struct UpdateLaunch {
+  Table<UpdateItem> table;
+  MomentPair* scales;
+};
+
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
 struct DeviceUpdate {
-  static void run(const Table<UpdateItem>& table) {
-    update_kernel<kKind, Weight, Gradient, Rounded>
-        <<<table.tiles, kThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(table);
+  static void run(const UpdateLaunch& work) {
+    const auto stream = c10::cuda::getCurrentCUDAStream();
+    if constexpr (kKind == UpdateRule::Kind::kAdam8bit) {
+      scales_kernel<Weight, Gradient>
+          <<<work.table.tiles * kBlocksInTile, kThreads, 0, stream>>>(work.table, work.scales);
+      update_8bit_kernel<Weight, Gradient, Rounded>
+          <<<work.table.tiles, kThreads, 0, stream>>>(work.table, work.scales);
+    } else {
+      update_kernel<kKind, Weight, Gradient, Rounded>
+          <<<work.table.tiles, kThreads, 0, stream>>>(work.table);
+    }
   }
 };
 
@@ -60,7 +117,7 @@ struct Add {
 
 template <typename T>
 __global__ void squares_kernel(Table<SquaresItem> table, double* out) {
-  const Share<SquaresItem> share = share_of(table);
+  const Share<SquaresItem> share = share_of(table, blockIdx.x);
   const T* values = static_cast<const T*>(share.item->values);
   RealOf<T> sum = 0;
   for (int64_t i = share.first; i < share.end; i += kLoads * kThreads) {
@@ -77,7 +134,7 @@ __global__ void squares_kernel(Table<SquaresItem> table, double* out) {
 template <typename From, typename To>
 __global__ void convert_kernel(Table<ConversionItem> table, float scale) {
   using Real = RealOf<To>;
-  const Share<ConversionItem> share = share_of(table);
+  const Share<ConversionItem> share = share_of(table, blockIdx.x);
   if (share.first >= share.end) return;
   const ConversionItem item = *share.item;
   const From* from = static_cast<const From*>(item.from);
@@ -100,9 +157,11 @@ __global__ void convert_kernel(Table<ConversionItem> table, float scale) {
 
 }  // namespace
 
-void update(const Table<UpdateItem>& table, const UpdateForm& form, c10::Device device) {
+void update(const Table<UpdateItem>& table, const UpdateForm& form, float* scales,
+            c10::Device device) {
   const c10::cuda::CUDAGuard guard(device);
-  UpdateDispatch<DeviceUpdate>::run(form, table);
+  UpdateDispatch<DeviceUpdate>::run(form,
+                                    UpdateLaunch{table, reinterpret_cast<MomentPair*>(scales)});
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 

@@ -8,7 +8,8 @@
 
 namespace zeroshard {
 
-/// The optimizer's update of one parameter. The tensors are contiguous vectors of the same length.
+/// The optimizer's update of one parameter. The tensors are contiguous vectors of the same length,
+/// except that 8-bit Adam's moments are encoded.
 struct Update {
   UpdateRule rule;
   at::Tensor weight;

@@ -17,7 +17,7 @@ namespace zeroshard {
 
 /// The coefficients of one optimizer step. `update_element` shows how each one is used.
 struct UpdateRule {
-  enum class Kind : uint8_t { kAdam, kSgd, kSgdMomentum };
+  enum class Kind : uint8_t { kAdam, kAdam8bit, kSgd, kSgdMomentum };
 
   Kind kind = Kind::kAdam;
   double gradient_scale = 1;  // Undoes the loss scale, averages over ranks and clips.
@@ -33,6 +33,8 @@ struct UpdateRule {
   double second_correction = 1;  // Multiplies the root of the second moment.
   double epsilon = 0;
   bool nesterov = false;
+  /// For 8-bit Adam: this plus an element's index seeds the rounding of the element's moments.
+  uint32_t noise = 0;
 };
 
 /// What selects the code of an update. Parameters of the same form can share a launch.
@@ -44,7 +46,8 @@ struct UpdateForm {
   auto operator<=>(const UpdateForm&) const = default;
 };
 
-/// One parameter's rule, and raw pointers to its vectors. The moments have the weight's dtype.
+/// One parameter's rule, and raw pointers to its vectors. The moments have the weight's dtype, or
+/// are encoded.
 struct UpdateItem {
   int64_t count = 0;
   UpdateRule rule;
@@ -55,35 +58,62 @@ struct UpdateItem {
   void* rounded = nullptr;  // Receives the new weight in the compute dtype. May be null.
 };
 
+// The parts of an update, in the order in which they are computed.
+
+template <typename Gradient, typename Real>
+ZEROSHARD_INLINE Real gradient_at(const UpdateItem& data, int64_t i, Real weight) {
+  return widen(static_cast<const Gradient*>(data.gradient)[i]) * Real(data.rule.gradient_scale) +
+         Real(data.rule.coupled_decay) * weight;
+}
+
+template <typename Real>
+ZEROSHARD_INLINE Real next_first(const UpdateRule& rule, Real first, Real gradient) {
+  return Real(rule.keep_first) * first + Real(rule.take_first) * gradient;
+}
+
+template <typename Real>
+ZEROSHARD_INLINE Real next_second(const UpdateRule& rule, Real second, Real gradient) {
+  return Real(rule.keep_second) * second + Real(rule.take_second) * gradient * gradient;
+}
+
+template <typename Real>
+ZEROSHARD_INLINE Real adam_change(const UpdateRule& rule, Real first, Real second) {
+  return first / (std::sqrt(second) * Real(rule.second_correction) + Real(rule.epsilon));
+}
+
+template <typename Weight, typename Rounded, typename Real>
+ZEROSHARD_INLINE void store_weight(const UpdateItem& data, int64_t i, Real weight, Real change) {
+  weight = weight * Real(data.rule.shrink) - Real(data.rule.step_size) * change;
+  round_into(static_cast<Weight*>(data.weight)[i], weight);
+  if constexpr (!std::is_void_v<Rounded>)
+    round_into(static_cast<Rounded*>(data.rounded)[i], weight);
+}
+
+/// The whole update, for every kind but 8-bit Adam, which is in update_8bit_math.h.
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
 ZEROSHARD_INLINE void update_element(const UpdateItem& data, int64_t i) {
   using Real = RealOf<Weight>;
   const UpdateRule& rule = data.rule;
-  Weight& stored = static_cast<Weight*>(data.weight)[i];
-  Real weight = widen(stored);
+  const Real weight = widen(static_cast<Weight*>(data.weight)[i]);
   // Load the second moment before storing anything. The buffers might alias, so the compiler cannot
   // move this load ahead of a store, and a GPU thread could not overlap it with the other loads.
   Real second = 0;
   if constexpr (kKind == UpdateRule::Kind::kAdam)
     second = widen(static_cast<Weight*>(data.second)[i]);
-  Real change = widen(static_cast<const Gradient*>(data.gradient)[i]) * Real(rule.gradient_scale) +
-                Real(rule.coupled_decay) * weight;
+  Real change = gradient_at<Gradient>(data, i, weight);
   if constexpr (kKind != UpdateRule::Kind::kSgd) {
     Weight& stored_first = static_cast<Weight*>(data.first)[i];
-    const Real first = Real(rule.keep_first) * widen(stored_first) + Real(rule.take_first) * change;
+    const Real first = next_first<Real>(rule, widen(stored_first), change);
     round_into(stored_first, first);
     if constexpr (kKind == UpdateRule::Kind::kAdam) {
-      second = Real(rule.keep_second) * second + Real(rule.take_second) * change * change;
+      second = next_second(rule, second, change);
       round_into(static_cast<Weight*>(data.second)[i], second);
-      change = first / (std::sqrt(second) * Real(rule.second_correction) + Real(rule.epsilon));
+      change = adam_change(rule, first, second);
     } else {
       change = rule.nesterov ? change + Real(rule.keep_first) * first : first;
     }
   }
-  weight = weight * Real(rule.shrink) - Real(rule.step_size) * change;
-  round_into(stored, weight);
-  if constexpr (!std::is_void_v<Rounded>)
-    round_into(static_cast<Rounded*>(data.rounded)[i], weight);
+  store_weight<Weight, Rounded>(data, i, weight, change);
 }
 
 /// Calls `Launch<kind, Weight, Gradient, Rounded>::run(work)` for the types of a form.
@@ -112,6 +142,8 @@ class UpdateDispatch {
     switch (form.kind) {
       case Kind::kAdam:
         return Launch<Kind::kAdam, Weight, Gradient, Rounded>::run(work);
+      case Kind::kAdam8bit:
+        return Launch<Kind::kAdam8bit, Weight, Gradient, Rounded>::run(work);
       case Kind::kSgd:
         return Launch<Kind::kSgd, Weight, Gradient, Rounded>::run(work);
       case Kind::kSgdMomentum:

@@ -34,9 +34,14 @@ std::vector<at::Tensor> copy_exposed_shards(Parameters parameters) {
   const PlainTensors plain;
   std::vector<at::Tensor> copies;
   for (const ParameterPtr& parameter : parameters) {
-    const at::Tensor shard = parameter->shard();
+    if (parameter->spec().encoding) {
+      fail(parameter->label(),
+           " is quantized, and a writable zs::GatheredParameters guard would round it again. Leave "
+           "it out of the guard, or change it before it is quantized.");
+    }
+    const at::Tensor shard = parameter->shard().tensor();
     at::Tensor& copy = copies.emplace_back();
-    if (shard.is_alias_of(parameter->padded_unsharded()))
+    if (shard.defined() && shard.is_alias_of(parameter->padded_unsharded()))
       copy = allocate(shard.numel(), parameter->dtype(), at::kCPU).copy_(shard);
   }
   return copies;

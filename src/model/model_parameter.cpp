@@ -80,7 +80,32 @@ std::vector<ModelParameter> list_parameters(const ModelView& model) {
     const auto is_this = [&](const at::Tensor& leaf) { return leaf.is_same(tensor); };
     if (std::ranges::none_of(parameter.leaves, is_this)) parameter.leaves.push_back(tensor);
   }
+  std::map<std::string, LinearLayer> layers;
+  for (const LinearLayer& layer : model.linear_layers()) layers[layer.name + ".weight"] = layer;
+  for (ModelParameter& parameter : parameters) {
+    const auto layer = layers.find(parameter.names.front());
+    if (layer == layers.end()) continue;
+    parameter.is_quantizable =
+        parameter.names.size() == 1 && !layer->second.is_head && layer->second.weight.numel() > 0;
+    parameter.transposed = layer->second.transposed;
+  }
   return parameters;
+}
+
+std::optional<Encoding> encoding_for(const ModelParameter& parameter, const ShardingSpec& spec) {
+  if (spec.quantize_frozen == Quantization::kNone || parameter.requires_grad()) return std::nullopt;
+  const auto kind =
+      spec.quantize_frozen == Quantization::kNf4 ? Encoding::Kind::kNf4 : Encoding::Kind::kInt8;
+  if (spec.encoding && spec.encoding->kind == kind) return spec.encoding;
+  if (!parameter.is_quantizable) return std::nullopt;
+  // All tensor-parallel slices need units of one size, so uneven slices get plain blocks.
+  const Split slice = parameter.slice();
+  if (slice.shape[slice.dim] / slice.fused % slice.ranks != 0) return Encoding{kind, kNf4Block};
+  const Shape shape = slice.slice_shape();
+  if (kind == Encoding::Kind::kInt8) return Encoding{kind, shape[1]};
+  // bitsandbytes' blocks run along the input features, which are the rows of a transposed weight.
+  return Encoding{kind, kNf4Block,
+                  parameter.transposed && shape[0] % kNf4Block == 0 ? shape[1] : 1};
 }
 
 NamedTensors list_buffers(const ModelView& model) {

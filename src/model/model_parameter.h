@@ -13,6 +13,8 @@ struct ModelParameter {
     return sharded && sharded->spec().split ? *sharded->spec().split
                                             : Split{leaves.front().sizes().vec()};
   }
+  /// Null unless the parameter has a LoRA adapter.
+  const Adapter* adapter() const { return sharded ? sharded->storage().adapter() : nullptr; }
   /// Tells autograd that the values have changed, so that a stale graph refuses to run.
   void bump_version() const {
     for (const at::Tensor& leaf : leaves) leaf.unsafeGetTensorImpl()->bump_version();
@@ -26,11 +28,24 @@ struct ModelParameter {
   /// Whether the parameter belongs to a normalization with running statistics. LibTorch's kernels
   /// need such a parameter to have the dtype of those statistics.
   bool beside_statistics = false;
+  /// Whether the parameter is the weight of a linear layer, and is neither tied nor the head's.
+  bool is_quantizable = false;
+  bool transposed = false;  // Whether that weight is [in, out].
 };
 
 /// The model's floating-point parameters, with tied weights merged. Throws if a parameter cannot be
 /// sharded, or if two parameters overlap in memory without being tied.
 std::vector<ModelParameter> list_parameters(const ModelView& model);
+
+/// The encoding in which `spec` asks to keep the parameter, if any.
+std::optional<Encoding> encoding_for(const ModelParameter& parameter, const ShardingSpec& spec);
+
+/// Whether a load should leave the parameter's values in their file for now. The program may yet
+/// freeze the parameter, which would then be quantized as it is read.
+inline bool awaits_freezing(const ModelParameter& parameter) {
+  return parameter.sharded->spec().quantize_frozen != Quantization::kNone &&
+         parameter.requires_grad();
+}
 
 /// The tensors that are never sharded: the buffers, and the parameters that are not floating point.
 NamedTensors list_buffers(const ModelView& model);

@@ -16,11 +16,15 @@ std::optional<ShardInfo> info(const at::Tensor& tensor) {
   const at::Tensor main = parameter->storage().main_tensor();
   const bool follows_tensor =
       !parameter->spec().split && main.defined() && parameter->storage().is_filled_by(main);
+  const auto& encoding = parameter->spec().encoding;
+  const int64_t count = parameter->range().size();
   return ShardInfo{
       .id = parameter->id(),
       .offset = parameter->range().begin,
-      .numel = parameter->range().size(),
-      .unsplit_shape = follows_tensor ? main.sizes().vec() : parameter->layout().slice().shape};
+      .numel = count,
+      .unsplit_shape = follows_tensor ? main.sizes().vec() : parameter->layout().slice().shape,
+      .bytes = encoding ? encoding->bytes_for(count)
+                        : count * static_cast<int64_t>(at::elementSize(parameter->dtype()))};
 }
 
 at::Tensor local_shard(const at::Tensor& parameter) {
@@ -32,7 +36,7 @@ at::Tensor local_shard(const at::Tensor& parameter) {
   const ParameterPtr sharded = ShardedParameter::of(parameter)->share();
   materialize(std::array{sharded});
   const PlainTensors plain;
-  return sharded->shard();
+  return sharded->shard().load().to(sharded->dtype());
 }
 
 void shard(ModuleRef module) { shard_model(view_of(module.get())); }

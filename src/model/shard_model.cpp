@@ -70,14 +70,17 @@ void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensor
   check_buffers(buffers);
   compare_models(parameters, buffers, group);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    auto& [sharded, names, leaves, beside_statistics] = parameters[i];
+    ParameterPtr& sharded = parameters[i].sharded;
+    const std::vector<at::Tensor>& leaves = parameters[i].leaves;
+    const std::string& name = parameters[i].names.front();
     if (sharded && sharded->owner() != nullptr) continue;
     const auto viewed = storage_with_views(leaves.front());
-    const ShardingSpec spec = choose_spec(i);
+    ShardingSpec spec = choose_spec(i);
+    spec.encoding = encoding_for(parameters[i], spec);
     // Name the parameter before `adopt` too, because `adopt` may gather it or report an error.
-    if (sharded) sharded->set_name(names.front());
+    if (sharded) sharded->set_name(name);
     sharded = adopt(leaves.front(), spec);
-    sharded->set_name(names.front());
+    sharded->set_name(name);
     if (viewed) sharded->note_former_storage(*viewed);
     change_spec(*sharded, spec);
     sharded->storage().refresh(leaves.front());

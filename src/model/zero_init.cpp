@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "config/settings.h"
+#include "device/swap_file.h"
 #include "dispatch/scope.h"
 
 namespace zeroshard {
@@ -23,6 +24,10 @@ ShardingSpec spec_for(const Settings& settings, const InitOptions& options) {
       options.device || outer == nullptr ? resolve_device(options.device) : outer->groups->device(),
       shard_size);
   spec.offloaded = settings.offload_parameters.value_or(spec.offloaded);
+  if (const auto& folder = settings.disk.weight_folder; settings.offload_parameters)
+    spec.swap = folder ? SwapFile::in(*folder, settings.disk.window_bytes) : nullptr;
+  spec.quantize_frozen = settings.quantize_frozen.value_or(spec.quantize_frozen);
+  if (settings.optimizer.has_8bit_moments) spec.granule = kMomentBlock;
   spec.expects_masters = spec.expects_masters && settings.master_weights;
   if (options.dtype) {
     if (!at::isFloatingType(*options.dtype) || at::elementSize(*options.dtype) < 2) {

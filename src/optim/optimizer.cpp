@@ -3,16 +3,40 @@
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
+#include "kernels/mix.h"
 #include "optim/plugin_state.h"
+#include "parameter/encoded_vector.h"
 
 namespace zeroshard {
 
-NamedTensors OptimizerState::by_name() const {
-  if (plugin) return read_plugin_state(*plugin);
-  NamedTensors state = moments;
+NamedVectors OptimizerState::by_name() const {
+  if (plugin) {
+    const NamedTensors state = read_plugin_state(*plugin);
+    return {state.begin(), state.end()};
+  }
+  NamedVectors state = moments;
   // PyTorch's optimizers count steps in fp32, which stops at 2^24. They can load an fp64 count too.
   state.emplace_back("step", at::scalar_tensor(static_cast<double>(updates), at::kDouble));
   return state;
+}
+
+int64_t OptimizerState::bytes() const {
+  int64_t total = master.bytes();
+  for (const LocalVector& codes : encoded) total += codes.bytes();
+  if (!encoded.empty()) return total;
+  for (const auto& [name, values] : by_name()) total += values.is_scalar() ? 0 : values.bytes();
+  return total;
+}
+
+Optimizer::Optimizer(const TrainingPlan& plan, std::vector<Group> groups, PluginFactory factory)
+    : plan_(plan), groups_(std::move(groups)), factory_(std::move(factory)) {
+  if (!plan.disk.optimizer_folder) return;
+  if (factory_) {
+    fail(plan.origin,
+         " offloads the optimizer to \"nvme\", but an optimizer of your own keeps its state in "
+         "memory. Use the config's optimizer, or offload to \"cpu\".");
+  }
+  swap_ = SwapFile::in(*plan.disk.optimizer_folder, plan.disk.window_bytes);
 }
 
 std::string Optimizer::kind() const {
@@ -21,31 +45,69 @@ std::string Optimizer::kind() const {
 }
 
 void Optimizer::make_plugin(const ShardedParameter& parameter, OptimizerState& state) const {
-  state.plugin = factory_(state.weight(parameter), groups_[state.group]);
+  state.plugin = factory_(state.weight(parameter).tensor(), groups_[state.group]);
   if (!state.plugin) fail("EngineOptions::optimizer returned null. Return an optimizer.");
+}
+
+std::vector<std::string> Optimizer::moment_names() const {
+  if (factory_) return {};
+  if (plan_.optimizer.kind == OptimizerSettings::Kind::kAdam) return {"exp_avg", "exp_avg_sq"};
+  if (plan_.optimizer.momentum != 0) return {"momentum_buffer"};
+  return {};
+}
+
+bool Optimizer::encodes_moments(const ShardedParameter& parameter) const {
+  return plan_.optimizer.has_8bit_moments &&
+         element_count(parameter.layout().slice().shape) >= kSmallestWith8bitMoments;
+}
+
+int64_t Optimizer::bytes_for(const ShardedParameter& parameter) const {
+  const int64_t count = parameter.range().size();
+  const int64_t wide =
+      count * static_cast<int64_t>(at::elementSize(plan_.master_dtype(parameter.dtype())));
+  const int64_t moment =
+      encodes_moments(parameter) ? ceil_div(count, kMomentBlock) * kMomentUnitBytes : wide;
+  return (plan_.needs_master(parameter.dtype()) ? wide : 0) + moment * std::ssize(moment_names());
 }
 
 void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state) const {
   const int64_t count = parameter.range().size();
   const at::ScalarType dtype = plan_.master_dtype(parameter.dtype());
-  const at::Device place = plan_.optimizer_tier == Tier::kHost ? at::kCPU : parameter.device();
+  const at::Device place = plan_.offloads_optimizer() ? at::kCPU : parameter.device();
   if (plan_.needs_master(parameter.dtype())) {
     // LibTorch rounds pinned memory up to a power of two, so pin only a master that is uploaded as
     // it is. A master in another dtype is uploaded through a rounded copy.
-    state.master = dtype == parameter.dtype() ? allocate_pinned(count, dtype, parameter.device())
-                                              : allocate(count, dtype, place);
-    const bool was_rounded = dtype != parameter.dtype() && parameter.has_unrounded();
-    state.master.copy_(was_rounded ? parameter.unrounded() : parameter.shard());
+    const bool is_wider = dtype != parameter.dtype();
+    state.master = swap_      ? swap_->allocate(count, dtype, parameter.device())
+                   : is_wider ? allocate(count, dtype, place)
+                              : allocate_pinned(count, dtype, parameter.device());
+    if (is_wider && parameter.has_unrounded()) {
+      state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
+        piece.copy_(parameter.unrounded(part));
+      });
+    } else {
+      state.master.copy_from(parameter.shard());
+    }
   }
   if (factory_) make_plugin(parameter, state);
 
-  std::vector<std::string> names;
-  if (!factory_ && plan_.optimizer.kind == OptimizerSettings::Kind::kAdam)
-    names = {"exp_avg", "exp_avg_sq"};
-  if (!factory_ && plan_.optimizer.momentum != 0) names = {"momentum_buffer"};
+  const auto zeros = [&](int64_t numel, at::ScalarType type) {
+    return swap_ ? swap_->allocate(numel, type, parameter.device())
+                 : LocalVector(allocate(numel, type, place).zero_());
+  };
   state.moments.clear();
-  for (const std::string& name : names)
-    state.moments.emplace_back(name, allocate(count, dtype, place).zero_());
+  state.encoded.clear();
+  for (const std::string& name : moment_names()) {
+    if (!encodes_moments(parameter)) {
+      state.moments.emplace_back(name, zeros(count, dtype));
+      continue;
+    }
+    const Encoding encoding{
+        state.moments.empty() ? Encoding::Kind::kFirstMoment : Encoding::Kind::kSecondMoment,
+        kMomentBlock};
+    state.encoded.push_back(zeros(encoding.bytes_for(count), at::kByte));
+    state.moments.emplace_back(name, decoded_view(encoding, state.encoded.back(), count));
+  }
   state.prepared = true;
 }
 
@@ -63,6 +125,7 @@ UpdateRule Optimizer::rule(const OptimizerState& state, double rate, double scal
     rule.nesterov = optimizer.nesterov;
     return rule;
   }
+  if (!state.encoded.empty()) rule.kind = UpdateRule::Kind::kAdam8bit;
   const auto [beta1, beta2] = optimizer.betas;
   rule.keep_first = beta1;
   rule.take_first = 1 - beta1;
@@ -77,43 +140,64 @@ UpdateRule Optimizer::rule(const OptimizerState& state, double rate, double scal
 }
 
 void Optimizer::update(const ShardedParameter& parameter, OptimizerState& state,
-                       const at::Tensor& gradient, double rate, double scale) {
+                       const LocalVector& gradient, double rate, double scale) {
   ++state.updates;
   state.moments_are_zero = false;
-  const at::Tensor shard = parameter.shard();
-  Update tensors{.rule = rule(state, rate, scale),
-                 .weight = state.master.defined() ? state.master : shard,
-                 .gradient = gradient.narrow(0, 0, shard.numel())};
-  if (tensors.weight.scalar_type() != shard.scalar_type()) {
+  const auto moment = [&](size_t index) -> PieceStream::Operand {
+    if (!state.encoded.empty())
+      return {state.encoded[index], Direction::kReadWrite, kMomentUnitBytes, kMomentBlock};
+    return {index < state.moments.size() ? state.moments[index].second : LocalVector(),
+            Direction::kReadWrite};
+  };
+  const int64_t count = parameter.range().size();
+  stream_.add({{state.weight(parameter), Direction::kReadWrite},
+               {gradient[{0, count}], Direction::kRead},
+               moment(0),
+               moment(1),
+               {state.master.defined() ? parameter.shard() : LocalVector(), Direction::kWrite}},
+              count,
+              [this, &parameter, &state, rate, common = rule(state, rate, scale)](
+                  PieceStream::Pieces pieces, Range part) {
+                Update tensors{common, pieces[0], pieces[1], pieces[2], pieces[3]};
+                // The noise depends on the element's index in the whole tensor, and not on the
+                // cuts.
+                tensors.rule.noise = mix_bits(static_cast<uint32_t>(state.updates)) +
+                                     static_cast<uint32_t>(parameter.range().begin + part.begin);
+                update_piece(parameter, state, std::move(tensors), pieces[4], rate);
+              });
+}
+
+void Optimizer::update_piece(const ShardedParameter& parameter, const OptimizerState& state,
+                             Update tensors, const at::Tensor& shard, double rate) {
+  const bool uploads = shard.defined() && shard.device() != tensors.weight.device();
+  if (shard.defined() && tensors.weight.scalar_type() != shard.scalar_type()) {
     // LibTorch reuses pinned memory once the copy from it is over, so few of these exist at a time.
-    tensors.rounded = plan_.uploads_weights()
-                          ? allocate_pinned(shard.numel(), shard.scalar_type(), parameter.device())
-                          : shard;
+    tensors.rounded =
+        uploads ? allocate_pinned(shard.numel(), shard.scalar_type(), parameter.device()) : shard;
   }
   if (state.plugin) {
     auto& group = state.plugin->param_groups().front();
     group.options().set_lr(rate);
     group.params().front().mutable_grad() =
-        tensors.gradient.to(tensors.weight.scalar_type()) * scale;
+        tensors.gradient.to(tensors.weight.scalar_type()) * tensors.rule.gradient_scale;
     state.plugin->step();
     group.params().front().mutable_grad().reset();
     if (tensors.rounded.defined()) tensors.rounded.copy_(tensors.weight);
   } else {
-    if (!state.moments.empty()) tensors.first = state.moments.front().second;
-    if (state.moments.size() > 1) tensors.second = state.moments.back().second;
     tensors.weight.is_cpu() ? fused_update({&tensors, 1}) : queued_.push_back(tensors);
   }
-  if (plan_.uploads_weights()) {
-    // The copy runs while the CPU updates the next parameter.
+  const at::Tensor& result = tensors.rounded.defined() ? tensors.rounded : tensors.weight;
+  if (uploads) {
+    // The copy runs while the CPU updates the next piece.
     const SideStream& stream = parameter.groups().uploads;
-    uploads_[&stream] = stream.run([&] {
-      shard.copy_(tensors.rounded.defined() ? tensors.rounded : tensors.weight,
-                  /*non_blocking=*/true);
-    });
+    uploads_[&stream] = stream.run([&] { shard.copy_(result, /*non_blocking=*/true); });
+  } else if (shard.defined() && !result.is_same(shard)) {
+    shard.copy_(result);
   }
 }
 
 void Optimizer::finish_updates() {
+  stream_.finish();
   fused_update(std::exchange(queued_, {}));
   for (const auto& [stream, latest] : std::exchange(uploads_, {})) latest.block_stream();
 }
@@ -131,22 +215,21 @@ std::optional<std::set<std::string>> Optimizer::plugin_keys(size_t group, at::De
 }
 
 void Optimizer::restore(const ShardedParameter& parameter, OptimizerState& state,
-                        const NamedTensors& saved) const {
+                        const NamedVectors& saved) const {
   if (state.plugin) {
     make_plugin(parameter, state);
-    if (!saved.empty()) write_plugin_state(*state.plugin, saved);
+    NamedTensors tensors;
+    for (const auto& [name, values] : saved) tensors.emplace_back(name, values.tensor());
+    if (!tensors.empty()) write_plugin_state(*state.plugin, tensors);
     return;
   }
-  const auto saved_or_zero = [&](std::string_view name) {
-    const auto found = std::ranges::find(saved, name, &NamedTensors::value_type::first);
-    return found == saved.end() ? at::zeros({}) : found->second;
+  const auto find = [&](std::string_view name) {
+    return std::ranges::find(saved, name, &NamedVectors::value_type::first);
   };
   state.moments_are_zero = false;
-  state.updates = saved_or_zero("step").item<int64_t>();
-  for (const auto& [name, moment] : state.moments) {
-    const at::Tensor values = saved_or_zero(name);
-    if (!values.is_same(moment)) moment.copy_(values);
-  }
+  state.updates = find("step") == saved.end() ? 0 : find("step")->second.tensor().item<int64_t>();
+  for (const auto& [name, moment] : state.moments)
+    find(name) == saved.end() ? moment.zero() : moment.copy_from(find(name)->second);
 }
 
 }  // namespace zeroshard

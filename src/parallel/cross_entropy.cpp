@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "device/upload.h"
+#include "dispatch/adapted.h"
 #include "dispatch/scope.h"
 #include "kernels/logits.h"
 #include "parameter/owner.h"
@@ -196,8 +197,8 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
   const at::Tensor rows =
       copy_to_slices(hidden, mesh).reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);
-  const at::Tensor summary =
-      LogitSummary::apply(rows, weight, flat - split.span().begin, at::GradMode::is_enabled());
+  const at::Tensor summary = LogitSummary::apply(
+      rows, with_adapter(weight), flat - split.span().begin, at::GradMode::is_enabled());
   return mean_loss(summary, flat, mesh);
 }
 

@@ -30,25 +30,25 @@ std::pair<at::Tensor, at::Tensor> take_over(torch::nn::Module& layer,
 
 ColumnParallelLinearImpl::ColumnParallelLinearImpl(ModuleRef unsplit,
                                                    const ParallelLinearOptions& options)
-    : mesh_(ZeroInit::current_mesh()), transposed_(options.transposed) {
+    : LinearLayout{options.transposed}, mesh_(ZeroInit::current_mesh()) {
   std::tie(weight, bias) = take_over(*this, unsplit.get());
-  split_parameter(weight, transposed_ ? 1 : 0, options.fused);
+  split_parameter(weight, is_transposed ? 1 : 0, options.fused);
   if (bias.defined()) split_parameter(bias, 0, options.fused);
 }
 
 at::Tensor ColumnParallelLinearImpl::forward(const at::Tensor& input) {
-  return at::linear(copy_to_slices(input, mesh_), transposed_ ? weight.t() : weight, bias);
+  return at::linear(copy_to_slices(input, mesh_), is_transposed ? weight.t() : weight, bias);
 }
 
 RowParallelLinearImpl::RowParallelLinearImpl(ModuleRef unsplit,
                                              const ParallelLinearOptions& options)
-    : mesh_(ZeroInit::current_mesh()), transposed_(options.transposed) {
+    : LinearLayout{options.transposed}, mesh_(ZeroInit::current_mesh()) {
   std::tie(weight, bias) = take_over(*this, unsplit.get());
-  split_parameter(weight, transposed_ ? 0 : 1, options.fused);
+  split_parameter(weight, is_transposed ? 0 : 1, options.fused);
 }
 
 at::Tensor RowParallelLinearImpl::forward(const at::Tensor& input) {
-  const at::Tensor matrix = transposed_ ? weight.t() : weight;
+  const at::Tensor matrix = is_transposed ? weight.t() : weight;
   if (mesh_.tensor_size() == 1) return at::linear(input, matrix, bias);
   const at::Tensor sum = sum_slices(at::linear(input, matrix), mesh_);
   // Under autocast the sum has a 16-bit dtype, which adding an fp32 bias would widen.

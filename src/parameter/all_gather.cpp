@@ -7,12 +7,17 @@ namespace {
 
 at::Tensor buffer_for(const ShardedParameter& parameter, Buffers buffers) {
   if (parameter.padded_unsharded().defined()) return parameter.padded_unsharded();
+  const LocalVector& shard = parameter.padded_shard();
   // A shard that is the whole parameter, and is on the device, serves as the buffer itself.
-  if (parameter.groups().shard.size() == 1 && !parameter.spec().offloaded)
-    return parameter.padded_shard();
-  const int64_t numel = parameter.layout().partition.padded();
-  return buffers == Buffers::kRecycled ? parameter.groups().pool->take(numel, parameter.dtype())
-                                       : allocate(numel, parameter.dtype(), parameter.device());
+  if (parameter.groups().shard.size() == 1 && !parameter.spec().offloaded) return shard.tensor();
+  const int64_t numel = shard.numel() * parameter.groups().shard.size();
+  return buffers == Buffers::kRecycled ? parameter.groups().pool->take(numel, shard.dtype())
+                                       : allocate(numel, shard.dtype(), parameter.device());
+}
+
+at::Tensor own_chunk(const at::Tensor& buffer, const Group& group) {
+  const int64_t chunk = buffer.numel() / group.size();
+  return buffer.narrow(0, group.rank() * chunk, chunk);
 }
 
 }  // namespace
@@ -25,29 +30,43 @@ void AllGather::wait() {
   buffers_.clear();
 }
 
-void AllGather::start_together(Parameters parameters, std::span<const at::Tensor> buffers) {
-  const ShardedParameter& first = *parameters.front();
-  Group& group = first.groups().shard;
-  const auto gather = std::make_shared<AllGather>(first.device());
-  gather->buffers_.assign(buffers.begin(), buffers.end());
-  const auto launch = [&] {
-    std::vector<at::Tensor> shards;
-    for (size_t i = 0; i < parameters.size(); ++i) {
-      at::Tensor& own = shards.emplace_back(parameters[i]->padded_shard());
-      if (first.spec().offloaded)
-        own = buffers[i]
-                  .narrow(0, group.rank() * own.numel(), own.numel())
-                  .copy_(own, /*non_blocking=*/true);
+void AllGather::launch() {
+  if (is_launched()) return;
+  for (const Transfer& read : reads_) read.wait();
+  const PlainTensors plain;
+  const auto home = stream_.enter();
+  std::vector<at::Tensor> shards = std::exchange(shards_, {});
+  const auto gather = [&] {
+    for (size_t i = 0; is_offloaded_ && i < shards.size(); ++i) {
+      at::Tensor own = own_chunk(buffers_[i], groups_.shard);
+      if (!shards[i].is_alias_of(own)) own.copy_(shards[i], /*non_blocking=*/true);
+      shards[i] = std::move(own);
     }
-    gather->pending_ =
-        group.all_gather_coalesced(gather->buffers_, shards, "gather " + label_of(parameters));
+    pending_ = groups_.shard.all_gather_coalesced(buffers_, shards, label_);
   };
   // Offloaded shards go through the side stream, so that their upload overlaps the computation.
-  if (first.spec().offloaded) {
-    gather->upload_.emplace(first.device(), first.groups().uploads.run(launch));
+  if (is_offloaded_) {
+    upload_.emplace(groups_.device(), groups_.uploads.run(gather));
   } else {
-    launch();
+    gather();
   }
+}
+
+void AllGather::start_together(Parameters parameters, std::span<const at::Tensor> buffers) {
+  const ShardedParameter& first = *parameters.front();
+  const auto gather = std::make_shared<AllGather>(first.groups());
+  gather->buffers_.assign(buffers.begin(), buffers.end());
+  gather->label_ = "gather " + label_of(parameters);
+  gather->is_offloaded_ = first.spec().offloaded;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const LocalVector& shard = parameters[i]->padded_shard();
+    at::Tensor& place = gather->shards_.emplace_back(shard.tensor());
+    if (!shard.is_on_disk()) continue;
+    place = buffers[i].is_cpu() ? own_chunk(buffers[i], first.groups().shard)
+                                : shard.backing()->staging(shard.numel(), shard.dtype());
+    gather->reads_.push_back(shard.start_read(place));
+  }
+  if (gather->reads_.empty()) gather->launch();
   for (size_t i = 0; i < parameters.size(); ++i) parameters[i]->begin_unshard(buffers[i], gather);
 }
 
@@ -68,7 +87,7 @@ void AllGather::start(Parameters parameters, Buffers buffers) {
   };
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterPtr& parameter = parameters[i];
-    if (parameter->numel() == 0 || allocated[i].is_same(parameter->padded_shard())) {
+    if (parameter->numel() == 0 || allocated[i].is_same(parameter->padded_shard().tensor())) {
       parameter->begin_unshard(allocated[i], nullptr);
       continue;
     }

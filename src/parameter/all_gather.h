@@ -21,7 +21,13 @@ class AllGather {
   /// the same groups and offload.
   static void start(Parameters parameters, Buffers buffers);
 
-  explicit AllGather(at::Device device) : stream_(device) {}
+  explicit AllGather(ProcessGroups& groups) : groups_(groups), stream_(groups.device()) {}
+
+  /// Collective. Starts the collective, unless it has been started. A gather of shards on disk
+  /// begins by only reading them, and this call waits for those reads. The first use of any of its
+  /// parameters makes the call, and that use comes at the same point on all ranks.
+  void launch();
+  bool is_launched() const { return shards_.empty(); }
 
   /// Makes the stream that started the gather wait for it. Several parameters share one gather, so
   /// a second call does nothing.
@@ -30,7 +36,12 @@ class AllGather {
  private:
   static void start_together(Parameters parameters, std::span<const at::Tensor> buffers);
 
+  ProcessGroups& groups_;
   HomeStream stream_;
+  std::string label_;
+  bool is_offloaded_ = false;
+  std::vector<at::Tensor> shards_;  // In memory, or on their way there. Empty after the launch.
+  std::vector<Transfer> reads_;
   Pending pending_;
   std::vector<at::Tensor> buffers_;
   // The upload of offloaded shards. It is declared last, so that a gather that is dropped waits for

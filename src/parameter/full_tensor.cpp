@@ -6,20 +6,20 @@
 
 namespace zeroshard {
 
-at::Tensor gather_slice(const ShardLayout& layout, const at::Tensor& local,
+at::Tensor gather_slice(const ShardLayout& layout, const LocalVector& local,
                         const std::string& what) {
   const PlainTensors plain;
   Group& group = layout.groups->shard;
   const int64_t chunk = layout.partition.chunk;
-  const at::Tensor all = allocate(layout.partition.padded(), local.scalar_type(), group.device());
+  const at::Tensor all = allocate(layout.partition.padded(), local.dtype(), group.device());
   const at::Tensor own = all.narrow(0, group.rank() * chunk, chunk);
-  own.narrow(0, 0, local.numel()).copy_(local);
+  LocalVector(own.narrow(0, 0, local.numel())).copy_from(local);
   slice(own, {local.numel(), chunk}).zero_();
   group.all_gather(all, own, "gather " + what).wait();
   return all.narrow(0, 0, layout.partition.numel);
 }
 
-at::Tensor gather_full_tensor(const ShardLayout& layout, const at::Tensor& local,
+at::Tensor gather_full_tensor(const ShardLayout& layout, const LocalVector& local,
                               const std::string& what) {
   const PlainTensors plain;
   const at::Tensor own = gather_slice(layout, local, what).view(layout.shape);

@@ -3,17 +3,18 @@
 // Copies of whole tensors that the caller keeps, as for a state dict. The gathers that operations
 // need are in unshard.h. In each function, `what` names the tensor in the collective's label.
 
+#include "device/local_vector.h"
 #include "parameter/sharding_spec.h"
 
 namespace zeroshard {
 
 /// Collective. Gathers a tensor of which `local` is this rank's range, and returns it as a vector
 /// on the layout's device. For a split tensor, the result is this rank's slice.
-at::Tensor gather_slice(const ShardLayout& layout, const at::Tensor& local,
+at::Tensor gather_slice(const ShardLayout& layout, const LocalVector& local,
                         const std::string& what);
 
 /// Collective. Like `gather_slice`, but also joins the slices, and returns the tensor in its shape.
-at::Tensor gather_full_tensor(const ShardLayout& layout, const at::Tensor& local,
+at::Tensor gather_full_tensor(const ShardLayout& layout, const LocalVector& local,
                               const std::string& what);
 
 /// Collective. Returns the unsplit tensor, given this rank's slice of it in `own`.

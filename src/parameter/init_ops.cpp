@@ -280,7 +280,9 @@ InitOpPtr normal_op(double mean, double deviation, const std::optional<at::Gener
 
 InitOpPtr copy_op(Source source) { return std::make_shared<Copy>(std::move(source)); }
 
-InitOpPtr join_op(std::vector<JoinedPart> parts) { return std::make_shared<Join>(std::move(parts)); }
+InitOpPtr join_op(std::vector<JoinedPart> parts) {
+  return std::make_shared<Join>(std::move(parts));
+}
 
 InitOpPtr slice_op(Recipe unsplit, Split split) {
   return std::make_shared<Slice>(std::move(unsplit), std::move(split));

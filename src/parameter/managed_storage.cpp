@@ -14,7 +14,8 @@ namespace {
 
 constexpr const char* kNoData =
     "zeroshard: this tensor is sharded or not yet allocated, so it has no data pointer. To save a "
-    "model, call zs::save_weights, engine.save_checkpoint() or engine.state_dict(). To read or write a parameter's "
+    "model, call zs::save_weights, engine.save_checkpoint() or engine.state_dict(). To read or "
+    "write a parameter's "
     "memory, hold a zs::GatheredParameters guard. To get at a large buffer's, build it under "
     "zs::ZeroInit::Pause or call zs::shard(module) first.";
 
@@ -147,6 +148,7 @@ ShardedParameter& ManagedStorage::make_sharded(const at::Tensor& tensor, Shardin
 void ManagedStorage::release_resources() {
   StorageImpl::release_resources();
   parameter_.reset();
+  adapter_.reset();
   recipe_ = Recipe(dtype(), numel());
   main_tensor_.reset();
 }

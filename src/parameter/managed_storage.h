@@ -7,6 +7,7 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include "parameter/adapter.h"
 #include "parameter/recipe.h"
 #include "parameter/sharding_spec.h"
 
@@ -50,6 +51,9 @@ class ManagedStorage final : public c10::StorageImpl {
   Kind kind() const { return kind_; }
   /// Null unless the kind is kSharded.
   ShardedParameter* parameter() const { return parameter_.get(); }
+  /// Null unless the storage is that of a weight with a LoRA adapter.
+  const Adapter* adapter() const { return adapter_.get(); }
+  void set_adapter(Adapter adapter) { adapter_ = std::make_unique<Adapter>(std::move(adapter)); }
   /// For a gradient marker: the name of the parameter whose gradient the marker stands in for.
   const std::string& marked_name() const { return marked_name_; }
   /// For a gradient marker: notes a call of `zero_`, and reports one since the last report.
@@ -117,6 +121,7 @@ class ManagedStorage final : public c10::StorageImpl {
 
   std::atomic<Kind> kind_ = Kind::kDeferred;
   std::unique_ptr<ShardedParameter> parameter_;
+  std::unique_ptr<Adapter> adapter_;
   // The next three apply while there is no parameter.
   Recipe recipe_;
   Shape shape_;

@@ -72,18 +72,27 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
 }
 
 /// A recipe that reads the parameter's elements from `held`, which starts at element `held_from`.
-Recipe recipe_reading(const ShardedParameter& parameter, const at::Tensor& held,
+Recipe recipe_reading(const ShardedParameter& parameter, const LocalVector& held,
                       int64_t held_from) {
-  return {
-      held.scalar_type(), parameter.numel(),
-      read_op("its earlier values", held.scalar_type(), [=](const at::Tensor& out, int64_t first) {
-        out.copy_(held.narrow(0, first - held_from, out.numel()));
-      })};
+  const auto read = [=](const at::Tensor& out, int64_t first) {
+    LocalVector(out).copy_from(held[{first - held_from, first - held_from + out.numel()}]);
+  };
+  return {held.dtype(), parameter.numel(), read_op("its earlier values", held.dtype(), read)};
 }
 
 /// This rank's elements, in fp32 if the parameter still has the values that it was rounded from.
-at::Tensor own_values(const ShardedParameter& parameter) {
-  return parameter.has_unrounded() ? parameter.unrounded() : parameter.shard();
+LocalVector own_values(const ShardedParameter& parameter) {
+  return parameter.has_unrounded() ? parameter.unrounded({0, parameter.range().size()})
+                                   : parameter.shard();
+}
+
+/// Collective. The checksum of this rank's whole slice.
+uint64_t checksum_of_slice(ShardedParameter& parameter) {
+  uint64_t sum = 0;
+  for (const std::string& term : parameter.groups().shard.all_gather_object(
+           text(parameter.checksum()), "add up the checksum of " + parameter.label()))
+    sum += std::stoull(term);
+  return sum;
 }
 
 bool has_shard(const ShardedParameter& parameter) {
@@ -134,14 +143,23 @@ void change_spec(ShardedParameter& parameter, const ShardingSpec& given) {
   materialize(std::array{parameter.share()});
   ShardingSpec spec = given;
   spec.dtype = spec.dtype.value_or(parameter.dtype());
-  // With the same groups the rank keeps its range, so its own shard has all the values it needs.
-  const at::Tensor own = own_values(parameter);
+  // Decoded values are not those that were loaded, so only another encoding can stand for those.
+  const bool was_encoded = parameter.spec().encoding.has_value();
+  const uint64_t checksum = was_encoded ? checksum_of_slice(parameter) : 0;
+  if (was_encoded && !spec.encoding) parameter.set_origin(std::nullopt);
+  // If the rank keeps its range, its own shard has all the values that it needs.
+  const bool keeps_range =
+      spec.groups == &parameter.groups() &&
+      ShardLayout::of(spec, parameter.shape()).common_chunk() == parameter.layout().common_chunk();
+  const LocalVector own = own_values(parameter);
   parameter.reset(
       spec, parameter.shape(),
-      spec.groups == &parameter.groups()
+      keeps_range
           ? recipe_reading(parameter, own, parameter.range().begin)
           : recipe_reading(parameter, gather_slice(parameter.layout(), own, parameter.label()), 0));
   parameter.materialize();
+  if (was_encoded && spec.encoding)
+    parameter.set_checksum(spec.groups->shard.rank() == 0 ? checksum : 0);
 }
 
 void change_shape(ShardedParameter& parameter, const Shape& shape) {

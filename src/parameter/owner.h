@@ -32,7 +32,7 @@ class ParameterOwner {
   // For saving and loading. `use` names the user's call in errors.
 
   /// The most precise copy of this rank's range: the master weights, or else the shard itself.
-  virtual at::Tensor master(const ShardedParameter& parameter) = 0;
+  virtual LocalVector master(const ShardedParameter& parameter) = 0;
   /// Throws if a failed load has left a mixture of old and new values.
   virtual void refuse_if_half_loaded(std::string_view use) const = 0;
   /// Throws if a parameter has been added, removed, replaced or reshaped under the owner.

@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "kernels/encoding.h"
 #include "parameter/all_gather.h"
 
 namespace zeroshard {
@@ -53,7 +54,7 @@ void ShardedParameter::transition(const char* action, std::initializer_list<Resi
 }
 
 void ShardedParameter::record(const Region& region, InitOpPtr op) {
-  invalidate_former_views();
+  note_change();
   require("record a write to", owner_ == nullptr, "owned by an engine");
   reshard();  // An unsharded copy would miss the write.
   recipe_.append(region, std::move(op));
@@ -63,24 +64,26 @@ void ShardedParameter::record(const Region& region, InitOpPtr op) {
 void ShardedParameter::materialize() {
   require("materialize", agreed_, "not yet compared between the ranks");
   const PlainTensors plain;
-  const Range own = range();
-  const at::Tensor given = keeps_unrounded() && recipe_.rounds()
-                               ? run_unrounded(spec_.offloaded ? at::kCPU : device())
-                               : at::Tensor();
+  const LocalVector given = keeps_unrounded() && recipe_.rounds()
+                                ? run_unrounded(spec_.offloaded ? at::kCPU : device())
+                                : LocalVector();
   const bool is_new = residency_ == Residency::kUnmaterialized;
-  const at::Tensor chunk = is_new ? (spec_.offloaded ? allocate_pinned : allocate_promptly)(
-                                        layout_.partition.chunk, dtype(), device())
-                                  : shard_;
-  const at::Tensor values = chunk.narrow(0, 0, own.size());
+  const LocalVector padded = is_new ? allocate_shard() : shard_;
+  if (spec_.encoding) set_checksum(0);
   if (given.defined() && recipe_.is_one_write()) {
-    values.copy_(given);  // Running the recipe again would read a file twice.
+    values_in(padded).copy_from(given);  // Running the recipe again would read a file twice.
   } else {
-    is_new ? recipe_.evaluate(values, own.begin) : recipe_.apply(values, own.begin);
+    const bool from_zero = is_new || recipe_.is_one_write();
+    values_in(padded).for_each_piece(from_zero ? Direction::kWrite : Direction::kReadWrite,
+                                     [&](const at::Tensor& piece, Range part) {
+                                       const int64_t first = range().begin + part.begin;
+                                       from_zero ? recipe_.evaluate(piece, first)
+                                                 : recipe_.apply(piece, first);
+                                     });
   }
   if (is_new) {
-    slice(chunk, {own.size(), chunk.numel()}).zero_();
     transition("materialize", {Residency::kUnmaterialized}, Residency::kSharded);
-    shard_ = chunk;
+    shard_ = padded;
   }
   recipe_ = Recipe(dtype(), numel());
 }
@@ -88,9 +91,13 @@ void ShardedParameter::materialize() {
 bool ShardedParameter::try_keeping_shard(const ShardingSpec& spec) {
   require("change the spec of", owner_ == nullptr, "owned by an engine");
   const bool fits = spec.groups == spec_.groups && spec.dtype.value_or(dtype()) == dtype() &&
-                    spec.offloaded == spec_.offloaded && spec.split == spec_.split;
-  if (fits) spec_ = spec;
-  return fits;
+                    spec.offloaded == spec_.offloaded && spec.swap == spec_.swap &&
+                    spec.encoding == spec_.encoding && spec.split == spec_.split;
+  ShardLayout layout = ShardLayout::of(spec, shape());
+  if (!fits || layout.common_chunk() != layout_.common_chunk()) return false;
+  spec_ = spec;
+  layout_ = std::move(layout);
+  return true;
 }
 
 void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& values) {
@@ -98,17 +105,13 @@ void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& value
   reshard();
   transition("reset", {Residency::kUnmaterialized, Residency::kSharded},
              Residency::kUnmaterialized);
-  shard_.reset();
-  unrounded_.reset();
+  shard_ = unrounded_ = {};
+  checksum_.reset();
   const at::ScalarType before = dtype();
   recipe_ = values.cast(spec.dtype.value_or(values.dtype()));
   if (dtype() != before) storage_.note_conversion_from(before);
-  layout_.shape = std::move(shape);
   spec_ = std::move(spec);
-  layout_.groups = spec_.groups;
-  layout_.split = spec_.split;
-  const int ranks = groups().shard.size();
-  layout_.partition = {numel(), std::min(numel(), layout_.slice().chunk(ranks)), ranks};
+  layout_ = ShardLayout::of(spec_, std::move(shape));
   storage_.set_nbytes(numel() * at::elementSize(dtype()));
   storage_.hide(device());
 }
@@ -119,17 +122,23 @@ ShardedParameter::Backup::Backup(const ShardedParameter& parameter)
       recipe_(parameter.recipe_),
       agreed_(parameter.agreed_),
       shard_(parameter.shard_),
-      unrounded_(parameter.unrounded_) {}
+      unrounded_(parameter.unrounded_),
+      origin_(parameter.origin_),
+      checksum_(parameter.checksum_) {}
 
 void ShardedParameter::restore(const Backup& backup) {
   reset(backup.spec_, backup.shape_, backup.recipe_);
   agreed_ = backup.agreed_;
   shard_ = backup.shard_;
   unrounded_ = backup.unrounded_;
+  origin_ = backup.origin_;
+  checksum_ = backup.checksum_;
   if (shard_.defined()) transition("restore", {Residency::kUnmaterialized}, Residency::kSharded);
 }
 
-void ShardedParameter::invalidate_former_views() {
+void ShardedParameter::note_change() {
+  origin_.reset();
+  if (!spec_.encoding) checksum_.reset();
   const auto former = std::exchange(former_storage_, std::nullopt);
   const auto storage = former ? former->lock() : nullptr;
   if (!storage) return;
@@ -139,18 +148,17 @@ void ShardedParameter::invalidate_former_views() {
            "where it is used, keep a clone, or build the model under zs::ZeroInit."));
 }
 
-void ShardedParameter::assign(const at::Tensor& values) {
+void ShardedParameter::assign(const LocalVector& values) {
   require("overwrite", is_up_to_date(), "not materialized");
-  invalidate_former_views();
-  const at::Tensor own = shard();
-  if (values.data_ptr() != own.data_ptr()) own.copy_(values);
+  note_change();
+  shard().copy_from(values);
 }
 
 void ShardedParameter::begin_unshard(at::Tensor buffer, std::shared_ptr<AllGather> gather) {
   require("gather", is_up_to_date(), "not materialized");
   if (residency_ == Residency::kSharded) {
     // With one rank the buffer is the shard itself, which belongs to no stream in particular.
-    gathered_on_ = buffer.is_same(shard_) ? HomeStream() : HomeStream(device());
+    gathered_on_ = buffer.is_same(shard_.tensor()) ? HomeStream() : HomeStream(device());
   }
   if (residency_ != Residency::kPersistent)
     transition("gather", {Residency::kSharded, Residency::kUnsharded}, Residency::kGathering);
@@ -159,6 +167,7 @@ void ShardedParameter::begin_unshard(at::Tensor buffer, std::shared_ptr<AllGathe
 }
 
 void ShardedParameter::wait_for_unshard() {
+  if (gather_) gather_->launch();
   if (residency_ != Residency::kPersistent)
     transition("wait for", {Residency::kGathering, Residency::kUnsharded}, Residency::kUnsharded);
   if (gather_) {
@@ -170,6 +179,8 @@ void ShardedParameter::wait_for_unshard() {
 
 void ShardedParameter::reshard() {
   if (is_open() || !unsharded_.defined()) return;
+  // A gather that is still reading from disk keeps the buffer alive, and may never be needed.
+  if (gather_ && !gather_->is_launched()) gather_.reset();
   // The buffer must not be reused while the all-gather still writes to it.
   wait_for_unshard();
   transition("reshard", {Residency::kUnsharded}, Residency::kSharded);
@@ -197,16 +208,27 @@ void ShardedParameter::persist() {
 
 void ShardedParameter::open() {
   require("open", {Residency::kUnsharded, Residency::kPersistent});
-  if (open_count_++ == 0) storage_.show(unsharded_.data_ptr());
+  if (decoded_.defined()) {
+    decoded_on_.lend(decoded_);
+  } else if (spec_.encoding) {
+    const PlainTensors plain;
+    decoded_ = groups().pool->take(numel(), dtype());
+    decoded_on_ = HomeStream(device());
+    decode(*spec_.encoding, unsharded_, decoded_);
+  }
+  if (open_count_++ == 0) storage_.show((spec_.encoding ? decoded_ : unsharded_).data_ptr());
 }
 
 void ShardedParameter::close() {
   require("close", is_open(), "not open");
-  if (--open_count_ == 0) storage_.hide(device());
+  if (--open_count_ > 0) return;
+  storage_.hide(device());
+  decoded_.reset();
 }
 
 at::Tensor ShardedParameter::give_up_unsharded() {
-  if (residency_ != Residency::kUnsharded || open_count_ != 1 || unsharded_.is_same(shard_))
+  if (residency_ != Residency::kUnsharded || open_count_ != 1 || spec_.encoding ||
+      unsharded_.is_same(shard_.tensor()))
     return {};
   transition("give up the buffer of", {Residency::kUnsharded}, Residency::kSharded);
   return std::exchange(unsharded_, {});
@@ -235,11 +257,12 @@ void ShardedParameter::detach(bool ends_ordinary) {
   // Drop a gather without waiting for it, because the other ranks may have failed.
   gather_.reset();
   if (residency_ == Residency::kPersistent) {
-    if (ends_ordinary) invalidate_former_views();
+    if (ends_ordinary) note_change();
     // This call destroys the parameter, so nothing may follow it.
     if (ends_ordinary && !is_guarded()) return storage_.dissolve_parameter(at::Tensor(unsharded_));
     // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.
-    if (!shard_.is_same(unsharded_)) std::ignore = failure_of([&] { shard_ = shard_.clone(); });
+    if (!shard_.tensor().is_same(unsharded_))
+      std::ignore = failure_of([&] { shard_ = shard_.tensor().clone(); });
     transition("release", {Residency::kPersistent}, Residency::kUnsharded);
     gathered_on_ = HomeStream();
     close();

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "device/local_vector.h"
 #include "parameter/managed_storage.h"
 
 namespace zeroshard {
@@ -40,6 +41,11 @@ class ShardedParameter {
     kPersistent,
   };
   class Attachment;
+  /// The stored tensor from which a parameter's values were loaded.
+  struct Origin {
+    std::string source;  // An absolute path.
+    std::string tensor;
+  };
   /// The values of a parameter that has no owner, from which `restore` can bring the parameter
   /// back.
   class Backup {
@@ -50,8 +56,10 @@ class ShardedParameter {
     Shape shape_;
     Recipe recipe_;
     bool agreed_;
-    at::Tensor shard_;
-    at::Tensor unrounded_;
+    LocalVector shard_;
+    LocalVector unrounded_;
+    std::optional<Origin> origin_;
+    std::shared_ptr<uint64_t> checksum_;
   };
 
   /// Only ManagedStorage::make_sharded calls this.
@@ -85,14 +93,20 @@ class ShardedParameter {
   // What the rank holds now.
 
   Residency residency() const { return residency_; }
-  /// One chunk, padded with zeros. Undefined while the parameter is kUnmaterialized.
-  const at::Tensor& padded_shard() const { return shard_; }
-  /// This rank's elements, as a vector that shares the shard's memory.
-  at::Tensor shard() const { return shard_.narrow(0, 0, range().size()); }
+  /// One chunk, padded with zeros, and encoded if the spec says so. Undefined while the parameter
+  /// is kUnmaterialized.
+  const LocalVector& padded_shard() const { return shard_; }
+  /// The size of `padded_shard`, whether or not it exists yet.
+  int64_t shard_bytes() const;
+  /// This rank's elements, which the result shares with the shard. Encoded elements are shown in
+  /// fp32. The elements of a parameter that is kUnmaterialized come from the agreed recipe.
+  LocalVector shard() const;
   /// The chunks of all ranks. Undefined while the parameter is kUnmaterialized or kSharded.
   const at::Tensor& padded_unsharded() const { return unsharded_; }
-  /// All elements, as a vector that shares the memory of the unsharded buffer.
-  at::Tensor unsharded() const { return unsharded_.narrow(0, 0, numel()); }
+  /// All elements of an open parameter, as a vector over the memory that kernels use.
+  at::Tensor unsharded() const {
+    return decoded_.defined() ? decoded_ : unsharded_.narrow(0, 0, numel());
+  }
 
   // Initialization.
 
@@ -108,7 +122,7 @@ class ShardedParameter {
   /// Allocates the shard unless it exists, and runs the agreed recipe on it.
   void materialize();
   /// Applies another spec to a parameter that has no owner. Returns false, and changes nothing, if
-  /// the new spec needs another shard, because its groups, dtype or offload differ.
+  /// the new spec needs another shard, because its groups, cuts, format or offload differ.
   bool try_keeping_shard(const ShardingSpec& spec);
   /// Frees the shard, and starts again from `values`, under another spec or shape. The ranks must
   /// have agreed on `values` if they have agreed on the present recipe.
@@ -117,26 +131,35 @@ class ShardedParameter {
   Backup backup() const { return Backup(*this); }
   void restore(const Backup& backup);
   /// Overwrites the shard. Does nothing if `values` is the shard's own memory.
-  void assign(const at::Tensor& values);
+  void assign(const LocalVector& values);
 
   /// Notes the storage that the parameter had as an ordinary tensor. Views of that storage cannot
   /// follow the parameter.
   void note_former_storage(WeakStorage storage) { former_storage_ = std::move(storage); }
   /// Call this when the values change. Any use of such a view is then an error, because the view
-  /// would show the old values.
-  void invalidate_former_views();
+  /// would show the old values. The parameter also forgets its origin.
+  void note_change();
 
-  // Values that were given in fp32 to a 16-bit parameter. They are kept in host memory until an
-  // engine has made its master weights from them.
+  // Where the values came from. A checkpoint of adapters names frozen weights by these two.
 
-  /// This rank's elements in fp32. An element is the first of these that rounds to the shard's
-  /// value: the value that was given, the element of `earlier` if that is defined, or the shard's
-  /// own value.
-  at::Tensor unrounded(const at::Tensor& earlier = {}) const;
+  /// Empty unless the values have been loaded, and have not changed since.
+  const std::optional<Origin>& origin() const { return origin_; }
+  void set_origin(std::optional<Origin> origin) { origin_ = std::move(origin); }
+  /// The `additive_checksum` of this rank's elements, as they were before any encoding.
+  uint64_t checksum();
+  void set_checksum(uint64_t checksum) { checksum_ = std::make_shared<uint64_t>(checksum); }
+
+  // Values that were given in fp32 to a 16-bit parameter. They are kept in host memory, or with the
+  // shard on disk, until an engine has made its master weights from them.
+
+  /// The elements `part` of this rank's shard, in fp32. An element is the first of these that
+  /// rounds to the shard's value: the value that was given, the element of `earlier` if that is
+  /// defined, or the shard's own value.
+  at::Tensor unrounded(Range part, const at::Tensor& earlier = {}) const;
   bool has_unrounded() const { return unrounded_.defined(); }
   /// Adds values for this rank's range. One that does not round to the shard's value is ignored.
   void offer_unrounded(const at::Tensor& values);
-  void drop_unrounded() { unrounded_.reset(); }
+  void drop_unrounded() { unrounded_ = {}; }
 
   // Unsharding.
 
@@ -153,7 +176,7 @@ class ShardedParameter {
   void persist();
 
   /// Kernels can reach the unsharded buffer through the storage between `open` and `close`. The
-  /// calls nest.
+  /// calls nest. An encoded parameter is decoded for just that time.
   void open();
   void close();
   bool is_open() const { return open_count_ > 0; }
@@ -195,8 +218,13 @@ class ShardedParameter {
   void transition(const char* action, std::initializer_list<Residency> from, Residency to);
   void detach(bool ends_ordinary);
   bool keeps_unrounded() const;
-  /// Runs the recipe in fp32, keeps the result in `unrounded_`, and returns it on `device`.
-  at::Tensor run_unrounded(at::Device device);
+  /// Runs the recipe in fp32, keeps the result in `unrounded_`, and returns it. In memory, the
+  /// result is on `device`.
+  LocalVector run_unrounded(at::Device device);
+  /// Returns a new shard whose padding is zeros.
+  LocalVector allocate_shard() const;
+  /// This rank's elements within such a shard.
+  LocalVector values_in(const LocalVector& padded) const;
 
   ManagedStorage& storage_;
   int64_t id_;
@@ -207,9 +235,13 @@ class ShardedParameter {
   Residency residency_ = Residency::kUnmaterialized;
   Recipe recipe_;
   bool agreed_ = false;
-  at::Tensor shard_;
-  at::Tensor unrounded_;
+  LocalVector shard_;
+  LocalVector unrounded_;
+  std::optional<Origin> origin_;
+  std::shared_ptr<uint64_t> checksum_;  // Null until it is needed, unless the shard is encoded.
   at::Tensor unsharded_;
+  at::Tensor decoded_;                 // Defined while an encoded parameter is open.
+  HomeStream decoded_on_;              // The stream on which `decoded_` was allocated.
   std::shared_ptr<AllGather> gather_;  // It is filling `unsharded_`, and perhaps other buffers.
   HomeStream gathered_on_;             // The stream on which `unsharded_` was allocated.
   int open_count_ = 0;

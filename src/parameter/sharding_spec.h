@@ -4,8 +4,12 @@
 
 #include "base/split.h"
 #include "comm/process_groups.h"
+#include "config/settings.h"
+#include "kernels/encoding_math.h"
 
 namespace zeroshard {
+
+class SwapFile;
 
 /// How a tensor is to be sharded if it turns out to be a parameter. A scope gives its spec to the
 /// tensors that are made in it, and an engine may give a parameter another one.
@@ -18,8 +22,15 @@ struct ShardingSpec {
   /// If false, no engine will keep fp32 master weights, so unrounded values need not be kept for
   /// one.
   bool expects_masters = true;
-  /// If true, the shard lives in pinned host memory, and is uploaded for each gather.
+  /// If true, the shard lives in pinned host memory or in `swap`, and is fetched for each gather.
   bool offloaded = false;
+  std::shared_ptr<SwapFile> swap;
+  /// How the parameter is to be kept if it turns out to be the frozen weight of a linear layer.
+  Quantization quantize_frozen = Quantization::kNone;
+  /// If set, the shard is kept and gathered in this encoding, and is decoded for each operation.
+  std::optional<Encoding> encoding;
+  /// The cuts between shards fall on multiples of this number, as an 8-bit optimizer needs.
+  int64_t granule = 1;
   /// If set, the parameter is this rank's tensor-parallel slice of a larger tensor.
   std::optional<Split> split;
 };
@@ -27,6 +38,19 @@ struct ShardingSpec {
 /// Which elements of a tensor each rank holds. The layout of a parameter also describes its master
 /// weights, its gradient and its optimizer state.
 struct ShardLayout {
+  static ShardLayout of(const ShardingSpec& spec, Shape shape) {
+    ShardLayout layout{spec.groups, std::move(shape), spec.split};
+    layout.granule = spec.encoding ? spec.encoding->unit() : spec.granule;
+    const int64_t numel = element_count(layout.shape);
+    layout.partition = {numel, std::min(numel, layout.common_chunk()), spec.groups->shard.size()};
+    return layout;
+  }
+
+  /// The length of a chunk, which is the same for all tensor-parallel slices.
+  int64_t common_chunk() const {
+    const Split own = slice();
+    return std::min(round_up(own.chunk(groups->shard.size()), granule), element_count(own.shape));
+  }
   /// The elements that this rank holds.
   Range range() const { return partition.range(groups->shard.rank()); }
   /// This rank's tensor-parallel slice, which is the whole tensor if the tensor is not split.
@@ -36,6 +60,7 @@ struct ShardLayout {
   Shape shape;  // Of the slice, if the tensor is split.
   std::optional<Split> split;
   Partition partition;
+  int64_t granule = 1;
 };
 
 }  // namespace zeroshard

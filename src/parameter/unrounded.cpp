@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/plain_tensors.h"
+#include "device/swap_file.h"
 #include "parameter/sharded_parameter.h"
 
 namespace zeroshard {
@@ -10,26 +11,31 @@ namespace zeroshard {
 bool ShardedParameter::keeps_unrounded() const {
   // A frozen parameter gets no master weights, and the extra copy would triple its memory.
   const at::Tensor tensor = storage_.main_tensor();
-  return at::isReducedFloatingType(dtype()) && spec_.expects_masters && tensor.defined() &&
-         tensor.requires_grad();
+  return at::isReducedFloatingType(dtype()) && spec_.expects_masters && !spec_.encoding &&
+         tensor.defined() && tensor.requires_grad();
 }
 
-at::Tensor ShardedParameter::run_unrounded(at::Device device) {
-  at::Tensor values = allocate(range().size(), at::kFloat, device);
-  if (shard_.defined() && !recipe_.is_one_write()) {
-    recipe_.apply(values.copy_(unrounded()), range().begin);
-  } else {
-    recipe_.evaluate(values, range().begin);
-  }
-  unrounded_ = values.cpu();
+LocalVector ShardedParameter::run_unrounded(at::Device device) {
+  LocalVector values = spec_.swap ? spec_.swap->allocate(range().size(), at::kFloat, device)
+                                  : allocate(range().size(), at::kFloat, device);
+  values.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
+    if (shard_.defined() && !recipe_.is_one_write()) {
+      recipe_.apply(piece.copy_(unrounded(part)), range().begin + part.begin);
+    } else {
+      recipe_.evaluate(piece, range().begin + part.begin);
+    }
+  });
+  unrounded_ = spec_.swap ? values : values.tensor().cpu();
   return values;
 }
 
-at::Tensor ShardedParameter::unrounded(const at::Tensor& earlier) const {
+at::Tensor ShardedParameter::unrounded(Range part, const at::Tensor& earlier) const {
   const PlainTensors plain;
-  const at::Tensor rounded = shard().to(earlier.defined() ? earlier.device() : at::kCPU);
+  const at::Tensor rounded =
+      shard()[part].load().to(earlier.defined() ? earlier.device() : at::kCPU);
   at::Tensor values = rounded.to(at::kFloat);
-  for (const at::Tensor& candidate : {earlier, unrounded_}) {
+  for (const at::Tensor& candidate :
+       {earlier, unrounded_.defined() ? unrounded_[part].load() : at::Tensor()}) {
     if (!candidate.defined()) continue;
     const at::Tensor placed = candidate.to(rounded.device());
     values = at::where(placed.to(dtype()) == rounded, placed, values);
@@ -39,8 +45,9 @@ at::Tensor ShardedParameter::unrounded(const at::Tensor& earlier) const {
 
 void ShardedParameter::offer_unrounded(const at::Tensor& values) {
   const at::Tensor offered = values.cpu();
-  const at::Tensor fits = offered.to(dtype()) == shard().cpu();
-  unrounded_ = at::where(fits, offered, unrounded_.defined() ? unrounded_ : at::full({}, NAN));
+  const at::Tensor fits = offered.to(dtype()) == shard().load().cpu();
+  unrounded_ =
+      at::where(fits, offered, unrounded_.defined() ? unrounded_.load() : at::full({}, NAN));
 }
 
 void ShardedParameter::note_guarded_copy(const at::Tensor& view, const at::Tensor& source) {

@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include "base/json.h"
 #include "support/program.h"
 
@@ -16,6 +18,21 @@ TEST(Cli, InitGivesTheSameFileAtAnyWorldSize) {
   EXPECT_TRUE(has_all(succeeds("inspect 3"),
                       {"world size 3", "transformer.h.1.mlp.c_fc.weight", "All checksums match"}));
   EXPECT_EQ(json::parse(stdout_of("inspect 3 --json")).at("world_size"), 3);
+}
+
+TEST(Cli, InitStreamsAModelThatIsNeverInMemory) {
+  const auto peak_mib_after = [](const std::string& line) {
+    succeeds(line);
+    rusage usage{};
+    ::getrusage(RUSAGE_CHILDREN, &usage);
+    return usage.ru_maxrss / 1024;
+  };
+  on_ranks(1, [&] {
+    const int64_t start_up = peak_mib_after("init --model gpt2-tiny --out tiny");
+    // The model takes 475 MiB, and its embedding alone 147 MiB.
+    EXPECT_LE(peak_mib_after("init --model gpt2 --out random"), start_up + 100);
+    EXPECT_LE(peak_mib_after("init --model random --out loaded"), start_up + 100);
+  });
 }
 
 }  // namespace

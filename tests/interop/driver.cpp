@@ -89,8 +89,11 @@ void run_model(const path& source, const path& folder) {
     loss = torch::cross_entropy_loss(logits, inputs["labels"]);
   } else {
     const auto language = models::as<models::LanguageModel>(model);
-    results["logits"] = language->forward(inputs["tokens"]).detach();
-    loss = language->loss(inputs["tokens"], inputs["labels"]);
+    const models::DecoderInputs more{.attention_mask = inputs["mask"],
+                                     .positions = inputs["positions"]};
+    results["logits"] = language->forward(inputs["tokens"], more).detach();
+    if (inputs["mask"].defined()) results["logits"] *= inputs["mask"].unsqueeze(2);
+    loss = language->loss(inputs["tokens"], inputs["labels"], more);
   }
   engine.backward(loss);
   write_tensors(results, folder / "logits.safetensors");

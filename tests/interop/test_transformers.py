@@ -182,6 +182,25 @@ def test_a_key_that_we_lack_is_refused(refusal, tmp_path, key, value):
     assert key in refusal("zeroshard", "generate", "--model", folder, "--ids", 3)
 
 
+@pytest.mark.parametrize(("kind", "is_padded"), [("llama", True), ("llama", False), ("gpt2", True), ("gpt2", False)])
+def test_padded_and_packed_batches(run, tmp_path, kind, is_padded):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 53}
+    config = hf.AutoConfig.for_model(kind, **sizes, initializer_range=0.3, use_cache=False)
+    model = hf.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(tmp_path / "model")
+    inputs = {"tokens": torch.randint(53, (3, 6)), "labels": torch.randint(53, (3, 6))}
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1], [1, 1, 1, 0, 0, 0]])
+    if is_padded:
+        inputs["mask"], inputs["labels"][mask == 0] = mask, -100
+        logits = model(inputs["tokens"], attention_mask=mask).logits * mask[..., None]
+    else:
+        inputs["positions"] = torch.tensor([[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5], [0, 0, 1, 2, 0, 1]])
+        logits = model(inputs["tokens"], position_ids=inputs["positions"]).logits
+    loss = cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten())
+    expect_same(run, tmp_path, tmp_path / "model", model, inputs, logits, loss)
+
+
 def test_generate_stops_where_the_generation_config_says(run, tmp_path):
     def theirs():
         model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)

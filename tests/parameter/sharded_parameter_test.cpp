@@ -19,7 +19,7 @@ struct IdleOwner : ParameterOwner {
   bool expects(const ShardedParameter& /*parameter*/) const override { return false; }
   Stopwatch& stopwatch() override { return watch; }
   void after_guarded_write(ShardedParameter& /*parameter*/) override {}
-  at::Tensor master(const ShardedParameter& parameter) override { return parameter.shard(); }
+  LocalVector master(const ShardedParameter& parameter) override { return parameter.shard(); }
   void refuse_if_half_loaded(std::string_view /*use*/) const override {}
   void refuse_if_model_changed() const override {}
   void before_write(std::string_view /*use*/) override {}

@@ -10,7 +10,7 @@ import pytest
 SIMULATED = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
 # Ranks are forked from a process that has done the slow imports, and has computed nothing.
 CONTEXT = multiprocessing.get_context("spawn" if SIMULATED else "forkserver")
-CONTEXT.set_forkserver_preload(["zeroshard", "zeroshard.hf", "peft"])
+CONTEXT.set_forkserver_preload(["zeroshard", "zeroshard.hf", "peft", "families", "bitsandbytes"])
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])
 
@@ -49,7 +49,9 @@ def ranks():
             while any(codes := [each.exitcode is None for each in processes]) or not codes:
                 assert time.monotonic() < deadline, "the ranks timed out"
                 assert not any(each.exitcode for each in processes), "a rank failed"
-                results.update({i: pipe[0].recv() for i, pipe in enumerate(pipes) if pipe[0].poll()})
+                results.update(
+                    {i: pipe[0].recv() for i, pipe in enumerate(pipes) if pipe[0].poll()}
+                )
                 time.sleep(0.02)
             assert [each.exitcode for each in processes] == [0] * count
             return results[0] if 0 in results else pipes[0][0].recv()

@@ -85,7 +85,9 @@ def whisper():
 
 
 def mixtral():
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**{**DECODER, "intermediate_size": 28}, num_local_experts=5))
+    return hf.MixtralForCausalLM(
+        hf.MixtralConfig(**{**DECODER, "intermediate_size": 28}, num_local_experts=5)
+    )
 
 
 def mamba():

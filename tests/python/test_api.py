@@ -131,13 +131,13 @@ def test_an_optimizer_of_torch_optim_trains_and_resumes(ranks, tmp_path):
 
 
 def make_mistakes(folder):
-    with pytest.raises(zs.Error, match="zero_optimization.stage"):
+    with pytest.raises(zs.Error, match=r"zero_optimization\.stage"):
         zs.Config({"zero_optimization": {"stage": 7}})
-    with pytest.raises(zs.Error, match="missing.json"):
+    with pytest.raises(zs.Error, match=r"missing\.json"):
         zs.ZeroInit(folder / "missing.json")
     with pytest.raises(zs.Error, match="JSON"):
         zs.Config({"gradient_clipping": float("nan")})
-    with pytest.raises(TypeError, match="torch.nn.Module"):
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         zs.Engine([], twin.config(3))
     model = sharded(lambda: nn.Linear(5, 7))
     engine = zs.Engine(model, twin.config(3), schedule=lambda updates: 1 / (1 - updates))

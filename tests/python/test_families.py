@@ -22,7 +22,9 @@ def train_like_a_twin(names):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("names", [list(FAMILIES)] if SIMULATED else [[name] for name in FAMILIES], ids="+".join)
+@pytest.mark.parametrize(
+    "names", [list(FAMILIES)] if SIMULATED else [[name] for name in FAMILIES], ids="+".join
+)
 def test_a_family_trains_like_its_plain_twin(ranks, names):
     ranks(2, train_like_a_twin, names)
 

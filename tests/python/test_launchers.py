@@ -40,7 +40,12 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize("launcher", ["torchrun", "launch"])
 def test_a_program_runs_with_or_without_torch_distributed(launcher, group):
     command = {
-        "torchrun": ("torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}", "--no-python"),
+        "torchrun": (
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            f"--master-port={free_port()}",
+            "--no-python",
+        ),
         "launch": ("zeroshard", "launch", "-n", "2"),
     }[launcher]
     done = subprocess.run(

@@ -44,7 +44,13 @@ def test_a_rank_holds_its_shard_and_ties_are_kept(ranks, downloaded, dtype):
 
 
 def compose_an_encoder_decoder():
-    compose = hf.VisionEncoderDecoderModel.from_encoder_decoder_pretrained
+    # transformers looks for this key in a config that it reads itself, and GPT-2's lacks it.
+    def compose(encoder, decoder):
+        config = hf.AutoConfig.from_pretrained(decoder, add_cross_attention=True)
+        config.is_decoder = True
+        kind = hf.VisionEncoderDecoderModel
+        return kind.from_encoder_decoder_pretrained(encoder, decoder, decoder_config=config)
+
     with zs.ZeroInit():
         model = compose(VIT, GPT2)
         with zs.ZeroInit(dtype=torch.bfloat16):

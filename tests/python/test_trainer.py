@@ -90,7 +90,11 @@ def compare_results(folder, names):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"optim": "rmsprop", "learning_rate": 1e-4, "load_best_model_at_end": True}, {"adapters": True}],
+    [
+        {},
+        {"optim": "rmsprop", "learning_rate": 1e-4, "load_best_model_at_end": True},
+        {"adapters": True},
+    ],
     ids=["adamw", "rmsprop", "adapters"],
 )
 def test_losses_match_the_stock_trainers_across_a_resume(ranks, tmp_path, changes):

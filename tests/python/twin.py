@@ -42,4 +42,6 @@ def train_beside(engine, model, twin, draw_batch, steps=5, optimizer=None):
     assert max((a - b).abs().max() for a, b in zip(before, trained)) > 1e-3
     state = engine.state_dict()
     for name, parameter in twin.named_parameters():
-        torch.testing.assert_close(state[name], parameter, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
+        torch.testing.assert_close(
+            state[name], parameter, atol=1e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}"
+        )

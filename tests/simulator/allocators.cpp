@@ -130,6 +130,10 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     stats.active_bytes[0] = stats.reserved_bytes[0] = lasting<Usage>().active.at(index);
     return stats;
   }
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    const int64_t capacity = std::min(lasting<Usage>().capacity, int64_t{1} << 60);
+    return {capacity - getDeviceStats(index).active_bytes[0].current, capacity};
+  }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
   void resetPeakStats(c10::DeviceIndex index) override {
     const std::scoped_lock lock(state_mutex());

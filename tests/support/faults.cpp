@@ -15,6 +15,7 @@ namespace {
 std::atomic<int64_t> calls = 0;
 std::atomic<int64_t> failing_call = 0;
 std::atomic<Fault> armed = Fault::kKill;
+std::atomic<bool> reads_are_broken = false;
 std::atomic<bool> reading_is_forbidden = false;
 std::atomic<int64_t> bytes_from_processes = 0;
 
@@ -44,8 +45,17 @@ ssize_t read_process(Arguments... arguments) {
   return count;
 }
 
+ssize_t read_from_file(int file, void* bytes, size_t count, off_t offset) {
+  static const auto kRead =
+      reinterpret_cast<decltype(&read_from_file)>(::dlsym(RTLD_NEXT, "pread"));
+  if (!reads_are_broken) return kRead(file, bytes, count, offset);
+  errno = EIO;
+  return -1;
+}
+
 }  // namespace
 
+void break_reads(bool broken) { reads_are_broken = broken; }
 void forbid_reading_processes() { reading_is_forbidden = true; }
 int64_t bytes_read_from_processes() { return bytes_from_processes; }
 
@@ -62,6 +72,9 @@ using zeroshard::test::intercept;
 extern "C" {
 ssize_t pwrite(int file, const void* bytes, size_t count, off_t offset) {
   return intercept<ssize_t>("pwrite", true, file, bytes, count, offset);
+}
+ssize_t pread(int file, void* bytes, size_t count, off_t offset) {
+  return zeroshard::test::read_from_file(file, bytes, count, offset);
 }
 ssize_t process_vm_readv(pid_t process, const void* local, size_t local_count, const void* remote,
                          size_t remote_count, size_t flags) {

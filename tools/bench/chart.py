@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib import rcParams
 from matplotlib.figure import Figure
-from works import Table
+from tables import Table
 
 _SHOWN = ("zeroshard", "DDP", "FSDP2", "DeepSpeed")
 

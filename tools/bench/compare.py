@@ -9,10 +9,14 @@ from pathlib import Path
 import torch
 from measure import CUDA, DEVICE
 from runner import Runner
-from works import CPU_WORKS, GPU_WORKS, Table
+from tables import Table
+from works import CPU_WORKS, GPU_WORKS
 
 
 def print_table(table: Table) -> None:
+    if not table.sides:
+        print(f"{table.title}: {table.note}\n", flush=True)
+        return
     first = table.sides[0]
     print(f"| {table.title} | Median | Range | Ratio | Memory |\n|---|---|---|---|---|")
     for side in table.sides:

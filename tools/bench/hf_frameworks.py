@@ -83,8 +83,45 @@ class Zeroshard(Plain):
         return model, update
 
 
+def _equalize_adapters(model: Any) -> None:
+    """Gives both sides' adapters the same first values."""
+    draw = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_A" in name:
+                parameter.copy_(torch.randn(parameter.shape, generator=draw) / 100)
+
+
+class Qlora(Zeroshard):
+    def load(self, shape: Json, folder: Path) -> Any:
+        with self.zs.ZeroInit({**self.config, "zeroshard": {"quantize_frozen": "nf4"}}):
+            model = _from_pretrained(folder)
+        self.zs.add_lora(model, 8, alpha=16)
+        _equalize_adapters(model)
+        return model
+
+
+class Peft(Plain):
+    build = staticmethod(_from_config)
+
+    def load(self, shape: Json, folder: Path) -> Any:
+        import peft
+
+        nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map="cpu", use_cache=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+        _equalize_adapters(model)
+        return model.train()
+
+    def optimizer(self, model: Any) -> Any:
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return torch.optim.AdamW(trained, **self.config["optimizer"]["params"], fused=True)
+
+
 FRAMEWORKS: dict[str, type[Plain]] = {
     "Python": Zeroshard,
+    "QLoRA": Qlora,
+    "PEFT": Peft,
     "DDP": HfDdp,
     "FSDP2": HfFsdp2,
     "DeepSpeed": HfDeepSpeed,

@@ -50,6 +50,11 @@ def _peak_mib() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def _disk_bytes() -> list[int]:
+    counts = Path("/proc/self/io").read_text()
+    return [int(each) for each in re.findall(r"^(?:read|write)_bytes: (\d+)", counts, re.MULTILINE)]
+
+
 def _settle() -> float:
     if CUDA:
         torch.cuda.synchronize()
@@ -61,14 +66,17 @@ class Meter:
         self.baseline = _peak_mib()
         self.seconds: list[float] = []
         self.losses: list[float] = []
+        self.disk_bytes = [0, 0]  # Read and written, in the last timed block.
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         dist.barrier()
-        start = _settle()
+        before, start = _disk_bytes(), _settle()
         yield
         self.seconds.append(_settle() - start)
+        self.disk_bytes = [now - then for now, then in zip(_disk_bytes(), before)]
 
     def report(self) -> None:
         mib = _peak_mib() - self.baseline
-        print(json.dumps({"seconds": self.seconds, "mib": mib, "losses": self.losses}), flush=True)
+        report = {"seconds": self.seconds, "mib": mib, "losses": self.losses, "disk": self.disk_bytes}
+        print(json.dumps(report), flush=True)

@@ -43,6 +43,7 @@ class Side:
     seconds: list[float] = field(default_factory=list)  # Of the slowest rank, in each run.
     mib: float | None = None  # Of the largest rank, in the last run that measured it.
     losses: list[float] = field(default_factory=list)
+    disk_bytes: list[int] = field(default_factory=list)  # What a Python rank read and wrote last.
 
     @property
     def median(self) -> float:
@@ -122,6 +123,7 @@ class Runner:
                 side.seconds.append(statistics.median(slowest[WARM_UP_STEPS:] or slowest))
                 by_step = zip(*(report["losses"] for report in reports))
                 side.losses = [statistics.mean(losses) for losses in by_step]
+                side.disk_bytes = reports[0].get("disk", [])
                 weighs = malloc is LEAN_MALLOC or self.options.device != "cpu"
                 if weighs and side.task["side"] != "kernel":
                     side.mib = max(report["mib"] for report in reports)

@@ -37,6 +37,7 @@ SHAPES = {
     "Llama 1B": {**llama(16, 2048, 8192, 8, 128256), "tie_word_embeddings": True},
     "Llama 1.1B": llama(22, 2048, 5632, 4, 32000),
     "Llama 8B": llama(32, 4096, 14336, 8, 128256),
+    "Llama 70B": llama(80, 8192, 28672, 8, 128256),
     "13M parameters": gpt2(4, 512, 8, 256),
     "126M parameters": gpt2(40, 512, 8, 256),
     "1,000 tensors": gpt2(83, 16, 2, 256),

@@ -6,45 +6,16 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side, loss_gap
+from large_works import LARGE_WORKS
+from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
+from tables import Table, agreement, config_of, side_of, steps_of
 
 _H100_BF16_FLOPS = 989.5e12
 # Time for a virtual machine to hand its free memory back to its host.
 _COOLING_SECONDS = 8
-
-
-@dataclass
-class Table:
-    title: str
-    sides: list[Side]
-    note: str = ""
-    charted: bool = False
-
-
-def _config(stage: int = 3, bf16: bool = False, **zero: object) -> Json:
-    return {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
-        "bf16": {"enabled": bf16},
-        "zero_optimization": {"stage": stage, **zero},
-    }
-
-
-def _side(side: str, task: Json, name: str = "", **changes: object) -> Side:
-    return Side(name or side, {"side": side, "config": _config(), **task, **changes})
-
-
-def _steps(model: Path, batch: int, length: int, steps: int) -> Json:
-    return {"work": "step", "model": model, "batch": batch, "length": length, "steps": steps}
-
-
-def _agreement(sides: list[Side]) -> str:
-    return f"The losses agree within {loss_gap(sides):.0e} of their value."
 
 
 def _read_into_cache(source: Path) -> None:
@@ -57,13 +28,13 @@ def _read_into_cache(source: Path) -> None:
 
 def init(runner: Runner) -> Iterator[Table]:
     task = {"work": "init", "model": runner.config_file("Llama 1.1B")}
-    sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
+    sides = [side_of(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
     size = 4 * runner.parameters("Llama 1.1B")
-    sides.append(_side("bytes", task, "Floor: touching the bytes", bytes=size))
+    sides.append(side_of("bytes", task, "Floor: touching the bytes", bytes=size))
     yield Table("Random init, Llama 1.1B", runner.time(sides, LEAN_MALLOC), charted=True)
 
     # A rehearsal gives the one rank a core to itself, however many ranks it stands among.
-    sides = [_side("zeroshard", task, f"Rank 0 of {size}") for size in (2, 4, 8, 16)]
+    sides = [side_of("zeroshard", task, f"Rank 0 of {size}") for size in (2, 4, 8, 16)]
     for side in sides:
         size_text = side.name.split()[-1]
         side.ranks, side.env = 1, {"ZEROSHARD_REHEARSE": f"0/{size_text}", "OMP_NUM_THREADS": "1"}
@@ -78,7 +49,7 @@ def _drop_from_cache(folder: Path) -> None:
 
 def load(runner: Runner) -> Iterator[Table]:
     task: Json = {"work": "load", "model": runner.folder("GPT-2 774M")}
-    sides = [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
+    sides = [side_of(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
     for side in sides:
         side.prepare = partial(_read_into_cache, side.task["model"])
     shard = 4 * runner.parameters("GPT-2 774M") / runner.options.ranks / 2**20
@@ -96,56 +67,59 @@ def load(runner: Runner) -> Iterator[Table]:
         ("from a cold disk", partial(_drop_from_cache, task["model"]), {}),
         ("with cold memory", cool_memory, {"warm_mib": 0}),
     ):
-        sides = [_side(name, task | changes) for name in ("zeroshard", "FSDP2")]
+        sides = [side_of(name, task | changes) for name in ("zeroshard", "FSDP2")]
         for side in sides:
             side.prepare = prepare
         yield Table(f"The same {title}", runner.time(sides, LEAN_MALLOC))
 
 
 def _floor(runner: Runner, task: Json, steps: int) -> Table:
-    floor = _side("floor", task, "Floor: no communication", config=_config(0))
+    floor = side_of("floor", task, "Floor: no communication", config=config_of(0))
     return Table(
         "The same, taking turns with the floor",
-        runner.alternate(_side("zeroshard", task), floor, steps),
+        runner.alternate(side_of("zeroshard", task), floor, steps),
     )
 
 
 def _gpt2_steps(runner: Runner, steps: int) -> Json:
-    return {**_steps(runner.folder("GPT-2 124M"), 1, 128, steps), "warm_mib": 0}
+    return {**steps_of(runner.folder("GPT-2 124M"), 1, 128, steps), "warm_mib": 0}
 
 
 def step(runner: Runner) -> Iterator[Table]:
     task = _gpt2_steps(runner, 5)
     sides = runner.time(
-        [_side(name, task) for name in ("zeroshard", "DDP", "FSDP2", "DeepSpeed")], FAST_MALLOC
+        [side_of(name, task) for name in ("zeroshard", "DDP", "FSDP2", "DeepSpeed")], FAST_MALLOC
     )
     runner.weigh(sides)
     state = 16 * runner.parameters("GPT-2 124M") / runner.options.ranks / 2**20
-    note = f"{_agreement(sides)} A rank's weights, gradients and moments take {state:.0f} MiB."
+    note = f"{agreement(sides)} A rank's weights, gradients and moments take {state:.0f} MiB."
     yield Table("Stage 3 step, GPT-2 124M, 1 x 128 tokens a rank", sides, note, charted=True)
     yield _floor(runner, task, 10)
 
 
 def step_variants(runner: Runner) -> Iterator[Table]:
     for title, config, steps in (
-        ("in bf16", _config(bf16=True), 5),
+        ("in bf16", config_of(bf16=True), 5),
         (
             "with 4 micro-batches",
-            {**_config(), "gradient_accumulation_steps": 4},
+            {**config_of(), "gradient_accumulation_steps": 4},
             WARM_UP_STEPS + 1,
         ),
     ):
         task = {**_gpt2_steps(runner, steps), "config": config}
         sides = runner.time(
-            [_side(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")], FAST_MALLOC
+            [side_of(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")], FAST_MALLOC
         )
-        yield Table(f"Stage 3 step, GPT-2 124M, {title}", sides, _agreement(sides))
+        yield Table(f"Stage 3 step, GPT-2 124M, {title}", sides, agreement(sides))
 
 
 def python(runner: Runner) -> Iterator[Table]:
     def sides_of(task: Json, *peers: str) -> list[Side]:
         task = {**task, "frameworks": "hf_frameworks"}
-        return [_side("Python", task, "zeroshard in Python"), *(_side(name, task) for name in peers)]
+        return [
+            side_of("Python", task, "zeroshard in Python"),
+            *(side_of(name, task) for name in peers),
+        ]
 
     for model in ("GPT-2 124M", "Llama 1.1B"):
         sides = sides_of({"work": "init", "model": runner.config_file(model)}, "FSDP2", "DeepSpeed")
@@ -155,36 +129,36 @@ def python(runner: Runner) -> Iterator[Table]:
             side.prepare = partial(_read_into_cache, side.task["model"])
         yield Table(f"from_pretrained, {model}", runner.time(sides, LEAN_MALLOC))
     for model in ("GPT-2 124M", "Llama 134M"):
-        task = {**_steps(runner.folder(model), 1, 128, 6), "warm_mib": 0}
-        sides = [*sides_of(task, "DDP", "FSDP2"), _side("zeroshard", task, "zeroshard in C++")]
+        task = {**steps_of(runner.folder(model), 1, 128, 6), "warm_mib": 0}
+        sides = [*sides_of(task, "DDP", "FSDP2"), side_of("zeroshard", task, "zeroshard in C++")]
         runner.time(sides, FAST_MALLOC)
-        yield Table(f"Stage 3 step, transformers' {model}", sides, _agreement(sides))
+        yield Table(f"Stage 3 step, transformers' {model}", sides, agreement(sides))
 
 
 def stages(runner: Runner) -> Iterator[Table]:
     task = _gpt2_steps(runner, 5)
-    ddp = runner.time([_side("DDP", task)], FAST_MALLOC)
+    ddp = runner.time([side_of("DDP", task)], FAST_MALLOC)
     for stage in (0, 1, 2):
-        pair = [_side(name, task, config=_config(stage)) for name in ("zeroshard", "DeepSpeed")]
+        pair = [side_of(name, task, config=config_of(stage)) for name in ("zeroshard", "DeepSpeed")]
         sides = runner.time(pair, FAST_MALLOC) + ddp
-        yield Table(f"Stage {stage} step, GPT-2 124M", sides, _agreement(sides))
+        yield Table(f"Stage {stage} step, GPT-2 124M", sides, agreement(sides))
 
 
 def small_step(runner: Runner) -> Iterator[Table]:
-    task = {**_steps(runner.folder("GPT-2 tiny"), 4, 256, 25), "warm_mib": 0}
-    gloo = _side("zeroshard", task, "zeroshard over Gloo")
+    task = {**steps_of(runner.folder("GPT-2 tiny"), 4, 256, 25), "warm_mib": 0}
+    gloo = side_of("zeroshard", task, "zeroshard over Gloo")
     gloo.env = {"ZEROSHARD_BACKEND": "gloo"}
-    peers = [_side(name, task) for name in ("DDP", "FSDP2", "DeepSpeed")]
-    sides = runner.time([_side("zeroshard", task), gloo, *peers], FAST_MALLOC)
+    peers = [side_of(name, task) for name in ("DDP", "FSDP2", "DeepSpeed")]
+    sides = runner.time([side_of("zeroshard", task), gloo, *peers], FAST_MALLOC)
     yield Table(
-        "Stage 3 step, 2 layers of width 128, 4 x 256 tokens a rank", sides, _agreement(sides)
+        "Stage 3 step, 2 layers of width 128, 4 x 256 tokens a rank", sides, agreement(sides)
     )
     yield _floor(runner, task, 4 if runner.options.small else 80)
 
 
 def _bandwidth(runner: Runner, kernels: tuple[str, ...], size: int) -> Table:
     size = 1 << 16 if runner.options.small else size
-    sides = [_side("kernel", {"work": name, "bytes": size}, name) for name in kernels]
+    sides = [side_of("kernel", {"work": name, "bytes": size}, name) for name in kernels]
     runner.time(sides, FAST_MALLOC)
     note = f"In the first row, a rank moves {size / sides[0].median / 1e9:.1f} GB a second."
     return Table(f"Reading and writing {size / 2**30:.2g} GiB on each rank", sides, note)
@@ -199,13 +173,13 @@ def update(runner: Runner) -> Iterator[Table]:
 
 def checkpoint(runner: Runner) -> Iterator[Table]:
     folder = runner.scratch / "saved"
-    task = {**_steps(runner.config_file("GPT-2 124M"), 1, 8, 1), "folder": folder}
+    task = {**steps_of(runner.config_file("GPT-2 124M"), 1, 8, 1), "folder": folder}
 
     def pair(work: str, floor: str) -> list[Side]:
         steps = 1 if work == "save" else 0  # A job resumes into a new engine.
         return [
-            _side("zeroshard", task, work=work, steps=steps),
-            _side("bytes", task, floor, work=work),
+            side_of("zeroshard", task, work=work, steps=steps),
+            side_of("bytes", task, floor, work=work),
         ]
 
     sides = pair("save", "Floor: write and fsync")
@@ -225,8 +199,8 @@ def consolidate(runner: Runner) -> Iterator[Table]:
     out = runner.scratch / "out.safetensors"
     task = {"work": "consolidate", "folder": out}
     sides = [
-        _side("zeroshard", task, model=runner.checkpoint("GPT-2 774M")),
-        _side(
+        side_of("zeroshard", task, model=runner.checkpoint("GPT-2 774M")),
+        side_of(
             "bytes", task, "Floor: `cp`", model=runner.folder("GPT-2 774M") / "model.safetensors"
         ),
     ]
@@ -245,17 +219,17 @@ def scaling(runner: Runner) -> Iterator[Table]:
         for work, title in (("init", "Random init"), ("step", "A step"), ("save", "Saving")):
             sides = []
             for model in models:
-                task = _steps(runner.config_file(model), 1, 32, 5 if work == "step" else 1)
+                task = steps_of(runner.config_file(model), 1, 32, 5 if work == "step" else 1)
                 folder = runner.scratch / "scaling"
                 sides.append(
-                    _side("zeroshard", task, model, work=work, folder=folder, warm_mib=1500)
+                    side_of("zeroshard", task, model, work=work, folder=folder, warm_mib=1500)
                 )
             yield Table(f"{title}, at ten times the size", runner.time(sides, LEAN_MALLOC))
 
 
 def gpu_init(runner: Runner) -> Iterator[Table]:
-    task = {"work": "init", "model": runner.config_file("Llama 8B"), "config": _config(bf16=True)}
-    sides = [_side(name, task) for name in ("zeroshard", "FSDP2")]
+    task = {"work": "init", "model": runner.config_file("Llama 8B"), "config": config_of(bf16=True)}
+    sides = [side_of(name, task) for name in ("zeroshard", "FSDP2")]
     yield Table("Random init, Llama 8B, bf16", runner.time(sides, LEAN_MALLOC))
 
 
@@ -269,9 +243,9 @@ def _throughput(runner: Runner, model: str, side: Side) -> str:
 
 def gpu_step(runner: Runner) -> Iterator[Table]:
     length = 32 if runner.options.small else 2048
-    task = {**_steps(runner.folder("Llama 1B"), 4, length, 8), "config": _config(bf16=True)}
-    sides = runner.time([_side(name, task) for name in ("zeroshard", "FSDP2")], LEAN_MALLOC)
-    notes = [_agreement(sides), *(_throughput(runner, "Llama 1B", side) for side in sides)]
+    task = {**steps_of(runner.folder("Llama 1B"), 4, length, 8), "config": config_of(bf16=True)}
+    sides = runner.time([side_of(name, task) for name in ("zeroshard", "FSDP2")], LEAN_MALLOC)
+    notes = [agreement(sides), *(_throughput(runner, "Llama 1B", side) for side in sides)]
     yield Table(f"Step, Llama 1B, bf16, 4 x {length} tokens a rank", sides, " ".join(notes))
 
 
@@ -283,9 +257,9 @@ def gpu_kernels(runner: Runner) -> Iterator[Table]:
 
 def gpu_offload(runner: Runner) -> Iterator[Table]:
     length = 32 if runner.options.small else 2048
-    config = _config(bf16=True, offload_optimizer={"device": "cpu"})
-    task = _steps(runner.config_file("Llama 8B"), 1, length, 3)
-    sides = runner.time([_side("zeroshard", task, config=config)], LEAN_MALLOC)
+    config = config_of(bf16=True, offload_optimizer={"device": "cpu"})
+    task = steps_of(runner.config_file("Llama 8B"), 1, length, 3)
+    sides = runner.time([side_of("zeroshard", task, config=config)], LEAN_MALLOC)
     title = f"Step, Llama 8B, bf16, optimizer offload, 1 x {length} tokens a rank"
     yield Table(title, sides, _throughput(runner, "Llama 8B", sides[0]))
 
@@ -303,5 +277,6 @@ CPU_WORKS: tuple[Work, ...] = (
     checkpoint,
     consolidate,
     scaling,
+    *LARGE_WORKS,
 )
 GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_kernels, gpu_offload)

@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include <boost/algorithm/string/predicate.hpp>
 #include <boost/format.hpp>
 
 #include "base/fail.h"
@@ -35,6 +36,14 @@ void print_summary(const json::object& report) {
                      tensor.at("dtype").as_string().c_str() % text(tensor.at("shape")) % count %
                      (aliases != nullptr ? text("  also ", *aliases) : "");
   }
+  if (const json::value* tuning = report.if_contains("fine_tuning")) {
+    const json::array& base = tuning->at("base").as_array();
+    std::cout << '\n'
+              << tuning->at("adapters").as_object().size() << " layers have LoRA adapters.\n";
+    if (!base.empty())
+      std::cout << base.size() << " frozen tensors are those of " << base.front().at("source")
+                << ".\n";
+  }
   std::map<std::string, int64_t> bytes;
   for (const json::value& file : report.at("files").as_array())
     bytes[file.at("content").as_string().c_str()] += file.at("bytes").as_int64();
@@ -50,6 +59,7 @@ void print_summary(const json::object& report) {
 struct ConsolidateFlags {
   std::string checkpoint;
   std::string out;
+  std::string base;
   std::string dtype = "fp32";
   double gigabytes = 5;
   ConsolidateOptions options;
@@ -57,7 +67,9 @@ struct ConsolidateFlags {
 
 void run_consolidate(const ConsolidateFlags& flags) {
   ConsolidateOptions options = flags.options;
-  options.dtype = dtype_named(flags.dtype, "--dtype");
+  options.source_dtype = boost::iequals(flags.dtype, "source");
+  if (!options.source_dtype) options.dtype = dtype_named(flags.dtype, "--dtype");
+  options.base = flags.base;
   options.max_file_bytes = static_cast<int64_t>(flags.gigabytes * 1e9);
   ProgressDisplay display("Consolidating");
   defer_stop_signals();
@@ -100,7 +112,14 @@ void add_consolidate(CLI::App& app) {
   command->add_option("OUT,--OUT", flags->out)->required();
   command->add_option("--tag", flags->options.tag,
                       "Which checkpoint in the folder (default: the latest)");
-  command->add_option("--dtype", flags->dtype, "fp32, bf16 or fp16")->capture_default_str();
+  command
+      ->add_option("--dtype", flags->dtype,
+                   "fp32, bf16, fp16, or source for that of the model's config")
+      ->capture_default_str();
+  command->add_flag("--merge", flags->options.merge,
+                    "Add LoRA adapters to their weights, and write the whole model");
+  command->add_option("--base", flags->base,
+                      "The model from which training started, if it has moved");
   command
       ->add_option("--max-file-gb", flags->gigabytes,
                    "The size of each file of a Hugging Face folder")

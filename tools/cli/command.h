@@ -46,6 +46,18 @@ CLI::Validator at_least(T least) {
 /// treats an empty value as if the flag were absent.
 using OptionalText = std::optional<std::string>;
 
+/// Adds a flag that takes one value, and that may be given several times.
+inline CLI::Option* add_repeatable(CLI::App& command, const char* name,
+                                   std::vector<std::string>& values, const std::string& help) {
+  const auto keep = [&values](const CLI::results_t& given) {
+    values = given;
+    return true;
+  };
+  return command.add_option(name, CLI::callback_t(keep), help + ". May be repeated")
+      ->type_name("TEXT")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+}
+
 /// Runs this process's command line again on each of `ranks` ranks, and exits with their result.
 /// Returns at once if the job already has that many ranks. `is_rank` is the value of `--is-rank`.
 void relaunch_on(int ranks, bool is_rank);

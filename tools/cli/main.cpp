@@ -57,10 +57,12 @@ int run(std::vector<std::string> words) {
   }
   try {
     if (command != nullptr && !command->get_prefix_command()) {
-      // After the command's name, `--version` is not a flag, and no flag may be repeated.
+      // After the command's name, `--version` is not a flag, and only a list may be repeated.
       app.set_version_flag();
-      for (CLI::Option* option : command->get_options())
-        option->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+      for (CLI::Option* option : command->get_options()) {
+        if (option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll)
+          option->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+      }
       require_values(*command, words);
       keep_verbatim(*command, words);
     }

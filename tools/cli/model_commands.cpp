@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <iostream>
+#include <ranges>
 
 #include <boost/algorithm/string.hpp>
 #include <boost/format.hpp>
@@ -50,7 +51,11 @@ Config placement_of(const Settings& settings) {
   json::object zero{{"stage", 3}};
   if (settings.shard_size) zero["mics_shard_size"] = *settings.shard_size;
   if (settings.offload_parameters == true) zero["offload_param"] = {{"device", "cpu"}};
-  return Config::from_json(json::serialize(json::object{{"zero_optimization", zero}}));
+  if (const auto& folder = settings.disk.weight_folder)
+    zero["offload_param"] = {{"device", "nvme"}, {"nvme_path", folder->string()}};
+  return Config::from_json(json::serialize(
+      json::object{{"zero_optimization", zero},
+                   {"zeroshard", {{"nvme_window_bytes", settings.disk.window_bytes}}}}));
 }
 
 struct InitFlags : ModelFlags {
@@ -71,42 +76,48 @@ void run_init(const InitFlags& flags) {
   const auto claim = claim_folder(out);
   const int64_t bytes_before = peak_memory_bytes(device());
   const auto began = std::chrono::steady_clock::now();
-  const auto model = flags.build(config, ModelFlags::Use::kRun);
-  shard(model);
-  Fence(device()).block_host();
+  const auto model = flags.build(config, ModelFlags::Use::kSave);
+  fs::path saved;
+  if (rehearsing()) {
+    shard(model);
+    Fence(device()).block_host();
+  } else {
+    // The weights are computed or read as they are written, so no shard is ever in memory.
+    copy_companions(flags, out);
+    saved = save_checkpoint(model, out, {.model_config = model->config().json()});
+  }
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   print_share(*model);
   if (speaks()) {
-    std::cout << boost::format("Building took %.2f s, and raised the peak of memory by %s\n") %
-                     took.count() % in_units(peak_memory_bytes(device()) - bytes_before);
+    std::cout << boost::format("%s took %.2f s, and raised the peak of memory by %s\n") %
+                     (rehearsing() ? "Building" : "Building and saving") % took.count() %
+                     in_units(peak_memory_bytes(device()) - bytes_before);
   }
-  if (rehearsing()) return;
-  copy_companions(flags, out);
-  const auto saved = save_checkpoint(model, out, {.model_config = model->config().json()});
-  if (speaks()) std::cout << "Saved " << saved.string() << '\n';
+  if (speaks() && !rehearsing()) std::cout << "Saved " << saved.string() << '\n';
 }
 
 struct GenerateFlags : ModelFlags {
-  std::optional<std::string> prompt;
-  std::optional<std::string> ids;
+  std::vector<std::string> prompts;
+  std::vector<std::string> ids;
   models::GenerateOptions options{.max_new_tokens = 200, .temperature = 0.8};
 };
 
 void run_generate(const GenerateFlags& flags) {
-  const std::optional<std::string>& ids = flags.ids;
-  std::vector<int64_t> tokens;
-  if (ids) {
-    tokens = parse_ids(*ids);
-  } else {
-    for (const char byte : flags.prompt.value_or("\n"))
-      tokens.push_back(static_cast<uint8_t>(byte));
+  const bool ids = !flags.ids.empty();
+  std::vector<std::vector<int64_t>> prompts;
+  for (const std::string& list : flags.ids) prompts.push_back(parse_ids(list));
+  for (const std::string& prompt : flags.prompts) {
+    prompts.emplace_back();
+    for (const char byte : prompt) prompts.back().push_back(static_cast<uint8_t>(byte));
   }
-  if (tokens.empty()) throw CLI::ValidationError("the prompt is empty");
+  if (prompts.empty()) prompts = {{'\n'}};
+  if (std::ranges::any_of(prompts, &std::vector<int64_t>::empty))
+    throw CLI::ValidationError("the prompt is empty");
 
   const Config config = flags.start();
   const auto model = models::as<models::LanguageModel>(flags.build(config, ModelFlags::Use::kRun));
   if (!ids) require_byte_vocabulary(*model, "--prompt");
-  for (const int64_t token : tokens) {
+  for (const int64_t token : prompts | std::views::join) {
     if (token >= 0 && token < model->vocabulary_size()) continue;
     fail("the prompt has the token ", token, ", outside the model's vocabulary of ",
          model->vocabulary_size(), ".");
@@ -116,15 +127,16 @@ void run_generate(const GenerateFlags& flags) {
   models::GenerateOptions options = flags.options;
   options.seed = flags.seed;
   options.stop_tokens = stop_tokens(*model, flags.model_folder());
-  const std::vector<int64_t> added =
-      model->generate(at::tensor(tokens).unsqueeze(0), options).front();
-  if (!speaks()) return;
-  tokens.insert(tokens.end(), added.begin(), added.end());
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    if (ids) std::cout << (i > 0 ? " " : "") << tokens[i];
-    if (!ids && tokens[i] <= UINT8_MAX) std::cout << static_cast<char>(tokens[i]);
+  const auto added = model->generate(prompts, options);
+  for (size_t row = 0; row < prompts.size() && speaks(); ++row) {
+    std::vector<int64_t>& tokens = prompts[row];
+    tokens.insert(tokens.end(), added[row].begin(), added[row].end());
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      if (ids) std::cout << (i > 0 ? " " : "") << tokens[i];
+      if (!ids && tokens[i] <= UINT8_MAX) std::cout << static_cast<char>(tokens[i]);
+    }
+    std::cout << '\n';
   }
-  std::cout << '\n';
 }
 
 }  // namespace
@@ -144,13 +156,10 @@ void add_generate(CLI::App& app) {
   command->footer("Example: zeroshard generate --model run --prompt \"Once upon\"");
   const auto flags = std::make_shared<GenerateFlags>();
   flags->add_to(*command);
-  command->add_option<OptionalText, std::string>(
-      "--prompt", flags->prompt,
-      "Text to continue, for a model whose tokens are bytes (default: a line break)");
-  command
-      ->add_option<OptionalText, std::string>(
-          "--ids", flags->ids,
-          "Token IDs to continue, such as \"464 3290\". The output is then IDs too")
+  add_repeatable(*command, "--prompt", flags->prompts,
+                 "Text to continue, for a model whose tokens are bytes (default: a line break)");
+  add_repeatable(*command, "--ids", flags->ids,
+                 "Token IDs to continue, such as \"464 3290\". The output is then IDs too")
       ->excludes("--prompt");
   command->add_option("--max-new-tokens", flags->options.max_new_tokens, "The most tokens to add")
       ->capture_default_str()

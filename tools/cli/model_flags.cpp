@@ -41,15 +41,6 @@ ModelConfig model_config_of(const std::string& model) {
   }
 }
 
-at::ScalarType dtype_named(const std::string& name, const char* flag) {
-  const std::map<std::string, at::ScalarType> known{
-      {"fp32", at::kFloat},    {"bf16", at::kBFloat16},     {"fp16", at::kHalf},
-      {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}};
-  const auto found = known.find(boost::to_lower_copy(name));
-  if (found == known.end()) throw CLI::ValidationError(text(flag, " must be fp32, bf16 or fp16"));
-  return found->second;
-}
-
 void check_degree(int tensor_size, int ranks) {
   if (ranks % tensor_size == 0) return;
   throw CLI::ValidationError(text("--tp is ", tensor_size,
@@ -76,10 +67,9 @@ void ModelFlags::add_to(CLI::App& command) {
   command
       .add_option("--rehearse", rehearsed_rank, "Play this rank of -n alone, and write no files")
       ->transform(at_least(0));
-  command.add_option<OptionalText, std::string>("--config", config_file,
-                                                "A DeepSpeed config (default: stage 3, AdamW)");
+  add_weight_flags(command);
   command.add_option<OptionalText, std::string>(
-      "--precision", precision_name, "fp32, bf16 or fp16, where the config leaves it open");
+      "--adapter", adapter_folder, "A folder of LoRA adapters for the model, as PEFT writes it");
   command.add_option("--seed", seed, "For weights, batches and sampling")
       ->capture_default_str()
       ->transform(number<uint64_t>());
@@ -89,14 +79,8 @@ void ModelFlags::add_to(CLI::App& command) {
 
 Config ModelFlags::start() const {
   // Read both configs before the ranks start, so that a mistake in either is reported only once.
-  Config config = config_file ? Config::from_file(*config_file) : Config();
+  Config settings = config();
   model_config_of(model);
-  const auto stated = config.settings().precision();
-  if (precision() && stated && precision() != stated) {
-    fail(config.settings().origin,
-         " sets another precision than --precision. Drop the flag, or set "
-         "\"fp16.enabled\" and \"bf16.enabled\" to \"auto\".");
-  }
   check_degree(tensor_size, ranks.value_or(Environment::read().size));
   if (rehearsed_rank) {
     if (*rehearsed_rank >= ranks.value_or(0))
@@ -105,11 +89,7 @@ Config ModelFlags::start() const {
   } else if (ranks) {
     relaunch_on(*ranks, is_rank);
   }
-  return config;
-}
-
-std::optional<at::ScalarType> ModelFlags::precision() const {
-  return precision_name ? std::optional(dtype_named(*precision_name, "--precision")) : std::nullopt;
+  return settings;
 }
 
 std::optional<fs::path> ModelFlags::model_folder() const {
@@ -119,20 +99,30 @@ std::optional<fs::path> ModelFlags::model_folder() const {
 
 std::shared_ptr<models::Model> ModelFlags::build(const Config& config, Use use) const {
   torch::manual_seed(seed);
-  const models::BuildOptions options{.config = config,
-                                     .init = {.mesh = Mesh({tensor_size}), .dtype = precision()},
-                                     .frozen = use == Use::kRun};
-  if (use == Use::kResume || !model_folder()) {
+  const models::BuildOptions options{
+      .config = config,
+      .init = {.mesh = Mesh({tensor_size}), .dtype = precision()},
+      .frozen = use == Use::kSave || use == Use::kRun || has_adapters()};
+  std::shared_ptr<models::Model> built;
+  if ((use == Use::kResume && !has_adapters()) || !model_folder()) {
     if (use != Use::kResume && is_preset(model) && speaks())
       print_notice(model,
                    " is a preset, so its weights are random. For trained weights, give a folder or "
                    "a cached model's full name.");
-    return models::from_config(model_config_of(model), options);
+    built = models::from_config(model_config_of(model), options);
+  } else {
+    ProgressDisplay display("Loading", speaks());
+    built = models::from_pretrained(
+        model, {.build = options,
+                .progress = [&](int64_t done, int64_t total) { display(done, total); },
+                .lazy = use == Use::kSave});
   }
-  ProgressDisplay display("Loading", speaks());
-  return models::from_pretrained(
-      model,
-      {.build = options, .progress = [&](int64_t done, int64_t total) { display(done, total); }});
+  if (lora_rank) add_lora(built, {*lora_rank, lora.alpha, lora.dropout, lora.targets});
+  if (adapter_folder) load_lora(built, *adapter_folder);
+  if (use == Use::kSave || use == Use::kRun) {
+    for (const at::Tensor& parameter : built->parameters()) parameter.set_requires_grad(false);
+  }
+  return built;
 }
 
 void print_share(const models::Model& model) {
@@ -145,7 +135,7 @@ void print_share(const models::Model& model) {
     if (!found || !seen.insert(found->id).second) continue;
     elements += element_count(found->unsplit_shape);
     whole += element_count(found->unsplit_shape) * parameter.element_size();
-    own += found->numel * parameter.element_size();
+    own += found->bytes;
   }
   std::cout << text("Rank ", rank(), " of ", world_size(), " on ", device(), ": its shards take ",
                     in_units(own), " of the full model's ", in_units(whole), " (", elements,

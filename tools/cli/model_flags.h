@@ -4,14 +4,12 @@
 #include <zeroshard/zeroshard.h>
 
 #include "base/file.h"
-#include "command.h"
+#include "setting_flags.h"
 
 namespace zeroshard::cli {
 
 /// The config of `--model`: a preset's name, a config.json, or a folder or cached model.
 models::ModelConfig model_config_of(const std::string& model);
-
-at::ScalarType dtype_named(const std::string& name, const char* flag);
 
 /// Throws unless `--tp` divides the number of ranks.
 void check_degree(int tensor_size, int ranks);
@@ -23,27 +21,29 @@ bool rehearsing();
 bool speaks();
 
 /// The flags of the commands that build a model on several ranks.
-struct ModelFlags {
+struct ModelFlags : SettingFlags {
   void add_to(CLI::App& command);
 
   /// Starts the other ranks if `-n` asks for them, and reads the config.
   Config start() const;
-  std::optional<at::ScalarType> precision() const;
   /// The folder with the config and the tokenizer of `--model`. Nullopt if `--model` names no saved
   /// weights.
   std::optional<fs::path> model_folder() const;
 
-  enum class Use : uint8_t { kRun, kTrain, kResume };
+  enum class Use : uint8_t { kSave, kRun, kTrain, kResume };
   /// Collective. Builds the model as shards, and loads the weights that `--model` names, if any.
-  /// For `kResume` nothing is loaded, and for `kRun` the model is frozen.
+  /// Then adds the adapters that the flags ask for. For `kSave` and `kRun` the model is frozen. For
+  /// `kSave` the weights are read only when they are needed, and for `kResume` only an adapter's
+  /// base is loaded.
   std::shared_ptr<models::Model> build(const Config& config, Use use) const;
+
+  bool has_adapters() const { return lora_rank || adapter_folder; }
 
   std::string model;
   std::optional<int> ranks;
   int tensor_size = 1;
   std::optional<int> rehearsed_rank;
-  std::optional<std::string> config_file;
-  std::optional<std::string> precision_name;
+  OptionalText adapter_folder;
   uint64_t seed = 0;
   bool is_rank = false;
 };

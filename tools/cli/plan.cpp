@@ -1,59 +1,47 @@
-#include "config/plan.h"
-
 #include <iostream>
-#include <set>
 
 #include <boost/format.hpp>
 
-#include "base/json.h"
-#include "base/ranges.h"
 #include "display.h"
-#include "model_flags.h"
+#include "fit.h"
 
 namespace zeroshard::cli {
 namespace {
 
-/// Elements of all parameters together, on the rank that holds the most.
-struct Counts {
-  int64_t unsplit = 0;
-  int64_t whole = 0;
-  int64_t chunks = 0;
-  int64_t largest = 0;
-};
-
-/// The plan for one row of the table.
-TrainingPlan plan_for(int stage, bool mixed, std::string_view offload, int data_ranks) {
+/// One row of the table, which keeps the optimizer and the quantization of `chosen`.
+std::optional<json::object> row_for(const Census& census, const Setting& chosen, int stage,
+                                    bool mixed, std::string_view offload) {
   json::object zero{{"stage", stage}};
   if (offload != "none")
     zero[offload == "optimizer" ? "offload_optimizer" : "offload_param"] = {{"device", "cpu"}};
   const json::object config{{"zero_optimization", zero}, {"bf16", {{"enabled", mixed}}}};
-  return make_plan(Config::from_json(json::serialize(config)).settings(), {}, data_ranks);
+  TrainingPlan plan =
+      make_plan(Config::from_json(json::serialize(config)).settings(), {}, chosen.data_ranks);
+  // Leave out the rows in which the plan ignores the offload of parameters.
+  if (!plan.ignored.empty()) return std::nullopt;
+  plan.optimizer = chosen.plan.optimizer;
+  plan.quantize_frozen = chosen.plan.quantize_frozen;
+  const ModelState state = predict_state(census, plan);
+  return json::object{{"stage", stage},
+                      {"precision", mixed ? "16-bit" : "fp32"},
+                      {"offload", offload},
+                      {"weight_bytes", state.weights},
+                      {"gradient_bytes", state.gradients},
+                      {"optimizer_bytes", state.optimizer},
+                      {"device_bytes", state.in(Tier::kDevice)},
+                      {"host_bytes", state.in(Tier::kHost)}};
 }
 
-/// The bytes of weights, gradients and Adam's state on one rank, while gradients are accumulated.
-json::object predict(const Counts& counts, const TrainingPlan& plan, std::string_view offload) {
-  const auto width = static_cast<int64_t>(at::elementSize(plan.compute_dtype));
-  const auto master_width =
-      static_cast<int64_t>(at::elementSize(plan.master_dtype(plan.compute_dtype)));
-  const int64_t own = plan.shard_size == 1 ? counts.whole : counts.chunks;
-  const bool optimizer_on_host = plan.optimizer_tier == Tier::kHost;
-
-  const int64_t weights = width * (plan.reshard_weights ? own : counts.whole);
-  const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : master_width * counts.whole;
-  const int64_t reduced =
-      plan.reduce_every_micro_batch || optimizer_on_host ? master_width * own : 0;
-  // Adam has two moments.
-  const int64_t optimizer = master_width * own * (plan.needs_master(plan.compute_dtype) ? 3 : 2);
-  const int64_t host = (optimizer_on_host ? optimizer + reduced : 0) +
-                       (plan.weight_tier == Tier::kHost ? weights : 0);
-  return {{"stage", plan.stage},
-          {"precision", width == 2 ? "16-bit" : "fp32"},
-          {"offload", offload},
-          {"weight_bytes", weights},
-          {"gradient_bytes", unreduced + reduced},
-          {"optimizer_bytes", optimizer},
-          {"device_bytes", weights + unreduced + reduced + optimizer - host},
-          {"host_bytes", host}};
+json::array table_for(const Census& census, const Setting& chosen) {
+  json::array rows;
+  for (int stage = 0; stage <= 3; ++stage) {
+    for (const bool mixed : {false, true}) {
+      for (const std::string_view offload : {"none", "optimizer", "parameters"}) {
+        if (const auto row = row_for(census, chosen, stage, mixed, offload)) rows.push_back(*row);
+      }
+    }
+  }
+  return rows;
 }
 
 void print_table(const json::array& rows) {
@@ -71,61 +59,78 @@ void print_table(const json::array& rows) {
   }
 }
 
-struct PlanFlags {
+struct PlanFlags : SettingFlags {
   std::string name;
   int ranks = 1;
   int tensor_size = 1;
+  OptionalText device;
   bool as_json = false;
 };
 
-void run_plan(const PlanFlags& flags) {
-  const auto& [name, ranks, tensor_size, as_json] = flags;
-  check_degree(tensor_size, ranks);
-
+void run_plan(PlanFlags flags) {
+  check_degree(flags.tensor_size, flags.ranks);
+  const int data_ranks = flags.ranks / flags.tensor_size;
   // The last tensor-parallel rank has the largest slices.
-  rehearse(tensor_size - 1, tensor_size);
-  const auto model = models::from_config(
-      model_config_of(name), {.init = {.mesh = Mesh({tensor_size}), .device = at::kCPU}});
-  Counts counts;
-  std::set<const void*> seen;
-  for (const at::Tensor& parameter : model->parameters()) {
-    if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
-    const auto sharded = info(parameter);
-    counts.unsplit += sharded ? element_count(sharded->unsplit_shape) : parameter.numel();
-    counts.whole += parameter.numel();
-    counts.chunks += Partition::of(parameter.sizes(), ranks / tensor_size).chunk;
-    counts.largest = std::max(counts.largest, parameter.numel());
-  }
-  json::array rows;
-  for (int stage = 0; stage <= 3; ++stage) {
-    for (const bool mixed : {false, true}) {
-      for (const std::string_view offload : {"none", "optimizer", "parameters"}) {
-        const TrainingPlan plan = plan_for(stage, mixed, offload, ranks / tensor_size);
-        // Leave out the rows in which the plan ignores the offload of parameters.
-        if (plan.ignored.empty()) rows.push_back(predict(counts, plan, offload));
-      }
+  rehearse(flags.tensor_size - 1, flags.tensor_size);
+  const Census census = Census::take(model_config_of(flags.name), Mesh({flags.tensor_size}), flags);
+  const Config config = flags.config();
+  // Where `train` would refuse its default batch of 8 sequences, take the next size that it
+  // accepts.
+  if (!flags.automatic.batch_size && !flags.automatic.micro_batch_size &&
+      !config.settings().batch && !config.settings().micro_batch)
+    flags.automatic.batch_size = round_up(8, data_ranks);
+  AutoValues automatic = flags.automatic_values(config, data_ranks);
+  automatic.total_steps = 1;
+  if (!config.settings().learning_rate)
+    automatic.learning_rate = automatic.learning_rate.value_or(1e-3);
+  const Setting setting = setting_of(flags, automatic, census, data_ranks,
+                                     flags.device ? flags.device == "cpu" : device().is_cpu());
+  const Peak peak = predict_peak(census, setting);
+  const auto fastest =
+      flags.memory ? fastest_within(*flags.memory, flags, setting, census) : std::nullopt;
+  if (flags.memory && !fastest) fail(advice_for(*flags.memory, flags, setting, census));
+
+  if (flags.as_json) {
+    json::object report{{"parameters", census.unsplit_elements},
+                        {"largest_parameter",
+                         std::ranges::max(census.parameters, {}, &Census::Parameter::numel).numel},
+                        {"ranks", flags.ranks},
+                        {"plans", table_for(census, setting)},
+                        {"peak", peak.to_json()}};
+    if (fastest) {
+      report["fastest"] = {{"flags", fastest->flags},
+                           {"config", fastest->config},
+                           {"activation_checkpointing", fastest->recomputes},
+                           {"peak", fastest->peak.to_json()}};
     }
-  }
-  if (as_json) {
-    std::cout << pretty_json(json::object{{"parameters", counts.unsplit},
-                                          {"largest_parameter", counts.largest},
-                                          {"ranks", ranks},
-                                          {"plans", rows}});
+    std::cout << pretty_json(report);
     return;
   }
-  std::cout << name << " has " << counts.unsplit << " parameters. Each of " << ranks
-            << " ranks holds, with Adam:\n\n";
-  print_table(rows);
-  std::cout << "\nActivations come on top, and so does a whole copy of each parameter in use and "
-               "of its gradient.\n"
-            << "The largest parameter takes " << in_units(2 * counts.largest) << " in 16 bits.\n";
+  std::cout << flags.name << " has " << census.unsplit_elements << " parameters. Each of "
+            << flags.ranks << " ranks holds this model state:\n\n";
+  print_table(table_for(census, setting));
+  std::cout << "\nAt stage " << setting.plan.stage << " on "
+            << (setting.on_cpu ? "the CPU" : "a GPU")
+            << (census.positions > 0
+                    ? text(", with micro-batches of ", setting.plan.micro_batch.value_or(1), " x ",
+                           setting.length, " tokens")
+                    : ", without the activations, which are known only for language models")
+            << ", a rank peaks at\n"
+            << peak.describe() << ".\n";
+  if (!fastest) return;
+  std::cout << "\nThe fastest setting within " << in_units(*flags.memory) << " is\n"
+            << fastest->flags << "\nIt peaks at " << fastest->peak.describe() << ".\nAs a config"
+            << (fastest->recomputes ? ", to which you must add activation checkpointing" : "")
+            << ":\n"
+            << pretty_json(fastest->config);
 }
 
 }  // namespace
 
 void add_plan(CLI::App& app) {
   auto* command = app.add_subcommand("plan", "Predict each rank's memory, and allocate nothing");
-  command->footer("Example: zeroshard plan --model llama-405b -n 512");
+  command->footer(
+      "Example: zeroshard plan --model llama-8b -n 8 --precision bf16 --device cuda --memory 80GB");
   const auto flags = std::make_shared<PlanFlags>();
   command
       ->add_option("--model", flags->name,
@@ -137,6 +142,12 @@ void add_plan(CLI::App& app) {
   command->add_option("--tp", flags->tensor_size, "The tensor-parallel degree")
       ->capture_default_str()
       ->transform(at_least(1));
+  flags->add_weight_flags(*command);
+  flags->add_training_flags(*command);
+  command
+      ->add_option<OptionalText, std::string>("--device", flags->device,
+                                              "What to plan for (default: what this host has)")
+      ->transform(CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case));
   command->add_flag("--json", flags->as_json, "Print JSON");
   command->callback([flags] { run_plan(*flags); });
 }

@@ -68,7 +68,7 @@ void TokenFile::open_npy() {
   std::smatch type;
   std::smatch shape;
   if (!header.starts_with("\x93NUMPY") ||
-      !std::regex_search(header, type, std::regex("'descr': *'[<|]([iu])([1248])'")) ||
+      !std::regex_search(header, type, std::regex("'descr': *'[<|]([iub])([1248])'")) ||
       !std::regex_search(header, shape, std::regex(R"('shape': *\((\d{1,15}),\))"))) {
     fail(path_,
          " is not a NumPy vector of little-endian integers. Save the tokens as one, of one "

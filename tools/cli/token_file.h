@@ -18,11 +18,11 @@ class TokenFile {
   int64_t size() const { return std::ssize(bytes_) / width_; }
   /// Throws if a token is outside the vocabulary.
   void read(int64_t first, std::span<int64_t> out, int64_t vocabulary) const;
+  int64_t at(int64_t index) const;
   /// A hash of a sample of the tokens, which does not depend on the file's format.
   std::string fingerprint() const;
 
  private:
-  int64_t at(int64_t index) const;
   void open_bin();
   void open_npy();
   void open_text();

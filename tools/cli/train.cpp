@@ -9,49 +9,50 @@
 #include "base/json.h"
 #include "base/ranges.h"
 #include "config/settings.h"
+#include "corpus.h"
+#include "device/out_of_memory.h"
 #include "device/peak_memory.h"
 #include "display.h"
 #include "engine/step_scalars.h"
+#include "fit.h"
 #include "metrics.h"
 #include "run_folder.h"
 #include "stop_request.h"
-#include "token_file.h"
 
 namespace zeroshard::cli {
 namespace {
 
 struct TrainFlags : ModelFlags {
-  std::string data;
+  AutoValues values_for(const Config& config) const {
+    AutoValues values = automatic_values(config, world_size() / tensor_size);
+    values.total_steps = steps;
+    return values;
+  }
+
+  DataFlags data;
   std::string out;
   int64_t steps = 0;
-  std::optional<int64_t> length;
-  AutoValues automatic;
-  double validation_fraction = 0.05;
-  int64_t validation_sequences = 64;
   std::optional<int64_t> save_every;
+  std::optional<int64_t> evaluate_every;
   std::optional<int> keep_last;
   bool asynchronous = false;
-  bool recomputes = false;
   bool resume = false;
 };
 
 class Trainer {
  public:
-  Trainer(const TrainFlags& flags, const Config& config, const TokenFile& data, bool resumes)
+  Trainer(const TrainFlags& flags, const Config& config, Corpus& data, bool resumes)
       : flags_(flags),
         data_(data),
         model_(models::as<models::LanguageModel>(
             flags.build(config, resumes ? ModelFlags::Use::kResume : ModelFlags::Use::kTrain))),
-        length_(flags.length.value_or(std::min<int64_t>(model_->max_positions(), 1024))),
-        held_out_from_(split_point()),
-        engine_(announced(), config, {.automatic = automatic_values(config)}) {
+        length_(divide(data)),
+        engine_(announced(), config, {.automatic = flags.values_for(config)}) {
     model_->set_activation_checkpointing(flags.recomputes);
     // Data-parallel ranks train on different batches, so each gets its own seed for dropout. When a
     // run resumes at the same world size, each rank's saved random state replaces this seed.
     torch::manual_seed(hash_bytes(
         text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
-    // A bad token among these would otherwise end the run after its last step.
-    for (int64_t i = 0; i < validation_count(); ++i) tokens_at({held_out_from_ + i * length_});
     if (resumes) resume();
     copy_companions(flags, flags.out);
   }
@@ -66,21 +67,29 @@ class Trainer {
       if (!stops) read_micro_batches();
       throw_if_data_is_bad();
       while (!stops) {
+        const int64_t before = engine_.steps();
         json::object entry = step(stops);
         const int64_t done = engine_.steps();
+        // A batch whose every token is masked makes no step.
+        if (done == before && !stops) continue;
         display(done, flags_.steps,
                 text(boost::format("step %d  loss %.4f  %.0f tokens/s") % done %
                      entry["loss"].as_double() % entry["tokens_per_second"].as_double()));
         const bool due =
             done == flags_.steps || (flags_.save_every && done % *flags_.save_every == 0);
-        validation_loss = due ? validate() : std::nullopt;
+        const bool evaluates = flags_.evaluate_every && done % *flags_.evaluate_every == 0;
+        validation_loss = due || evaluates ? validate() : std::nullopt;
         if (validation_loss) entry["val_loss"] = *validation_loss;
         for (const char* key : {"tokens_per_second", "val_loss"}) {
           if (entry.contains(key)) engine_.log(key, entry[key].as_double());
         }
-        if (metrics) metrics->write(std::move(entry));
+        if (metrics && done > before) metrics->write(std::move(entry));
         stops = stops || done == flags_.steps;
-        if ((due || stops) && !rehearsing()) save();
+        if (flags_.evaluate_every && validation_loss && *validation_loss < best_loss_) {
+          best_loss_ = *validation_loss;
+          save("best");
+        }
+        if (due || stops) save("");
       }
     }
     engine_.wait_for_checkpoint();
@@ -89,24 +98,25 @@ class Trainer {
     std::cout << "Memory peaked at " << in_units(peak_memory_bytes(device())) << '\n';
     if (rehearsing()) return;
     if (validation_loss) std::cout << boost::format("Validation loss %.4f\n") % *validation_loss;
+    if (std::isfinite(best_loss_))
+      std::cout << boost::format("The checkpoint 'best' has the lowest validation loss, %.4f\n") %
+                       best_loss_;
     std::cout << "Step " << engine_.steps() << " is saved in " << flags_.out << '\n';
   }
 
  private:
-  int64_t split_point() const {
-    if (data_.is_text()) require_byte_vocabulary(*model_, flags_.data);
-    if (length_ > model_->max_positions()) {
-      fail("--seq-len is ", length_, ", but the model has ", model_->max_positions(),
+  /// Returns the length of the sequences.
+  int64_t divide(Corpus& data) const {
+    if (const auto file = data.text_file()) require_byte_vocabulary(*model_, *file);
+    const int64_t length = flags_.length.value_or(std::min<int64_t>(model_->max_positions(), 1024));
+    if (length > model_->max_positions()) {
+      fail("--seq-len is ", length, ", but the model has ", model_->max_positions(),
            " positions. Lower it.");
     }
-    const auto held_out =
-        static_cast<int64_t>(static_cast<double>(data_.size()) * flags_.validation_fraction);
-    const int64_t split = data_.size() - (held_out > length_ ? held_out : 0);
-    if (split <= length_) {
-      fail(flags_.data, " has ", split, " tokens to train on, and one sequence needs ", length_ + 1,
-           ". Use more data or a lower --seq-len.");
-    }
-    return split;
+    data.divide(length, model_->vocabulary_size());
+    if (flags_.evaluate_every && data.validation_count() == 0)
+      fail("--eval-every has nothing to evaluate. Give --val-data, or a larger --val-fraction.");
+    return length;
   }
 
   std::shared_ptr<models::LanguageModel> announced() const {
@@ -114,52 +124,15 @@ class Trainer {
     return model_;
   }
 
-  AutoValues automatic_values(const Config& config) const {
-    AutoValues values = flags_.automatic;
-    values.total_steps = flags_.steps;
-    values.precision = flags_.precision();
-    const Settings& settings = config.settings();
-    const bool mentioned = settings.batch || settings.micro_batch ||
-                           settings.automatic.contains("train_batch_size") ||
-                           settings.automatic.contains("train_micro_batch_size_per_gpu");
-    if (!mentioned && !values.batch_size && !values.micro_batch_size) values.batch_size = 8;
-    if (const int ranks = world_size() / flags_.tensor_size;
-        values.batch_size.value_or(0) % ranks != 0) {
-      fail("a batch of ", *values.batch_size, " sequences cannot be divided among ", ranks,
-           " data-parallel ranks. Give a multiple of ", ranks, " as --batch-size.");
-    }
-    return values;
-  }
-
-  /// The sequences that start at these tokens, each with the token that follows it.
-  at::Tensor tokens_at(const std::vector<int64_t>& starts) const {
-    const at::Tensor tokens = at::empty({std::ssize(starts), length_ + 1}, at::kLong);
-    for (int64_t row = 0; row < tokens.size(0); ++row) {
-      data_.read(starts[row], {tokens[row].data_ptr<int64_t>(), static_cast<size_t>(length_ + 1)},
-                 model_->vocabulary_size());
-    }
-    return tokens;
-  }
-
-  WeightedLoss loss_of(const at::Tensor& tokens) const {
-    return model_->weighted_loss(tokens.slice(1, 0, -1), tokens.slice(1, 1));
-  }
-
   /// This rank's micro-batches of the next step.
-  std::vector<at::Tensor> next_micro_batches() const {
+  std::vector<Batch> next_micro_batches() const {
     const Mesh& mesh = engine_.mesh();
     const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
-    std::vector<at::Tensor> batches;
+    std::vector<Batch> batches;
     for (int64_t micro = 0; micro < engine_.accumulation_steps(); ++micro) {
-      // The start of a run's n-th sequence depends only on n and the seed, so the batches are the
-      // same at any world size.
       const int64_t first =
           sequences_ + (micro * mesh.data_size() + mesh.data_rank()) * micro_batch;
-      std::vector<int64_t> starts(micro_batch);
-      for (int64_t i = 0; i < micro_batch; ++i)
-        starts[i] = static_cast<int64_t>(hash_bytes(text(first + i), flags_.seed) %
-                                         (held_out_from_ - length_));
-      batches.push_back(tokens_at(starts));
+      batches.push_back(data_.training({first, first + micro_batch}, flags_.seed));
     }
     return batches;
   }
@@ -172,7 +145,8 @@ class Trainer {
   void throw_if_data_is_bad() const {
     if (!engine_.mesh().any(bad_data_.has_value())) return;
     const bool saved = engine_.steps() > 0 && !rehearsing();
-    fail(bad_data_.value_or(text("another rank has found a bad token in ", flags_.data, ".")),
+    fail(bad_data_.value_or(
+             text("another rank has found a bad token in ", listing(flags_.data.files), ".")),
          saved ? text(" Step ", engine_.steps(), " is saved in ", flags_.out, ".") : "");
   }
 
@@ -181,11 +155,11 @@ class Trainer {
     const auto began = std::chrono::steady_clock::now();
     const int64_t first_sequence = sequences_;
     StepResult result;
-    const std::vector<at::Tensor> batches = std::exchange(micro_batches_, {});
-    for (const at::Tensor& tokens : batches) {
-      engine_.backward(loss_of(tokens));
-      sequences_ += tokens.size(0) * engine_.mesh().data_size();
-      if (&tokens == &batches.back()) {
+    const std::vector<Batch> batches = std::exchange(micro_batches_, {});
+    for (const Batch& batch : batches) {
+      engine_.backward(model_->weighted_loss(batch.tokens, batch.targets));
+      sequences_ += batch.tokens.size(0) * engine_.mesh().data_size();
+      if (&batch == &batches.back()) {
         // A GPU is still busy with backward, and the update can carry the vote to stop.
         read_micro_batches();
         if (bad_data_ || stop_request() != 0) engine_.request_stop();
@@ -200,50 +174,60 @@ class Trainer {
         {"tokens_per_second",
          static_cast<double>((sequences_ - first_sequence) * length_) / took.count()}};
     for (const auto& [name, value] : step_scalars(result, device())) entry[name] = value;
+    if (const DiskStats disk = engine_.stats().disk; disk.bytes > 0) {
+      entry.insert({{"disk_read_bytes", disk.bytes_read},
+                    {"disk_written_bytes", disk.bytes_written},
+                    {"disk_busy_seconds", disk.busy_seconds},
+                    {"disk_waiting_seconds", disk.waiting_seconds}});
+    }
     return entry;
   }
 
-  int64_t validation_count() const {
-    return std::min(flags_.validation_sequences, (data_.size() - held_out_from_ - 1) / length_);
-  }
-
-  /// Scores consecutive sequences from the start of the held-out data.
+  /// Returns the mean loss of the validation sequences' targets, if there are any.
   std::optional<double> validate() {
-    const int64_t count = validation_count();
-    if (count <= 0) return std::nullopt;
+    const int64_t count = data_.validation_count();
     const torch::NoGradGuard no_grad;
     model_->eval();
     const Mesh& mesh = engine_.mesh();
     const int64_t micro_batch = engine_.micro_batch_size().value_or(1);
     double sum = 0;
+    double targets = 0;
     for (int64_t round = 0; round < count; round += micro_batch * mesh.data_size()) {
       const int64_t first = round + mesh.data_rank() * micro_batch;
       const Range own = Range{first, first + micro_batch}.intersect({0, count});
       // A rank with no sequences left still runs the model, because the other ranks need to gather
       // that rank's shards.
-      std::vector<int64_t> starts(own.empty() ? 1 : 0, held_out_from_);
-      for (int64_t i = own.begin; i < own.end; ++i) starts.push_back(held_out_from_ + i * length_);
-      sum += loss_of(tokens_at(starts)).mean.item<double>() * static_cast<double>(own.size());
+      const Batch batch = data_.validation(own.empty() ? Range{0, 1} : own);
+      const WeightedLoss loss = model_->weighted_loss(batch.tokens, batch.targets);
+      if (own.empty()) continue;
+      sum += loss.mean.item<double>() * loss.weight;
+      targets += loss.weight;
     }
     model_->train();
-    return mesh.mean(at::scalar_tensor(sum, at::kDouble)).item<double>() * mesh.data_size() /
-           static_cast<double>(count);
+    const at::Tensor means = mesh.mean(at::tensor({sum, targets}, at::kDouble)).cpu();
+    if (means[1].item<double>() == 0) return std::nullopt;
+    return (means[0] / means[1]).item<double>();
   }
 
   json::object batch_order() const {
     return {{"seed", flags_.seed},
             {"seq_len", length_},
-            {"training_tokens", held_out_from_},
+            {"training_tokens", data_.training_tokens()},
             {"data", fingerprint_}};
   }
 
-  void save() {
+  /// Only the best checkpoint has a tag of its own, and `--keep-last` spares it.
+  void save(const std::string& tag) {
+    if (rehearsing()) return;
     json::object state = batch_order();
     state["sequences"] = sequences_;
-    engine_.save_checkpoint(flags_.out, {.user_state = json::serialize(state),
+    if (std::isfinite(best_loss_)) state["best_val_loss"] = best_loss_;
+    engine_.save_checkpoint(flags_.out, {.tag = tag,
+                                         .user_state = json::serialize(state),
                                          .model_config = model_->config().json(),
                                          .keep_last = flags_.keep_last,
-                                         .asynchronous = flags_.asynchronous});
+                                         .asynchronous = flags_.asynchronous,
+                                         .permanent = !tag.empty()});
   }
 
   void resume() {
@@ -264,23 +248,27 @@ class Trainer {
     }
     if (const json::value* sequences = state.if_contains("sequences"))
       sequences_ = sequences->to_number<int64_t>();
+    if (const json::value* best = state.if_contains("best_val_loss"))
+      best_loss_ = best->to_number<double>();
     if (speaks()) std::cout << "Resuming after step " << loaded.steps << '\n';
   }
 
   const TrainFlags& flags_;
-  const TokenFile& data_;
+  const Corpus& data_;
   std::shared_ptr<models::LanguageModel> model_;
   int64_t length_;
-  int64_t held_out_from_;
   Engine engine_;
   std::string fingerprint_ = data_.fingerprint();
   int64_t sequences_ = 0;
-  std::vector<at::Tensor> micro_batches_;  // For the next step.
-  std::optional<std::string> bad_data_;    // The error with which reading those failed.
+  double best_loss_ = INFINITY;
+  std::vector<Batch> micro_batches_;     // For the next step.
+  std::optional<std::string> bad_data_;  // The error with which reading those failed.
 };
 
 void run_train(const TrainFlags& flags) {
-  const TokenFile data(flags.data);
+  Corpus data(flags.data);
+  if (flags.quantize.value_or("none") != "none" && !flags.has_adapters())
+    throw CLI::ValidationError("--quantize applies to frozen weights, so it needs --lora");
   const bool has_checkpoint =
       !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
   if (has_checkpoint && !flags.resume && !flags.rehearsed_rank && !rehearsing()) {
@@ -290,7 +278,32 @@ void run_train(const TrainFlags& flags) {
   const Config config = flags.start();
   const auto claim = claim_folder(flags.out);
   defer_stop_signals();
-  Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
+  // The rank of a folder's adapters is not known yet, and changes the total but little.
+  SettingFlags counted = flags;
+  if (flags.adapter_folder) counted.lora_rank = flags.lora_rank.value_or(1);
+  const Census census =
+      Census::take(model_config_of(flags.model), Mesh({flags.tensor_size}), counted);
+  const Setting setting = setting_of(flags, flags.values_for(config), census,
+                                     world_size() / flags.tensor_size, device().is_cpu());
+  const Peak peak = predict_peak(census, setting);
+  // The prediction may be a tenth too high, so the machine's memory stops only a run that is
+  // clearly too large.
+  const int64_t memory = flags.memory ? *flags.memory : memory_of_rank();
+  const bool is_valid = setting.length <= census.positions;
+  if (Mesh().any(is_valid && peak.total() > (flags.memory ? memory : memory + memory / 10))) {
+    fail("each rank would need ", peak.describe(), ", and has ", in_units(memory), ". ",
+         advice_for(memory, flags, setting, census),
+         flags.memory ? "" : " To run anyway, give a larger --memory.");
+  }
+  try {
+    Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
+  } catch (const std::exception& error) {
+    if (!is_out_of_memory(error)) throw;
+    const int64_t reached = peak_memory_bytes(device());
+    fail("rank ", rank(), " ran out of memory on ", device(), " after it had taken ",
+         in_units(reached), ". This setting needs ", peak.describe(), ". ",
+         advice_for(std::min(reached, peak.total() * 9 / 10), flags, setting, census));
+  }
   // SIGTERM is how a scheduler ends a job in good order, so only Ctrl-C shows in the exit code.
   if (stop_request() == SIGINT) throw_if_asked_to_stop();
 }
@@ -302,54 +315,45 @@ void add_train(CLI::App& app) {
   command->footer(
       "Example: zeroshard train -n 2 --model gpt2-tiny --data book.txt --steps 500 --out run");
   const auto flags = std::make_shared<TrainFlags>();
-  const CLI::Validator whole = number<int64_t>();
   const CLI::Validator positive = at_least<int64_t>(1);
-  AutoValues& automatic = flags->automatic;
+  DataFlags& data = flags->data;
   flags->add_to(*command);
-  command
-      ->add_option("--data", flags->data,
-                   "Text, or tokens in a .npy file or a .bin file (uint16, or llm.c's)")
+  add_repeatable(*command, "--data", data.files,
+                 "Text, or tokens in a .npy file or a .bin file (uint16, or llm.c's)")
       ->required();
+  add_repeatable(*command, "--mask", data.masks,
+                 "For each --data, a .npy file with 1 for each token to learn, and 0 for the rest");
+  add_repeatable(*command, "--val-data", data.validation_files,
+                 "Data to validate on, in place of --val-fraction");
+  add_repeatable(*command, "--val-mask", data.validation_masks, "The mask of each --val-data");
   command->add_option("--steps", flags->steps, "Train up to this step")
       ->required()
       ->transform(positive);
   command->add_option("--out", flags->out, "The folder for checkpoints and metrics.jsonl")
       ->required();
+  flags->add_training_flags(*command);
   command
-      ->add_option("--seq-len", flags->length,
-                   "Tokens in a sequence (default: the model's limit, up to 1024)")
-      ->transform(positive);
-  command
-      ->add_option("--batch-size", automatic.batch_size,
-                   "Sequences in a step, over all ranks (default: 8)")
-      ->transform(whole);
-  command
-      ->add_option("--micro-batch-size", automatic.micro_batch_size,
-                   "Sequences that a rank takes at once")
-      ->transform(whole);
-  command->add_option("--lr", automatic.learning_rate, "The learning rate (default: 0.001)")
-      ->transform(number<double>());
-  command->add_option("--warmup-steps", automatic.warmup_steps, "For the config's scheduler")
-      ->transform(whole);
-  command
-      ->add_option("--val-fraction", flags->validation_fraction,
+      ->add_option("--val-fraction", data.validation_fraction,
                    "The end of the data that is held out")
       ->capture_default_str()
       ->transform(
           number<double>("from 0 to below 1", [](double part) { return part >= 0 && part < 1; }));
   command
-      ->add_option("--val-sequences", flags->validation_sequences,
+      ->add_option("--val-sequences", data.validation_sequences,
                    "The most held-out sequences to score")
       ->capture_default_str()
       ->transform(positive);
   command->add_option("--save-every", flags->save_every, "Also save after every so many steps")
       ->transform(positive);
+  command
+      ->add_option(
+          "--eval-every", flags->evaluate_every,
+          "Validate after every so many steps, and keep the best checkpoint under the tag 'best'")
+      ->transform(positive);
   command->add_option("--keep-last", flags->keep_last, "Delete older checkpoints than these")
       ->transform(at_least(1));
   command->add_flag("--async-save", flags->asynchronous,
                     "Write checkpoints while training goes on");
-  command->add_flag("--activation-checkpointing", flags->recomputes,
-                    "Recompute each block in backward");
   command->add_flag("--resume", flags->resume,
                     "Go on from the latest checkpoint in --out, if there is one");
   command->callback([flags] { run_train(*flags); });

@@ -30,9 +30,16 @@ def peers_environment() -> Path:
         "cxx-compiler",
         "matplotlib-base",
         "openmpi",
+        "libaio",
     ]
-    hugging_face = ["transformers==5.9.0", "accelerate==1.13.0", "peft==0.22.0", "datasets", "pillow"]
-    others = ["deepspeed==0.19.6", "bitsandbytes==0.51.0", "tensorboard", "pytest"]
+    hugging_face = [
+        "transformers==5.9.0",
+        "accelerate==1.13.0",
+        "peft==0.22.0",
+        "datasets",
+        "pillow",
+    ]
+    others = ["deepspeed==0.19.6", "bitsandbytes==0.51.0", "tensorboard", "pytest", "pdoc"]
     return python_environment("peers", conda, [*hugging_face, *others])
 
 
@@ -158,6 +165,7 @@ def fuzz(options: argparse.Namespace, _: list[str]) -> None:
         "formats/pickle",
         "formats/safetensors",
         "formats/stored_tensor",
+        "checkpoint/fine_tuning",
         "checkpoint/manifest",
     )
     program = folder / "fuzzer"

@@ -17,7 +17,7 @@ _ROWS = (
     ("dispatch",),
     ("model",),
     ("parallel", "optim", "checkpoint"),
-    ("engine",),
+    ("engine", "adapters"),
     ("models", "binding"),
     ("cli", "python"),
 )
@@ -35,9 +35,10 @@ _PUBLIC_HEADERS = {
     "tensor_parallel.h": "parallel",
     "checkpoint.h": "checkpoint",
     "weights.h": "checkpoint",
+    "lora.h": "adapters",
     "engine.h": "engine",
     "recompute.h": "engine",
-    "zeroshard.h": "engine",
+    "zeroshard.h": "binding",
     "models.h": "models",
     "models": "models",
 }

@@ -9,51 +9,19 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import build, bundle, checks, package, python_package, simulate
-from .process import BUILD, ROOT, announce, run
+from . import build, bundle, checks, demo, package, python_package, reference, simulate
+from .process import BUILD, ROOT, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
 _MEMORY_TESTS = (
     "ItsShareOfLlama|OneAtATime|AndLittleMemory|FreesItsMemory|NeverBecomeWhole|CopyInTheCompute"
+    "|NeverInMemory|PredictsThePeak"
 )
 _SANITIZED_TESTS = {
     # The example is not built.
     "address": ("-E", f"Example|{_MEMORY_TESTS}"),
     "thread": ("-R", r"Comm\.|Failure\.|Async"),
 }
-
-
-def demo(_: argparse.Namespace, extra: list[str]) -> None:
-    """Build, train, save, consolidate and sample a small GPT-2 on 2 ranks."""
-    made = build.native_build().make("zeroshard_cli")
-    folder = BUILD / "demo"
-    # Only what an earlier demo wrote is in there.
-    run("cmake", "-E", "rm", "-rf", folder, env=made.env)
-    folder.mkdir(parents=True)
-    sources = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("src/*/*"))]
-    corpus = folder / "corpus.txt"
-    corpus.write_bytes(b"\n".join(path.read_bytes() for path in sources if path.is_file()))
-    data = () if any(word.startswith("--data") for word in extra) else ("--data", corpus)
-
-    program = made.program("zeroshard")
-    announce("Training a GPT-2 at stage 3 on 2 ranks")
-    shape = ("--model", "gpt2-tiny", "--seq-len", "128", "--steps", "600", "--lr", "0.003")
-    run(program, "train", "-n", "2", *shape, *data, "--out", folder / "run", *extra, cwd=None)
-    announce("Consolidating")
-    run(program, "consolidate", folder / "run", folder / "model")
-    announce("A sample from build/demo/model/model.safetensors")
-    run(
-        program,
-        "generate",
-        "--model",
-        folder / "model",
-        "--prompt",
-        "The ",
-        "--top-k",
-        "10",
-        "--max-new-tokens",
-        "120",
-    )
 
 
 def test(options: argparse.Namespace, extra: list[str]) -> None:
@@ -106,12 +74,13 @@ def execute(command: list[str]) -> None:
 
 Command = Callable[[argparse.Namespace, "list[str]"], None]
 _COMMANDS: dict[str, Command] = {
-    "demo": demo,
+    "demo": demo.demo,
     "test": test,
     "python": python_package.python,
     "simulate": simulate.simulate,
     "lint": checks.lint,
     "interop": checks.interop,
+    "docs": reference.docs,
     "bench": bench,
     "resume-matrix": resume_matrix,
     "gpu-bundle": bundle.gpu_bundle,

@@ -31,6 +31,11 @@ def environment() -> tuple[Path, dict[str, str]]:
         "PYTHONPATH": str(made.folder / "python"),
         # torch.compile needs a compiler.
         "CXX": made.env["CXX"],
+        # DeepSpeed compiles its NVMe offload against libaio.
+        "CFLAGS": f"-I{peers}/include",
+        "CPATH": str(peers / "include"),
+        "LDFLAGS": f"-L{peers}/lib",
+        "LIBRARY_PATH": str(peers / "lib"),
     }
 
 

@@ -21,6 +21,13 @@ struct DecoderInputs {
   torch::Tensor encoder_states;
   /// If not null, the tokens continue the sequence in this cache, and are added to the cache.
   KvCache* cache = nullptr;
+  /// Zero for each padding token, to which no other token attends. The shape is [batch, positions],
+  /// where the positions include those in the cache.
+  torch::Tensor attention_mask;
+  /// Each token's place in its sequence, like `position_ids` in transformers. The shape is that of
+  /// the tokens, or [1, positions]. Without a mask or a cache, a row may pack several sequences: a
+  /// new one begins wherever the position does not grow by one, and attends only to itself.
+  torch::Tensor positions;
 };
 
 struct GenerateOptions {
@@ -61,6 +68,9 @@ class ZEROSHARD_API LanguageModel : public Model {
   /// they are in the same tensor-parallel group.
   std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts,
                                              const GenerateOptions& options = {});
+  /// The same for prompts that may have different lengths.
+  std::vector<std::vector<int64_t>> generate(const std::vector<std::vector<int64_t>>& prompts,
+                                             const GenerateOptions& options = {});
 
   int64_t vocabulary_size() const { return vocabulary_; }
   int64_t width() const { return head_.size(1); }
@@ -70,7 +80,8 @@ class ZEROSHARD_API LanguageModel : public Model {
   // Internal.
   using Model::Model;
   /// Returns the last layer's output for `tokens`, the first of which is at `first_position` in the
-  /// sequence.
+  /// sequence. The mask in `inputs`, if any, says which keys each query sees: [batch, 1, queries,
+  /// keys].
   virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
                                       const DecoderInputs& inputs) = 0;
   /// Registers the output layer `lm_head`, whose weight is `embedding` itself if `tied`. If tensor
@@ -81,6 +92,11 @@ class ZEROSHARD_API LanguageModel : public Model {
  private:
   /// Checks the shape of `tokens`, calls `hidden_states`, and advances the cache's length.
   torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs);
+
+  /// `mask` is undefined unless the prompts are padded on the left.
+  std::vector<std::vector<int64_t>> generate_padded(const torch::Tensor& prompts,
+                                                    torch::Tensor mask,
+                                                    const GenerateOptions& options);
 
   torch::Tensor logits(const torch::Tensor& hidden) const;
 

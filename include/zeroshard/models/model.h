@@ -50,6 +50,8 @@ class ZEROSHARD_API Model : public torch::nn::Module {
   /// Internal. Maps a tensor's name in a weight file to its name in this model. Returns an empty
   /// string for a tensor that should be skipped.
   virtual std::string name_of_saved(const std::string& saved) const = 0;
+  /// Internal. The folder from which `from_pretrained` loaded the model, or an empty path.
+  std::filesystem::path loaded_from;
 
  protected:
   // Internal.
@@ -82,6 +84,8 @@ struct PretrainedOptions {
   /// those keys.
   LoadReport* report = nullptr;
   Progress progress;
+  /// As in `LoadWeightsOptions`.
+  bool lazy = false;
 };
 
 /// Builds the architecture that `model_type` names, with Hugging Face's random initialization.
@@ -93,8 +97,9 @@ ZEROSHARD_API std::shared_ptr<Model> from_config(const ModelConfig& config,
 ZEROSHARD_API std::shared_ptr<Model> from_pretrained(const std::filesystem::path& source,
                                                      const PretrainedOptions& options = {});
 
-/// Writes the model's weights and config as a Hugging Face folder. The call is collective if the
-/// model is sharded.
+/// Writes the model's weights and config as a Hugging Face folder, with the tokenizer, chat
+/// template and generation config of the folder from which the model was loaded. The call is
+/// collective if the model is sharded.
 ZEROSHARD_API void save_pretrained(Model& model, const std::filesystem::path& folder,
                                    const ConsolidateOptions& options = {});
 

@@ -69,7 +69,9 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         """Runs the model."""
         return self.module(*inputs, **options)
 
-    def backward(self, loss: torch.Tensor, retain_graph: bool = False, **others: Any) -> torch.Tensor:
+    def backward(
+        self, loss: torch.Tensor, retain_graph: bool = False, **others: Any
+    ) -> torch.Tensor:
         """Accumulates the gradients, and returns the loss divided by the accumulation steps."""
         refuse("backward", scale_wrt_gas=not others.pop("scale_wrt_gas", True), **others)
         self.engine.backward(loss, retain_graph=retain_graph)
@@ -141,7 +143,10 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         folder = Path(load_dir)
         if tag is None and not (
             folder.exists()
-            and (list_checkpoints(folder) or any((folder / name).exists() for name in ("latest", "manifest.json")))
+            and (
+                list_checkpoints(folder)
+                or any((folder / name).exists() for name in ("latest", "manifest.json"))
+            )
         ):
             warnings.warn(f"{folder} has no checkpoint, so nothing was loaded", stacklevel=2)
             return None, None
@@ -172,9 +177,13 @@ def _groups(model: nn.Module, parameters: Iterable[Any] | None) -> list[Paramete
     for each in dicts:
         known = {"params", "lr", "weight_decay", "name"}
         refuse("a group of model_parameters", **dict.fromkeys(each.keys() - known, True))
-        groups.append(ParameterGroup(list(each["params"]), each.get("lr"), each.get("weight_decay")))
+        groups.append(
+            ParameterGroup(list(each["params"]), each.get("lr"), each.get("weight_decay"))
+        )
     listed = {id(parameter) for group in groups for parameter in group.parameters}
-    left_out = [each for each in model.parameters() if id(each) not in listed and each.requires_grad]
+    left_out = [
+        each for each in model.parameters() if id(each) not in listed and each.requires_grad
+    ]
     return [*groups, ParameterGroup(left_out, 0.0, 0.0)] if left_out else groups
 
 
@@ -207,7 +216,9 @@ def initialize(
     if optimizer is None:
         refuse("initialize without an optimizer object", lr_scheduler=lr_scheduler)
         if "optimizer" not in settings:
-            raise Error("deepspeed.initialize has no optimizer. Pass one, or name one in the config.")
+            raise Error(
+                "deepspeed.initialize has no optimizer. Pass one, or name one in the config."
+            )
         client, engine = None, Engine(model, source, groups=_groups(model, model_parameters))
     else:
         if callable(lr_scheduler):

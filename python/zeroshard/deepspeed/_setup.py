@@ -33,7 +33,11 @@ def refuse(call: str, **given: Any) -> None:
 def init_distributed(dist_backend: str | None = None, **options: Any) -> None:
     """Starts torch.distributed, as DeepSpeed does, for the script's own collectives."""
     hints = ("auto_mpi_discovery", "verbose", "dist_init_required", "distributed_port")
-    passed = {key: options.pop(key) for key in ("timeout", "init_method", "rank", "world_size") if key in options}
+    passed = {
+        key: options.pop(key)
+        for key in ("timeout", "init_method", "rank", "world_size")
+        if key in options
+    }
     refuse("init_distributed", **{key: options[key] for key in options.keys() - set(hints)})
     if dist.is_initialized():
         return

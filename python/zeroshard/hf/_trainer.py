@@ -76,7 +76,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             automatic=AutoValues(
                 precision=_arguments.precision(self.args),
                 total_steps=max_steps if self._has_own_schedule else None,
-                warmup_steps=self.args.get_warmup_steps(max_steps) if self._has_own_schedule else None,
+                warmup_steps=self.args.get_warmup_steps(max_steps)
+                if self._has_own_schedule
+                else None,
             ),
             groups=optimizer.groups,
             optimizer=optimizer.factory(),
@@ -122,7 +124,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _get_learning_rate(self) -> float:
         rate = self._last_update.learning_rate
-        return float(rate if rate is not None and self._has_own_schedule else super()._get_learning_rate())
+        return float(
+            rate if rate is not None and self._has_own_schedule else super()._get_learning_rate()
+        )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective. Writes a folder for `from_pretrained`, with the tokenizer or processor."""
@@ -157,7 +161,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if (folder / _ENGINE_FOLDER).exists():
             loaded = self.engine.load_checkpoint(folder / _ENGINE_FOLDER, keep_group_settings=True)
             self._torch_optimizer.set_rates(loaded.user_state["learning_rates"])
-            self.lr_scheduler.load_state_dict(torch.load(folder / _SCHEDULER_FILE, weights_only=True))
+            self.lr_scheduler.load_state_dict(
+                torch.load(folder / _SCHEDULER_FILE, weights_only=True)
+            )
         elif (folder / _SCHEDULER_FILE).exists():
             raise Error(
                 f"{folder} was saved by another Trainer, whose optimizer state zeroshard cannot "

@@ -1,0 +1,46 @@
+#pragma once
+
+// The folders in which Hugging Face's PEFT keeps LoRA adapters.
+
+#include <map>
+
+#include "formats/model_folder.h"
+
+namespace zeroshard {
+
+inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
+inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+/// What follows a layer's name in the names of its adapter's two matrices.
+inline constexpr const char* kLoraA = ".lora_A.weight";
+inline constexpr const char* kLoraB = ".lora_B.weight";
+
+/// The settings of one layer's adapter.
+struct AdapterSettings {
+  int64_t rank = 0;
+  double scale = 0;
+  double dropout = 0;
+  bool transposed = false;  // Whether the layer's weight is [in, out].
+};
+using AdaptersByLayer = std::map<std::string, AdapterSettings>;
+
+struct PeftFolder {
+  /// Throws if the adapters use a variant of LoRA whose arithmetic is different.
+  static PeftFolder read(const fs::path& folder);
+  /// The tensors under the names that PEFT's file gives them.
+  StoredTensors stored_tensors() const;
+  void write(const fs::path& folder, const TensorWriter& writer) const;
+
+  fs::path weights_file;  // Set by `read`.
+  AdaptersByLayer adapters;
+  /// The adapters' matrices, and any other trained tensors, under their names in the model.
+  StoredTensors tensors;
+  std::vector<std::string> whole_modules;  // The modules that were trained without adapters.
+  std::string base_model;
+  bool is_language_model = false;
+  std::vector<fs::path> companions;  // Files to copy, such as the tokenizer.
+};
+
+/// The name in the model of a tensor in PEFT's file.
+std::string name_in_model(std::string saved);
+
+}  // namespace zeroshard

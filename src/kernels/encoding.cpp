@@ -1,0 +1,170 @@
+#include "kernels/encoding.h"
+
+#include <array>
+#include <atomic>
+#include <vector>
+
+#include <ATen/Parallel.h>
+
+#include "kernels/cuda.h"
+#include "kernels/float_types.h"
+#include "kernels/mix.h"
+
+namespace zeroshard {
+namespace {
+
+using Kind = Encoding::Kind;
+constexpr int64_t kGrainElements = 1 << 15;
+
+template <typename Visit>
+void with_kind(Kind kind, const Visit& visit) {
+  if (kind == Kind::kNf4) return visit.template operator()<Kind::kNf4>();
+  if (kind == Kind::kInt8) return visit.template operator()<Kind::kInt8>();
+  if (kind == Kind::kFirstMoment) return visit.template operator()<Kind::kFirstMoment>();
+  visit.template operator()<Kind::kSecondMoment>();
+}
+
+/// Calls `visit` with the index of each value of a unit, and the index of that value's scale.
+template <typename Visit>
+ZEROSHARD_INLINE void for_each_value(int64_t block, int64_t stride, const Visit& visit) {
+  if (stride == 1) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < block; ++i) visit(i, 0);
+    return;
+  }
+  for (int64_t row = 0; row < block; ++row) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < stride; ++i) visit(row * stride + i, i);
+  }
+}
+
+template <Kind kKind>
+ZEROSHARD_VECTOR_CLONES void encode_units(const Encoding encoding, const float* values,
+                                          int64_t units, uint8_t* bytes) {
+  const int64_t unit = encoding.unit();
+  std::vector<uint8_t> unpacked(unit);
+  for (; units > 0; --units, values += unit, bytes += encoding.unit_bytes()) {
+    std::memset(bytes, 0, encoding.unit_bytes());
+    auto* scales = reinterpret_cast<float*>(bytes);
+    uint8_t* packed = bytes + 4 * encoding.stride;
+    if (encoding.stride == 1) {
+      int32_t largest = 0;
+      for (int64_t i = 0; i < unit; ++i) largest = std::max(largest, magnitude_bits(values[i]));
+      *scales = from_magnitude_bits(largest);
+    } else {
+      for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
+        scales[scale] =
+            from_magnitude_bits(std::max(magnitude_bits(scales[scale]), magnitude_bits(values[i])));
+      });
+    }
+    uint8_t* codes = kKind == Kind::kNf4 ? unpacked.data() : packed;
+    const float only_scale = *scales;
+    const bool is_strided = encoding.stride > 1;
+    for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
+      codes[i] = encode_value<kKind>(values[i], is_strided ? scales[scale] : only_scale, 0.5F);
+    });
+    if constexpr (kKind == Kind::kNf4) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < unit / 2; ++i)
+        packed[i] = static_cast<uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
+    }
+  }
+}
+
+/// The levels of the two codes in each byte. One lookup gives both, and leaves only a product to
+/// compute, which the compiler vectorizes.
+const std::array<std::array<float, 2>, 256>& nf4_pairs() {
+  static const auto kPairs = [] {
+    std::array<std::array<float, 2>, 256> pairs{};
+    for (int byte = 0; byte < 256; ++byte)
+      pairs.at(byte) = {nf4_level(byte >> 4), nf4_level(byte & 15)};
+    return pairs;
+  }();
+  return kPairs;
+}
+
+template <Kind kKind, typename T>
+ZEROSHARD_VECTOR_CLONES void decode_units(const Encoding encoding, const uint8_t* bytes,
+                                          int64_t units, T* out) {
+  const int64_t unit = encoding.unit();
+  const auto* pairs = nf4_pairs().data();
+  std::vector<float> buffer(kKind == Kind::kNf4 ? unit : 0);
+  float* levels = buffer.data();
+  for (; units > 0; --units, out += unit, bytes += encoding.unit_bytes()) {
+    const auto* scales = reinterpret_cast<const float*>(bytes);
+    const uint8_t* codes = bytes + 4 * encoding.stride;
+    if constexpr (kKind == Kind::kNf4) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < unit / 2; ++i) std::memcpy(levels + 2 * i, &pairs[codes[i]], 8);
+    }
+    for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
+      round_into(out[i], kKind == Kind::kNf4 ? levels[i] * scales[scale]
+                                             : decode_value<kKind>(codes[i], scales[scale]));
+    });
+  }
+}
+
+ZEROSHARD_VECTOR_CLONES uint64_t checksum_of(const float* values, int64_t count, uint32_t first) {
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    c10::BFloat16 rounded;
+    round_into(rounded, values[i]);
+    sum += uint64_t{rounded.x} * (mix_bits(first + static_cast<uint32_t>(i)) | 1U);
+  }
+  return sum;
+}
+
+}  // namespace
+
+void encode(const Encoding& encoding, const at::Tensor& values, const at::Tensor& bytes) {
+  const int64_t unit = encoding.unit();
+  const int64_t whole = values.numel() / unit;
+  const auto* from = values.const_data_ptr<float>();
+  auto* to = bytes.data_ptr<uint8_t>();
+  with_kind(encoding.kind, [&]<Kind kKind>() {
+    at::parallel_for(0, whole, ceil_div(kGrainElements, unit), [&](int64_t begin, int64_t end) {
+      encode_units<kKind>(encoding, from + begin * unit, end - begin,
+                          to + begin * encoding.unit_bytes());
+    });
+    if (values.numel() == whole * unit) return;
+    std::vector<float> last(from + whole * unit, from + values.numel());
+    last.resize(unit);
+    encode_units<kKind>(encoding, last.data(), 1, to + whole * encoding.unit_bytes());
+  });
+}
+
+void decode(const Encoding& encoding, const at::Tensor& bytes, const at::Tensor& out) {
+  if (out.numel() == 0) return;
+  const int64_t unit = encoding.unit();
+  const auto* from = bytes.const_data_ptr<uint8_t>();
+  if (!out.is_cpu()) {
+    return cuda::library().decode(
+        {from, out.numel(), encoding.kind, unit, encoding.stride, encoding.unit_bytes()},
+        out.data_ptr(), out.scalar_type(), out.device());
+  }
+  const int64_t whole = out.numel() / unit;
+  with_kind(encoding.kind, [&]<Kind kKind>() {
+    with_float_type(out.scalar_type(), [&]<typename T>(T /*zero*/) {
+      auto* to = static_cast<T*>(out.data_ptr());
+      at::parallel_for(0, whole, ceil_div(kGrainElements, unit), [&](int64_t begin, int64_t end) {
+        decode_units<kKind>(encoding, from + begin * encoding.unit_bytes(), end - begin,
+                            to + begin * unit);
+      });
+      if (out.numel() == whole * unit) return;
+      std::vector<T> last(unit);
+      decode_units<kKind>(encoding, from + whole * encoding.unit_bytes(), 1, last.data());
+      std::copy_n(last.begin(), out.numel() - whole * unit, to + whole * unit);
+    });
+  });
+}
+
+uint64_t additive_checksum(const at::Tensor& values, int64_t first) {
+  const auto* from = values.const_data_ptr<float>();
+  std::atomic<uint64_t> sum = 0;
+  at::parallel_for(0, values.numel(), kGrainElements, [&](int64_t begin, int64_t end) {
+    sum += checksum_of(from + begin, end - begin, static_cast<uint32_t>(first + begin));
+  });
+  return sum;
+}
+
+}  // namespace zeroshard

@@ -1,0 +1,279 @@
+#include "memory_model.h"
+
+#include <set>
+
+#include <boost/algorithm/string/predicate.hpp>
+
+#include "display.h"
+#include "kernels/encoding_math.h"
+
+namespace zeroshard::cli {
+namespace {
+
+using Parameter = Census::Parameter;
+constexpr int64_t kMiB = 1 << 20;
+
+bool contains(const std::string& name, const char* part) { return boost::contains(name, part); }
+int64_t width_of(at::ScalarType dtype) { return static_cast<int64_t>(at::elementSize(dtype)); }
+bool is_head(const Parameter& each) { return each.is_tied || each.name == "lm_head.weight"; }
+
+bool is_quantized(const Parameter& each, const TrainingPlan& plan) {
+  return each.is_linear && !each.is_trained &&
+         plan.quantize_frozen.value_or(Quantization::kNone) != Quantization::kNone;
+}
+
+/// The size of so many elements of the parameter, as they are kept and gathered.
+int64_t stored_bytes(const Parameter& each, int64_t numel, const TrainingPlan& plan) {
+  if (!is_quantized(each, plan)) return numel * width_of(plan.compute_dtype);
+  return (plan.quantize_frozen == Quantization::kNf4
+              ? Encoding{Encoding::Kind::kNf4, kNf4Block}
+              : Encoding{Encoding::Kind::kInt8, each.shape[1]})
+      .bytes_for(numel);
+}
+
+/// The bytes that forward keeps for backward because of this parameter's layer, for each token.
+int64_t saved_for_token(const Parameter& each, const Census& census, const Setting& setting) {
+  const int64_t narrow = width_of(setting.plan.compute_dtype);
+  const std::string& name = each.name;
+  if (!name.ends_with(".weight") || contains(name, "cross")) return 0;
+  // A normalization keeps its input, and the next layer keeps its output. RMSNorm also keeps the
+  // values before their scaling, and works in fp32.
+  if (contains(name, ".ln_")) return 2 * narrow * each.numel;
+  if (contains(name, "norm")) return (4 + (each.is_trained ? 4 : 0) + narrow) * each.numel;
+  if (!each.is_linear) return 0;
+  // One side of a block's matrix is the model's width. What is kept lies on the other side.
+  const bool is_down = contains(name, "down_proj") || contains(name, "mlp.c_proj");
+  int64_t bytes =
+      is_down && !each.is_trained && !each.is_adapted ? 0 : narrow * each.numel / census.width;
+  if (contains(name, "c_proj") && census.has_residual_dropout)
+    bytes += census.width * (setting.on_cpu ? narrow : 1);
+  // With dropout, the CPU's attention keeps three fp32 matrices of scores, and its scaled inputs.
+  if (contains(name, "attn.c_proj") && census.has_attention_dropout && setting.on_cpu)
+    bytes += 4 * (3 * census.heads * setting.length + 2 * census.width);
+  return bytes;
+}
+
+struct Activations {
+  int64_t blocks = 0;     // What the blocks keep for backward.
+  int64_t one_block = 0;  // What one block keeps, which is also about what its backward needs.
+  int64_t logits = 0;
+};
+
+Activations predict_activations(const Census& census, const Setting& setting) {
+  Activations found;
+  if (census.positions == 0) return found;
+  const int64_t tokens = setting.plan.micro_batch.value_or(1) * setting.length;
+  const int64_t narrow = width_of(setting.plan.compute_dtype);
+  int64_t layers = 0;
+  for (const Parameter& each : census.parameters) {
+    const int64_t bytes = tokens * saved_for_token(each, census, setting);
+    found.blocks += bytes;
+    if (contains(each.name, ".0.")) found.one_block += bytes;
+    if (each.name.ends_with("input_layernorm.weight") || each.name.ends_with("ln_1.weight"))
+      ++layers;
+    if (!is_head(each)) continue;
+    // linear_cross_entropy keeps some pieces of the logits, and works on one more.
+    const int64_t all = tokens * each.shape[0];
+    const int64_t piece = std::min(
+        all, tokens * round_up((int64_t{1} << (setting.on_cpu ? 19 : 26)) / tokens + 1, 1024));
+    const int64_t room = std::max<int64_t>(each.numel, 1 << 24);
+    found.logits = narrow * (all <= room ? all + piece : room / piece * piece + 2 * piece) +
+                   (4 + narrow) * tokens * census.width;
+  }
+  if (setting.recomputes)
+    found.blocks += layers * (tokens * census.width * narrow - found.one_block);
+  return found;
+}
+
+ModelSizes sizes_of(const Census& census) {
+  ModelSizes sizes;
+  for (const Parameter& each : census.parameters) {
+    int64_t& largest = each.is_tied ? sizes.largest_tied : sizes.largest_untied;
+    largest = std::max(largest, each.numel);
+    sizes.total += each.numel;
+  }
+  return sizes;
+}
+
+}  // namespace
+
+Census Census::take(const models::ModelConfig& config, const Mesh& mesh,
+                    const SettingFlags& flags) {
+  const auto model = models::from_config(config, {.init = {.mesh = mesh, .device = device()}});
+  Census census;
+  std::map<const void*, size_t> seen;
+  for (const auto& [name, tensor] : model->named_parameters().pairs()) {
+    const auto [place, is_new] =
+        seen.emplace(tensor.unsafeGetTensorImpl(), census.parameters.size());
+    if (!is_new) {
+      census.parameters[place->second].is_tied = true;
+      continue;
+    }
+    const auto sharded = info(tensor);
+    census.unsplit_elements += sharded ? element_count(sharded->unsplit_shape) : tensor.numel();
+    const bool is_linear =
+        tensor.dim() == 2 && name.find_first_of("0123456789") != std::string::npos;
+    const auto is_target = [&](const std::string& target) {
+      return ("." + name).ends_with("." + target + ".weight");
+    };
+    const auto& targets = flags.lora.targets;
+    const bool is_adapted = flags.lora_rank && is_linear &&
+                            (targets.empty() || std::ranges::any_of(targets, is_target));
+    census.parameters.push_back({name, tensor.sizes().vec(), tensor.numel(), false, is_linear,
+                                 !flags.lora_rank, is_adapted});
+    for (int side = 0; side < 2 && is_adapted; ++side)
+      census.parameters.push_back(
+          {"adapter", {*flags.lora_rank, tensor.size(side)}, *flags.lora_rank * tensor.size(side)});
+  }
+  if (const auto language = std::dynamic_pointer_cast<models::LanguageModel>(model)) {
+    json::object fields = json::parse(model->config().json()).as_object();
+    const auto number = [&](const char* key, double usual) {
+      return fields[key].is_number() ? fields[key].to_number<double>() : usual;
+    };
+    census.positions = language->max_positions();
+    census.width = language->width();
+    census.heads = static_cast<int64_t>(number("n_head", 12)) / mesh.tensor_size();
+    census.has_residual_dropout = number("resid_pdrop", 0.1) > 0;
+    census.has_attention_dropout = number("attn_pdrop", 0.1) > 0;
+  }
+  return census;
+}
+
+ModelState predict_state(const Census& census, const TrainingPlan& plan) {
+  const int64_t wide = width_of(plan.master_dtype(plan.compute_dtype));
+  const OptimizerSettings& optimizer = plan.optimizer;
+  const int64_t moments = optimizer.kind == OptimizerSettings::Kind::kAdam ? 2
+                          : optimizer.momentum != 0                        ? 1
+                                                                           : 0;
+  ModelState state;
+  for (const Parameter& each : census.parameters) {
+    const int64_t own = Partition::of(each.shape, plan.shard_size).chunk;
+    const int64_t weights = stored_bytes(each, plan.reshard_weights ? own : each.numel, plan);
+    state.weights += weights;
+    state.in(plan.weight_tier) += weights;
+    if (!each.is_trained) continue;
+    const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : wide * each.numel;
+    const int64_t reduced =
+        plan.reduce_every_micro_batch || plan.offloads_optimizer() ? wide * own : 0;
+    const int64_t moment = optimizer.has_8bit_moments && each.numel >= kSmallestWith8bitMoments
+                               ? ceil_div(own, kMomentBlock) * kMomentUnitBytes
+                               : wide * own;
+    const int64_t kept =
+        moments * moment + (plan.needs_master(plan.compute_dtype) ? wide * own : 0);
+    state.gradients += unreduced + reduced;
+    state.optimizer += kept;
+    state.in(Tier::kDevice) += unreduced;
+    state.in(plan.optimizer_tier) += reduced + kept;
+  }
+  return state;
+}
+
+// The peak comes either as backward begins, with all activations and the head's gradient, or as
+// backward ends, with all gradients.
+Peak predict_peak(const Census& census, const Setting& setting) {
+  const TrainingPlan& plan = setting.plan;
+  const bool on_cpu = setting.on_cpu;
+  const int64_t narrow = width_of(plan.compute_dtype);
+  const bool accumulates = plan.accumulation > 1;
+  const bool has_peers = setting.data_ranks > 1;
+  const int64_t summed = accumulates ? width_of(plan.master_dtype(plan.compute_dtype)) : narrow;
+  int64_t trained = 0;
+  int64_t trained_here = 0;
+  int64_t head = 0;  // The size of its whole gradient.
+  int64_t largest_trained = 0;
+  int64_t largest_in_block = 0;
+  int64_t decoded = 0;
+  int64_t stored_in_blocks = 0;
+  int64_t elements_in_blocks = 1;
+  bool is_tied = false;
+  for (const Parameter& each : census.parameters) {
+    if (is_quantized(each, plan)) decoded = std::max(decoded, narrow * each.numel);
+    if (each.is_linear) {
+      stored_in_blocks += stored_bytes(each, each.numel, plan);
+      elements_in_blocks += each.numel;
+      largest_in_block = std::max(largest_in_block, each.numel);
+    }
+    is_tied = is_tied || each.is_tied;
+    if (!each.is_trained) continue;
+    trained += each.numel;
+    trained_here += Partition::of(each.shape, plan.shard_size).chunk;
+    largest_trained = std::max(largest_trained, narrow * each.numel);
+    if (is_head(each)) head = narrow * each.numel;
+  }
+
+  // The gradients are counted below, because they come and go.
+  TrainingPlan without_unreduced = plan;
+  without_unreduced.reduce_every_micro_batch = true;
+  const ModelState state = predict_state(census, without_unreduced);
+  const auto is_here = [&](Tier tier) {
+    return tier == Tier::kDevice || (on_cpu && tier == Tier::kHost);
+  };
+  const int64_t lasting_state = state.in(Tier::kDevice) + (on_cpu ? state.in(Tier::kHost) : 0) -
+                                (is_here(plan.optimizer_tier) ? state.gradients : 0);
+  const int64_t shards = is_here(plan.optimizer_tier) ? summed * trained_here : 0;
+  const bool adds_up_locally = !plan.reduce_every_micro_batch && accumulates && has_peers;
+  const int64_t at_end = adds_up_locally ? std::max(shards, summed * trained) : shards;
+  const bool gradients_last =
+      accumulates || plan.offloads_optimizer() || (on_cpu && plan.shard_size > 1);
+
+  Peak peak{.host = on_cpu ? 0 : state.in(Tier::kHost), .disk = state.in(Tier::kDisk)};
+  const ModelSizes sizes = sizes_of(census);
+  const int64_t largest = std::max(sizes.largest_tied, sizes.largest_untied);
+  int64_t ahead = 0;
+  int64_t in_use = 0;
+  if (plan.reshard_weights && (plan.shard_size > 1 || plan.weight_tier != Tier::kDevice)) {
+    const GatherLimits limits = plan.gather_limits(sizes, on_cpu);
+    const double bytes_each =
+        static_cast<double>(stored_in_blocks) / static_cast<double>(elements_in_blocks);
+    ahead = static_cast<int64_t>(
+        bytes_each *
+        static_cast<double>(std::min(limits.live - sizes.largest_tied, sizes.total - largest)));
+    in_use = narrow * largest;
+  }
+  // Two buckets of whole gradients are on their way at a time.
+  const bool reduces = has_peers || plan.offloads_optimizer();
+  const int64_t bucket =
+      narrow * std::min(trained, plan.bucket_elements(trained, on_cpu) + largest_in_block / 2);
+  const int64_t in_flight = reduces ? 2 * bucket : 0;
+  const int64_t for_disk = peak.disk > 0 && on_cpu ? plan.disk.window_bytes : 0;
+  const Activations kept = predict_activations(census, setting);
+
+  Peak first = peak;
+  first.state = lasting_state + (gradients_last ? at_end : 0);
+  first.activations =
+      kept.blocks + std::max(kept.logits, kept.one_block * (setting.recomputes ? 3 : 1) / 2);
+  first.gathered = ahead + in_use + decoded;
+  first.buffers = head + for_disk + (on_cpu ? in_flight : 0);
+  Peak last = peak;
+  last.state = lasting_state + at_end;
+  last.activations = kept.one_block / 4;
+  last.gathered = on_cpu ? first.gathered : decoded;
+  last.buffers = for_disk + in_flight + (reduces || accumulates ? largest_trained : 0) +
+                 (is_tied && !on_cpu ? head : 0);
+  peak = first.total() > last.total() ? first : last;
+  if (on_cpu) peak.program = 220 * kMiB;
+  return peak;
+}
+
+json::object Peak::to_json() const {
+  return {
+      {"total_bytes", total()},     {"state_bytes", state},    {"activation_bytes", activations},
+      {"gathered_bytes", gathered}, {"buffer_bytes", buffers}, {"program_bytes", program},
+      {"host_bytes", host},         {"disk_bytes", disk}};
+}
+
+std::string Peak::describe() const {
+  std::vector<std::string> parts;
+  for (const auto& [name, bytes] : {std::pair{"model state ", state},
+                                    {"activations ", activations},
+                                    {"gathered weights ", gathered},
+                                    {"buffers ", buffers},
+                                    {"the program ", program}}) {
+    if (bytes > 0) parts.push_back(name + in_units(bytes));
+  }
+  return text(in_units(total()), " (", listing(parts), ")",
+              host > 0 ? ", with " + in_units(host) + " in host memory" : "",
+              disk > 0 ? ", with " + in_units(disk) + " on disk" : "");
+}
+
+}  // namespace zeroshard::cli

@@ -1,0 +1,76 @@
+#pragma once
+
+// Predicts a rank's memory in training, from the model's shapes alone.
+
+#include "config/plan.h"
+#include "model_flags.h"
+
+namespace zeroshard::cli {
+
+/// The parameters of a model, as one tensor-parallel rank holds them.
+struct Census {
+  struct Parameter {
+    std::string name;
+    Shape shape;
+    int64_t numel = 0;
+    bool is_tied = false;
+    bool is_linear = false;  // Whether it is the weight of a linear layer inside a block.
+    bool is_trained = true;
+    bool is_adapted = false;
+  };
+
+  /// Builds the model without allocating its weights, and adds the adapters that `flags` ask for.
+  static Census take(const models::ModelConfig& config, const Mesh& mesh,
+                     const SettingFlags& flags);
+
+  std::vector<Parameter> parameters;
+  int64_t unsplit_elements = 0;
+  // The rest describes a language model. For any other model, `positions` is 0.
+  int64_t positions = 0;
+  int64_t width = 0;
+  int64_t heads = 0;
+  bool has_residual_dropout = false;
+  bool has_attention_dropout = false;
+};
+
+/// One way to train a model.
+struct Setting {
+  TrainingPlan plan;
+  bool recomputes = false;
+  int data_ranks = 1;
+  int64_t length = 0;
+  bool on_cpu = true;
+};
+
+/// The weights, gradients and optimizer state of one rank, in bytes, while gradients are
+/// accumulated.
+struct ModelState {
+  int64_t& in(Tier tier) { return by_tier.at(static_cast<size_t>(tier)); }
+  int64_t in(Tier tier) const { return by_tier.at(static_cast<size_t>(tier)); }
+
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  std::array<int64_t, 3> by_tier{};
+};
+ModelState predict_state(const Census& census, const TrainingPlan& plan);
+
+/// What a rank holds on its device at the moment when it holds the most, in bytes.
+struct Peak {
+  int64_t total() const { return state + activations + gathered + buffers + program; }
+  json::object to_json() const;
+  /// Such as "3.1 GiB (model state 2.0 GiB, activations ...)".
+  std::string describe() const;
+
+  int64_t state = 0;
+  int64_t activations = 0;
+  int64_t gathered = 0;  // Whole weights that are in use, or are on their way.
+  int64_t buffers = 0;   // For reducing gradients, and for the disk.
+  int64_t program = 0;   // On the CPU: the code and the heap of the process itself.
+  // These two are not on the device.
+  int64_t host = 0;
+  int64_t disk = 0;
+};
+Peak predict_peak(const Census& census, const Setting& setting);
+
+}  // namespace zeroshard::cli
