@@ -69,7 +69,7 @@ class Config:
         return config
 
 
-ConfigLike = Union[Config, Mapping[str, Any], StrPath]
+ConfigLike = Config | Mapping[str, Any] | StrPath
 
 
 @dataclass(frozen=True, kw_only=True)

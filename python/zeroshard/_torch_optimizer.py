@@ -67,7 +67,7 @@ class TorchOptimizer:
         self._decays = [group["weight_decay"] for group in optimizer.param_groups]
         self.groups = [
             ParameterGroup(group["params"], rate, group["weight_decay"])
-            for group, rate in zip(optimizer.param_groups, self._base_rates)
+            for group, rate in zip(optimizer.param_groups, self._base_rates, strict=True)
             if group["params"]
         ]
         listed = {id(each) for group in self.groups for each in group.parameters}

@@ -185,11 +185,11 @@ class Supervisor {
     signals_.async_wait([this](error_code error, int signal) {
       if (error || running_ == 0) return;
       const bool insists = signal == SIGINT && std::exchange(interrupted_, true);
-      // After SIGTERM, or a first Ctrl-C that they handle, the ranks save a last checkpoint, which
+      // After SIGTERM, SIGUSR1, or a first Ctrl-C that they handle, the ranks save a last checkpoint, which
       // may take long, so the launcher sets no deadline. After any other signal, the launcher kills
       // the ranks that do not end in time.
       const auto handles = [](const process::process& rank) { return has_handler(rank, SIGINT); };
-      const bool saves = signal == SIGTERM ||
+      const bool saves = signal == SIGTERM || signal == SIGUSR1 ||
                          (signal == SIGINT && !insists && std::ranges::all_of(ranks_, handles));
       signal_all(insists ? SIGKILL : signal);
       if (saves && signal == SIGINT)
@@ -227,7 +227,7 @@ class Supervisor {
   }
 
   asio::io_context context_;
-  asio::signal_set signals_{context_, SIGINT, SIGTERM};
+  asio::signal_set signals_{context_, SIGINT, SIGTERM, SIGUSR1};
   asio::steady_timer timer_{context_};
   StoreServer store_ = serve_store("127.0.0.1", 0);
   std::list<Relay> relays_;

@@ -17,6 +17,8 @@ void defer_stop_signals() {
   action.sa_handler = [](int signal) { received_signal = signal; };
   action.sa_flags = SA_RESTART;
   ::sigaction(SIGTERM, &action, nullptr);
+  // Slurm's users ask for this signal ahead of a job's time limit.
+  ::sigaction(SIGUSR1, &action, nullptr);
   // A shell makes a background job ignore Ctrl-C, which is meant for the job in the foreground.
   struct sigaction inherited{};
   ::sigaction(SIGINT, nullptr, &inherited);

@@ -2,7 +2,7 @@
 
 namespace zeroshard::cli {
 
-/// From now on, SIGTERM and Ctrl-C only ask the command to stop, so that it can finish or remove
+/// From now on, SIGTERM, SIGUSR1 and Ctrl-C only ask the command to stop, so that it can finish or remove
 /// what it is writing. A second Ctrl-C ends the process at once.
 void defer_stop_signals();
 

@@ -42,7 +42,7 @@ def precision(args: TrainingArguments) -> torch.dtype | None:
 
 
 def _settle(section: dict[str, Any], wanted: dict[str, Any], path: str = "") -> None:
-    """Writes the arguments' values into a section, which may repeat them but not contradict them."""
+    """Writes the arguments' values into a section, which may only repeat them."""
     for key, value in wanted.items():
         if isinstance(value, dict):
             _settle(section.setdefault(key, {}), value, f"{path}{key}.")
