@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -128,6 +129,13 @@ def _finish(original: Any, model: nn.Module, *arguments: Any, **options: Any) ->
     report = original(model, *arguments, **options)
     _C.finish_loading(view_of(model), _loading.folder)
     return report
+
+
+def install_early() -> None:
+    """from_pretrained chooses its quantizer before it makes its first parameter."""
+    if "transformers" in sys.modules:
+        importlib.import_module("transformers.modeling_utils")
+    install()
 
 
 def install() -> None:

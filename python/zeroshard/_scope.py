@@ -41,6 +41,7 @@ class ZeroInit(Block):
 
         def open_scope() -> _C.Block:
             enter_library()
+            _pretrained.install_early()
             return _C.open_scope(native, mesh._native if mesh else None, place, dtype)
 
         super().__init__(open_scope)
