@@ -96,7 +96,7 @@ std::shared_ptr<SwapFile> SwapFile::in(const fs::path& folder, int64_t window_by
   const fs::path absolute = fs::absolute(folder);
   std::weak_ptr<SwapFile>& known = (*kOpen)[{absolute, window_bytes}];
   std::shared_ptr<SwapFile> file = known.lock();
-  if (!file) known = file = std::make_shared<SwapFile>(absolute, window_bytes);
+  if (!file || file->has_failed_) known = file = std::make_shared<SwapFile>(absolute, window_bytes);
   return file;
 }
 
@@ -138,6 +138,7 @@ Transfer SwapFile::start(std::function<void()> work) {
         const auto own = std::exchange(work, nullptr);
         if (!failure_) add_duration(traffic_.busy_seconds, [&] { failure_ = failure_of(own); });
         if (!failure_) return;
+        has_failed_ = true;
         fail("the offloaded state in nvme_path ", folder_, " is lost (", *failure_,
              "). Check that disk, and start again from the last checkpoint, which is intact.");
       });

@@ -149,6 +149,7 @@ void ManagedStorage::release_resources() {
   StorageImpl::release_resources();
   parameter_.reset();
   adapter_.reset();
+  spec_.swap.reset();
   recipe_ = Recipe(dtype(), numel());
   main_tensor_.reset();
 }

@@ -85,7 +85,9 @@ RANKS_TEST(Disk, AStepReadsAtMost24BytesOfEachParameterAndWrites16, 1) {
   const DiskStats after = engine.stats().disk;
   const double parameters = static_cast<double>(after.bytes) / 16;
   EXPECT_LT(after.bytes_read - before.bytes_read, 24 * parameters);
-  EXPECT_NEAR(after.bytes_written - before.bytes_written, 16 * parameters, 0.1 * parameters);
+  // Each of a parameter's four vectors is written in whole blocks.
+  const double padding = 4.0 * File::kDirectAlignment * static_cast<double>(model->parameters().size());
+  EXPECT_NEAR(after.bytes_written - before.bytes_written, 16 * parameters, padding);
 }
 
 RANKS_TEST(Disk, AFailureIsAnErrorThatLeavesTheLastCheckpointWhole, 1) {

@@ -46,7 +46,7 @@ RANKS_TEST(Quantized, WeightsTravelInTheirCodesAndCannotChange, 2) {
   EXPECT_EQ(engine.stats().bytes_sent - before, info(weight)->bytes);
   EXPECT_ERROR(GatheredParameters(weight, 0), "0.weight", "quantized");
   weight.set_requires_grad(true);
-  EXPECT_ERROR(engine.backward(stack->forward(data({256}, 1)).sum()), "0.weight", "quantized");
+  EXPECT_ERROR(engine.backward(weight.sum()), "0.weight", "quantized");
 }
 
 TEST(Adam8bit, TakesAQuarterOfTheMemoryAndResumesAtAnyWorldSize) {

@@ -185,9 +185,9 @@ class Supervisor {
     signals_.async_wait([this](error_code error, int signal) {
       if (error || running_ == 0) return;
       const bool insists = signal == SIGINT && std::exchange(interrupted_, true);
-      // After SIGTERM, SIGUSR1, or a first Ctrl-C that they handle, the ranks save a last checkpoint, which
-      // may take long, so the launcher sets no deadline. After any other signal, the launcher kills
-      // the ranks that do not end in time.
+      // After SIGTERM, SIGUSR1, or a first Ctrl-C that they handle, the ranks save a last
+      // checkpoint, which may take long, so the launcher sets no deadline. After any other signal,
+      // the launcher kills the ranks that do not end in time.
       const auto handles = [](const process::process& rank) { return has_handler(rank, SIGINT); };
       const bool saves = signal == SIGTERM || signal == SIGUSR1 ||
                          (signal == SIGINT && !insists && std::ranges::all_of(ranks_, handles));

@@ -1,7 +1,5 @@
 #include "memory_model.h"
 
-#include <set>
-
 #include <boost/algorithm/string/predicate.hpp>
 
 #include "display.h"
@@ -85,14 +83,38 @@ Activations predict_activations(const Census& census, const Setting& setting) {
   return found;
 }
 
-ModelSizes sizes_of(const Census& census) {
+/// Sums and maxima over the parameters. They count elements unless they say otherwise.
+struct Totals {
   ModelSizes sizes;
+  int64_t trained = 0;
+  int64_t trained_here = 0;  // In this rank's shards.
+  int64_t largest_trained = 0;
+  int64_t largest_in_block = 0;
+  int64_t head = 0;            // The bytes of the head's whole gradient.
+  int64_t decoded = 0;         // The bytes of the largest quantized weight, when it is in use.
+  double bytes_in_blocks = 0;  // For each element of a block's weights, as they are gathered.
+};
+
+Totals totals_of(const Census& census, const TrainingPlan& plan) {
+  const int64_t narrow = width_of(plan.compute_dtype);
+  Totals totals{.bytes_in_blocks = static_cast<double>(narrow)};
   for (const Parameter& each : census.parameters) {
-    int64_t& largest = each.is_tied ? sizes.largest_tied : sizes.largest_untied;
+    int64_t& largest = each.is_tied ? totals.sizes.largest_tied : totals.sizes.largest_untied;
     largest = std::max(largest, each.numel);
-    sizes.total += each.numel;
+    totals.sizes.total += each.numel;
+    if (each.is_linear) totals.largest_in_block = std::max(totals.largest_in_block, each.numel);
+    if (is_quantized(each, plan)) {
+      totals.decoded = std::max(totals.decoded, narrow * each.numel);
+      totals.bytes_in_blocks = static_cast<double>(stored_bytes(each, each.numel, plan)) /
+                               static_cast<double>(each.numel);
+    }
+    if (!each.is_trained) continue;
+    totals.trained += each.numel;
+    totals.trained_here += Partition::of(each.shape, plan.shard_size).chunk;
+    totals.largest_trained = std::max(totals.largest_trained, each.numel);
+    if (is_head(each)) totals.head = narrow * each.numel;
   }
-  return sizes;
+  return totals;
 }
 
 }  // namespace
@@ -168,90 +190,78 @@ ModelState predict_state(const Census& census, const TrainingPlan& plan) {
   return state;
 }
 
-// The peak comes either as backward begins, with all activations and the head's gradient, or as
-// backward ends, with all gradients.
+// The factors below are fitted to measurements, and a test keeps them true.
 Peak predict_peak(const Census& census, const Setting& setting) {
   const TrainingPlan& plan = setting.plan;
-  const bool on_cpu = setting.on_cpu;
-  const int64_t narrow = width_of(plan.compute_dtype);
   const bool accumulates = plan.accumulation > 1;
   const bool has_peers = setting.data_ranks > 1;
-  const int64_t summed = accumulates ? width_of(plan.master_dtype(plan.compute_dtype)) : narrow;
-  int64_t trained = 0;
-  int64_t trained_here = 0;
-  int64_t head = 0;  // The size of its whole gradient.
-  int64_t largest_trained = 0;
-  int64_t largest_in_block = 0;
-  int64_t decoded = 0;
-  int64_t stored_in_blocks = 0;
-  int64_t elements_in_blocks = 1;
-  bool is_tied = false;
-  for (const Parameter& each : census.parameters) {
-    if (is_quantized(each, plan)) decoded = std::max(decoded, narrow * each.numel);
-    if (each.is_linear) {
-      stored_in_blocks += stored_bytes(each, each.numel, plan);
-      elements_in_blocks += each.numel;
-      largest_in_block = std::max(largest_in_block, each.numel);
-    }
-    is_tied = is_tied || each.is_tied;
-    if (!each.is_trained) continue;
-    trained += each.numel;
-    trained_here += Partition::of(each.shape, plan.shard_size).chunk;
-    largest_trained = std::max(largest_trained, narrow * each.numel);
-    if (is_head(each)) head = narrow * each.numel;
-  }
+  const bool reduces = has_peers || plan.offloads_optimizer();
+  const Totals totals = totals_of(census, plan);
+  const Activations kept = predict_activations(census, setting);
+  const int64_t narrow = width_of(plan.compute_dtype);
 
-  // The gradients are counted below, because they come and go.
+  // The gradients come and go, so they are counted apart from the rest of the model state.
   TrainingPlan without_unreduced = plan;
   without_unreduced.reduce_every_micro_batch = true;
   const ModelState state = predict_state(census, without_unreduced);
-  const auto is_here = [&](Tier tier) {
-    return tier == Tier::kDevice || (on_cpu && tier == Tier::kHost);
-  };
-  const int64_t lasting_state = state.in(Tier::kDevice) + (on_cpu ? state.in(Tier::kHost) : 0) -
-                                (is_here(plan.optimizer_tier) ? state.gradients : 0);
-  const int64_t shards = is_here(plan.optimizer_tier) ? summed * trained_here : 0;
+  const bool keeps_gradients = plan.optimizer_tier == Tier::kDevice ||
+                               (setting.on_cpu && plan.optimizer_tier == Tier::kHost);
+  const int64_t lasting = state.in(Tier::kDevice) + (setting.on_cpu ? state.in(Tier::kHost) : 0) -
+                          (keeps_gradients ? state.gradients : 0);
+  const int64_t summed = accumulates ? width_of(plan.master_dtype(plan.compute_dtype)) : narrow;
   const bool adds_up_locally = !plan.reduce_every_micro_batch && accumulates && has_peers;
-  const int64_t at_end = adds_up_locally ? std::max(shards, summed * trained) : shards;
-  const bool gradients_last =
-      accumulates || plan.offloads_optimizer() || (on_cpu && plan.shard_size > 1);
+  const int64_t gradients = summed * (adds_up_locally   ? totals.trained
+                                      : keeps_gradients ? totals.trained_here
+                                                        : 0);
 
-  Peak peak{.host = on_cpu ? 0 : state.in(Tier::kHost), .disk = state.in(Tier::kDisk)};
-  const ModelSizes sizes = sizes_of(census);
+  const ModelSizes& sizes = totals.sizes;
   const int64_t largest = std::max(sizes.largest_tied, sizes.largest_untied);
-  int64_t ahead = 0;
-  int64_t in_use = 0;
-  if (plan.reshard_weights && (plan.shard_size > 1 || plan.weight_tier != Tier::kDevice)) {
-    const GatherLimits limits = plan.gather_limits(sizes, on_cpu);
-    const double bytes_each =
-        static_cast<double>(stored_in_blocks) / static_cast<double>(elements_in_blocks);
-    ahead = static_cast<int64_t>(
-        bytes_each *
-        static_cast<double>(std::min(limits.live - sizes.largest_tied, sizes.total - largest)));
-    in_use = narrow * largest;
-  }
-  // Two buckets of whole gradients are on their way at a time.
-  const bool reduces = has_peers || plan.offloads_optimizer();
+  const bool gathers =
+      plan.reshard_weights && (plan.shard_size > 1 || plan.weight_tier != Tier::kDevice);
+  const int64_t live = std::min(plan.gather_limits(sizes, setting.on_cpu).live, sizes.total);
+  const auto beside_largest = static_cast<double>(std::max<int64_t>(0, live - largest));
+  const int64_t gathered =
+      totals.decoded +
+      (gathers ? narrow * largest + static_cast<int64_t>(totals.bytes_in_blocks * beside_largest)
+               : 0);
   const int64_t bucket =
-      narrow * std::min(trained, plan.bucket_elements(trained, on_cpu) + largest_in_block / 2);
-  const int64_t in_flight = reduces ? 2 * bucket : 0;
-  const int64_t for_disk = peak.disk > 0 && on_cpu ? plan.disk.window_bytes : 0;
-  const Activations kept = predict_activations(census, setting);
+      narrow * std::min(totals.trained, plan.bucket_elements(totals.trained, setting.on_cpu) +
+                                            totals.largest_in_block / 2);
+  const int64_t whole_gradient = reduces || accumulates ? narrow * totals.largest_trained : 0;
 
-  Peak first = peak;
-  first.state = lasting_state + (gradients_last ? at_end : 0);
-  first.activations =
-      kept.blocks + std::max(kept.logits, kept.one_block * (setting.recomputes ? 3 : 1) / 2);
-  first.gathered = ahead + in_use + decoded;
-  first.buffers = head + for_disk + (on_cpu ? in_flight : 0);
-  Peak last = peak;
-  last.state = lasting_state + at_end;
-  last.activations = kept.one_block / 4;
-  last.gathered = on_cpu ? first.gathered : decoded;
-  last.buffers = for_disk + in_flight + (reduces || accumulates ? largest_trained : 0) +
-                 (is_tied && !on_cpu ? head : 0);
-  peak = first.total() > last.total() ? first : last;
-  if (on_cpu) peak.program = 220 * kMiB;
+  if (setting.on_cpu) {
+    // malloc and the pool of buffers seldom give memory back, so the parts add up although they are
+    // not all in use at once. Holes between the activations add a tenth. The program itself needs more
+    // for its shared memory, and for the kernels of 16-bit types.
+    const int64_t working = setting.recomputes ? 3 * kept.one_block : kept.one_block / 2;
+    const bool is_head_reused = gathers && sizes.largest_tied > 0;
+    return {.state = lasting + gradients,
+            .activations = (kept.blocks + kept.logits + working) * 11 / 10,
+            .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
+            .buffers = (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
+                       (accumulates && has_peers ? whole_gradient / setting.data_ranks : 0) +
+                       (state.in(Tier::kDisk) > 0
+                            ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 4)
+                            : 0),
+            .program = (172 + (has_peers ? 16 : 0) + (narrow == 2 ? 20 : 0)) * kMiB,
+            .disk = state.in(Tier::kDisk)};
+  }
+  // A GPU peaks either as backward begins, with all the activations, or as backward ends, with all
+  // the gradients. The head's gradient takes the place of its gathered weight, if there is one.
+  const Peak first{
+      .state = lasting + (accumulates ? gradients : 0),
+      .activations = kept.blocks + std::max(kept.logits, setting.recomputes ? 7 * kept.one_block / 4
+                                                                            : kept.one_block / 2),
+      .gathered = gathered,
+      .buffers = gathers ? 0 : totals.head};
+  const Peak last{.state = lasting + gradients,
+                  .activations = kept.one_block / 4,
+                  .gathered = totals.decoded,
+                  .buffers = whole_gradient + (reduces ? bucket * (accumulates ? 2 : 1) : 0) +
+                             (sizes.largest_tied > 0 ? totals.head : 0)};
+  Peak peak = first.total() > last.total() ? first : last;
+  peak.host = state.in(Tier::kHost);
+  peak.disk = state.in(Tier::kDisk);
   return peak;
 }
 

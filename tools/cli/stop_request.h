@@ -2,8 +2,8 @@
 
 namespace zeroshard::cli {
 
-/// From now on, SIGTERM, SIGUSR1 and Ctrl-C only ask the command to stop, so that it can finish or remove
-/// what it is writing. A second Ctrl-C ends the process at once.
+/// From now on, SIGTERM, SIGUSR1 and Ctrl-C only ask the command to stop, so that it can finish or
+/// remove what it is writing. A second Ctrl-C ends the process at once.
 void defer_stop_signals();
 
 /// The signal that has asked the command to stop, or 0.
