@@ -47,7 +47,7 @@ def chat_tokens(tokenizer: Any, path: Path) -> tuple[list[int], list[int]]:
             replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
-                f'{path}, line {number}: {error!r}. '
+                f"{path}, line {number}: {error!r}. "
                 'Each line needs "messages", each with a "role" and a "content".'
             ) from None
         whole = encode(messages)

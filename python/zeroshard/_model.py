@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
@@ -67,7 +68,9 @@ def _is_training(layer: weakref.ref[nn.Module]) -> bool:
 
 
 def _linear_layers(model: nn.Module) -> list[_C.LinearLayer]:
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head = None
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        head = model.get_output_embeddings()
     found = []
     for prefix, module in _modules(model):
         name, weight = prefix[:-1], module._parameters.get("weight")

@@ -28,9 +28,9 @@ class SwapFile : public std::enable_shared_from_this<SwapFile> {
     std::atomic<double> waiting_seconds = 0;  // During which another thread was waiting for it.
   };
 
-  /// Returns this process's file in `folder`, and creates both if necessary. A file that has failed is
-  /// replaced, so that a new model can start again. Half of `window_bytes`
-  /// is for reading ahead, and half is for writes that are under way.
+  /// Returns this process's file in `folder`, and creates both if necessary. A file that has failed
+  /// is replaced, so that a new model can start again. Half of `window_bytes` is for reading ahead,
+  /// and half is for writes that are under way.
   static std::shared_ptr<SwapFile> in(const fs::path& folder, int64_t window_bytes);
   SwapFile(const fs::path& folder, int64_t window_bytes);
 

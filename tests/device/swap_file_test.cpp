@@ -86,7 +86,8 @@ RANKS_TEST(Disk, AStepReadsAtMost24BytesOfEachParameterAndWrites16, 1) {
   const double parameters = static_cast<double>(after.bytes) / 16;
   EXPECT_LT(after.bytes_read - before.bytes_read, 24 * parameters);
   // Each of a parameter's four vectors is written in whole blocks.
-  const double padding = 4.0 * File::kDirectAlignment * static_cast<double>(model->parameters().size());
+  const double padding =
+      4.0 * File::kDirectAlignment * static_cast<double>(model->parameters().size());
   EXPECT_NEAR(after.bytes_written - before.bytes_written, 16 * parameters, padding);
 }
 

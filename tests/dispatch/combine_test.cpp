@@ -16,7 +16,7 @@ RANKS_TEST(Combine, JoinedTensorsAreNeverWholeAndHaveTheirPartsValues, 1, 3) {
     Tensors parts;
     const auto model = build([&] {
       for (uint64_t count = 2 + draw() % 3; count > 0; --count) {
-        std::vector<int64_t> shape{29, 31, 23};
+        std::vector<int64_t> shape{3, 7, 1031};
         if (!stacks) shape[dim] += static_cast<int64_t>(draw() % 5);
         parts.push_back(torch::randn(shape));
       }

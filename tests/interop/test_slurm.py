@@ -64,7 +64,14 @@ def slurm(tmp_path):
         start(*inside, "slurmd", "-D")
 
         def slurm(*words):
-            done = subprocess.run([*inside, *words], env=env, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+            done = subprocess.run(
+                [*inside, *words],
+                env=env,
+                cwd=tmp_path,
+                capture_output=True,
+                text=True,
+                timeout=120,
+            )
             return done.stdout.strip()
 
         wait_until(lambda: slurm("sinfo", "-h", "-o", "%T") == "idle")
@@ -78,7 +85,9 @@ def test_a_job_saves_at_the_time_limits_signal_and_goes_on_after_a_requeue(slurm
     command = ("zeroshard", "train", *flags, "--steps", "1000000", "--out", str(out), "--resume")
     # Slurm sends the signal at its first check that finds fewer than 115 seconds left.
     options = ("--ntasks=2", "--time=2", "--signal=USR1@115", "--requeue", "--open-mode=append")
-    job = slurm("sbatch", "--parsable", *options, "--output=log", "--wrap", shlex.join(["srun", *command]))
+    job = slurm(
+        "sbatch", "--parsable", *options, "--output=log", "--wrap", shlex.join(["srun", *command])
+    )
 
     def state():
         return slurm("squeue", "-h", "--states=all", "-j", job, "-o", "%T")

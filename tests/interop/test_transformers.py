@@ -182,7 +182,9 @@ def test_a_key_that_we_lack_is_refused(refusal, tmp_path, key, value):
     assert key in refusal("zeroshard", "generate", "--model", folder, "--ids", 3)
 
 
-@pytest.mark.parametrize(("kind", "is_padded"), [("llama", True), ("llama", False), ("gpt2", True), ("gpt2", False)])
+@pytest.mark.parametrize(
+    ("kind", "is_padded"), [("llama", True), ("llama", False), ("gpt2", True), ("gpt2", False)]
+)
 def test_padded_and_packed_batches(run, tmp_path, kind, is_padded):
     torch.manual_seed(0)
     sizes = {"hidden_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 53}
@@ -195,7 +197,9 @@ def test_padded_and_packed_batches(run, tmp_path, kind, is_padded):
         inputs["mask"], inputs["labels"][mask == 0] = mask, -100
         logits = model(inputs["tokens"], attention_mask=mask).logits * mask[..., None]
     else:
-        inputs["positions"] = torch.tensor([[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5], [0, 0, 1, 2, 0, 1]])
+        inputs["positions"] = torch.tensor(
+            [[0, 1, 0, 1, 2, 3], [0, 1, 2, 3, 4, 5], [0, 0, 1, 2, 0, 1]]
+        )
         logits = model(inputs["tokens"], position_ids=inputs["positions"]).logits
     loss = cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten())
     expect_same(run, tmp_path, tmp_path / "model", model, inputs, logits, loss)

@@ -42,7 +42,9 @@ def run_page(page, folder):
         exec(block, names)
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.name
+)
 def test_a_pages_code_runs(ranks, tmp_path, page):
     ranks(1, save_model, tmp_path / "model")
     ranks(2, run_page, page, tmp_path)
@@ -62,8 +64,16 @@ def test_the_tutorial_ships_a_model_that_has_learned_its_name(tmp_path):
     printed = run(sys.executable, "-c", comparison.replace('"tuned"', '"tuned", "tuned-in-python"'))
     print(printed)
     answers = dict(re.findall(r"^(base|tuned\S*) (.*)", printed, re.MULTILINE))
-    assert {folder: "Shardy" in answer for folder, answer in answers.items()} == {"base": False, "tuned": True, "tuned-in-python": True}
+    assert {folder: "Shardy" in answer for folder, answer in answers.items()} == {
+        "base": False,
+        "tuned": True,
+        "tuned-in-python": True,
+    }
     for folder in ("tuned", "tuned-in-python"):
-        assert {each.name for each in (tmp_path / "base").glob("*.*") if each.is_file()} <= set(os.listdir(tmp_path / folder))
-    sizes = [(tmp_path / folder / "model.safetensors").stat().st_size for folder in ("base", "tuned")]
+        assert {each.name for each in (tmp_path / "base").glob("*.*") if each.is_file()} <= set(
+            os.listdir(tmp_path / folder)
+        )
+    sizes = [
+        (tmp_path / folder / "model.safetensors").stat().st_size for folder in ("base", "tuned")
+    ]
     assert sizes[1] == pytest.approx(sizes[0], rel=1e-3)

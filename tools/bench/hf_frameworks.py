@@ -10,9 +10,9 @@ import transformers
 from frameworks import Ddp, DeepSpeed, Fsdp2, Json, Plain, Update
 
 
-def _from_config(shape: Json) -> Any:
-    config = transformers.AutoConfig.for_model(**shape, use_cache=False)
-    return transformers.AutoModelForCausalLM.from_config(config)
+def _from_config(config: Json) -> Any:
+    parsed = transformers.AutoConfig.for_model(**config, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(parsed)
 
 
 def _from_pretrained(folder: Path) -> Any:
@@ -108,8 +108,12 @@ class Peft(Plain):
         import peft
 
         nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, device_map="cpu", use_cache=False)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, quantization_config=nf4, device_map="cpu", use_cache=False
+        )
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+        )
         _equalize_adapters(model)
         return model.train()
 

@@ -78,5 +78,10 @@ class Meter:
 
     def report(self) -> None:
         mib = _peak_mib() - self.baseline
-        report = {"seconds": self.seconds, "mib": mib, "losses": self.losses, "disk": self.disk_bytes}
+        report = {
+            "seconds": self.seconds,
+            "mib": mib,
+            "losses": self.losses,
+            "disk": self.disk_bytes,
+        }
         print(json.dumps(report), flush=True)

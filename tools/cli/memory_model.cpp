@@ -119,9 +119,9 @@ Totals totals_of(const Census& census, const TrainingPlan& plan) {
 
 }  // namespace
 
-Census Census::take(const models::ModelConfig& config, const Mesh& mesh,
+Census Census::take(const models::ModelConfig& config, const Mesh& mesh, at::Device device,
                     const SettingFlags& flags) {
-  const auto model = models::from_config(config, {.init = {.mesh = mesh, .device = device()}});
+  const auto model = models::from_config(config, {.init = {.mesh = mesh, .device = device}});
   Census census;
   std::map<const void*, size_t> seen;
   for (const auto& [name, tensor] : model->named_parameters().pairs()) {
@@ -231,20 +231,21 @@ Peak predict_peak(const Census& census, const Setting& setting) {
 
   if (setting.on_cpu) {
     // malloc and the pool of buffers seldom give memory back, so the parts add up although they are
-    // not all in use at once. Holes between the activations add a tenth. The program itself needs more
-    // for its shared memory, and for the kernels of 16-bit types.
+    // not all in use at once. Holes between the activations add a tenth. The program itself needs
+    // more for its shared memory, and for the kernels of 16-bit types.
     const int64_t working = setting.recomputes ? 3 * kept.one_block : kept.one_block / 2;
     const bool is_head_reused = gathers && sizes.largest_tied > 0;
-    return {.state = lasting + gradients,
-            .activations = (kept.blocks + kept.logits + working) * 11 / 10,
-            .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
-            .buffers = (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
-                       (accumulates && has_peers ? whole_gradient / setting.data_ranks : 0) +
-                       (state.in(Tier::kDisk) > 0
-                            ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 4)
-                            : 0),
-            .program = (172 + (has_peers ? 16 : 0) + (narrow == 2 ? 20 : 0)) * kMiB,
-            .disk = state.in(Tier::kDisk)};
+    return {
+        .state = lasting + gradients,
+        .activations = (kept.blocks + kept.logits + working) * 11 / 10,
+        .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
+        .buffers =
+            (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
+            (accumulates && has_peers ? whole_gradient / setting.data_ranks : 0) +
+            (state.in(Tier::kDisk) > 0 ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 4)
+                                       : 0),
+        .program = (172 + (has_peers ? 16 : 0) + (narrow == 2 ? 20 : 0)) * kMiB,
+        .disk = state.in(Tier::kDisk)};
   }
   // A GPU peaks either as backward begins, with all the activations, or as backward ends, with all
   // the gradients. The head's gradient takes the place of its gathered weight, if there is one.

@@ -20,7 +20,7 @@ struct Census {
   };
 
   /// Builds the model without allocating its weights, and adds the adapters that `flags` ask for.
-  static Census take(const models::ModelConfig& config, const Mesh& mesh,
+  static Census take(const models::ModelConfig& config, const Mesh& mesh, at::Device device,
                      const SettingFlags& flags);
 
   std::vector<Parameter> parameters;

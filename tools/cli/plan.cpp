@@ -72,7 +72,8 @@ void run_plan(PlanFlags flags) {
   const int data_ranks = flags.ranks / flags.tensor_size;
   // The last tensor-parallel rank has the largest slices.
   rehearse(flags.tensor_size - 1, flags.tensor_size);
-  const Census census = Census::take(model_config_of(flags.name), Mesh({flags.tensor_size}), flags);
+  const Census census =
+      Census::take(model_config_of(flags.name), Mesh({flags.tensor_size}), at::kCPU, flags);
   const Config config = flags.config();
   // Where `train` would refuse its default batch of 8 sequences, take the next size that it
   // accepts.

@@ -282,7 +282,7 @@ void run_train(const TrainFlags& flags) {
   SettingFlags counted = flags;
   if (flags.adapter_folder) counted.lora_rank = flags.lora_rank.value_or(1);
   const Census census =
-      Census::take(model_config_of(flags.model), Mesh({flags.tensor_size}), counted);
+      Census::take(model_config_of(flags.model), Mesh({flags.tensor_size}), device(), counted);
   const Setting setting = setting_of(flags, flags.values_for(config), census,
                                      world_size() / flags.tensor_size, device().is_cpu());
   const Peak peak = predict_peak(census, setting);

@@ -172,7 +172,7 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
 def _groups(model: nn.Module, parameters: Iterable[Any] | None) -> list[ParameterGroup]:
     """A parameter that `model_parameters` leaves out is not updated."""
     given = list(model.parameters() if parameters is None else parameters)
-    dicts = given if given and isinstance(given[0], dict) else [{"params": given}]
+    dicts: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
     groups = []
     for each in dicts:
         known = {"params", "lr", "weight_decay", "name"}
