@@ -12,7 +12,13 @@ Reduction::Reduction(const Bucket& bucket, const Options& options, const Gradien
   const at::Device device = groups_.device();
   if (device.is_cpu()) return;
   scattering_.emplace(device, groups_.reductions.run([&] { after_scatter(); }));
-  storing_.emplace(device, groups_.reductions.run([&] { after_sum(); }));
+  try {
+    storing_.emplace(device, groups_.reductions.run([&] { after_sum(); }));
+  } catch (...) {
+    // The disk has failed, but copies that read this reduction's buffers are queued already.
+    storing_.emplace(device, groups_.reductions.run([] {}));
+    throw;
+  }
 }
 
 void Reduction::expect(ParameterState& state, const at::Tensor& piece, const Options& options) {

@@ -25,7 +25,7 @@ class DeviceTable : public Table<Item> {
     }
     this->row_count = std::ssize(on_host);
     const auto bytes = static_cast<int64_t>(on_host.size() * sizeof(Row));
-    memory_ = upload(at::from_blob(on_host.data(), {bytes}, at::kByte), device);
+    memory_ = upload(at::from_blob(on_host.data(), {bytes}, at::kChar), device);
     this->rows = static_cast<const Row*>(memory_.const_data_ptr());
   }
 

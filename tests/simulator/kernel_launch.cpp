@@ -102,8 +102,9 @@ void KernelLaunch::point_at_shadows(void* argument, size_t bytes) {
       report_and_abort(text("mixed devices: ", running_->launch.name, " on ",
                             describe(running_->grid.stream), " is given ", block->describe(), "."));
     }
-    // The only tensors of bytes that the library's kernels take are the tables of kernels/table.h.
-    const bool is_table = block->tensor.starts_with("Byte[");
+    // The only tensors of signed bytes that the library's kernels take are the tables of
+    // kernels/table.h.
+    const bool is_table = block->tensor.starts_with("Char[");
     const Running::Reachable reached{block->address, block->bytes, block->shadow, block->describe(),
                                      is_table};
     if (running_->reachable.emplace(block->shadow.get(), reached).second && is_table) {
