@@ -31,7 +31,7 @@ PartitionName=all Nodes={host} Default=YES State=UP
 """
 
 
-def wait_until(holds, seconds=240):
+def wait_until(holds, seconds=120):
     deadline = time.monotonic() + seconds
     while not holds():
         assert time.monotonic() < deadline
@@ -53,7 +53,9 @@ def slurm(tmp_path):
             stack.callback(process.terminate)
             return process
 
-        script = "hostname localhost && ip link set lo up && echo ready && exec sleep 900"
+        # Slurm resolves no name on a host whose only address is 127.0.0.1.
+        network = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
+        script = f"hostname localhost && {network} && echo ready && exec sleep 900"
         holder = start("unshare", "--net", "--uts", "sh", "-c", script, stdout=subprocess.PIPE)
         assert holder.stdout.readline() == "ready\n"
         inside = ("nsenter", "--net", "--uts", "--target", str(holder.pid))
@@ -74,7 +76,7 @@ def slurm(tmp_path):
             )
             return done.stdout.strip()
 
-        wait_until(lambda: slurm("sinfo", "-h", "-o", "%T") == "idle")
+        wait_until(lambda: slurm("sinfo", "-h", "-o", "%T") == "idle", seconds=30)
         stack.callback(slurm, "scancel", "--signal=KILL", "--user=root")
         yield slurm
 
