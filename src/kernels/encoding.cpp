@@ -1,6 +1,5 @@
 #include "kernels/encoding.h"
 
-#include <array>
 #include <atomic>
 #include <vector>
 
@@ -58,10 +57,8 @@ ZEROSHARD_VECTOR_CLONES void encode_units(const Encoding encoding, const float* 
       });
     }
     uint8_t* codes = kKind == Kind::kNf4 ? unpacked.data() : packed;
-    const float only_scale = *scales;
-    const bool is_strided = encoding.stride > 1;
     for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
-      codes[i] = encode_value<kKind>(values[i], is_strided ? scales[scale] : only_scale, 0.5F);
+      codes[i] = encode_value<kKind>(values[i], scales[scale], 0.5F);
     });
     if constexpr (kKind == Kind::kNf4) {
 #pragma GCC ivdep
@@ -71,32 +68,42 @@ ZEROSHARD_VECTOR_CLONES void encode_units(const Encoding encoding, const float* 
   }
 }
 
-/// The levels of the two codes in each byte. One lookup gives both, and leaves only a product to
-/// compute, which the compiler vectorizes.
-const std::array<std::array<float, 2>, 256>& nf4_pairs() {
-  static const auto kPairs = [] {
-    std::array<std::array<float, 2>, 256> pairs{};
-    for (int byte = 0; byte < 256; ++byte)
-      pairs.at(byte) = {nf4_level(byte >> 4), nf4_level(byte & 15)};
-    return pairs;
-  }();
-  return kPairs;
+/// The levels of all 16 codes fit in vector registers, so a lookup of eight codes is one shuffle.
+using EightFloats = float __attribute__((vector_size(32)));
+using EightCodes = int32_t __attribute__((vector_size(32)));
+
+ZEROSHARD_INLINE void look_up_nf4(const uint8_t* codes, int64_t count, float* levels) {
+#ifdef __clang__  // Clang has no shuffle with indices that are known only at run time.
+  for (int64_t i = 0; i < count; ++i)
+    levels[i] = nf4_level(codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15);
+#else
+  EightFloats low{};
+  EightFloats high{};
+  for (int code = 0; code < 8; ++code) {
+    low[code] = nf4_level(code);
+    high[code] = nf4_level(8 + code);
+  }
+  for (int64_t i = 0; i < count; i += 8) {
+    int32_t word = 0;
+    std::memcpy(&word, codes + i / 2, sizeof word);
+    // The shuffle uses only the lowest four bits of each index.
+    const EightFloats found =
+        __builtin_shuffle(low, high, word >> EightCodes{4, 0, 12, 8, 20, 16, 28, 24});
+    std::memcpy(levels + i, &found, sizeof found);
+  }
+#endif
 }
 
 template <Kind kKind, typename T>
 ZEROSHARD_VECTOR_CLONES void decode_units(const Encoding encoding, const uint8_t* bytes,
                                           int64_t units, T* out) {
   const int64_t unit = encoding.unit();
-  const auto* pairs = nf4_pairs().data();
   std::vector<float> buffer(kKind == Kind::kNf4 ? unit : 0);
   float* levels = buffer.data();
   for (; units > 0; --units, out += unit, bytes += encoding.unit_bytes()) {
     const auto* scales = reinterpret_cast<const float*>(bytes);
     const uint8_t* codes = bytes + 4 * encoding.stride;
-    if constexpr (kKind == Kind::kNf4) {
-#pragma GCC ivdep
-      for (int64_t i = 0; i < unit / 2; ++i) std::memcpy(levels + 2 * i, &pairs[codes[i]], 8);
-    }
+    if constexpr (kKind == Kind::kNf4) look_up_nf4(codes, unit, levels);
     for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
       round_into(out[i], kKind == Kind::kNf4 ? levels[i] * scales[scale]
                                              : decode_value<kKind>(codes[i], scales[scale]));

@@ -16,7 +16,8 @@ ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
+SchedulerParameters=sched_interval=1
 SlurmUser=root
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
@@ -103,7 +104,6 @@ def test_a_job_saves_at_the_time_limits_signal_and_goes_on_after_a_requeue(slurm
     assert saved > 0 and "Rank 1 of 2" in log()
 
     slurm("scontrol", "requeue", job)
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_until(lambda: f"Resuming after step {saved}" in log())
     wait_until(lambda: len((out / "metrics.jsonl").read_text().splitlines()) > saved + 2)
     # Requeueing a running job sends SIGTERM, as preemption does.
