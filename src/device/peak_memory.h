@@ -1,6 +1,7 @@
 #pragma once
 
-#include <sys/resource.h>
+#include <fstream>
+#include <string>
 
 #include <ATen/DeviceAccelerator.h>
 
@@ -11,9 +12,13 @@ namespace zeroshard {
 /// may still need it.
 inline int64_t peak_memory_bytes(at::Device device) {
   if (!device.is_cpu()) return at::accelerator::getDeviceStats(device.index()).active_bytes[0].peak;
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss << 10;
+  // getrusage would report the peak of the process that started this one, if that was higher.
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> kibibytes) break;
+  }
+  return kibibytes << 10;
 }
 
 }  // namespace zeroshard

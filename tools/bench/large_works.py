@@ -39,9 +39,10 @@ def disk(runner: Runner) -> Iterator[Table]:
     # DeepSpeed keeps weights in memory unless it is told not to, and needs buffers of these sizes.
     config = config_of(
         offload_param={**place, "max_in_cpu": 0, "buffer_size": 3e7, "buffer_count": 16},
-        offload_optimizer={**place, "pipeline_read": True, "pipeline_write": True},
+        offload_optimizer={**place, "pipeline_read": True, "pipeline_write": True, "buffer_count": 16},
         sub_group_size=2e7,
     )
+    config["zero_force_ds_cpu_optimizer"] = False  # Every side gets PyTorch's fused AdamW.
     task = {**steps_of(runner.folder("Llama 134M"), 1, 128, 5), "config": config}
     sides = runner.time(
         _alone(task, {"Python": "zeroshard", "DeepSpeed": "DeepSpeed"}), LEAN_MALLOC

@@ -121,7 +121,7 @@ def python(runner: Runner) -> Iterator[Table]:
             *(side_of(name, task) for name in peers),
         ]
 
-    for model in ("GPT-2 124M", "Llama 1.1B"):
+    for model in ("GPT-2 124M", "Llama 134M"):
         sides = sides_of({"work": "init", "model": runner.config_file(model)}, "FSDP2", "DeepSpeed")
         yield Table(f"Build transformers' {model} from a config", runner.time(sides, LEAN_MALLOC))
         sides = sides_of({"work": "load", "model": runner.folder(model)}, "DeepSpeed")
