@@ -47,6 +47,9 @@ def _prepare_environment() -> None:
             f"ZEROSHARD_HEADERS={prefix}/include",
         ]
     )
+    # conda's PyTorch needs other packages of its environment, even from a virtual environment.
+    prefixes = (os.environ.get("CMAKE_PREFIX_PATH"), sys.base_prefix)
+    os.environ["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, prefixes))
     os.environ["PATH"] += f"{os.pathsep}{prefix}/bin"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(build.jobs()))
     if cuda:

@@ -38,15 +38,29 @@ def disk(runner: Runner) -> Iterator[Table]:
     place = {"device": "nvme", "nvme_path": str(runner.scratch / "swap")}
     # DeepSpeed keeps weights in memory unless it is told not to, and needs buffers of these sizes.
     config = config_of(
-        offload_param={**place, "max_in_cpu": 0, "buffer_size": 3e7, "buffer_count": 16},
-        offload_optimizer={**place, "pipeline_read": True, "pipeline_write": True, "buffer_count": 16},
+        offload_param={**place, "max_in_cpu": 0, "buffer_size": 2.5e7, "buffer_count": 24},
+        offload_optimizer={
+            **place,
+            "pipeline_read": True,
+            "pipeline_write": True,
+            "buffer_count": 16,
+        },
         sub_group_size=2e7,
     )
     config["zero_force_ds_cpu_optimizer"] = False  # Every side gets PyTorch's fused AdamW.
     task = {**steps_of(runner.folder("Llama 134M"), 1, 128, 5), "config": config}
-    sides = runner.time(
-        _alone(task, {"Python": "zeroshard", "DeepSpeed": "DeepSpeed"}), LEAN_MALLOC
-    )
+    sides = _alone(task, {"Python": "zeroshard", "DeepSpeed": "DeepSpeed"})
+    # DeepSpeed takes a buffer for each weight that it keeps or prefetches, and fails if none is left.
+    few = {
+        "stage3_param_persistence_threshold": 0,
+        "stage3_prefetch_bucket_size": 4e6,
+        "stage3_max_reuse_distance": 0,
+    }
+    sides[1].task["config"] = {
+        **config,
+        "zero_optimization": {**config["zero_optimization"], **few},
+    }
+    runner.time(sides, LEAN_MALLOC)
     count = runner.parameters("Llama 134M")
     traffic = (
         f"{side.name} reads {side.disk_bytes[0] / count:.1f} "
