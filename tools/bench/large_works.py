@@ -50,7 +50,7 @@ def disk(runner: Runner) -> Iterator[Table]:
     config["zero_force_ds_cpu_optimizer"] = False  # Every side gets PyTorch's fused AdamW.
     task = {**steps_of(runner.folder("Llama 134M"), 1, 128, 5), "config": config}
     sides = _alone(task, {"Python": "zeroshard", "DeepSpeed": "DeepSpeed"})
-    # DeepSpeed takes a buffer for each weight that it keeps or prefetches, and fails if none is left.
+    # DeepSpeed takes a buffer for each weight that it keeps or prefetches, and may run out.
     few = {
         "stage3_param_persistence_threshold": 0,
         "stage3_prefetch_bucket_size": 4e6,
