@@ -120,8 +120,7 @@ std::vector<at::Tensor> check_fit(const PeftFolder& peft, const ModelView& model
   if (!unmatched.empty()) {
     fail(peft.weights_file, " has ", listing(unmatched),
          ", which the model lacks. Only adapters of linear layers can be loaded, into the model "
-         "that "
-         "they were made for.");
+         "that they were made for.");
   }
   return trained;
 }

@@ -14,6 +14,7 @@
 
 #include "base/fail.h"
 #include "base/hash.h"
+#include "comm/store.h"
 
 namespace zeroshard {
 namespace {
@@ -87,6 +88,9 @@ struct OtherLauncher {
   const char* local_rank;
 };
 
+// Hydra, and any other launcher that speaks the Process Management Interface.
+constexpr OtherLauncher kPmi{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
+
 // MVAPICH's mpirun_rsh, Cray's PALS, IBM's jsrun and Flux.
 constexpr auto kOtherLaunchers = std::to_array<OtherLauncher>({
     {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"},
@@ -110,14 +114,13 @@ void read_other(Environment& found, const OtherLauncher& launcher) {
 /// Hydra is the launcher of MPICH and Intel MPI. It gives a job no name, but all ranks of a host
 /// have a socket to the same process.
 void read_hydra(Environment& found) {
-  constexpr OtherLauncher kHydra{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"};
   ucred proxy{};
   socklen_t length = sizeof proxy;
-  const bool on_one_host = variable("MPI_LOCALNRANKS") == variable(kHydra.size);
+  const bool on_one_host = variable("MPI_LOCALNRANKS") == variable(kPmi.size);
   ::getsockopt(number<int>("PMI_FD", -1, INT32_MAX, -1), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
   if (!on_one_host || (proxy.pid == 0 && !variable("MASTER_PORT")))
-    return read_other(found, kHydra);
-  read_place(found, kHydra.size, kHydra.rank, kHydra.local_rank);
+    return read_other(found, kPmi);
+  read_place(found, kPmi.size, kPmi.rank, kPmi.local_rank);
   found.master_address = variable("MASTER_ADDR").value_or(found.master_address);
   found.master_port = port_of_job(text("hydra ", proxy.pid));
 }
@@ -176,7 +179,7 @@ Environment Environment::read() {
     read_torchrun(found);
   } else if (variable("OMPI_COMM_WORLD_RANK")) {
     read_open_mpi(found);
-  } else if (variable("PMI_RANK") && variable("MPI_LOCALRANKID")) {
+  } else if (variable(kPmi.rank) && variable(kPmi.local_rank)) {
     read_hydra(found);
   } else if (other != kOtherLaunchers.end()) {
     read_other(found, *other);
@@ -184,8 +187,8 @@ Environment Environment::read() {
     // Slurm is detected by a job step's variable and not by SLURM_PROCID, which is also set in a
     // batch script that runs the program without srun.
     read_slurm(found);
-  } else if (variable("PMI_RANK")) {
-    read_other(found, {"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"});
+  } else if (variable(kPmi.rank)) {
+    read_other(found, kPmi);
   } else if (variable("PMIX_RANK")) {
     fail(
         "a PMIx launcher has started this process, and does not say how many ranks there are. Set "
@@ -211,9 +214,7 @@ std::string Environment::job_name() const {
   if (!agreed_name.empty()) return agreed_name;
   if (size > 1 && !rehearses) {
     // Jobs on different hosts can have the same port on their own loopback interfaces.
-    const bool is_local = master_address.starts_with("127.") || master_address == "::1" ||
-                          boost::iends_with(master_address, "localhost");
-    return text(is_local ? boost::asio::ip::host_name() : master_address, ":", master_port);
+    return text(is_loopback(master_address) ? boost::asio::ip::host_name() : master_address, ":", master_port);
   }
   std::error_code ignored;
   return text(boost::asio::ip::host_name(), " ",

@@ -7,6 +7,7 @@
 #include "base/plain_tensors.h"
 #include "dispatch/scope.h"
 #include "engine/state.h"
+#include "model/buffers.h"
 #include "parameter/full_tensor.h"
 
 namespace zeroshard {
@@ -34,8 +35,7 @@ StateDict plain_values(const StateDict& dict) {
   for (const auto& item : dict) {
     const at::Tensor& value = item.value();
     if (!value.defined()) fail("the state dict's ", item.key(), " is undefined. Remove the key.");
-    if (value.is_meta() || value.layout() != at::kStrided || value.is_quantized() ||
-        value.is_nested())
+    if (!has_dense_values(value))
       fail("the state dict's ", item.key(),
            " is sparse, quantized, nested or on the meta device. Give a dense tensor with values.");
     plain.insert(item.key(),

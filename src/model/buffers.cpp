@@ -10,10 +10,14 @@
 
 namespace zeroshard {
 
+bool has_dense_values(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_meta() && !tensor.is_quantized() &&
+         !tensor.is_nested();
+}
+
 void check_buffers(const NamedTensors& buffers) {
   for (const auto& [name, buffer] : buffers) {
-    if (buffer.layout() != at::kStrided || buffer.is_meta() || buffer.is_quantized() ||
-        buffer.is_nested()) {
+    if (!has_dense_values(buffer)) {
       fail("the buffer ", name,
            " is sparse, quantized, nested or on the meta device, and cannot be saved. Register "
            "dense tensors, such as its indices and values, or keep it as a plain member.");

@@ -12,6 +12,9 @@
 
 namespace zeroshard {
 
+/// False for a tensor that is sparse, quantized, nested or on the meta device.
+bool has_dense_values(const at::Tensor& tensor);
+
 /// Throws for a buffer that cannot be broadcast or saved, such as a sparse one.
 void check_buffers(const NamedTensors& buffers);
 

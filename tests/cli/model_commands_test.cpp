@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include "base/json.h"
 #include "support/program.h"
 
@@ -21,12 +19,6 @@ TEST(Cli, InitGivesTheSameFileAtAnyWorldSize) {
 }
 
 TEST(Cli, InitStreamsAModelThatIsNeverInMemory) {
-  const auto peak_mib_after = [](const std::string& line) {
-    succeeds(line);
-    rusage usage{};
-    ::getrusage(RUSAGE_CHILDREN, &usage);
-    return usage.ru_maxrss / 1024;
-  };
   on_ranks(1, [&] {
     const int64_t start_up = peak_mib_after("init --model gpt2-tiny --out tiny");
     // The model takes 475 MiB, and its embedding alone 147 MiB.

@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <zeroshard/models.h>
 
 #include "base/json.h"
@@ -9,13 +7,6 @@ namespace zeroshard::test {
 namespace {
 
 TEST(Cli, PlanningLlama405BAllocatesNoWeights) {
-  const auto peak_mib_after = [](const std::string& line) {
-    succeeds(line);
-    rusage usage{};
-    ::getrusage(RUSAGE_CHILDREN, &usage);
-    return usage.ru_maxrss / 1024;
-  };
-  // Measure from a new process, so that getrusage sees no children but these two commands.
   on_ranks(1, [&] {
     const int64_t start_up = peak_mib_after("plan --model llama-tiny");
     EXPECT_LE(peak_mib_after("plan --model llama-405b -n 512"), start_up + 100);

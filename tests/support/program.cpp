@@ -1,5 +1,7 @@
 #include "support/program.h"
 
+#include <sys/resource.h>
+
 #include <csignal>
 #include <fstream>
 #include <thread>
@@ -60,6 +62,13 @@ std::string succeeds(const std::string& line) {
 std::string stdout_of(const std::string& line) {
   succeeds(line);
   return read_file(scratch() / "stdout", 1 << 30);
+}
+
+int64_t peak_mib_after(const std::string& line) {
+  succeeds(line);
+  rusage usage{};
+  ::getrusage(RUSAGE_CHILDREN, &usage);
+  return usage.ru_maxrss / 1024;
 }
 
 void expect_failure(const std::string& line, int code, const Words& parts) {

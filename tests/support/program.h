@@ -29,6 +29,9 @@ std::string succeeds(const std::string& line);
 /// Runs a command line, and returns only its stdout. Use this for output that a test compares or
 /// parses, since a slow machine adds progress lines to stderr.
 std::string stdout_of(const std::string& line);
+/// Runs a command line, and returns the largest peak memory of all commands that this process has
+/// run. Call it inside `on_ranks`, whose process has run none before.
+int64_t peak_mib_after(const std::string& line);
 void expect_failure(const std::string& line, int code, const Words& parts);
 
 /// Writes a small model and some text, and returns the command that trains on them.
