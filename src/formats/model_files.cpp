@@ -33,6 +33,8 @@ fs::path hub_cache() {
   return {};
 }
 
+std::string read_companion(const fs::path& path) { return read_file(path, int64_t{1} << 30); }
+
 }  // namespace
 
 fs::path locate_model(const fs::path& source) {
@@ -64,8 +66,18 @@ fs::path model_root(const fs::path& folder) {
              : fs::canonical(folder).parent_path();
 }
 
-std::vector<fs::path> companion_files(const fs::path& folder) {
-  std::vector<fs::path> found;
+void Companion::copy_to(const fs::path& other_folder) const {
+  fs::create_directories((other_folder / name).parent_path());
+  replace_file(other_folder / name, read_companion(folder / name));
+}
+
+bool Companion::differs_in(const fs::path& other_folder) const {
+  return fs::exists(other_folder / name) &&
+         read_companion(other_folder / name) != read_companion(folder / name);
+}
+
+std::vector<Companion> companion_files(const fs::path& folder) {
+  std::vector<Companion> found;
   for (const char* name : {"generation_config.json",
                            "tokenizer.json",
                            "tokenizer_config.json",
@@ -87,11 +99,16 @@ std::vector<fs::path> companion_files(const fs::path& folder) {
                            "source.spm",
                            "target.spm",
                            "normalizer.json"}) {
-    if (fs::is_regular_file(folder / name)) found.push_back(folder / name);
+    if (fs::is_regular_file(folder / name)) found.push_back({folder, name});
+  }
+  // A tokenizer with several chat templates, such as one for tool use, keeps the others here.
+  const fs::path templates = "additional_chat_templates";
+  std::error_code missing;
+  for (const auto& entry : fs::directory_iterator(folder / templates, missing)) {
+    if (entry.is_regular_file() && entry.path().extension() == ".jinja")
+      found.push_back({folder, templates / entry.path().filename()});
   }
   return found;
 }
-
-std::string read_companion(const fs::path& path) { return read_file(path, int64_t{1} << 30); }
 
 }  // namespace zeroshard

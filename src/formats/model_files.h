@@ -21,11 +21,17 @@ std::string model_name(const fs::path& folder);
 /// is the folder above it, which holds `latest`.
 fs::path model_root(const fs::path& folder);
 
-/// The files in `folder` that a model needs besides its weights and config.json: the tokenizer, the
-/// chat template, and the configs for generation and preprocessing.
-std::vector<fs::path> companion_files(const fs::path& folder);
+/// A file that a model needs besides its weights and config.json: a part of the tokenizer, a chat
+/// template, or a config for generation or preprocessing. It may have up to 1 GiB.
+struct Companion {
+  void copy_to(const fs::path& other_folder) const;
+  /// Whether the other folder has a file of this name with other contents.
+  bool differs_in(const fs::path& other_folder) const;
 
-/// Returns the contents of such a file. The limit is 1 GiB.
-std::string read_companion(const fs::path& path);
+  fs::path folder;
+  fs::path name;  // Relative to `folder`.
+};
+
+std::vector<Companion> companion_files(const fs::path& folder);
 
 }  // namespace zeroshard

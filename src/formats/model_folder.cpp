@@ -77,10 +77,7 @@ bool holds_another_model(const fs::path& folder, const ModelFolder& model) {
   if (model.is_in_place) return false;
   bool differs = false;
   std::ignore = failure_of([&] {
-    for (const fs::path& file : model.companions) {
-      const fs::path earlier = folder / file.filename();
-      differs = differs || (fs::exists(earlier) && read_companion(earlier) != read_companion(file));
-    }
+    for (const Companion& file : model.companions) differs = differs || file.differs_in(folder);
     if (model.config.empty() || !fs::exists(folder / kConfigFile)) {
       differs = differs || shapes_of(read_model_folder(folder)) != shapes_of(model.tensors);
       return;
@@ -95,22 +92,27 @@ bool holds_another_model(const fs::path& folder, const ModelFolder& model) {
   return differs;
 }
 
+void move_between(const fs::path& from, const fs::path& to, const fs::path& name) {
+  fs::create_directories((to / name).parent_path());
+  fs::rename(from / name, to / name);
+}
+
 /// Moves away the files that a reader would take for a part of `model`, although they are not.
 void set_aside_stale_files(const fs::path& folder, const ModelFolder& model) {
   const bool is_another = holds_another_model(folder, model);
-  std::vector<fs::path> stale = is_another ? companion_files(folder) : std::vector<fs::path>();
-  if (is_another && fs::exists(folder / kConfigFile)) stale.push_back(folder / kConfigFile);
+  std::vector<fs::path> stale;
+  if (is_another) {
+    for (const Companion& file : companion_files(folder)) stale.push_back(file.name);
+    if (fs::exists(folder / kConfigFile)) stale.emplace_back(kConfigFile);
+  }
   for (const auto& entry : fs::directory_iterator(folder)) {
-    if (!model.is_in_place && is_pickled_weights(entry)) stale.push_back(entry);
+    if (!model.is_in_place && is_pickled_weights(entry)) stale.push_back(entry.path().filename());
   }
   if (stale.empty()) return;
   fs::path aside;
   for (int number = 1; !fs::create_directory(aside = folder / text(".previous-model-", number));)
     ++number;
-  for (fs::path& file : stale) {
-    fs::rename(file, aside / file.filename());
-    file = file.filename();
-  }
+  for (const fs::path& name : stale) move_between(folder, aside, name);
   print_notice(folder, " held another model, which is being replaced. Its files ", listing(stale),
                " have been moved to ", aside, ".");
 }
@@ -143,8 +145,7 @@ void write_model_folder(const fs::path& folder, const ModelFolder& model,
       set_dtype(parsed, std::string(c10::getDtypeNames(*writer.float_dtype).first));
     replace_file(staging / kConfigFile, pretty_json(parsed));
   }
-  for (const fs::path& file : model.companions)
-    replace_file(staging / file.filename(), read_companion(file));
+  for (const Companion& file : model.companions) file.copy_to(staging);
   const fs::path first_read = write_weights(staging, model.tensors, writer, max_file_bytes);
 
   // The earlier weights go before any new file comes, and the file that a reader opens first comes
@@ -153,8 +154,9 @@ void write_model_folder(const fs::path& folder, const ModelFolder& model,
   for (const auto& entry : std::vector(fs::directory_iterator(folder), {})) {
     if (is_safetensors_weights(entry)) fs::remove(entry);
   }
-  for (const auto& entry : std::vector(fs::directory_iterator(staging), {})) {
-    if (entry.path().filename() != first_read) fs::rename(entry, folder / entry.path().filename());
+  for (const auto& entry : std::vector(fs::recursive_directory_iterator(staging), {})) {
+    const fs::path name = entry.path().lexically_relative(staging);
+    if (entry.is_regular_file() && name != first_read) move_between(staging, folder, name);
   }
   fs::rename(staging / first_read, folder / first_read);
   sync_parent(folder / first_read);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/model_files.h"
 #include "formats/writers.h"
 
 namespace zeroshard {
@@ -8,7 +9,7 @@ namespace zeroshard {
 struct ModelFolder {
   StoredTensors tensors;
   std::string config;                // The text of config.json. If empty, no config is written.
-  std::vector<fs::path> companions;  // Files to copy, such as the tokenizer.
+  std::vector<Companion> companions;
   /// True if the tensors are read from the folder itself, whose files then all belong to this
   /// model.
   bool is_in_place = false;

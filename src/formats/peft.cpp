@@ -133,8 +133,7 @@ void PeftFolder::write(const fs::path& folder, const TensorWriter& writer) const
       {"alpha_pattern", alphas},
       {"modules_to_save", whole_modules.empty() ? json::value() : json::value_from(whole_modules)}};
   fs::create_directories(folder);
-  for (const fs::path& file : companions)
-    replace_file(folder / file.filename(), read_companion(file));
+  for (const Companion& file : companions) file.copy_to(folder);
   // An earlier config must never describe the new weights, even after a crash between the two.
   const fs::path partial = folder / text(".", kAdapterWeightsFile);
   writer.write_safetensors(partial, stored_tensors());

@@ -37,7 +37,7 @@ struct PeftFolder {
   std::vector<std::string> whole_modules;  // The modules that were trained without adapters.
   std::string base_model;
   bool is_language_model = false;
-  std::vector<fs::path> companions;  // Files to copy, such as the tokenizer.
+  std::vector<Companion> companions;
 };
 
 /// The name in the model of a tensor in PEFT's file.

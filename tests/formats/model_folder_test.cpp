@@ -40,6 +40,24 @@ TEST(Export, TheTokenizerTravelsAndAnotherModelsFilesAreSetAside) {
   EXPECT_EQ(names_in("out"), expected);
 }
 
+TEST(Export, AdditionalChatTemplatesTravelAndReplaceAnotherModels) {
+  const fs::path tools = "additional_chat_templates/tool_use.jinja";
+  const fs::path other = "additional_chat_templates/rag.jinja";
+  training();
+  succeeds("init --model model.json --out start");
+  succeeds("consolidate start base");
+  write("base" / tools, "the base's");
+  write("merged" / tools, "old");
+  write("merged" / other, "old");
+  succeeds("train --model base --data text.txt --steps 1 --lora 2 --out run");
+  succeeds("consolidate run adapters");
+  succeeds("consolidate run merged --merge");
+  for (const char* folder : {"adapters", "merged"})
+    EXPECT_EQ(read_file(scratch() / folder / tools, 99), "the base's");
+  EXPECT_FALSE(fs::exists(scratch() / "merged" / other));
+  EXPECT_EQ(read_file(scratch() / "merged/.previous-model-1" / other, 99), "old");
+}
+
 TEST(Export, NoCommandOverwritesItsInput) {
   training();
   succeeds("init --model model.json --out start");

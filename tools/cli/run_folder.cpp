@@ -20,12 +20,11 @@ std::unique_ptr<FolderLock> claim_folder(const fs::path& folder) {
 void copy_companions(const ModelFlags& flags, const fs::path& folder) {
   const auto source = flags.model_folder();
   if (rank() != 0 || rehearsing() || !source) return;
-  for (const fs::path& file : companion_files(*source)) {
-    const fs::path copy = folder / file.filename();
-    if (!fs::exists(copy)) {
-      replace_file(copy, read_companion(file));
-    } else if (read_companion(copy) != read_companion(file)) {
-      print_notice(copy, " is kept, although it differs from ", file,
+  for (const Companion& file : companion_files(*source)) {
+    if (!fs::exists(folder / file.name)) {
+      file.copy_to(folder);
+    } else if (file.differs_in(folder)) {
+      print_notice(folder / file.name, " is kept, although it differs from ", *source / file.name,
                    ". Delete it if it belongs to another model.");
     }
   }
