@@ -66,6 +66,8 @@ TEST(Cli, TrainRefusesWhatCannotFitBeforeItAllocates) {
   expect_failure(command + "llama-405b --memory 100GiB", 1,
                  {"would need", "model state", "--nvme-path"});
   if (!simulated()) expect_failure(command + "llama-405b", 1, {"would need", "--memory"});
+  expect_failure(command + "llama-405b --memory 100GiB --offload all", 1,
+                 {"would need", "--nvme-path"});
 }
 
 }  // namespace

@@ -58,6 +58,20 @@ json::object config_for(json::object config, const Placement& placement,
   return config;
 }
 
+int64_t host_memory_of_rank() {
+  struct sysinfo system{};
+  ::sysinfo(&system);
+  auto bytes = static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit);
+  // A container's limit. The file is absent, or holds the word "max", if there is none.
+  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
+    bytes = std::min(bytes, limit);
+  if (rehearsing()) return bytes;
+  const at::Tensor host =
+      at::scalar_tensor(static_cast<int64_t>(hash_bytes(boost::asio::ip::host_name())), at::kLong);
+  return bytes / std::ranges::count_if(Mesh().all_gather(host),
+                                       [&](const at::Tensor& other) { return other.equal(host); });
+}
+
 }  // namespace
 
 Setting setting_of(const SettingFlags& flags, const AutoValues& automatic, const Census& census,
@@ -66,7 +80,7 @@ Setting setting_of(const SettingFlags& flags, const AutoValues& automatic, const
           flags.length.value_or(std::min<int64_t>(census.positions, 1024)), on_cpu};
 }
 
-std::optional<Proposal> fastest_within(int64_t memory, const SettingFlags& flags,
+std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
                                        const Setting& present, const Census& census) {
   const TrainingPlan& plan = present.plan;
   const int64_t sequences = plan.micro_batch.value_or(1) * plan.accumulation;
@@ -88,7 +102,7 @@ std::optional<Proposal> fastest_within(int64_t memory, const SettingFlags& flags
           make_plan(Config::from_json(compact_json(config)).settings(),
                     {.learning_rate = plan.learning_rate, .total_steps = 1}, present.data_ranks);
       const Peak peak = predict_peak(census, setting);
-      if (peak.total() > memory) continue;
+      if (peak.total() > memory.device || peak.host > memory.host) continue;
       std::string words = text("--stage ", placement.stage, " --batch-size ",
                                sequences * present.data_ranks, " --micro-batch-size ", micro);
       if (recomputes) words += " --activation-checkpointing";
@@ -101,29 +115,19 @@ std::optional<Proposal> fastest_within(int64_t memory, const SettingFlags& flags
   return std::nullopt;
 }
 
-std::string advice_for(int64_t memory, const SettingFlags& flags, const Setting& present,
+std::string advice_for(Memory memory, const SettingFlags& flags, const Setting& present,
                        const Census& census) {
   if (const auto found = fastest_within(memory, flags, present, census))
     return text("Try ", found->flags, ", which needs ", in_units(found->peak.total()), ".");
   return text(
-      "No stage or offload fits in ", in_units(memory),
+      "No stage or offload fits in ", in_units(memory.device),
       ". Try more ranks, a lower --seq-len, --precision bf16, or --lora with --quantize nf4.");
 }
 
-int64_t memory_of_rank() {
-  if (!device().is_cpu())
-    return static_cast<int64_t>(at::accelerator::getMemoryInfo(device().index()).second);
-  struct sysinfo system{};
-  ::sysinfo(&system);
-  auto bytes = static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit);
-  // A container's limit. The file is absent, or holds the word "max", if there is none.
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
-    bytes = std::min(bytes, limit);
-  if (rehearsing()) return bytes;
-  const at::Tensor host =
-      at::scalar_tensor(static_cast<int64_t>(hash_bytes(boost::asio::ip::host_name())), at::kLong);
-  return bytes / std::ranges::count_if(Mesh().all_gather(host),
-                                       [&](const at::Tensor& other) { return other.equal(host); });
+Memory memory_of_rank() {
+  const int64_t host = host_memory_of_rank();
+  if (device().is_cpu()) return {host, host};
+  return {static_cast<int64_t>(at::accelerator::getMemoryInfo(device().index()).second), host};
 }
 
 }  // namespace zeroshard::cli

@@ -10,6 +10,12 @@ namespace zeroshard::cli {
 Setting setting_of(const SettingFlags& flags, const AutoValues& automatic, const Census& census,
                    int data_ranks, bool on_cpu);
 
+/// What one rank may use, in bytes.
+struct Memory {
+  int64_t device = 0;
+  int64_t host = INT64_MAX;  // For the state that is offloaded from a GPU.
+};
+
 struct Proposal {
   /// The setting as flags of `zeroshard train`.
   std::string flags;
@@ -19,17 +25,17 @@ struct Proposal {
   Peak peak;
 };
 
-/// The fastest setting whose peak is at most `memory`. It differs from `present` only in the stage,
+/// The fastest setting whose peak fits in `memory`. It differs from `present` only in the stage,
 /// the offload, the micro-batch size and activation checkpointing, none of which changes what is
 /// learned.
-std::optional<Proposal> fastest_within(int64_t memory, const SettingFlags& flags,
+std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
                                        const Setting& present, const Census& census);
 
 /// A sentence that names `fastest_within(memory, ...)`, or says what else to try.
-std::string advice_for(int64_t memory, const SettingFlags& flags, const Setting& present,
+std::string advice_for(Memory memory, const SettingFlags& flags, const Setting& present,
                        const Census& census);
 
-/// Collective. The memory of this rank's GPU, or this rank's part of its host's memory.
-int64_t memory_of_rank();
+/// Collective. The ranks of a host get equal parts of that host's memory.
+Memory memory_of_rank();
 
 }  // namespace zeroshard::cli

@@ -88,8 +88,8 @@ void run_plan(PlanFlags flags) {
                                      flags.device ? flags.device == "cpu" : device().is_cpu());
   const Peak peak = predict_peak(census, setting);
   const auto fastest =
-      flags.memory ? fastest_within(*flags.memory, flags, setting, census) : std::nullopt;
-  if (flags.memory && !fastest) fail(advice_for(*flags.memory, flags, setting, census));
+      flags.memory ? fastest_within({*flags.memory}, flags, setting, census) : std::nullopt;
+  if (flags.memory && !fastest) fail(advice_for({*flags.memory}, flags, setting, census));
 
   if (flags.as_json) {
     json::object report{{"parameters", census.unsplit_elements},

@@ -288,12 +288,15 @@ void run_train(const TrainFlags& flags) {
   const Peak peak = predict_peak(census, setting);
   // The prediction may be a tenth too high, so the machine's memory stops only a run that is
   // clearly too large.
-  const int64_t memory = flags.memory ? *flags.memory : memory_of_rank();
-  const bool is_valid = setting.length <= census.positions;
-  if (Mesh().any(is_valid && peak.total() > (flags.memory ? memory : memory + memory / 10))) {
-    fail("each rank would need ", peak.describe(), ", and has ", in_units(memory), ". ",
+  Memory memory = memory_of_rank();
+  memory.device = flags.memory.value_or(memory.device);
+  const bool fits_device = peak.total() <= memory.device + (flags.memory ? 0 : memory.device / 10);
+  const bool fits_host = peak.host <= memory.host;
+  if (Mesh().any(setting.length <= census.positions && !(fits_device && fits_host))) {
+    fail("each rank would need ", peak.describe(), ", and has ", in_units(memory.device),
+         fits_host ? "" : text(", with ", in_units(memory.host), " of host memory"), ". ",
          advice_for(memory, flags, setting, census),
-         flags.memory ? "" : " To run anyway, give a larger --memory.");
+         flags.memory || !fits_host ? "" : " To run anyway, give a larger --memory.");
   }
   try {
     Trainer(flags, config, data, Mesh().any(has_checkpoint && flags.resume)).run();
@@ -302,7 +305,7 @@ void run_train(const TrainFlags& flags) {
     const int64_t reached = peak_memory_bytes(device());
     fail("rank ", rank(), " ran out of memory on ", device(), " after it had taken ",
          in_units(reached), ". This setting needs ", peak.describe(), ". ",
-         advice_for(std::min(reached, peak.total() * 9 / 10), flags, setting, census));
+         advice_for({std::min(reached, peak.total() * 9 / 10), memory.host}, flags, setting, census));
   }
   // SIGTERM is how a scheduler ends a job in good order, so only Ctrl-C shows in the exit code.
   if (stop_request() == SIGINT) throw_if_asked_to_stop();
