@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 SIMULATED = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
 # Ranks are forked from a process that has done the slow imports, and has computed nothing.
@@ -21,6 +22,8 @@ def pytest_configure(config):
 
 def _run_rank(variables, function, arguments, results):
     os.environ.update(variables)
+    # A test must repeat, and the ranks' seeds differ as they do in a program that sets none.
+    torch.manual_seed(int(variables.get("RANK", 0)))
     results.send(function(*arguments))
 
 

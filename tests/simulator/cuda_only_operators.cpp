@@ -2,7 +2,9 @@
 // written with differentiable operations, so that they also stand in for autograd's kernels.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/histc.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <torch/library.h>
 
@@ -51,6 +53,14 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input, const Tensor& hidden, c
   return {(state - fresh) * keep + fresh, Tensor()};
 }
 
+// CUDA's kernel also counts integers, which the CPU's refuses.
+Tensor histogram(const Tensor& values, int64_t bins, const at::Scalar& least,
+                 const at::Scalar& most) {
+  const at::AutoDispatchBelowAutograd below_autograd;
+  const Tensor real = values.is_floating_point() ? values : values.to(at::kDouble);
+  return at::histc(real, bins, least, most).to(values.scalar_type());
+}
+
 void register_cuda_only_operators(torch::Library& library) {
   library.impl("scaled_dot_product_attention", &attention);
   library.impl("_thnn_fused_lstm_cell", &lstm_cell);
@@ -59,7 +69,10 @@ void register_cuda_only_operators(torch::Library& library) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) { register_cuda_only_operators(library); }
+TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) {
+  register_cuda_only_operators(library);
+  library.impl("histc", &histogram);
+}
 TORCH_LIBRARY_IMPL(aten, CUDA, library) { register_cuda_only_operators(library); }
 
 }  // namespace zeroshard::simulator

@@ -15,6 +15,8 @@ class ImportWatcher:
 
             # PyTorch's CPU build would refuse to initialize its own CUDA module.
             torch.cuda._initialized = True
+            # transformers chooses its kernels for experts by the GPU's generation.
+            torch.cuda.get_device_capability = lambda device=None: (9, 0)
 
 
 sys.meta_path.insert(0, ImportWatcher)
