@@ -118,8 +118,7 @@ void read_hydra(Environment& found) {
   socklen_t length = sizeof proxy;
   const bool on_one_host = variable("MPI_LOCALNRANKS") == variable(kPmi.size);
   ::getsockopt(number<int>("PMI_FD", -1, INT32_MAX, -1), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
-  if (!on_one_host || (proxy.pid == 0 && !variable("MASTER_PORT")))
-    return read_other(found, kPmi);
+  if (!on_one_host || (proxy.pid == 0 && !variable("MASTER_PORT"))) return read_other(found, kPmi);
   read_place(found, kPmi.size, kPmi.rank, kPmi.local_rank);
   found.master_address = variable("MASTER_ADDR").value_or(found.master_address);
   found.master_port = port_of_job(text("hydra ", proxy.pid));
@@ -214,7 +213,8 @@ std::string Environment::job_name() const {
   if (!agreed_name.empty()) return agreed_name;
   if (size > 1 && !rehearses) {
     // Jobs on different hosts can have the same port on their own loopback interfaces.
-    return text(is_loopback(master_address) ? boost::asio::ip::host_name() : master_address, ":", master_port);
+    return text(is_loopback(master_address) ? boost::asio::ip::host_name() : master_address, ":",
+                master_port);
   }
   std::error_code ignored;
   return text(boost::asio::ip::host_name(), " ",

@@ -8,7 +8,7 @@ namespace zeroshard {
 /// What a Hugging Face folder is to hold.
 struct ModelFolder {
   StoredTensors tensors;
-  std::string config;                // The text of config.json. If empty, no config is written.
+  std::string config;  // The text of config.json. If empty, no config is written.
   std::vector<Companion> companions;
   /// True if the tensors are read from the folder itself, whose files then all belong to this
   /// model.

@@ -132,7 +132,8 @@ class Supervisor {
   explicit Supervisor(const Launch& launch) {
     const std::string& name = launch.command.front();
     const process::filesystem::path program =
-        name.find('/') == std::string::npos ? process::environment::find_executable(name).string() : name;
+        name.find('/') == std::string::npos ? process::environment::find_executable(name).string()
+                                            : name;
     if (::access(program.c_str(), X_OK) != 0 || process::filesystem::is_directory(program)) {
       fail("'", name, "' is not a program that can be run. Give its path, such as ./", name, ".");
     }

@@ -305,7 +305,8 @@ void run_train(const TrainFlags& flags) {
     const int64_t reached = peak_memory_bytes(device());
     fail("rank ", rank(), " ran out of memory on ", device(), " after it had taken ",
          in_units(reached), ". This setting needs ", peak.describe(), ". ",
-         advice_for({std::min(reached, peak.total() * 9 / 10), memory.host}, flags, setting, census));
+         advice_for({std::min(reached, peak.total() * 9 / 10), memory.host}, flags, setting,
+                    census));
   }
   // SIGTERM is how a scheduler ends a job in good order, so only Ctrl-C shows in the exit code.
   if (stop_request() == SIGINT) throw_if_asked_to_stop();
