@@ -196,6 +196,13 @@ bool ignores_data(const c10::OperatorHandle& op) {
          op.schema().name() == "aten::is_set_to";
 }
 
+/// A convolution's composite kernel chooses its algorithm by the device, and the CPU build lacks
+/// those that it chooses for CUDA.
+bool is_convolution(const c10::OperatorName& name) {
+  return name.overload_name.empty() &&
+         (name.name == "aten::convolution" || name.name == "aten::convolution_backward");
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
@@ -212,7 +219,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     const std::string full_name = c10::toString(name);
     if (is_foreach(*op)) {
       library.impl(full_name.c_str(), CppFunction::makeFromBoxedFunction<&run_foreach>());
-    } else if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    } else if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_convolution(name)) {
       library.impl(full_name.c_str(), ignores_data(*op)
                                           ? CppFunction::makeFromBoxedFunction<&run_in_place>()
                                           : CppFunction::makeFromBoxedFunction<&run_on_shadows>());

@@ -105,6 +105,7 @@ struct GenerateFlags : ModelFlags {
 void run_generate(const GenerateFlags& flags) {
   const bool ids = !flags.ids.empty();
   std::vector<std::vector<int64_t>> prompts;
+  prompts.reserve(flags.ids.size() + flags.prompts.size());
   for (const std::string& list : flags.ids) prompts.push_back(parse_ids(list));
   for (const std::string& prompt : flags.prompts) {
     prompts.emplace_back();
