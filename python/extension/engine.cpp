@@ -15,7 +15,7 @@ struct EngineHandle {
 
 /// Turns a function of an engine into a method of its handle, which runs without the GIL.
 template <typename Result, typename... Arguments>
-auto method(std::function<Result(Engine&, Arguments...)> function) {
+auto method(const std::function<Result(Engine&, Arguments...)>& function) {
   return [function](const EngineHandle& handle, Arguments... arguments) -> Result {
     if (!handle.engine) fail("this zs::Engine has been closed. Make a new one.");
     const std::shared_ptr<Engine> engine = handle.engine;

@@ -21,18 +21,18 @@ struct OperationError final : torch::PyTorchError {
 
 void translate(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const Error& error) {
     // If Ctrl-C has caused the error, Python's handler raises KeyboardInterrupt in its place.
     if (PyErr_CheckSignals() != 0) return;
-    const std::string_view message = error.what();
+    const std::string message = error.what();
     const auto text = py::reinterpret_steal<py::object>(
         PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
     PyErr_SetObject(error_type, text.ptr());
   } catch (const py::builtin_exception&) {
     throw;
   } catch (...) {
-    torch::translate_exception_to_python(std::move(thrown));
+    torch::translate_exception_to_python(std::current_exception());
   }
 }
 

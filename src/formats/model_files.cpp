@@ -51,7 +51,7 @@ fs::path locate_model(const fs::path& source) {
 }
 
 std::string model_name(const fs::path& folder) {
-  const std::string path = folder.string();
+  std::string path = folder.string();
   std::smatch match;
   if (!std::regex_search(path, match, std::regex("/models--([^/]+)/snapshots/[^/]+/?$")))
     return path;

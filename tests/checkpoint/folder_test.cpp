@@ -49,7 +49,9 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
   std::mt19937 random(1);
   std::map<int, int> outcomes;
   int last = 0;
-  for (int trial = 1, kills = 0; kills < 200 && !HasFailure(); ++trial) {
+  // A process takes long to start on the simulator, and the files are the same as on the CPU.
+  const int wanted = simulated() && !full() ? 60 : 200;
+  for (int trial = 1, kills = 0; kills < wanted && !HasFailure(); ++trial) {
     ASSERT_LT(trial, 1000);
     const auto victim = static_cast<int>(random() % 2);
     const auto call = static_cast<int64_t>(1 + random() % 56);
@@ -85,8 +87,8 @@ TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
     kills += killed ? 1 : 0;
     last = ended[victim].code == 0 ? trial : found;
   }
-  EXPECT_GT(outcomes[0], 20);
-  EXPECT_GT(outcomes[1], 20);
+  EXPECT_GT(outcomes[0], wanted / 10);
+  EXPECT_GT(outcomes[1], wanted / 10);
   on_ranks(2, [] {
     Stamped job;
     job.load();

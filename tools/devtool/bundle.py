@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import os
 import re
 import shutil
@@ -60,25 +61,26 @@ def gpu_bundle(options: argparse.Namespace, _: list[str]) -> None:
     if options.simulate:
         _try_on_simulator()
         return
-    made = build.wheel_build().make()
-    folder = _lay_out("gpu-bundle")
-    binaries = {folder / "bin" / name: made.program(name) for name in _PROGRAMS}
+    made, name = build.wheel_build(), "gpu-bundle"
+    if options.unoptimized:
+        made, name = dataclasses.replace(made, preset="cuda-unoptimized"), f"{name}-unoptimized"
+    made.make()
+    folder = _lay_out(name)
+    binaries = {folder / "bin" / each: made.program(each) for each in _PROGRAMS}
     for program in list(binaries.values()):
-        for name, path in re.findall(r"(\S+) => (/.*) \(0x", output("ldd", program)):
-            if _CARRIED.match(name):
-                binaries[folder / "lib" / name] = Path(path)
+        for library, path in re.findall(r"(\S+) => (/.*) \(0x", output("ldd", program)):
+            if _CARRIED.match(library):
+                binaries[folder / "lib" / library] = Path(path)
     for target, source in binaries.items():
         target.parent.mkdir(exist_ok=True)
         run(made.env["CXX"].replace("g++", "strip"), "--strip-unneeded", "-o", target, source)
         run("patchelf", "--set-rpath", "$ORIGIN/../lib", target, env=made.env)
     (folder / "lib/libzeroshard.so").symlink_to(next(folder.glob("lib/libzeroshard.so.*")).name)
 
-    archive = BUILD / "gpu-bundle.tar.gz"
+    archive = BUILD / f"{name}.tar.gz"
     with tarfile.open(archive, "w:gz") as tar:
         tar.add(folder, folder.name)
     size = archive.stat().st_size
     if size >= _LIMIT:
         sys.exit(f"tools/dev: {archive} has {size >> 20} MiB, and the limit is {_LIMIT >> 20}.")
-    announce(
-        f"Packed {size / 2**20:.1f} MiB. On the host: tar xf {archive.name} && gpu-bundle/run.sh"
-    )
+    announce(f"Packed {size / 2**20:.1f} MiB. On the host: tar xf {archive.name} && {name}/run.sh")

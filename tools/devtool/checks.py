@@ -59,8 +59,29 @@ def _clang_flags(made: build.Build) -> list[str]:
     ]
 
 
+def _lint_units(made: build.Build) -> dict[str, list[Path]]:
+    """Parsing LibTorch's headers is most of the cost, so many files are checked as one unit.
+
+    A unit is one of the test program's unity files, or else a folder.
+    """
+    unity_files = made.folder.glob("tests/CMakeFiles/zeroshard_tests.dir/Unity/*.cxx")
+    unit_of_test = {
+        Path(source): unity
+        for unity in unity_files
+        for source in re.findall(r'#include "(.*)"', unity.read_text())
+    }
+    units: dict[str, list[Path]] = {}
+    for path in _files(".cpp"):
+        if path.name != "cuda_library.cpp":  # It defines what no_cuda.cpp does.
+            alone = "main(" in path.read_text() or path.name.startswith(
+                ("fill_", "faults", "preload")
+            )
+            unit = unit_of_test.get(path, path if alone else path.parent)
+            units.setdefault(str(unit), []).append(path)
+    return units
+
+
 def _clang_tidy(tools: Path) -> None:
-    """Checks each folder as one unit, since parsing LibTorch's headers is most of the cost."""
     made = build.cpu_build().with_python(peers_environment() / "bin/python")
     commands = json.loads((made.folder / "compile_commands.json").read_text())
     flags = {
@@ -75,13 +96,7 @@ def _clang_tidy(tools: Path) -> None:
         *sorted(flags),
         *(f"-isystem{folder}" for folder in sorted(system)),
     ]
-    units: dict[str, list[Path]] = {}
-    for path in _files(".cpp"):
-        if path.name != "cuda_library.cpp":  # It defines what no_cuda.cpp does.
-            alone = "main(" in path.read_text() or path.name.startswith(
-                ("fill_", "faults", "preload")
-            )
-            units.setdefault(str(path if alone else path.parent), []).append(path)
+    units = _lint_units(made)
 
     def check(item: tuple[str, list[Path]]) -> bool:
         name, paths = item

@@ -110,8 +110,12 @@ def _parser() -> argparse.ArgumentParser:
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
     each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")
-    each["gpu-bundle"].add_argument(
+    trial = each["gpu-bundle"].add_mutually_exclusive_group()
+    trial.add_argument(
         "--simulate", action="store_true", help="only try its script on simulated GPUs"
+    )
+    trial.add_argument(
+        "--unoptimized", action="store_true", help="build sooner, and not for benchmarks"
     )
     each["install"].add_argument("prefix", metavar="PREFIX")
     running = commands.add_parser("exec", help="Run a command in the build environment.")

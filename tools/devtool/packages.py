@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import importlib.util
 import os
 import re
@@ -39,6 +40,13 @@ def python_library(requirement: str) -> Path:
     return library
 
 
+def _install_with_client(client: str, prefix: Path, specs: Sequence[str]) -> None:
+    env = {**os.environ, "CONDA_PKGS_DIRS": str(_DOWNLOADS / "conda")}
+    env.setdefault("MAMBA_ROOT_PREFIX", str(_DOWNLOADS / "mamba"))
+    create = (client, "create", "--yes", "--quiet", "--prefix", prefix)
+    run(*create, "--override-channels", "--channel", "conda-forge", *specs, env=env, chatter=True)
+
+
 def _install_with_rattler(prefix: Path, specs: Sequence[str]) -> None:
     """For machines with no conda client."""
     library = python_library("py-rattler>=0.22,<1")
@@ -56,24 +64,13 @@ def conda_environment(name: str, specs: Sequence[str]) -> Path:
     shutil.rmtree(prefix, ignore_errors=True)
     _DOWNLOADS.mkdir(parents=True, exist_ok=True)
     client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if client:
-        env = {**os.environ, "CONDA_PKGS_DIRS": str(_DOWNLOADS / "conda")}
-        env.setdefault("MAMBA_ROOT_PREFIX", str(_DOWNLOADS / "mamba"))
-        channel = ("--override-channels", "--channel", "conda-forge")
-        run(
-            client,
-            "create",
-            "--yes",
-            "--quiet",
-            "--prefix",
-            prefix,
-            *channel,
-            *specs,
-            env=env,
-            chatter=True,
-        )
-    else:
-        _install_with_rattler(prefix, specs)
+    # Commands that run side by side share the downloads.
+    with (_DOWNLOADS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if client:
+            _install_with_client(client, prefix, specs)
+        else:
+            _install_with_rattler(prefix, specs)
     _mark_current(prefix, specs)
     return prefix
 
