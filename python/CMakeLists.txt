@@ -49,6 +49,8 @@ foreach(target zeroshard zeroshard_models zeroshard_cli)
   cmake_path(GET library PARENT_PATH folder)
   set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;${folder};$ORIGIN/../../torch/lib")
 endforeach()
+# conda's PyTorch brings its own C++ library, which may be newer than the one that the linker sees.
+target_link_options(zeroshard_cli PRIVATE LINKER:--allow-shlib-undefined)
 install(TARGETS zeroshard_python LIBRARY DESTINATION zeroshard)
 install(TARGETS zeroshard zeroshard_models zeroshard_cli LIBRARY DESTINATION zeroshard/lib
                                                          RUNTIME DESTINATION zeroshard/bin)

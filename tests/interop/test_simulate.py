@@ -11,6 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TRAIN = ("zeroshard", "train", "--model", "gpt2-tiny", "--seq-len", "16", "--steps", "2")
 TRAIN += ("--data", str(ROOT / "LICENSE"), "--val-fraction", "0")
+# With this flag, `train` does not compare its prediction with the GPU's memory.
+OVERCOMMITTED = (*TRAIN, "--out", "run", "--memory", "1GiB")
 
 
 @pytest.fixture
@@ -40,10 +42,17 @@ def test_counts_are_those_of_rank_zero(simulate, tmp_path):
 
 def test_a_fault_fails_the_run_even_if_the_command_hides_it(simulate):
     hiding = ("sh", "-c", '"$@" >/dev/null 2>&1; true', "sh")
-    done = simulate("--memory", "1.5 MiB", *hiding, *TRAIN, "--out", "run")
+    done = simulate("--memory", "1.5 MiB", *hiding, *OVERCOMMITTED)
     assert done.returncode == 1
     assert "out of device memory" in done.stderr
     assert "of 1572864 bytes" in done.stderr
+
+
+def test_running_out_of_memory_gives_the_totals_and_what_to_try(simulate):
+    done = simulate("--memory", "3 MiB", *OVERCOMMITTED)
+    assert done.returncode == 1
+    for part in ("ran out of memory on cuda:0", "model state", "activations", "Try --stage"):
+        assert part in done.stderr
 
 
 def test_other_programs_keep_their_arguments_and_exit_code(simulate):

@@ -146,12 +146,13 @@ def lint(options: argparse.Namespace, _: list[str]) -> None:
     _clang_tidy(tools)
 
 
-def interop(_: argparse.Namespace, extra: list[str]) -> None:
+def interop(options: argparse.Namespace, extra: list[str]) -> None:
     """Test against the real PyTorch, DeepSpeed and transformers. Other arguments go to pytest."""
     made = build.cpu_build().make("zeroshard_cli", "zeroshard_interop", "zeroshard_bench")
     peers = peers_environment()
     path = os.pathsep.join([str(made.folder / "bin"), str(peers / "bin"), os.environ["PATH"]])
     env = {**os.environ, "PATH": path, "ZEROSHARD_DEVICE": "cpu"}
+    env.update({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})
     run(
         peers / "bin/python",
         "-m",

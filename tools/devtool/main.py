@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     other.add_argument("--torch", metavar="VERSION", help="against that wheel from PyPI")
     simulate.add_arguments(each["simulate"])
     python_package.add_arguments(each["python"])
+    each["interop"].add_argument("--full", action="store_true", help="try more of the benchmarks")
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
     each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")
