@@ -1,9 +1,9 @@
 # Finds every dependency but LibTorch.
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_path(ZEROSHARD_XXHASH_INCLUDE_DIR xxhash.h REQUIRED HINTS ${ZEROSHARD_HEADERS})
 
 if(NOT ZEROSHARD_HEADERS)
+  find_path(ZEROSHARD_XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
   find_package(Boost 1.86 CONFIG REQUIRED COMPONENTS json process)
   find_package(CLI11 2.7 CONFIG REQUIRED)
   find_package(indicators CONFIG REQUIRED)
@@ -11,9 +11,11 @@ if(NOT ZEROSHARD_HEADERS)
 endif()
 
 # A wheel may need no library beside PyTorch's, so pip's build gives a folder that has all the
-# dependencies as headers. Boost 1.85 is the last release whose Process is only headers.
+# dependencies as headers. Boost 1.85 is the last release whose Process is only headers. The folder
+# is searched first, because the user's Python environment may have another Boost.
+include_directories(BEFORE SYSTEM "${ZEROSHARD_HEADERS}")
+set(ZEROSHARD_XXHASH_INCLUDE_DIR "${ZEROSHARD_HEADERS}")
 add_library(zeroshard_headers INTERFACE)
-target_include_directories(zeroshard_headers SYSTEM INTERFACE "${ZEROSHARD_HEADERS}")
 target_compile_definitions(zeroshard_headers INTERFACE BOOST_PROCESS_USE_STD_FS)
 foreach(name Boost::process CLI11::CLI11 indicators::indicators)
   add_library(${name} ALIAS zeroshard_headers)

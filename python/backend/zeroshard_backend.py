@@ -33,6 +33,7 @@ def _require_torch() -> None:
 
 
 def _prepare_environment() -> None:
+    _require_torch()
     import torch
 
     cuda = torch.version.cuda
@@ -59,12 +60,11 @@ def _prepare_environment() -> None:
 
 
 def prepare_metadata_for_build_wheel(*arguments: Any, **options: Any) -> Any:
-    _require_torch()
+    _prepare_environment()
     return _scikit_build().prepare_metadata_for_build_wheel(*arguments, **options)
 
 
 def build_wheel(*arguments: Any, **options: Any) -> Any:
-    _require_torch()
     _prepare_environment()
     return _scikit_build().build_wheel(*arguments, **options)
 
