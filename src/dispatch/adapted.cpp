@@ -29,6 +29,21 @@ std::optional<Product> as_product(const Call& call) {
   return std::nullopt;
 }
 
+/// Returns `sum + scale * left @ right`, and may overwrite `sum`, which nothing else may use.
+/// Working in place avoids two temporaries of the sum's size. On the CPU, malloc seldom reuses the
+/// holes that those leave between the saved activations, which doubles the activations' memory.
+at::Tensor add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                       double scale) {
+  const bool has_one_dtype = sum.dtype() == left.dtype() && sum.dtype() == right.dtype();
+  if (!has_one_dtype || !sum.is_contiguous() || sum.numel() == 0 ||
+      sum.numel() != left.numel() / right.size(0) * right.size(1))
+    return at::add(sum, at::matmul(left, right), scale).to(sum.scalar_type());
+  // Autograd would copy the gradient of an ordinary view that is written in place.
+  at::Tensor rows = at::_unsafe_view(sum, {-1, right.size(1)});
+  rows.addmm_(left.reshape({-1, right.size(0)}), right, 1, scale);
+  return at::_unsafe_view(rows, sum.sizes());
+}
+
 /// The usual case: the input times the whole weight. The input goes through the adapter's two small
 /// matrices, so no matrix of the weight's size is ever made, in forward or in backward.
 bool run_low_rank(const Call& call) {
@@ -49,9 +64,9 @@ bool run_low_rank(const Call& call) {
   const auto [a, b] = adapter->use(*adapter);
   at::Tensor x = input.to(a.scalar_type());
   if (adapter->dropout > 0) x = at::dropout(x, adapter->dropout, adapter->is_training());
-  const at::Tensor change = is_as_stored == adapter->transposed ? at::linear(at::linear(x, a), b)
-                                                                : at::matmul(at::matmul(x, b), a);
-  call.result() = at::add(frozen, change, adapter->scale).to(frozen.scalar_type());
+  call.result() = is_as_stored == adapter->transposed
+                      ? add_product(frozen, at::linear(x, a), b.t(), adapter->scale)
+                      : add_product(frozen, at::matmul(x, b), a, adapter->scale);
   return true;
 }
 
