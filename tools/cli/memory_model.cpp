@@ -156,7 +156,7 @@ Census Census::take(const models::ModelConfig& config, const Mesh& mesh, at::Dev
     census.width = language->width();
     census.heads = static_cast<int64_t>(number("n_head", 12)) / mesh.tensor_size();
     census.has_residual_dropout = number("resid_pdrop", 0.1) > 0;
-    census.has_attention_dropout = number("attn_pdrop", 0.1) > 0;
+    census.has_attention_dropout = fields["model_type"] == "gpt2" && number("attn_pdrop", 0.1) > 0;
   }
   return census;
 }
@@ -231,18 +231,22 @@ Peak predict_peak(const Census& census, const Setting& setting) {
 
   if (setting.on_cpu) {
     // malloc and the pool of buffers seldom give memory back, so the parts add up although they are
-    // not all in use at once. Holes between the activations add a tenth. The program itself needs
-    // more for its shared memory, and for the kernels of 16-bit types.
-    const int64_t working = setting.recomputes ? 3 * kept.one_block : kept.one_block / 2;
+    // not all in use at once. Holes between the activations add a tenth. They add half with frozen
+    // weights, whose layers free more tensors between those that they keep. The program itself
+    // needs more for its shared memory, and for the kernels of 16-bit types.
+    const bool has_frozen = totals.trained < sizes.total;
+    const int64_t recomputed_blocks = census.has_attention_dropout ? 2 : has_frozen ? 5 : 4;
+    const int64_t working =
+        setting.recomputes ? recomputed_blocks * kept.one_block : kept.one_block / 2;
     const bool is_head_reused = gathers && sizes.largest_tied > 0;
     return {
         .state = lasting + gradients,
-        .activations = (kept.blocks + kept.logits + working) * 11 / 10,
+        .activations = (kept.blocks + kept.logits + working) * (has_frozen ? 15 : 11) / 10,
         .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
         .buffers =
             (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
             (accumulates && has_peers ? whole_gradient / setting.data_ranks : 0) +
-            (state.in(Tier::kDisk) > 0 ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 4)
+            (state.in(Tier::kDisk) > 0 ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 3)
                                        : 0),
         .program = (172 + (has_peers ? 16 : 0) + (narrow == 2 ? 20 : 0)) * kMiB,
         .disk = state.in(Tier::kDisk)};
