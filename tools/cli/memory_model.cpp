@@ -231,17 +231,22 @@ Peak predict_peak(const Census& census, const Setting& setting) {
 
   if (setting.on_cpu) {
     // malloc and the pool of buffers seldom give memory back, so the parts add up although they are
-    // not all in use at once. Holes between the activations add a tenth. They add half with frozen
-    // weights, whose layers free more tensors between those that they keep. The program itself
-    // needs more for its shared memory, and for the kernels of 16-bit types.
+    // not all in use at once. The program itself needs more for its shared memory, and for the
+    // kernels of 16-bit types.
     const bool has_frozen = totals.trained < sizes.total;
     const int64_t recomputed_blocks = census.has_attention_dropout ? 2 : has_frozen ? 5 : 4;
     const int64_t working =
         setting.recomputes ? recomputed_blocks * kept.one_block : kept.one_block / 2;
+    // The heap has holes between the activations. Layers with frozen weights free more tensors
+    // between those that they keep, and so leave more holes in all but the smallest jobs.
+    const int64_t activations = kept.blocks + kept.logits + working;
+    const int64_t holes =
+        activations / 10 +
+        (has_frozen ? std::max<int64_t>(0, activations - 32 * kMiB) * 55 / 100 : 0);
     const bool is_head_reused = gathers && sizes.largest_tied > 0;
     return {
         .state = lasting + gradients,
-        .activations = (kept.blocks + kept.logits + working) * (has_frozen ? 15 : 11) / 10,
+        .activations = activations + holes,
         .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
         .buffers =
             (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
