@@ -92,7 +92,7 @@ suite() {
 }
 
 tests() {
-  # The 200 kill points would spend their time starting CUDA, and test only the file system.
+  # The kill points would spend their time starting CUDA, and test only the file system.
   local cores kills='Crash.None*' left_out='Simulat*'
   cores=$(nproc)
   if ((gpus == 0)); then

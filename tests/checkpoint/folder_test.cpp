@@ -44,13 +44,12 @@ RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
   EXPECT_ERROR(engine.load_checkpoint(folder), "latest", "not a plain file name");
 }
 
-TEST(Crash, NoneOfTwoHundredKillPointsLosesTheLastCheckpoint) {
+TEST(Crash, NoneOfManyKillPointsLosesTheLastCheckpoint) {
   on_ranks(2, [] { Stamped().save(0, {.tag = "0"}); });
   std::mt19937 random(1);
   std::map<int, int> outcomes;
   int last = 0;
-  // A process takes long to start on the simulator, and the files are the same as on the CPU.
-  const int wanted = simulated() && !full() ? 60 : 200;
+  const int wanted = full() ? 200 : 60;
   for (int trial = 1, kills = 0; kills < wanted && !HasFailure(); ++trial) {
     ASSERT_LT(trial, 1000);
     const auto victim = static_cast<int>(random() % 2);

@@ -35,7 +35,8 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
         made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
     env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
     ctest = ("ctest", "--test-dir", str(made.folder), "--output-on-failure", "--no-tests=error")
-    command = [*ctest, "--parallel", str(max(2, build.jobs() // 2)), *extra]
+    # Many tests spend their time waiting, so even a small machine runs three at once.
+    command = [*ctest, "--parallel", str(max(3, build.jobs() // 2)), *extra]
     if options.simulate:
         simulate.Simulator().run(command, env)
     else:
@@ -110,7 +111,9 @@ def _parser() -> argparse.ArgumentParser:
     each["interop"].add_argument("--full", action="store_true", help="try more of the benchmarks")
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
-    each["package"].add_argument("--fetch", action="store_true", help="also try FetchContent")
+    each["package"].add_argument(
+        "--fetch", action="store_true", help="also try the archive and FetchContent"
+    )
     trial = each["gpu-bundle"].add_mutually_exclusive_group()
     trial.add_argument(
         "--simulate", action="store_true", help="only try its script on simulated GPUs"

@@ -89,7 +89,8 @@ def package(options: argparse.Namespace, _: list[str]) -> None:
         _check_surface(made, installed)
         _check_refusals(made, installed, scratch)
         shutil.unpack_archive(next(archives.glob("*.tar.gz")), scratch / "unpacked")
-        for prefix in (installed, next((scratch / "unpacked").iterdir())):
+        unpacked = next((scratch / "unpacked").iterdir())
+        for prefix in (installed, unpacked) if options.fetch else (installed,):
             announce(f"Running the quickstart against {prefix}")
             _run_quickstart(made, scratch, f"-DCMAKE_PREFIX_PATH={prefix}")
         if options.fetch:
