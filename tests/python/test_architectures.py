@@ -56,4 +56,4 @@ def test_every_architecture_is_built_within_its_shard_and_64_mib(ranks):
     print(f"transformers lists {len(names)}, and builds {buildable} from their default configs.")
     print(f"{built} of {buildable} were built within the limit. These were not: {faults}")
     assert buildable > 0.8 * len(names)
-    assert set(faults) <= EXCEPTIONS
+    assert set(faults) == EXCEPTIONS & set(names)

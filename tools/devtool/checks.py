@@ -14,7 +14,7 @@ from pathlib import Path
 from . import build
 from .layers import layer_errors
 from .packages import conda_environment, python_environment
-from .process import BUILD, ROOT, announce, output, run
+from .process import BUILD, ROOT, announce, matrix_variables, output, run
 
 _SOURCE_FOLDERS = ("cmake", "include", "src", "models", "tools", "tests", "examples", "python")
 
@@ -152,7 +152,7 @@ def interop(options: argparse.Namespace, extra: list[str]) -> None:
     peers = peers_environment()
     path = os.pathsep.join([str(made.folder / "bin"), str(peers / "bin"), os.environ["PATH"]])
     env = {**os.environ, "PATH": path, "ZEROSHARD_DEVICE": "cpu"}
-    env.update({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})
+    env.update(matrix_variables(options.full))
     run(
         peers / "bin/python",
         "-m",

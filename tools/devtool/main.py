@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import build, bundle, checks, demo, package, python_package, reference, simulate
-from .process import BUILD, ROOT, run
+from .process import BUILD, ROOT, matrix_variables, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
 _MEMORY_TESTS = (
@@ -33,7 +33,7 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
         made = build.cpu_build().make()
     else:
         made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
-    env = {**made.env, **({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})}
+    env = {**made.env, **matrix_variables(options.full)}
     ctest = ("ctest", "--test-dir", str(made.folder), "--output-on-failure", "--no-tests=error")
     # Many tests spend their time waiting, so even a small machine runs three at once.
     command = [*ctest, "--parallel", str(max(3, build.jobs() // 2)), *extra]

@@ -16,6 +16,11 @@ def announce(message: str) -> None:
     print(f"== {message}", file=sys.stderr, flush=True)
 
 
+def matrix_variables(full: bool) -> dict[str, str]:
+    """The environment variables with which the tests run their matrices whole, if `full`."""
+    return {"ZEROSHARD_TEST_FULL": "1"} if full else {}
+
+
 def run(
     *command: str | Path,
     env: Mapping[str, str] | None = None,

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 
 from . import build, checks, simulate
-from .process import BUILD, ROOT, announce, run
+from .process import BUILD, ROOT, announce, matrix_variables, run
 
 _TRY = """
 import torch, zeroshard as zs
@@ -57,7 +57,7 @@ def python(options: argparse.Namespace, extra: list[str]) -> None:
         _install_with_pip(options.pip == "cuda")
         return
     interpreter, env = environment()
-    env.update({"ZEROSHARD_TEST_FULL": "1"} if options.full else {})
+    env.update(matrix_variables(options.full))
     pytest = [str(interpreter), "-m", "pytest", "-p", "no:cacheprovider", f"{ROOT}/tests/python"]
     if options.simulate:
         simulate.Simulator().run([*pytest, "-m", "gpu", *extra], env)
