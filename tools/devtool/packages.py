@@ -26,33 +26,24 @@ def _mark_current(prefix: Path, wanted: Sequence[str]) -> None:
     (prefix / "zeroshard-packages.txt").write_text("\n".join([str(prefix), *wanted]))
 
 
+def _installer() -> tuple[str, ...]:
+    if importlib.util.find_spec("pip"):
+        return (sys.executable, "-m", "pip", "install")
+    # uv's environments have no pip. uv gives its own path to the programs that it starts.
+    if uv := shutil.which(os.environ.get("UV", "uv")):
+        return (uv, "pip", "install", "--python", sys.executable)
+    sys.exit("zeroshard gets its build tools with pip or uv. Run `python3 -m ensurepip`.")
+
+
 def python_library(requirement: str) -> Path:
     """A folder for `sys.path`, with a package from PyPI for the Python that is running."""
     name = re.split("[<>=]", requirement)[0]
     library = TOOLCHAIN / f"{name}-{sys.implementation.cache_tag}"
     if not _is_current(library, [requirement]):
-        if importlib.util.find_spec("pip") is None:
-            sys.exit(f"zeroshard's build needs pip, to install {name}. Run `python -m ensurepip`.")
         shutil.rmtree(library, ignore_errors=True)
-        pip = (sys.executable, "-m", "pip", "install", "--quiet")
-        run(*pip, "--target", library, requirement, chatter=True)
+        run(*_installer(), "--quiet", "--target", library, requirement, chatter=True)
         _mark_current(library, [requirement])
     return library
-
-
-def _install_with_client(client: str, prefix: Path, specs: Sequence[str]) -> None:
-    env = {**os.environ, "CONDA_PKGS_DIRS": str(_DOWNLOADS / "conda")}
-    env.setdefault("MAMBA_ROOT_PREFIX", str(_DOWNLOADS / "mamba"))
-    create = (client, "create", "--yes", "--quiet", "--prefix", prefix)
-    run(*create, "--override-channels", "--channel", "conda-forge", *specs, env=env, chatter=True)
-
-
-def _install_with_rattler(prefix: Path, specs: Sequence[str]) -> None:
-    """For machines with no conda client."""
-    library = python_library("py-rattler>=0.22,<1")
-    script = Path(__file__).with_name("rattler_install.py")
-    env = {**os.environ, "PYTHONPATH": str(library)}
-    run(sys.executable, script, prefix, _DOWNLOADS / "rattler", *specs, env=env, chatter=True)
 
 
 def conda_environment(name: str, specs: Sequence[str]) -> Path:
@@ -63,14 +54,12 @@ def conda_environment(name: str, specs: Sequence[str]) -> Path:
     announce(f"Installing the {name} environment from conda-forge")
     shutil.rmtree(prefix, ignore_errors=True)
     _DOWNLOADS.mkdir(parents=True, exist_ok=True)
-    client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    # Commands that run side by side share the downloads.
+    # Commands that run side by side share py-rattler and the downloads.
     with (_DOWNLOADS / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if client:
-            _install_with_client(client, prefix, specs)
-        else:
-            _install_with_rattler(prefix, specs)
+        env = {**os.environ, "PYTHONPATH": str(python_library("py-rattler>=0.22,<1"))}
+        script = Path(__file__).with_name("rattler_install.py")
+        run(sys.executable, script, prefix, _DOWNLOADS / "rattler", *specs, env=env, chatter=True)
     _mark_current(prefix, specs)
     return prefix
 
