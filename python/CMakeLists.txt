@@ -1,12 +1,12 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 function(ask_python variable expression)
-  execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys, torch; print(${expression})"
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "import os, sys, torch; print(${expression})"
                   OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
 
-ask_python(answers "torch.__path__[0], sys.base_prefix, torch.__version__, torch.version.cuda, torch.version.git_version, sep=';'")
+ask_python(answers "os.path.realpath(torch.__path__[0]), sys.base_prefix, torch.__version__, torch.version.cuda, torch.version.git_version, sep=';'")
 list(POP_FRONT answers torch_folder python_prefix torch_version torch_cuda torch_commit)
 find_library(ZEROSHARD_TORCH_PYTHON torch_python REQUIRED NO_DEFAULT_PATH
              HINTS "${torch_folder}/lib" "${python_prefix}/lib")

@@ -1,4 +1,4 @@
-"""The backend that pip calls. It installs the build's tools, and hands over to scikit-build-core.
+"""The backend that pip and uv call. It gets the build's tools, and hands over to scikit-build-core.
 
 The tools go into the checkout's ignored `.toolchain` folder, and never into the user's environment.
 """
@@ -16,41 +16,41 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tools"))
 
 from devtool import build, packages
 
+_SCIKIT_BUILD = "scikit-build-core>=1,<2"
 _TOOLS = ("cmake>=4", "ninja", "libboost-headers=1.85", "xxhash", "indicators", "cli11")
 
 
-def _scikit_build() -> Any:
-    sys.path.insert(0, str(packages.python_library("scikit-build-core>=1,<2")))
-    return importlib.import_module("scikit_build_core.build")
-
-
-def _require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        sys.exit(
-            "zeroshard is built against the PyTorch that you use, and the build cannot see one. "
-            "Install torch first, and then run `pip install --no-build-isolation .`"
-        )
+def _prepend(variable: str, separator: str, *values: str) -> None:
+    os.environ[variable] = separator.join(filter(None, [*values, os.environ.get(variable)]))
 
 
 def _prepare_environment() -> None:
-    _require_torch()
+    """Installs the tools, and sets the variables that lead CMake to them and to PyTorch."""
+    if importlib.util.find_spec("torch") is None:
+        sys.exit(
+            "zeroshard is built against the PyTorch that you use, and the build cannot see one. "
+            "Install torch first, and then install zeroshard with --no-build-isolation."
+        )
     import torch
 
     cuda = torch.version.cuda
     nvcc = build.nvcc_for(cuda) if cuda else None
     toolkit = build.toolkit_packages(cuda) if cuda and not nvcc else ()
     prefix = packages.conda_environment("pip", [*_TOOLS, *toolkit])
+    # LibTorch is inside a wheel's package. conda's package links to the one in its environment.
+    libtorch = Path(torch.utils.cmake_prefix_path).resolve().parents[1]
+    defines = [
+        f"CMAKE_MAKE_PROGRAM={prefix}/bin/ninja",
+        f"Torch_DIR={libtorch}/share/cmake/Torch",
+        f"ZEROSHARD_HEADERS={prefix}/include",
+    ]
+    if toolkit:
+        # Otherwise PyTorch's CMake files take the toolkit of the first nvcc on PATH.
+        defines.append(f"CUDA_TOOLKIT_ROOT_DIR={prefix}")
+    # The user's own definitions come last, so they win.
+    _prepend("SKBUILD_CMAKE_DEFINE", ";", *defines)
+    _prepend("CMAKE_PREFIX_PATH", os.pathsep, str(libtorch))
     os.environ["CMAKE_EXECUTABLE"] = str(prefix / "bin/cmake")
-    os.environ["SKBUILD_CMAKE_DEFINE"] = ";".join(
-        [
-            f"CMAKE_MAKE_PROGRAM={prefix}/bin/ninja",
-            f"Torch_DIR={torch.utils.cmake_prefix_path}/Torch",
-            f"ZEROSHARD_HEADERS={prefix}/include",
-        ]
-    )
-    # conda's PyTorch needs other packages of its environment, even from a virtual environment.
-    prefixes = (os.environ.get("CMAKE_PREFIX_PATH"), sys.base_prefix)
-    os.environ["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, prefixes))
     os.environ["PATH"] += f"{os.pathsep}{prefix}/bin"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(build.jobs()))
     if cuda:
@@ -59,15 +59,33 @@ def _prepare_environment() -> None:
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", build.CUDA_ARCHITECTURES)
 
 
-def prepare_metadata_for_build_wheel(*arguments: Any, **options: Any) -> Any:
+def _wheel_backend() -> Any:
     _prepare_environment()
-    return _scikit_build().prepare_metadata_for_build_wheel(*arguments, **options)
+    # Under --no-build-isolation, pip and uv install nothing for the build.
+    sys.path.insert(0, str(packages.python_library(_SCIKIT_BUILD)))
+    return importlib.import_module("scikit_build_core.build")
+
+
+def prepare_metadata_for_build_wheel(*arguments: Any, **options: Any) -> Any:
+    return _wheel_backend().prepare_metadata_for_build_wheel(*arguments, **options)
 
 
 def build_wheel(*arguments: Any, **options: Any) -> Any:
-    _prepare_environment()
-    return _scikit_build().build_wheel(*arguments, **options)
+    return _wheel_backend().build_wheel(*arguments, **options)
+
+
+def prepare_metadata_for_build_editable(*arguments: Any, **options: Any) -> Any:
+    return _wheel_backend().prepare_metadata_for_build_editable(*arguments, **options)
+
+
+def build_editable(*arguments: Any, **options: Any) -> Any:
+    return _wheel_backend().build_editable(*arguments, **options)
+
+
+def get_requires_for_build_sdist(config_settings: Any = None) -> list[str]:
+    """An sdist needs no PyTorch, so it is built in the usual isolated environment."""
+    return [_SCIKIT_BUILD]
 
 
 def build_sdist(*arguments: Any, **options: Any) -> Any:
-    return _scikit_build().build_sdist(*arguments, **options)
+    return importlib.import_module("scikit_build_core.build").build_sdist(*arguments, **options)
