@@ -10,7 +10,7 @@ import transformers
 from frameworks import Ddp, DeepSpeed, Fsdp2, Json, Plain, Update
 
 
-def _from_config(config: Json) -> Any:
+def from_config(config: Json) -> Any:
     parsed = transformers.AutoConfig.for_model(**config, use_cache=False)
     return transformers.AutoModelForCausalLM.from_config(parsed)
 
@@ -20,14 +20,14 @@ def _from_pretrained(folder: Path) -> Any:
 
 
 class HfDdp(Ddp):
-    build = staticmethod(_from_config)
+    build = staticmethod(from_config)
 
     def load(self, shape: Json, folder: Path) -> Any:
         return _from_pretrained(folder)
 
 
 class HfFsdp2(Fsdp2):
-    build = staticmethod(_from_config)
+    build = staticmethod(from_config)
 
     def blocks(self, model: Any) -> list[Any]:
         return [each for each in model.modules() if type(each).__name__ in model._no_split_modules]
@@ -50,7 +50,7 @@ class HfDeepSpeed(DeepSpeed):
         self.switch = transformers.integrations.HfDeepSpeedConfig(config)
 
     def initialize(self, shape: Json) -> Any:
-        return _from_config(shape)
+        return from_config(shape)
 
     def load(self, shape: Json, folder: Path) -> Any:
         return _from_pretrained(folder)
@@ -65,7 +65,7 @@ class Zeroshard(Plain):
 
     def initialize(self, shape: Json) -> Any:
         with self.zs.ZeroInit(self.config):
-            model = _from_config(shape)
+            model = from_config(shape)
         self.zs.shard(model)
         return model
 
@@ -102,7 +102,7 @@ class Qlora(Zeroshard):
 
 
 class Peft(Plain):
-    build = staticmethod(_from_config)
+    build = staticmethod(from_config)
 
     def load(self, shape: Json, folder: Path) -> Any:
         import peft

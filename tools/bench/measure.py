@@ -44,7 +44,7 @@ def warm_memory(mib: int) -> None:
         reset_peak()
 
 
-def _peak_mib() -> float:
+def peak_mib() -> float:
     if CUDA:
         return float(torch.cuda.max_memory_allocated() / 2**20)
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
@@ -55,7 +55,7 @@ def _disk_bytes() -> list[int]:
     return [int(each) for each in re.findall(r"^(?:read|write)_bytes: (\d+)", counts, re.MULTILINE)]
 
 
-def _settle() -> float:
+def settle() -> float:
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -63,7 +63,7 @@ def _settle() -> float:
 
 class Meter:
     def __init__(self) -> None:
-        self.baseline = _peak_mib()
+        self.baseline = peak_mib()
         self.seconds: list[float] = []
         self.losses: list[float] = []
         self.disk_bytes = [0, 0]  # Read and written, in the last timed block.
@@ -71,13 +71,13 @@ class Meter:
     @contextmanager
     def timing(self) -> Iterator[None]:
         dist.barrier()
-        before, start = _disk_bytes(), _settle()
+        before, start = _disk_bytes(), settle()
         yield
-        self.seconds.append(_settle() - start)
+        self.seconds.append(settle() - start)
         self.disk_bytes = [now - then for now, then in zip(_disk_bytes(), before)]
 
     def report(self) -> None:
-        mib = _peak_mib() - self.baseline
+        mib = peak_mib() - self.baseline
         report = {
             "seconds": self.seconds,
             "mib": mib,

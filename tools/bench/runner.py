@@ -121,6 +121,8 @@ class Runner:
                 reports = self.run(side, malloc)
                 slowest = _slowest(reports)
                 side.seconds.append(statistics.median(slowest[WARM_UP_STEPS:] or slowest))
+                # A table comes only after all its sides, and so is lost if one of them hangs.
+                print(f"{side.name}: {side.seconds[-1]:.3g} s", file=sys.stderr, flush=True)
                 by_step = zip(*(report["losses"] for report in reports))
                 side.losses = [statistics.mean(losses) for losses in by_step]
                 side.disk_bytes = reports[0].get("disk", [])

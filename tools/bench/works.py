@@ -250,7 +250,7 @@ def gpu_step(runner: Runner) -> Iterator[Table]:
 
 
 def gpu_kernels(runner: Runner) -> Iterator[Table]:
-    tables = ("Adam in fp32", "Adam for bf16", "squares", "convert")
+    tables = ("Adam in fp32", "Adam for bf16", "8-bit Adam", "squares", "convert", "NF4 decode")
     layers = ("RoPE", "SwiGLU", "SwiGLU backward", "log-sum-exp", "logit gradient")
     yield _bandwidth(runner, ("copy", *tables, "random fill", *layers), 4 << 30)
 
@@ -258,10 +258,10 @@ def gpu_kernels(runner: Runner) -> Iterator[Table]:
 def gpu_offload(runner: Runner) -> Iterator[Table]:
     length = 32 if runner.options.small else 2048
     config = config_of(bf16=True, offload_optimizer={"device": "cpu"})
-    task = steps_of(runner.config_file("Llama 8B"), 1, length, 3)
+    task = steps_of(runner.config_file("Llama 1B"), 4, length, 4)
     sides = runner.time([side_of("zeroshard", task, config=config)], LEAN_MALLOC)
-    title = f"Step, Llama 8B, bf16, optimizer offload, 1 x {length} tokens a rank"
-    yield Table(title, sides, _throughput(runner, "Llama 8B", sides[0]))
+    title = f"Step, Llama 1B, bf16, optimizer offload, 4 x {length} tokens a rank"
+    yield Table(title, sides, _throughput(runner, "Llama 1B", sides[0]))
 
 
 Work = Callable[[Runner], Iterator[Table]]
