@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,12 @@ from .packages import conda_environment, python_environment
 from .process import BUILD, ROOT, TOOLCHAIN, announce, output, run
 
 LIBTORCH = "libtorch=2.14.*=cpu_*"
+# A GPU bundle runs on a host that has these versions.
+CUDA_PYTHON = "3.12"
 CUDA_TORCH = "2.11.0"
+_HUGGING_FACE = ("transformers==5.17.0", "accelerate==1.15.0")
+# The one that CUDA_TORCH's wheel depends on.
+_NCCL = "nvidia-nccl-cu13==2.28.9"
 CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
 _ARCH = {"x86_64": "64"}.get(platform.machine(), platform.machine())
@@ -129,17 +135,37 @@ def toolkit_packages(cuda: str) -> tuple[str, ...]:
     return (f"cuda-version={cuda}", "cuda-nvcc", "cuda-libraries-dev", "cuda-nvtx-dev")
 
 
-def wheel_build(version: str = CUDA_TORCH) -> Build:
-    """Needs no GPU. It uses the CUDA 13 toolkit on PATH, or else installs one."""
+def _against_wheel(preset: str, variant: str, name: str, requirements: Sequence[str]) -> Build:
+    """Needs no GPU. It uses the CUDA 13 toolkit on PATH, or else installs one.
+
+    The build's prefix has only Python and the `requirements`, as a GPU host does. The compilers and
+    the C++ libraries are in an environment of their own.
+    """
     nvcc = nvcc_for("13.0")
-    specs = [*_TOOLS, "python=3.13", "patchelf", *(() if nvcc else toolkit_packages("13.0"))]
-    variant = "" if version == CUDA_TORCH else "-" + re.sub(r"[^\w.]", "_", version)
-    prefix = python_environment(f"cuda{variant}", specs, [f"torch=={version}"])
-    env = _environment(prefix, f"cuda{variant}", prefix / "lib/python3.13/site-packages/torch")
-    env["CUDACXX"] = nvcc or str(prefix / "bin/nvcc")
+    toolkit = () if nvcc else toolkit_packages("13.0")
+    tools = conda_environment("cuda", [*_TOOLS, "patchelf", *toolkit])
+    prefix = python_environment(name, [f"python={CUDA_PYTHON}"], requirements)
+    torch = prefix / f"lib/python{CUDA_PYTHON}/site-packages/torch"
+    env = _environment(tools, preset + variant, torch)
+    env["CUDACXX"] = nvcc or str(tools / "bin/nvcc")
     env["CUDAHOSTCXX"] = env["CXX"]
-    env.setdefault("TORCH_CUDA_ARCH_LIST", CUDA_ARCHITECTURES)
-    return Build("cuda", prefix, env, variant)
+    # One architecture is enough to show that the kernels compile, and each takes as long again.
+    env.setdefault("TORCH_CUDA_ARCH_LIST", CUDA_ARCHITECTURES if preset == "cuda" else "9.0")
+    return Build(preset, prefix, env, variant)
+
+
+def wheel_build(version: str = CUDA_TORCH, optimized: bool = True) -> Build:
+    preset = "cuda" if optimized else "cuda-unoptimized"
+    if version == CUDA_TORCH:
+        return _against_wheel(preset, "", "wheel", [f"torch=={version}", *_HUGGING_FACE])
+    variant = "-" + re.sub(r"[^\w.]", "_", version)
+    return _against_wheel(preset, variant, f"wheel{variant}", [f"torch=={version}"])
+
+
+def wheel_headers_build() -> Build:
+    """Can compile, but not run, because it leaves out the gigabytes that the wheel depends on."""
+    requirements = ["--no-deps", "--no-compile", f"torch=={CUDA_TORCH}", _NCCL]
+    return _against_wheel("cuda-unoptimized", "-headers", "wheel-headers", requirements)
 
 
 def native_build() -> Build:

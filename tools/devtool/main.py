@@ -114,13 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     each["package"].add_argument(
         "--fetch", action="store_true", help="also try the archive and FetchContent"
     )
-    trial = each["gpu-bundle"].add_mutually_exclusive_group()
-    trial.add_argument(
-        "--simulate", action="store_true", help="only try its script on simulated GPUs"
-    )
-    trial.add_argument(
-        "--unoptimized", action="store_true", help="build sooner, and not for benchmarks"
-    )
+    bundle.add_arguments(each["gpu-bundle"])
     each["install"].add_argument("prefix", metavar="PREFIX")
     running = commands.add_parser("exec", help="Run a command in the build environment.")
     running.add_argument("words", metavar="CMD", nargs="+")
