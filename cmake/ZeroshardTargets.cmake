@@ -32,12 +32,25 @@ function(zeroshard_shared_library target)
   target_link_options(${target} PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/hidden_symbols.map")
 endfunction()
 
-# Under CMAKE_UNITY_BUILD, the sources of each folder are compiled as one unit.
-function(zeroshard_unite_by_folder target)
+# For a target whose sources are few enough for one unity unit. That parses the headers once, and a
+# precompiled header would only add the time for writing it.
+function(zeroshard_unite_or_precompile target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  if(NOT CMAKE_UNITY_BUILD)
+    zeroshard_precompile(${target} ${ARGN})
+  endif()
+endfunction()
+
+# Even with a precompiled header, each unit instantiates LibTorch's templates again. So under
+# CMAKE_UNITY_BUILD the SOURCES in each of the UNITS, which are folders as in "a|b", are compiled
+# together, and their names in anonymous namespaces must differ. Any other source is compiled alone.
+function(zeroshard_unite_folders target)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;UNITS")
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
-  foreach(source IN LISTS ARGN)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
-    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+  foreach(folders IN LISTS arg_UNITS)
+    set(members ${arg_SOURCES})
+    list(FILTER members INCLUDE REGEX "/(${folders})/[^/]+$")
+    string(REPLACE "|" "_" unit "${folders}")
+    set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${unit})
   endforeach()
 endfunction()

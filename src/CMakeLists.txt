@@ -29,7 +29,9 @@ zeroshard_precompile(zeroshard_objects ATen/ATen.h torch/nn/module.h boost/json.
 target_link_libraries(zeroshard_objects
                       PUBLIC zeroshard_store zeroshard_plan zeroshard_torch_private OpenMP::OpenMP_CXX rt)
 
-zeroshard_unite_by_folder(zeroshard_objects ${sources})
+zeroshard_unite_folders(zeroshard_objects SOURCES ${sources}
+                        UNITS "comm|config|device" "formats|checkpoint" "parameter|dispatch|model|binding"
+                              "optim|parallel|engine|adapters")
 
 # Random fills give the same bits everywhere only if no compiler fuses a multiply with an add. GCC
 # vectorizes a loop with a comparison of floats only if it may assume that the comparison does not trap.

@@ -14,16 +14,9 @@ file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp support/*.cpp)
 add_executable(zeroshard_tests ${sources})
 zeroshard_target(zeroshard_tests)
 zeroshard_precompile(zeroshard_tests torch/nn.h torch/optim.h torch/serialize.h gmock/gmock.h boost/json.hpp)
-# Each unity unit parses LibTorch again, so the folders in each string below share one unit. Names in
-# anonymous namespaces must be unique within a unit. A folder that is not listed is a unit by itself.
-zeroshard_unite_by_folder(zeroshard_tests ${sources})
-foreach(folders "base|kernels|comm|formats|config" "device|parameter|dispatch|model|optim" "checkpoint|engine"
-                "parallel|adapters|models|cli" "gpu|support")
-  set(members ${sources})
-  list(FILTER members INCLUDE REGEX "/(${folders})/[^/]+$")
-  string(REPLACE "|" "_" unit "${folders}")
-  set_source_files_properties(${members} PROPERTIES UNITY_GROUP ${unit})
-endforeach()
+zeroshard_unite_folders(zeroshard_tests SOURCES ${sources}
+                        UNITS "base|kernels|comm|formats|config" "device|parameter|dispatch|model|optim"
+                              "checkpoint|engine" "parallel|adapters|models|cli" "gpu|support")
 # faults.cpp redefines functions of the C library, so it must not see their usual declarations.
 set_source_files_properties(support/faults.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(zeroshard_tests PRIVATE -O0)
@@ -54,16 +47,20 @@ add_program(zeroshard_interop tests/interop/driver.cpp zeroshard_objects zerosha
 add_program(zeroshard_bench tools/bench/bench.cpp zeroshard::models Boost::json)
 add_program(zeroshard_kernel_bench tools/bench/kernels.cpp zeroshard_objects zeroshard_llama_kernels zeroshard_cuda_entry)
 add_dependencies(zeroshard_bench zeroshard_kernel_bench)
+set_target_properties(zeroshard_interop zeroshard_bench zeroshard_kernel_bench PROPERTIES EXCLUDE_FROM_ALL ON)
 add_program(zeroshard_caption examples/caption.cpp zeroshard::models)
+target_compile_options(zeroshard_interop PRIVATE -O0)
+target_compile_options(zeroshard_caption PRIVATE -O0)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)
 set_tests_properties(Example.CaptionsHeldOutImages PROPERTIES TIMEOUT 600)
 
-add_test(NAME Resume.EveryCaseOfTheMatrixForAFewSteps
+add_test(NAME Resume.EveryCaseOfTheMatrixForAFewSteps CONFIGURATIONS Full
          COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/tools/resume_matrix.py" $<TARGET_FILE:zeroshard_cli>
                  --data "${PROJECT_SOURCE_DIR}/LICENSE" --steps 6 --save-at 3 --seq-len 16)
 set_tests_properties(Resume.EveryCaseOfTheMatrixForAFewSteps PROPERTIES TIMEOUT 900)
 
 add_test(NAME Lint.FindsFaultsInTheLayers COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/devtool/layers_test.py")
+add_test(NAME Backend.FindsItsToolsOrGivesAdvice COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/devtool/backend_test.py")
 
 # The manual's code must compile.
 file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
