@@ -30,8 +30,8 @@ struct AutoValues {
 /// A DeepSpeed config that has been parsed and validated. It is immutable and cheap to copy.
 class ZEROSHARD_API Config {
  public:
-  /// Creates a config with ZeRO stage 3 and default values for all other keys. In contrast, a file
-  /// or JSON text that names no stage gets stage 0, as in DeepSpeed.
+  /// Creates a config with ZeRO stage 3 and default values for all other keys. If a file or JSON
+  /// text names no stage, a sharded model trains at stage 3, and any other at stage 0.
   Config();
   /// A move copies, so a Config stays usable after it has been moved from.
   Config(const Config&) = default;

@@ -47,11 +47,15 @@ struct EngineOptions {
   std::vector<torch::Tensor> fp32_parameters;
   /// A factory that replaces the config's optimizer. The engine calls it once for each trained
   /// parameter, passing that parameter's flat shard with its group's learning rate and weight
-  /// decay. An optimizer sees only that shard, so it must update every element independently.
+  /// decay. An optimizer sees only that shard. The engine first tries a few optimizers from the
+  /// factory on small tensors, and throws unless they update every element independently.
   std::function<std::unique_ptr<torch::optim::Optimizer>(const ParameterGroup&)> optimizer;
   /// A function that replaces the config's scheduler. Given the number of updates applied so far,
   /// it returns the factor by which each group's learning rate is multiplied.
   std::function<double(int64_t updates)> schedule;
+  /// Parameters that are never updated, even if they require grad. They have no optimizer state,
+  /// and their gradients are dropped, and so do not count in the norm.
+  std::vector<torch::Tensor> excluded_parameters;
 };
 
 struct BackwardOptions {
@@ -171,7 +175,8 @@ class ZEROSHARD_API Engine {
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
   /// Not collective. After stage 3 or tensor parallelism, the model's parameters stay sharded.
-  /// Otherwise they become ordinary tensors.
+  /// Otherwise they become ordinary tensors. If an asynchronous save fails and no call has thrown
+  /// its error, the error is printed, and the process will exit with a failure.
   ~Engine();
 
   /// Runs the backward pass and accumulates the gradients. `loss` is the mean loss of one

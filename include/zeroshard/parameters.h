@@ -103,9 +103,28 @@ class ZEROSHARD_API GatheredParameters {
       : GatheredParameters(std::vector{tensor}, source_rank) {}
   GatheredParameters(const GatheredParameters&) = delete;
   GatheredParameters& operator=(const GatheredParameters&) = delete;
-  /// Throws if another rank tried to write to a parameter in a read-only guard. The destructor does
-  /// not throw while another exception is unwinding the guard's scope.
+  /// Throws if a rank wrote to a parameter in a read-only guard, even through a pointer. The
+  /// destructor does not throw while another exception is unwinding the guard's scope.
   ~GatheredParameters() noexcept(false);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+/// Keeps a module's weights whole for code that takes their data pointers, such as a kernel of your
+/// own. Make one at the start of that module's `forward`. Backward holds the weights again when it
+/// passes through the same code.
+///
+/// Like any use of a parameter, this is collective. Unlike a GatheredParameters guard, it counts as
+/// one use, for which the engine gathers ahead, and it does not make the host wait in forward.
+class ZEROSHARD_API HoldWeights {
+ public:
+  explicit HoldWeights(ModuleRef module);
+  explicit HoldWeights(const std::vector<at::Tensor>& tensors);
+  HoldWeights(const HoldWeights&) = delete;
+  HoldWeights& operator=(const HoldWeights&) = delete;
+  ~HoldWeights();
 
  private:
   struct Impl;

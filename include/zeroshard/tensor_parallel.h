@@ -108,9 +108,9 @@ ZEROSHARD_API void split_parameter(const at::Tensor& parameter, int64_t dim, int
 /// Returns `input` unchanged in forward, and sums its gradient over the tensor-parallel group in
 /// backward. Column-parallel layers call this function on their input.
 ///
-/// To let several such layers share one sum, call this function first, and pass the result directly
-/// to those layers and to nothing else. If the result first goes through a view, a cast or
-/// `recompute`, the layers sum the gradient a second time, which makes it wrong.
+/// To let several such layers share one sum, call this function first, and pass the result only to
+/// those layers. It may go through views, casts and `recompute` on the way. If it is first mixed
+/// with other tensors that require grad, the layers throw.
 ZEROSHARD_API at::Tensor copy_to_slices(const at::Tensor& input, const Mesh& mesh);
 
 /// Returns the sum of `term` over the ranks of the tensor-parallel group.

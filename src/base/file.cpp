@@ -1,8 +1,10 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -23,7 +25,9 @@ File::File(fs::path path, int flags)
 }
 
 File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      opened_version_(other.opened_version_) {}
 
 File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
@@ -32,6 +36,12 @@ File::~File() {
 // O_NONBLOCK keeps a named pipe from hanging the open. It has no effect on regular files.
 File File::open(const fs::path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
 File File::create(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
+
+File File::open_unchanging(const fs::path& path) {
+  File file = open(path);
+  file.opened_version_ = file.version();
+  return file;
+}
 
 File File::create_unnamed(const fs::path& folder) {
   const fs::path path = folder / text(".zeroshard-swap-", unique_name());
@@ -51,6 +61,24 @@ int64_t File::size() const {
   return status.st_size;
 }
 
+std::pair<int64_t, int64_t> File::version() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) report("examine");
+  return {status.st_size, status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+}
+
+void File::require_unchanged() const {
+  if (!opened_version_ || version() == *opened_version_) return;
+  fail(path_, " has changed since it was opened, and some of its weights had not been read yet. ",
+       "Load the model again, and leave its files as they are until the engine is made.");
+}
+
+bool File::is_in_memory() const {
+  struct statfs system{};
+  if (::fstatfs(descriptor_, &system) != 0) report("examine");
+  return system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC;
+}
+
 void File::read(int64_t offset, std::span<char> into) const {
   while (!into.empty()) {
     const ssize_t count = ::pread(descriptor_, into.data(), into.size(), offset);
@@ -60,6 +88,7 @@ void File::read(int64_t offset, std::span<char> into) const {
     into = into.subspan(count);
     offset += count;
   }
+  require_unchanged();
 }
 
 std::string File::read(int64_t offset, int64_t count) const {
@@ -71,6 +100,7 @@ std::string File::read(int64_t offset, int64_t count) const {
 void File::read_further_ahead() const { ::posix_fadvise(descriptor_, 0, 0, POSIX_FADV_SEQUENTIAL); }
 
 std::shared_ptr<const char> File::map(int64_t offset, int64_t count) const {
+  require_unchanged();
   const int64_t skipped = offset % ::sysconf(_SC_PAGESIZE);
   const size_t length = skipped + count + 1;
   void* base = ::mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_, offset - skipped);
@@ -98,8 +128,10 @@ void File::sync() {
 }
 
 void File::reserve(int64_t offset, int64_t count) {
-  errno = ::posix_fallocate(descriptor_, offset, count);
-  if (errno != 0) report("enlarge");
+  // posix_fallocate would fall back to writing single bytes, which direct I/O refuses.
+  if (::fallocate(descriptor_, 0, offset, count) == 0) return;
+  if (errno != EOPNOTSUPP) report("enlarge");
+  if (size() < offset + count && ::ftruncate(descriptor_, offset + count) != 0) report("enlarge");
 }
 
 // NOLINTNEXTLINE(readability-make-member-function-const): the file's contents change.

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,9 @@ class File {
  public:
   /// Opens an existing file for reading.
   static File open(const fs::path& path);
+  /// Like `open`, for a file that may be read long afterwards. A read throws if the file has been
+  /// written to since.
+  static File open_unchanging(const fs::path& path);
   /// Opens a file for writing. An existing file is truncated.
   static File create(const fs::path& path);
   /// Creates a file in `folder` that has no name, so the system frees its space when the process
@@ -31,6 +35,10 @@ class File {
 
   const fs::path& path() const { return path_; }
   int64_t size() const;
+  /// Whether the file system keeps its files in memory, as tmpfs does.
+  bool is_in_memory() const;
+  /// Throws if a file from `open_unchanging` has been written to since it was opened.
+  void require_unchanged() const;
   void read(int64_t offset, std::span<char> into) const;
   std::string read(int64_t offset, int64_t count) const;
   /// Tells the kernel that reads will mostly be in order.
@@ -42,7 +50,8 @@ class File {
   /// Starts writing a range to disk, so that `sync` has less left to wait for.
   void start_sync(int64_t offset, int64_t count);
   void sync();
-  /// Allocates the disk's space for a range. Bytes that were not in use read as zeros.
+  /// Allocates the disk's space for a range, or only lengthens the file if the file system cannot
+  /// do that. Bytes that were not in use read as zeros.
   void reserve(int64_t offset, int64_t count);
   /// Frees the disk's space for a range. Returns false if the file system cannot do that.
   bool discard(int64_t offset, int64_t count);
@@ -51,8 +60,12 @@ class File {
   File(fs::path path, int flags);
   [[noreturn]] void report(std::string_view action) const;
 
+  /// The size, and the time of the last write in nanoseconds.
+  std::pair<int64_t, int64_t> version() const;
+
   fs::path path_;
   int descriptor_;
+  std::optional<std::pair<int64_t, int64_t>> opened_version_;
 };
 
 /// Returns the contents of a file. Throws if the file is larger than `limit` bytes.

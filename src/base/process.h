@@ -1,5 +1,8 @@
 #pragma once
 
+#include <unistd.h>
+
+#include <cstdio>
 #include <cstdlib>
 #include <optional>
 #include <random>
@@ -19,6 +22,25 @@ inline std::optional<std::string> variable(const char* name) {
 inline std::string unique_name() {
   std::random_device source;
   return std::to_string(std::uniform_int_distribution<uint64_t>()(source));
+}
+
+/// Remembers the process that made an object. A forked child has a copy of the object but none of
+/// its threads, and must leave the object's files and connections alone when it exits.
+class Creator {
+ public:
+  bool is_forked() const { return ::getpid() != process_; }
+
+ private:
+  pid_t process_ = ::getpid();
+};
+
+/// Makes the process end with a failure, whatever `main` returns. This is for an error that no
+/// caller is left to receive.
+inline void fail_at_exit() {
+  std::atexit([] {
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  });
 }
 
 }  // namespace zeroshard

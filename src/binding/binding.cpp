@@ -1,5 +1,7 @@
 #include "binding/binding.h"
 
+#include <fstream>
+
 #include "base/json.h"
 #include "base/plain_tensors.h"
 #include "checkpoint/base_model.h"
@@ -9,10 +11,9 @@
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
 #include "model/shard_model.h"
-#include "parameter/guarded_region.h"
+#include "model/zero_init.h"
 #include "parameter/init_ops.h"
 #include "parameter/materialize.h"
-#include "parameter/unshard.h"
 
 namespace zeroshard::binding {
 namespace {
@@ -43,15 +44,59 @@ void declare_parameter(const at::Tensor& tensor) {
   adopt(tensor, has_spec ? storage->spec() : *Scope::current());
 }
 
-at::Tensor read_later(const at::Tensor& mapped) {
+struct MappedFiles::Impl {
+  struct Mapping {
+    uintptr_t begin = 0;
+    uintptr_t end = 0;
+    int64_t offset = 0;
+    std::shared_ptr<const File> file;
+  };
+
+  /// The library that loads the model says only where a tensor is in memory. The kernel's list of
+  /// mappings turns that into a place in a file.
+  void find_mappings() {
+    std::ifstream maps("/proc/self/maps");
+    maps.imbue(std::locale::classic());
+    mappings.emplace();
+    for (std::string line; std::getline(maps, line);) {
+      const auto file = files.find(line.substr(std::min(line.find('/'), line.size())));
+      if (file == files.end()) continue;
+      Mapping& mapping = mappings->emplace_back(Mapping{.file = file->second});
+      std::istringstream fields(line);
+      std::string permissions;
+      (fields >> std::hex >> mapping.begin).ignore() >> mapping.end >> permissions >>
+          mapping.offset;
+    }
+  }
+
+  std::map<std::string, std::shared_ptr<const File>> files;  // By their canonical paths.
+  std::optional<std::vector<Mapping>> mappings;
+};
+
+MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_shared<Impl>()) {
+  for (const fs::path& path : paths)
+    impl_->files[fs::canonical(path)] = std::make_shared<const File>(File::open_unchanging(path));
+}
+
+at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
   if (!in_scope() || !is_dense_real(mapped) || !mapped.is_cpu() || !mapped.is_contiguous() ||
       ManagedStorage::of(mapped) != nullptr)
     return mapped;
   const PlainTensors plain;
-  const auto read = [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
+  const at::ScalarType dtype = mapped.scalar_type();
+  LocalVector::Read read = [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
     out.copy_(values.narrow(0, first, out.numel()));
   };
-  const at::ScalarType dtype = mapped.scalar_type();
+  if (!impl_->mappings) impl_->find_mappings();
+  const auto address = reinterpret_cast<uintptr_t>(mapped.const_data_ptr());
+  for (const auto& [begin, end, offset, file] : *impl_->mappings) {
+    if (address < begin || address + mapped.nbytes() > end) continue;
+    // Reading the mapping would keep its pages in the rank's memory, beside the shard.
+    const StoredTensor stored{
+        .dtype = dtype,
+        .read = contiguous_reader(file, offset + static_cast<int64_t>(address - begin), dtype)};
+    read = [stored](const at::Tensor& out, int64_t first) { stored.read_into(out, first); };
+  }
   return c10::make_intrusive<ManagedStorage>(
              Recipe(dtype, mapped.numel(), read_op("read a file", dtype, read)),
              mapped.sizes().vec(), at::kCPU, *Scope::current())
@@ -91,40 +136,15 @@ void finish_loading(const ModelView& model, const fs::path& folder) {
 
 void shard(const ModelView& model) { shard_model(model); }
 
-Access prepare_access(const at::Tensor& tensor) {
-  ManagedStorage* storage = ManagedStorage::of(tensor);
-  if (storage == nullptr) return Access::kOrdinary;
-  if (storage->kind() == ManagedStorage::Kind::kGradientMarker) return Access::kGradient;
-  recognize_parameter(tensor, *storage);
-  storage->materialize_if_deferred();
-  const ShardedParameter* parameter = storage->parameter();
-  if (parameter == nullptr) return Access::kOrdinary;
-  return parameter->is_open() ? Access::kGathered : Access::kSharded;
+bool is_paused() { return Scope::is_paused(); }
+
+DeclaringScope::DeclaringScope(const std::optional<Config>& config, const InitOptions& options) {
+  ShardingSpec spec = scope_spec(config ? config->settings() : Settings{}, options);
+  spec.is_declared = true;
+  scope_ = std::make_unique<Scope>(std::move(spec));
 }
 
-struct DirectUse::Impl {
-  std::vector<ParameterPtr> parameters;
-  GuardedRegionStart region;
-  UnshardGuard unsharded = UnshardGuard::for_operation(parameters);
-};
-
-DirectUse::DirectUse(const std::vector<at::Tensor>& tensors) {
-  std::vector<ParameterPtr> parameters;
-  for (const at::Tensor& tensor : tensors) {
-    if (const ManagedStorage* storage = ManagedStorage::of(tensor);
-        storage != nullptr && storage->adapter() != nullptr) {
-      fail("compiled code would leave out the adapter of ", storage->parameter()->label(),
-           ". Do not compile a block that has adapters from add_lora, or use PEFT's adapters.");
-    }
-    if (prepare_access(tensor) == Access::kSharded)
-      parameters.push_back(ShardedParameter::of(tensor)->share());
-  }
-  if (!parameters.empty()) impl_ = std::make_unique<Impl>(std::move(parameters));
-}
-
-DirectUse::~DirectUse() {
-  if (impl_) impl_->region.end(impl_->parameters);
-}
+DeclaringScope::~DeclaringScope() = default;
 
 std::string strict_json(const std::string& text) {
   return compact_json(parse_relaxed_json(text, "the config"));

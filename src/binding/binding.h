@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <zeroshard/parameters.h>
+#include <zeroshard/zero_init.h>
 
 #include "model/model_view.h"
 
@@ -17,16 +18,40 @@ namespace zeroshard::binding {
 
 /// Whether a tensor that this thread makes now would be deferred.
 ZEROSHARD_API bool in_scope();
+/// Whether this thread is in a ZeroInit::Pause.
+ZEROSHARD_API bool is_paused();
+
+/// A ZeroInit in which only `declare_parameter` makes a tensor a parameter.
+class ZEROSHARD_API DeclaringScope {
+ public:
+  DeclaringScope(const std::optional<Config>& config, const InitOptions& options);
+  DeclaringScope(const DeclaringScope&) = delete;
+  DeclaringScope& operator=(const DeclaringScope&) = delete;
+  ~DeclaringScope();
+
+ private:
+  std::unique_ptr<Scope> scope_;
+};
 
 /// Says that `tensor` has been registered as a parameter. In a scope, a floating-point parameter is
 /// then sharded at once, whether it is frozen or not, and wherever its values come from.
 ZEROSHARD_API void declare_parameter(const at::Tensor& tensor);
 
-/// In a scope, returns a deferred tensor that reads its values from `mapped`, which must be equal
-/// on all ranks and must not change. A rank touches only its own range of a mapped file, and
-/// nothing is broadcast. Returns `mapped` itself if it is not a contiguous floating-point tensor on
-/// the host.
-ZEROSHARD_API at::Tensor read_later(const at::Tensor& mapped);
+/// Files of weights that another library has mapped into memory.
+class ZEROSHARD_API MappedFiles {
+ public:
+  explicit MappedFiles(const std::vector<std::filesystem::path>& paths);
+
+  /// In a scope, returns a deferred tensor with the values of `mapped`, which come from one of the
+  /// files and are equal on all ranks. A rank reads only its own range, and nothing is broadcast.
+  /// All the files must be mapped by the first call. Returns `mapped` itself if it is not a
+  /// contiguous floating-point tensor on the host.
+  at::Tensor read_later(const at::Tensor& mapped) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<Impl> impl_;
+};
 
 /// In a scope, returns the tensors of a folder that bitsandbytes has quantized. The matrices are
 /// decoded as they are read, and are deferred tensors of `dtype`.
@@ -39,32 +64,6 @@ ZEROSHARD_API void finish_loading(const ModelView& model, const std::filesystem:
 
 /// What the public `shard` does, for any model.
 ZEROSHARD_API void shard(const ModelView& model);
-
-/// How a tensor's memory can be reached without the dispatcher.
-enum class Access : uint8_t {
-  kOrdinary,  // As that of any tensor.
-  kGathered,  // For now. The memory is freed when the guard or the engine ends.
-  kSharded,   // Not at all.
-  kGradient,  // Not at all, because the tensor is a gradient marker.
-};
-/// Gives a deferred tensor that is no parameter its data. Does not communicate, except as `info`
-/// does.
-ZEROSHARD_API Access prepare_access(const at::Tensor& tensor);
-
-/// Keeps parameters unsharded for code that reads their memory directly, as a compiled block does,
-/// and again when backward runs through that code. All ranks must run the code, so unlike a
-/// GatheredParameters guard this class prefetches, and never makes the host wait for a GPU.
-class ZEROSHARD_API DirectUse {
- public:
-  explicit DirectUse(const std::vector<at::Tensor>& tensors);
-  DirectUse(const DirectUse&) = delete;
-  DirectUse& operator=(const DirectUse&) = delete;
-  ~DirectUse();
-
- private:
-  struct Impl;
-  std::unique_ptr<Impl> impl_;
-};
 
 /// Rewrites a config as people write it, with comments for example, as strict JSON.
 ZEROSHARD_API std::string strict_json(const std::string& text);

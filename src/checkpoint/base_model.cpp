@@ -106,7 +106,7 @@ FineTuning describe_fine_tuning(const std::vector<ModelParameter>& parameters, G
     const auto& origin = parameter.sharded->origin();
     if (parameter.requires_grad()) {
       tuning.trained.push_back(parameter.names.front());
-    } else if (origin && !lies_in(origin->source, folder)) {  // `keep_last` may delete such a base.
+    } else if (origin && !lies_in(origin->source, folder)) {  // A save may replace such a base.
       left_out.push_back(parameter.sharded);
       tuning.base.push_back({parameter.names, parameter.slice().shape, origin->source,
                              origin->tensor, 0, parameter.sharded->dtype() == at::kHalf});
@@ -203,7 +203,9 @@ void merge_adapters(WeightSource& source) {
 
 void note_origins(const std::vector<ModelParameter>& parameters, const fs::path& folder) {
   WeightSource source;
-  if (failure_of([&] { source = WeightSource::open(folder, ""); }) || source.checkpoint) return;
+  if (failure_of([&] { source = WeightSource::open(folder, ""); }) || source.checkpoint ||
+      source.may_expire())
+    return;
   std::map<std::string, Shape> shapes;
   for (const StoredTensor& tensor : source.tensors) shapes[tensor.name] = tensor.shape;
   for (const ModelParameter& parameter : parameters) {

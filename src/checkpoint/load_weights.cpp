@@ -110,11 +110,11 @@ bool WeightLoad::is_read_later(const ModelParameter& parameter) const {
          (is_lazy_ || awaits_freezing(parameter));
 }
 
-// The checkpoints of a run come and go, so only weights that were loaded to start from have an
-// origin.
+// The checkpoints of a run come and go, so only weights from files that last have an origin.
 std::optional<ShardedParameter::Origin> WeightLoad::origin_of(const StoredTensor& match) const {
   if (keeps_base_ || is_merged_) return std::nullopt;
-  if (source_.fine_tuning().empty()) return {{fs::absolute(source_.path).string(), match.name}};
+  if (source_.fine_tuning().empty() && !source_.may_expire())
+    return {{fs::absolute(source_.path).string(), match.name}};
   for (const auto& tensor : source_.fine_tuning().base) {
     if (tensor.names.front() == match.name) return {{tensor.source, tensor.stored_name}};
   }

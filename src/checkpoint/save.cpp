@@ -218,7 +218,10 @@ BackgroundSave::BackgroundSave(const CheckpointContents& contents, ProcessGroups
 
 BackgroundSave::~BackgroundSave() {
   if (!result_.valid()) return;
-  if (const auto failure = failure_of([&] { finish(); })) print_notice(*failure);
+  const auto failure = failure_of([&] { finish(); });
+  if (!failure) return;
+  print_notice(*failure);
+  fail_at_exit();
 }
 
 fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
@@ -244,7 +247,8 @@ fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
   // training it.
   ProcessGroups& groups = groups_of_model(parameters);
   ModelBackup backup;
-  const auto restore = c10::make_scope_exit([&] { backup.restore(); });
+  const auto restore =
+      c10::make_scope_exit([&] { std::ignore = failure_of([&] { backup.restore(); }); });
   adopt_parameters(parameters, buffers, groups.all, [&](size_t index) {
     const ShardingSpec spec = present_spec(parameters[index], groups);
     backup.add(parameters[index], spec);

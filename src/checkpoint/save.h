@@ -29,7 +29,8 @@ class BackgroundSave {
                  const SaveOptions& options, FolderClaims& claims);
   BackgroundSave(const BackgroundSave&) = delete;
   BackgroundSave& operator=(const BackgroundSave&) = delete;
-  /// Waits for the save, and prints its error unless `finish` has thrown that error.
+  /// Waits for the save. An error that `finish` has not thrown is printed, and the process will
+  /// then exit with a failure.
   ~BackgroundSave();
 
   const fs::path& path() const { return path_; }

@@ -6,10 +6,10 @@
 
 #include "base/fail.h"
 #include "checkpoint/folder.h"
-#include "formats/bitsandbytes.h"
 #include "formats/deepspeed.h"
 #include "formats/hugging_face.h"
 #include "formats/model_files.h"
+#include "formats/quantized.h"
 
 namespace zeroshard {
 namespace {
@@ -32,9 +32,9 @@ bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
 WeightSource WeightSource::open(const fs::path& given, const std::string& tag) {
   const fs::path path = locate_model(given);
   if (!fs::is_directory(path))
-    return {path, decode_bitsandbytes(read_weights_file(path), fs::absolute(path).parent_path())};
+    return {path, decode_weights(read_weights_file(path), fs::absolute(path).parent_path())};
   const auto found = find_checkpoint(path, tag);
-  if (!found) return {path, decode_bitsandbytes(read_model_folder(path), path)};
+  if (!found) return {path, decode_weights(read_model_folder(path), path)};
   if (!fs::exists(*found / Manifest::kFileName)) return {*found, read_deepspeed_checkpoint(*found)};
   const auto reader = std::make_shared<CheckpointReader>(*found);
   return {*found, reader->tensors(/*optimizer=*/false), reader};
@@ -45,6 +45,12 @@ const FineTuning& WeightSource::fine_tuning() const {
   return checkpoint ? checkpoint->manifest().fine_tuning : kNone;
 }
 
+bool WeightSource::may_expire() const {
+  // transformers' Trainer deletes the folders that it names so, under `save_total_limit`.
+  return checkpoint ? !checkpoint->manifest().permanent
+                    : fs::weakly_canonical(path).filename().string().starts_with("checkpoint-");
+}
+
 std::string read_model_config(const fs::path& source) {
   const fs::path path = locate_model(source);
   if (!fs::is_directory(path)) return "";
@@ -52,12 +58,9 @@ std::string read_model_config(const fs::path& source) {
   if (found && fs::exists(*found / Manifest::kFileName)) return Manifest::read(*found).model_config;
   const fs::path config = model_root(path) / "config.json";
   if (!fs::exists(config)) return "";
-  json::value parsed = read_relaxed_json(config);
+  json::object parsed = read_relaxed_json(config);
   // Such weights are decoded as they are read, so the config that goes with them is a plain one.
-  boost::system::error_code absent;
-  const json::value* method = parsed.find_pointer("/quantization_config/quant_method", absent);
-  if (method != nullptr && *method == "bitsandbytes")
-    parsed.get_object().erase("quantization_config");
+  if (quantization_method(parsed) == "bitsandbytes") parsed.erase("quantization_config");
   return pretty_json(parsed);
 }
 
@@ -97,6 +100,9 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
     } else if (at::isComplexType(match->dtype) && !is_buffer) {
       fail(source.path, ": ", match->name,
            " is complex, and the model's is real. Build the model that was saved.");
+    } else if (!is_buffer && at::isIntegralType(match->dtype, /*includeBool=*/false)) {
+      fail(source.path, ": ", match->name, " holds ", match->dtype,
+           " codes, which zeroshard cannot decode. Load the model's unquantized weights.");
     } else if (match->shape != shape && !(is_buffer && (resizable || match->resizable))) {
       report.mismatched.push_back(names.front());
       differences.push_back(text(names.front(), " is ", at::IntArrayRef(match->shape),

@@ -13,6 +13,8 @@ struct WeightSource {
 
   /// Empty unless the source is a zeroshard checkpoint with adapters or a base.
   const FineTuning& fine_tuning() const;
+  /// Whether the run that wrote these files may delete them to make room for newer ones.
+  bool may_expire() const;
 
   fs::path path;
   StoredTensors tensors;

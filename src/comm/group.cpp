@@ -101,7 +101,7 @@ void Group::fail_as_diverged(const std::string& who, const std::string& label) {
 }
 
 Pending Group::begin(std::string label, at::TensorList payload, int64_t sent, const Start& start) {
-  if (watchdog_ != nullptr) watchdog_->throw_if_failed();
+  throw_if_failed();
   const PlainTensors plain;
   const std::scoped_lock lock(*starting_);
   size_t sizes = 0;
@@ -266,6 +266,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
       messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));
     }
     if (balance != 0) fail_as_diverged("some ranks that share shards or slices", label);
+    confirmed_ = settled_ = signature_;
     if (needed <= width) return messages;
     width = needed;
   }
@@ -273,6 +274,16 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
 
 void Group::confirm(const std::string& label) {
   if (watchdog_ != nullptr && host_backend_ == nullptr) all_gather_object("", label);
+}
+
+void Group::settle(const std::string& label) {
+  if (watchdog_ == nullptr || host_backend_ != nullptr || settled_ == signature_) return;
+  guarded(label, [&] { Fence(device_).block_host(); });
+  settled_ = signature_;
+}
+
+void Group::throw_if_failed() const {
+  if (watchdog_ != nullptr) watchdog_->throw_if_failed();
 }
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,

@@ -97,6 +97,13 @@ class Group {
   /// collective, because NCCL also completes calls that were mismatched or aborted. A host backend
   /// never completes such calls, so it needs no check.
   void confirm(const std::string& label);
+  /// Like `confirm`, but not collective, and so only for collectives on which the ranks are known
+  /// to agree. Waits for the GPU, unless no collective has begun since the last check.
+  void settle(const std::string& label);
+  /// Whether no collective has begun since the last `all_gather_object`.
+  bool is_confirmed() const { return confirmed_ == signature_; }
+  /// Throws the job's error if the job has failed.
+  void throw_if_failed() const;
   /// Checks that all ranks pass the same lines. If they do not, throws on every rank with the first
   /// line that differs, followed by `remedy`.
   void agree(const std::vector<std::string>& lines, const std::string& label,
@@ -141,6 +148,9 @@ class Group {
   std::unique_ptr<std::mutex> starting_ = std::make_unique<std::mutex>();
   // The collective log's rolling hash after the latest collective.
   uint64_t signature_ = 0;
+  // That hash at the last `all_gather_object`, and at the last such call or `settle`.
+  uint64_t confirmed_ = 0;
+  uint64_t settled_ = 0;
   int64_t bytes_sent_ = 0;
 };
 

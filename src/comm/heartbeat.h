@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <future>
 #include <optional>
 
 #include "comm/watchdog_store.h"
@@ -39,16 +40,18 @@ class Silence {
 
 /// Detects a rank that has died without reporting an error. Each rank increments its own counter in
 /// the store, and watches the counter of the next rank that has not exited.
+///
+/// The counter has a thread of its own, which does nothing else. Any call of CUDA may block for as
+/// long as the GPU waits for a late peer, and a rank that is only waiting must not look dead.
 class Heartbeat {
  public:
-  Heartbeat(WatchdogStore& store, int rank, int size, Silence::Clock::duration interval)
-      : store_(store), rank_(rank), size_(size), watched_((rank + 1) % size), silence_(interval) {
-    store.post_process();
-  }
+  Heartbeat(WatchdogStore& store, int rank, int size, Silence::Clock::duration interval);
 
-  /// Increments this rank's counter and reads the watched rank's. Returns the watched rank if its
-  /// counter has not changed for too long. Call this once in every interval.
-  std::optional<int> beat();
+  /// Reads the watched rank's counter. Returns that rank if its counter has not changed for too
+  /// long. Call this once in every interval.
+  std::optional<int> find_silent_rank();
+  /// Ends this rank's beats. Call this at most once.
+  void stop();
 
  private:
   WatchdogStore& store_;
@@ -57,6 +60,8 @@ class Heartbeat {
   int watched_;
   int64_t watched_beats_ = 0;
   Silence silence_;
+  std::promise<void> stop_;
+  std::future<void> stopped_;
 };
 
 }  // namespace zeroshard

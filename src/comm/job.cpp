@@ -35,13 +35,30 @@ Environment environment_of(const Job::Existing* existing) {
 
 int gpu_count() { return cuda::built() ? static_cast<int>(torch::cuda::device_count()) : 0; }
 
+/// Why this process can use no GPU, if the cause is the driver's age.
+std::optional<std::string> outdated_driver() {
+  if (!cuda::built()) return std::nullopt;
+  const auto [driver, build] = cuda::library().versions();
+  if (driver == 0 || driver / 1000 >= build / 1000) return std::nullopt;
+  return text("PyTorch was built for CUDA ", build / 1000,
+              ", but the NVIDIA driver supports only CUDA ", driver / 1000, ".", driver % 1000 / 10,
+              ". Update the driver, or install PyTorch for CUDA ", driver / 1000,
+              " and then zeroshard again");
+}
+
 at::Device choose_device(const Environment& environment) {
   const auto wanted = choice("ZEROSHARD_DEVICE", {"cpu", "cuda"});
-  if (wanted == "cpu" || (!wanted && gpu_count() == 0)) return at::kCPU;
+  if (wanted == "cpu") return at::kCPU;
   if (gpu_count() == 0) {
-    fail("ZEROSHARD_DEVICE is cuda, but ",
-         cuda::built() ? "no GPU is visible" : "this build has no CUDA",
-         ". Unset it to use the CPU.");
+    const auto outdated = outdated_driver();
+    if (wanted) {
+      fail("ZEROSHARD_DEVICE is cuda, but ",
+           outdated.value_or(cuda::built() ? "no GPU is visible" : "this build has no CUDA"),
+           ". Unset it to use the CPU.");
+    }
+    if (outdated && environment.local_rank == 0)
+      print_notice("this job runs on the CPU. ", *outdated, ".");
+    return at::kCPU;
   }
   const at::Device device(at::kCUDA,
                           static_cast<at::DeviceIndex>(environment.local_rank % gpu_count()));
@@ -127,6 +144,7 @@ void Job::join() {
 }
 
 void Job::leave() {
+  if (creator_.is_forked()) return;
   if (watchdog_) watchdog_->leave();
   if (backends_.empty()) return;
   const std::vector<BackendPtr> backends = std::exchange(backends_, {});

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/process.h"
 #include "comm/backends.h"
 #include "comm/group.h"
 #include "comm/store_exchange.h"
@@ -57,6 +58,7 @@ class Job {
   BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
 
+  Creator creator_;
   Environment environment_;
   at::Device default_device_;
   std::recursive_mutex mutex_;

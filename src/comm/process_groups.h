@@ -57,11 +57,14 @@ struct Mesh::Impl {
   ProcessGroups& groups(at::Device device, std::optional<int> shard_size = std::nullopt);
   /// A public handle, which need not own this object because meshes are never freed.
   Mesh handle() { return Mesh({std::shared_ptr<void>(), this}); }
+  /// Whether an engine lives on the mesh.
+  bool is_training() const { return engines.use_count() > 1; }
 
   std::vector<int> members;  // Consecutive ranks of the job.
   int tensor_size = 1;
   Group* connection = nullptr;  // If set, this group is used in place of the job's for `members`.
   std::atomic<int64_t> next_parameter_id = 0;
+  const std::shared_ptr<bool> engines = std::make_shared<bool>();  // Each engine holds a copy.
   std::mutex mutex;
   std::list<Group> solitary_groups;  // The groups whose only member is this rank.
   std::map<std::pair<std::string, int>, ProcessGroups> connected;  // By device and shard size.

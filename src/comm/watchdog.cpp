@@ -104,6 +104,7 @@ void Watchdog::leave() {
   }
   changed_.notify_all();
   thread_.join();
+  heartbeat_.stop();
   if (failed_) return;
   const auto farewell = [this]() -> Verdict {
     for (const Watched* one : watched()) store_.post_history(*one->log);
@@ -170,7 +171,7 @@ void Watchdog::run() {
 Watchdog::Verdict Watchdog::consult_store(bool thorough) {
   store_.post_activity(activity());
   if (Verdict verdict = store_.verdict()) return verdict;
-  if (const auto silent = heartbeat_.beat(); silent && requires_heartbeats()) {
+  if (const auto silent = heartbeat_.find_silent_rank(); silent && requires_heartbeats()) {
     return text("rank ", *silent, " has stopped answering rank ", environment_.rank,
                 ". It was killed, crashed or lost its link. Look in its output, and in its host's "
                 "log for the out-of-memory killer.");

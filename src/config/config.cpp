@@ -54,7 +54,7 @@ void read_disk(ConfigReader& in, bool has_weights, bool has_optimizer, DiskSetti
 
 void read_zero(ConfigReader& in, Settings& out) {
   const std::string zero = "zero_optimization.";
-  assign(out.stage, in.integer(zero + "stage", 0, 3));
+  const auto stage = in.integer(zero + "stage", 0, 3);
   // DeepSpeed uses -1 to mean that no shard size is set.
   if (const auto size = in.integer(zero + "mics_shard_size", -1, 1 << 20); size > 0) {
     out.shard_size = static_cast<int>(*size);
@@ -67,20 +67,14 @@ void read_zero(ConfigReader& in, Settings& out) {
   std::erase_if(out.lines, [](const std::string& line) {
     return line.find(".nvme_path = ") != std::string::npos;
   });
-  // Ignore parameter offload below stage 3, as DeepSpeed does. Those stages keep the full
-  // parameters on the device.
-  if (out.stage < 3 && out.offload_parameters == true) {
-    out.offload_parameters = false;
-    out.disk.weight_folder.reset();
-    out.ignored.push_back(zero + "offload_param");
-  }
-  out.offload_optimizer = optimizer.value_or("none") != "none" || out.offload_parameters == true;
+  if (stage) out.set_stage(static_cast<int>(*stage));
+  out.offload_optimizer = optimizer.value_or("none") != "none";
   assign(out.communication.overlap, in.flag(zero + "overlap_comm"));
   out.communication.bucket_elements = in.integer(zero + "reduce_bucket_size", 0);
   out.communication.prefetch_elements = in.integer(zero + "stage3_prefetch_bucket_size", 0);
   out.communication.live_elements = in.integer(zero + "stage3_max_live_parameters", 0);
   out.communication.reuse_distance = in.integer(zero + "stage3_max_reuse_distance", 0);
-  assign(out.persistence_threshold, in.integer(zero + "stage3_param_persistence_threshold", 0));
+  out.persistence_threshold = in.integer(zero + "stage3_param_persistence_threshold", 0);
   assign(out.persistence_limit, in.integer(zero + "stage3_model_persistence_threshold", 0));
 }
 

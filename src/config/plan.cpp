@@ -132,18 +132,19 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
   resolve_schedule(s, given);
   resolve_precision(s, given.precision);
   const bool offloads_weights = s.offload_parameters == true;
+  const int stage = s.stage.value_or(3);
   return {.origin = s.origin,
           .lines = s.lines,
           .ignored = s.ignored,
-          .stage = s.stage,
-          .shard_size = s.stage == 0 ? 1 : s.shard_size.value_or(data_ranks),
-          .reduce_every_micro_batch = s.stage >= 2,
-          .reshard_weights = s.stage == 3,
-          // A persistent parameter stays on the device, which is what offload is meant to avoid.
-          .persistence_threshold = offloads_weights ? 0 : s.persistence_threshold,
+          .stage = stage,
+          .shard_size = stage == 0 ? 1 : s.shard_size.value_or(data_ranks),
+          .reduce_every_micro_batch = stage >= 2,
+          .reshard_weights = stage == 3,
+          .persistence_threshold = s.persistence_threshold,
           .persistence_limit = s.persistence_limit,
           .weight_tier = tier(offloads_weights, s.disk.weight_folder.has_value()),
-          .optimizer_tier = tier(s.offload_optimizer, s.disk.optimizer_folder.has_value()),
+          .optimizer_tier =
+              tier(s.offload_optimizer || offloads_weights, s.disk.optimizer_folder.has_value()),
           .disk = s.disk,
           .communication = s.communication,
           .compute_dtype = s.precision().value_or(c10::kFloat),
@@ -166,9 +167,20 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
 }
 
 c10::ScalarType TrainingPlan::master_dtype(c10::ScalarType parameter_dtype) const {
-  const bool mixed =
-      compute_dtype != c10::kFloat && master_weights && c10::isReducedFloatingType(parameter_dtype);
+  const bool mixed = master_weights && c10::isReducedFloatingType(parameter_dtype);
   return mixed ? c10::kFloat : parameter_dtype;
+}
+
+bool TrainingPlan::keeps_whole(const Shape& shape, int64_t& kept_elements) const {
+  // A longer vector is no norm or bias, but a flattened matrix.
+  constexpr int64_t kLongestVector = int64_t{1} << 20;
+  if (!reshard_weights) return true;
+  // The shard of a single rank is the whole parameter, so keeping that costs nothing.
+  if (shard_size == 1 && weight_tier == Tier::kDevice && persistence_threshold != 0) return true;
+  const int64_t numel = element_count(shape);
+  const bool is_small = persistence_threshold ? numel < *persistence_threshold
+                                              : shape.size() < 2 && numel <= kLongestVector;
+  return is_small && (kept_elements += numel) <= persistence_limit;
 }
 
 int64_t TrainingPlan::bucket_elements(int64_t model_elements, bool on_cpu) const {

@@ -2,6 +2,7 @@
 
 #include <zeroshard/config.h>
 
+#include "base/ranges.h"
 #include "config/settings.h"
 
 namespace zeroshard {
@@ -38,10 +39,14 @@ struct TrainingPlan {
   c10::ScalarType master_dtype(c10::ScalarType parameter_dtype) const;
   /// Whether the optimizer runs on the host, with its state in host memory or on disk.
   bool offloads_optimizer() const { return optimizer_tier != Tier::kDevice; }
-  /// Whether the optimizer updates a master copy of such a parameter, and not the shard itself.
-  bool needs_master(c10::ScalarType parameter_dtype) const {
-    return master_dtype(parameter_dtype) != parameter_dtype || optimizer_tier != weight_tier;
+  /// Whether the optimizer updates a master copy of a shard that is kept in `tier`, and not the
+  /// shard itself.
+  bool needs_master(c10::ScalarType parameter_dtype, Tier tier) const {
+    return master_dtype(parameter_dtype) != parameter_dtype || optimizer_tier != tier;
   }
+  /// Whether a parameter is persistent, and so stays whole on the device. Ask for the parameters in
+  /// the model's order, with one `kept_elements` that starts at 0.
+  bool keeps_whole(const Shape& shape, int64_t& kept_elements) const;
   /// How many gradient elements share one reduction, for a model that trains `model_elements`.
   int64_t bucket_elements(int64_t model_elements, bool on_cpu) const;
   GatherLimits gather_limits(const ModelSizes& model, bool on_cpu) const;
@@ -60,9 +65,9 @@ struct TrainingPlan {
   bool reduce_every_micro_batch = false;
   /// Whether weights are freed after each use, as at stage 3. Otherwise they are all persistent.
   bool reshard_weights = false;
-  /// Even if weights are resharded, a parameter with fewer elements than the threshold is
-  /// persistent, as long as the total of such parameters is within the limit.
-  int64_t persistence_threshold = 0;
+  /// Even if weights are resharded, small parameters are persistent, as long as their total is
+  /// within the limit. Those are the ones below the threshold or, without one, the vectors.
+  std::optional<int64_t> persistence_threshold;
   int64_t persistence_limit = 0;
   Tier weight_tier = Tier::kDevice;
   Tier optimizer_tier = Tier::kDevice;  // The gradient shards are kept with the optimizer state.
@@ -93,7 +98,7 @@ struct TrainingPlan {
 
 /// Resolves a config for a mesh of `data_ranks` data-parallel ranks. `given` supplies the values
 /// that the config leaves out or sets to "auto". Throws if a value is missing, or contradicts
-/// another.
+/// another. Settings that name no stage get stage 3.
 TrainingPlan make_plan(Settings settings, const AutoValues& given, int data_ranks);
 
 }  // namespace zeroshard

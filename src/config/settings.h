@@ -85,13 +85,13 @@ struct Settings {
   std::set<std::string> automatic;   // The keys whose value is "auto".
   std::vector<std::string> ignored;  // The keys that have no effect.
 
-  int stage = 0;
+  std::optional<int> stage;       // If empty, the model decides.
   std::optional<int> shard_size;  // Empty means all data-parallel ranks.
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
   DiskSettings disk;
   CommunicationSettings communication;
-  int64_t persistence_threshold = 0;
+  std::optional<int64_t> persistence_threshold;
   int64_t persistence_limit = INT64_MAX;
 
   std::optional<bool> fp16;
@@ -113,6 +113,16 @@ struct Settings {
   std::optional<int64_t> total_steps;
 
   MonitorSettings monitor;
+
+  /// Below stage 3 the full weights stay on the device, so their offload is ignored, as in
+  /// DeepSpeed.
+  void set_stage(int chosen) {
+    stage = chosen;
+    if (chosen == 3 || offload_parameters != true) return;
+    offload_parameters = false;
+    disk.weight_folder.reset();
+    ignored.emplace_back("zero_optimization.offload_param");
+  }
 
   /// The compute dtype, or nullopt if the config does not mention it or leaves it to "auto".
   std::optional<c10::ScalarType> precision() const {

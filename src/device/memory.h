@@ -20,7 +20,8 @@ at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
 /// to get, it takes ordinary pages, which the kernel merges into huge ones in the background.
 at::Tensor allocate_promptly(int64_t numel, at::ScalarType dtype, at::Device device);
 
-/// Allocates an uninitialized host vector that `device` can copy to and from without blocking.
+/// Allocates an uninitialized host vector that `device` can copy to and from without blocking. It
+/// is for temporary use: kernels/pinned.h has the same for a vector that lasts.
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);
 
 /// Returns an uninitialized vector for temporary use. Host vectors come from a shared pool, because

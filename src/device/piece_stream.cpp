@@ -6,8 +6,8 @@
 
 namespace zeroshard {
 
-void PieceStream::add(const Operands& operands, int64_t numel, const Work& work) {
-  int64_t piece = INT64_MAX;
+void PieceStream::add(const Operands& operands, int64_t numel, const Work& work, int64_t longest) {
+  int64_t piece = numel > longest ? longest : INT64_MAX;
   int64_t granule = 1;
   for (const Operand& operand : operands) {
     granule = std::lcm(granule, operand.per);

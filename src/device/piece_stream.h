@@ -29,9 +29,10 @@ class PieceStream {
   /// How many pieces of each vector are being read while the stream works on one.
   static constexpr size_t kAhead = 3;
 
-  /// Adds work on `numel` elements. If all operands are tensors, `work` runs at once, on the whole
-  /// tensors. Otherwise the last pieces wait for a later `add`, or for `finish`.
-  void add(const Operands& operands, int64_t numel, const Work& work);
+  /// Adds work on `numel` elements. If all operands are tensors, and no longer than `longest`,
+  /// `work` runs at once, on the whole tensors. Otherwise the last pieces wait for a later `add`,
+  /// or for `finish`.
+  void add(const Operands& operands, int64_t numel, const Work& work, int64_t longest = INT64_MAX);
   /// Does the work that is left. Writes may still be under way afterwards.
   void finish();
 

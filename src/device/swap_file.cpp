@@ -26,6 +26,11 @@ File create_swap_file(const fs::path& folder) {
     fail("nvme_path ", folder, " cannot be used (", *failure,
          "). Give a writable folder on a local disk that supports direct I/O.");
   }
+  if (file->is_in_memory()) {
+    fail("nvme_path ", folder,
+         " is on tmpfs, which is memory, so offloading there would save none. Give a folder on a "
+         "local disk, or offload to \"cpu\".");
+  }
   return std::move(*file);
 }
 
@@ -96,7 +101,12 @@ std::shared_ptr<SwapFile> SwapFile::in(const fs::path& folder, int64_t window_by
   const fs::path absolute = fs::absolute(folder);
   std::weak_ptr<SwapFile>& known = (*kOpen)[{absolute, window_bytes}];
   std::shared_ptr<SwapFile> file = known.lock();
-  if (!file || file->has_failed_) known = file = std::make_shared<SwapFile>(absolute, window_bytes);
+  if (!file || file->has_failed_) {
+    // A forked child would wait for ever for the file's thread, which it does not have.
+    known = file = {new SwapFile(absolute, window_bytes), [](const SwapFile* ended) {
+                      if (!ended->creator_.is_forked()) delete ended;
+                    }};
+  }
   return file;
 }
 
@@ -124,6 +134,7 @@ LocalVector SwapFile::allocate(int64_t numel, at::ScalarType dtype, at::Device d
 // An extent is used again only if its space could be freed, because only then does it read as
 // zeros.
 void SwapFile::release(Range extent) {
+  if (creator_.is_forked()) return;
   thread_.run([this, extent] {
     const std::scoped_lock lock(space_mutex_);
     if (file_.discard(extent.begin, extent.size()))

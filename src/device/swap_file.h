@@ -8,6 +8,7 @@
 #include <c10/core/thread_pool.h>
 
 #include "base/file.h"
+#include "base/process.h"
 #include "device/local_vector.h"
 #include "device/memory.h"
 
@@ -54,6 +55,7 @@ class SwapFile : public std::enable_shared_from_this<SwapFile> {
   void transfer_aligned(int64_t offset, std::span<char> bytes, Direction direction);
   void release(Range extent);
 
+  Creator creator_;
   fs::path folder_;
   int64_t window_bytes_;
   File file_;

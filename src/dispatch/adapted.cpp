@@ -1,7 +1,10 @@
 #include "dispatch/adapted.h"
 
 #include <ATen/ATen.h>
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/graph_task.h>
 
+#include "base/fail.h"
 #include "dispatch/scope.h"
 
 namespace zeroshard {
@@ -27,6 +30,23 @@ std::optional<Product> as_product(const Call& call) {
   if (name == "aten::matmul" || name == "aten::mm") return Product{0, 1, false};
   if (name == "aten::addmm" && call.named("alpha").toScalar().equal(1)) return Product{1, 2, false};
   return std::nullopt;
+}
+
+/// Notes for each adapter among the arguments whether the call can give it a gradient.
+void note_reads(const Call& call) {
+  const bool records = at::GradMode::is_enabled();
+  for (const Call::Managed& each : call.managed) {
+    const Adapter* adapter = each.storage->adapter();
+    if (adapter == nullptr) continue;
+    if (adapter->applies_to(each.tensor)) {
+      adapter->has_been_recorded |= records;
+      // Only the backward of a custom Function reads the weight itself there.
+      adapter->bypassed_in_product |= !records && torch::autograd::get_current_graph_task_id() >= 0;
+    } else if (records) {
+      adapter->bypassed_at = at::sequence_number::peek();
+      adapter->bypassed_in_product |= as_product(call).has_value() || call.differentiable();
+    }
+  }
 }
 
 /// Returns `sum + scale * left @ right`, and may overwrite `sum`, which nothing else may use.
@@ -75,6 +95,14 @@ bool run_low_rank(const Call& call) {
 at::Tensor with_adapter(const at::Tensor& tensor) {
   const Adapter* adapter = adapter_of(tensor);
   if (adapter == nullptr) return tensor;
+  if (adapter->dropout > 0 && at::GradMode::is_enabled() && adapter->is_training()) {
+    fail(
+        "the adapter of ", ShardedParameter::of(tensor)->label(),
+        " has dropout, which needs the weight to go straight into linear, mm, matmul or addmm. Set "
+        "the dropout to 0, or leave that layer out. To only look at the weight, turn grad mode "
+        "off.");
+  }
+  adapter->has_been_recorded |= at::GradMode::is_enabled();
   const Scope pause(std::nullopt);
   const auto [a, b] = adapter->use(*adapter);
   const at::Tensor change = adapter->transposed ? at::mm(a.t(), b.t()) : at::mm(b, a);
@@ -89,6 +117,7 @@ bool run_with_adapters(const Call& call) {
     return each.storage->adapter() != nullptr && adapter_of(each.tensor) != nullptr &&
            !call.writes(each.argument);
   };
+  note_reads(call);
   if (std::ranges::none_of(call.managed, is_adapted)) return false;
   const Scope pause(std::nullopt);
   if (run_low_rank(call)) return true;

@@ -4,6 +4,8 @@
 
 #include "dispatch/fallback.h"
 
+#include <list>
+
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
@@ -11,6 +13,7 @@
 #include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "dispatch/adapted.h"
+#include "dispatch/autocast.h"
 #include "dispatch/combine.h"
 #include "dispatch/record.h"
 #include "dispatch/reshape.h"
@@ -70,6 +73,19 @@ void note_guarded_copy(const Call& call) {
     parameter->note_guarded_copy(target, call.named("src").toTensor());
 }
 
+bool is_lazy_cast(const ManagedStorage& storage) {
+  return storage.kind() == ManagedStorage::Kind::kLazyCast;
+}
+
+/// Runs a call whose parameters are open.
+void run_with_casts(const Call& call) {
+  std::list<ManagedStorage::ShownCast> casts;
+  for (const Call::Managed& managed : call.managed) {
+    if (is_lazy_cast(*managed.storage)) casts.emplace_back(*managed.storage);
+  }
+  call.run();
+}
+
 /// Gives every managed argument its data, and runs the operator. If the operator writes to a
 /// parameter that no GatheredParameters guard holds, the new values then go to the shards.
 void run_with_data(const Call& call) {
@@ -78,6 +94,7 @@ void run_with_data(const Call& call) {
   for (const auto& [tensor, storage, argument] : call.managed) {
     storage->materialize_if_deferred();
     ShardedParameter* parameter = storage->parameter();
+    if (is_lazy_cast(*storage)) parameter = ShardedParameter::of(storage->cast_source());
     if (parameter == nullptr) {
       // A tensor whose data is first used outside all scopes is a buffer or an input.
       if (Scope::enclosing() == nullptr) storage->rule_out_parameter();
@@ -86,7 +103,7 @@ void run_with_data(const Call& call) {
     parameters.push_back(parameter->share());
     if (!parameter->is_guarded() && call.writes(argument)) written.push_back(parameter->share());
   }
-  if (parameters.empty()) return call.run();
+  if (parameters.empty()) return run_with_casts(call);
   for (const ParameterPtr& parameter : written) {
     if (!parameter->spec().split) continue;
     fail(call.op.schema().name(), " would write to one slice of ", parameter->label(),
@@ -104,7 +121,7 @@ void run_with_data(const Call& call) {
   {
     const UnshardGuard unsharded = UnshardGuard::for_operation(parameters);
     if (call.traits.kind == Kind::kCopy) note_guarded_copy(call);
-    call.run();
+    run_with_casts(call);
     if (region) region->end(in_region);
     const PlainTensors plain;
     for (const ParameterPtr& parameter : written)
@@ -132,10 +149,26 @@ void run_on_marker(const Call& call, const at::Tensor& marker, ManagedStorage& s
        "clip_grad_norm_. Call engine.backward(loss), and read it with engine.gradient().");
 }
 
+/// Once an engine is training, a tensor that is made in a scope and requires grad may be an input
+/// or an activation. It is taken for a parameter if it is initialized, as a module's parameters
+/// are. If it is read first, it stays this rank's own.
+bool is_input_of_training(const Call& call, const Call::Managed& argument) {
+  ManagedStorage& storage = *argument.storage;
+  if (!storage.may_become_parameter() || !storage.spec().groups->mesh.is_training() ||
+      call.writes(argument.argument))
+    return false;
+  const Kind kind = call.traits.kind;
+  const bool reads =
+      kind != Kind::kIgnoresData && kind != Kind::kDecomposes && kind != Kind::kFactory;
+  if (reads && argument.tensor.requires_grad()) storage.rule_out_parameter();
+  return true;
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Call call(op, keys, *stack);
-  for (const Call::Managed& managed : call.managed)
-    recognize_parameter(managed.tensor, *managed.storage);
+  for (const Call::Managed& managed : call.managed) {
+    if (!is_input_of_training(call, managed)) recognize_parameter(managed.tensor, *managed.storage);
+  }
 
   const Kind kind = call.resolves_view() ? Kind::kReadsData : call.traits.kind;
   if (kind == Kind::kFactory) {
@@ -143,7 +176,10 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     if (spec == nullptr || !defer_factory(call, *spec)) call.run();
     return;
   }
-  if (call.managed.empty() || kind == Kind::kIgnoresData) {
+  // accelerate's `init_empty_weights` moves every new parameter to the meta device.
+  const bool drops_data = kind == Kind::kConvert && call.named("device").isDevice() &&
+                          call.named("device").toDevice().is_meta();
+  if (call.managed.empty() || kind == Kind::kIgnoresData || drops_data) {
     call.run();
     return watch_result(call);
   }
@@ -168,7 +204,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     if (storage->parameter() != nullptr && call.writes(argument))
       check_write(call, *storage->parameter());
   }
-  if (record_write(call) || defer_result(call)) return;
+  if (run_under_autocast(call) || record_write(call) || defer_result(call)) return;
   run_with_data(call);
   watch_result(call);
 }

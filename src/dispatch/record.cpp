@@ -339,6 +339,11 @@ void watch_result(const Call& call) {
   const ShardingSpec* spec = Scope::current();
   if (spec == nullptr || call.op.schema().returns().size() != 1 || !call.result().isTensor())
     return;
+  // What is computed from a weight that is being trained is an activation.
+  const auto is_owned = [](const Call::Managed& each) {
+    return each.storage->parameter() != nullptr && each.storage->parameter()->owner() != nullptr;
+  };
+  if (std::ranges::any_of(call.managed, is_owned)) return;
   const at::Tensor& result = call.result().toTensor();
   // The result's memory can be taken over only if nothing else refers to the tensor or its storage.
   const bool fresh = result.defined() && result.use_count() == 1 &&

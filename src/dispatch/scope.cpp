@@ -39,7 +39,9 @@ ThreadScopes& scopes() {
 
 /// Shards the parameters among the newest `count` watched tensors. Those parameters, and tensors
 /// that have died, leave the watch list.
-void shard_newest_parameters(size_t count) {
+/// While an engine is training, a tensor that requires grad may be an input, and so is sharded only
+/// if `is_sure`.
+void shard_newest_parameters(size_t count, bool is_sure) {
   auto& watched = scopes().watched;
   const auto begin = watched.end() - static_cast<ptrdiff_t>(std::min(count, watched.size()));
   const std::vector newest(begin, watched.end());
@@ -47,7 +49,8 @@ void shard_newest_parameters(size_t count) {
   for (const auto& weak : newest) {
     const StoragePtr storage = weak.lock();
     if (!storage) continue;
-    shard_if_parameter(*storage, storage->main_tensor());
+    if (is_sure || !storage->spec().groups->mesh.is_training())
+      shard_if_parameter(*storage, storage->main_tensor());
     if (storage->parameter() == nullptr) watched.push_back(weak);
   }
 }
@@ -94,26 +97,32 @@ const ShardingSpec* Scope::enclosing() {
   return nullptr;
 }
 
+bool Scope::is_paused() {
+  const auto is_open = [](const auto& entry) { return !entry->ended; };
+  return current() == nullptr && std::ranges::any_of(scopes().entries, is_open);
+}
+
 void Scope::watch(const at::Tensor& tensor) {
   ManagedStorage& storage = *ManagedStorage::of(tensor);
   storage.set_main_tensor(tensor);
-  if (enclosing() == nullptr) return;
+  if (enclosing() == nullptr || storage.spec().is_declared) return;
   // Look at the whole list now and then. Otherwise a program that trains inside an open scope would
   // fill the list with dead tensors.
-  shard_newest_parameters(++scopes().tensors_made % 4096 == 0 ? SIZE_MAX : kRecentlyMade);
+  shard_newest_parameters(++scopes().tensors_made % 4096 == 0 ? SIZE_MAX : kRecentlyMade,
+                          /*is_sure=*/false);
   scopes().watched.emplace_back(storage.share());
 }
 
-void Scope::shard_watched_parameters() { shard_newest_parameters(SIZE_MAX); }
+void Scope::shard_watched_parameters() { shard_newest_parameters(SIZE_MAX, /*is_sure=*/true); }
 
 void recognize_parameter(const at::Tensor& tensor, ManagedStorage& storage) {
-  if (storage.may_become_parameter()) {
+  if (storage.may_become_parameter() && !storage.spec().is_declared) {
     const at::Tensor base = tensor.is_view() ? at::Tensor(at::TensorBase(tensor._base())) : tensor;
     const std::array candidates{storage.main_tensor(), base, tensor};
     if (std::ranges::any_of(candidates, is_parameter)) {
       // Shard the older parameters first, so that IDs follow the order of creation on every rank,
       // whichever parameter a rank happens to use first.
-      shard_newest_parameters(kRecentlyMade);
+      shard_newest_parameters(kRecentlyMade, /*is_sure=*/false);
       for (const at::Tensor& candidate : candidates) shard_if_parameter(storage, candidate);
     }
   }

@@ -22,6 +22,8 @@ class Scope {
   static const ShardingSpec* current();
   /// The spec of the innermost scope that has one, even during a pause.
   static const ShardingSpec* enclosing();
+  /// Whether the innermost entry is a pause.
+  static bool is_paused();
 
   /// Adds a new tensor to this thread's watch list. `register_parameter` has no hook, so the only
   /// sign that a tensor has become a parameter is that it requires grad when it is next looked at.

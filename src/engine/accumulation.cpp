@@ -17,7 +17,7 @@ double Accumulation::add(const at::Tensor& loss, std::optional<double> weight, G
   if (window_.weighted.value_or(weight.has_value()) != weight.has_value()) {
     fail(
         "engine.backward was called both with and without a weight since the last update. Give a "
-        "zs::WeightedLoss for every micro-batch, or for none.");
+        "weight for every micro-batch, or for none.");
   }
   if (window_.present_weight.value_or(given) != given) {
     fail("engine.backward was given the weights ", *window_.present_weight, " and ", given,

@@ -34,6 +34,33 @@ void backward_on_this_thread(const at::Tensor& loss, bool retain_graph) {
   }
 }
 
+/// An input that was made in a scope, before any engine, looks just like a parameter.
+void refuse_mistaken_inputs(const Graph& graph) {
+  for (const Graph::Leaf& leaf : graph.leaves()) {
+    const ShardedParameter* parameter = ShardedParameter::of(leaf.tensor);
+    if (parameter == nullptr || parameter->has_name() || !parameter->took_other_values()) continue;
+    fail(
+        "a tensor of shape ", leaf.tensor.sizes(),
+        " requires grad and was made in a zs::ZeroInit, so it was taken for a parameter and given "
+        "rank 0's values. If it is an input, make it under zs::ZeroInit::Pause. If it belongs to a "
+        "model with no engine, freeze that model or give it to zs::shard.");
+  }
+}
+
+/// Throws if the model reads a weight in a way that keeps its adapter from ever getting a gradient.
+void refuse_bypassed_adapter(const ModelParameter& parameter, const Graph& graph) {
+  const Adapter* adapter = parameter.adapter();
+  if (adapter == nullptr) return;
+  const bool in_product = std::exchange(adapter->bypassed_in_product, false);
+  const bool in_this_pass = graph.has_node_in(0, adapter->bypassed_at) &&
+                            graph.has_node_in(adapter->bypassed_at, UINT64_MAX);
+  if (adapter->has_been_recorded || !adapter->b.requires_grad() || !(in_product || in_this_pass))
+    return;
+  fail("the adapter of ", parameter.names.front(),
+       " would never train, because the model reads that weight through `data`, `detach` or an "
+       "autograd Function. Compute with the weight itself, or leave it out of add_lora's targets.");
+}
+
 }  // namespace
 
 void Engine::State::backward(const at::Tensor& loss, std::optional<double> weight,
@@ -54,6 +81,7 @@ void Engine::State::backward(const at::Tensor& loss, std::optional<double> weigh
                             (loss_scale_.value / static_cast<double>(plan_.accumulation) * units);
   // Between backward passes, `grad()` shows a marker, to which autograd must not add.
   for (const ParameterState& state : parameters_) {
+    if (state.dropping_hook) state.dropping_hook->reinstall();
     if (!state.hook) continue;
     state.hook->hide_marker();
     state.hook->reinstall();
@@ -76,6 +104,7 @@ void Engine::State::backward(const at::Tensor& loss, std::optional<double> weigh
 
 void Engine::State::run_backward(const at::Tensor& scaled, const BackwardOptions& options) {
   const Graph graph({scaled});
+  refuse_mistaken_inputs(graph);
   reducer_.begin_backward(graph, accumulation_.at_last_micro_batch());
   const auto end = c10::make_scope_exit([this, outer = std::exchange(running_engine, this)] {
     running_engine = outer;
@@ -95,6 +124,7 @@ void Engine::State::run_backward(const at::Tensor& scaled, const BackwardOptions
   backward_on_this_thread(scaled, options.retain_graph);
   replay.finish();
   reducer_.end_backward();
+  for (const ParameterState& state : parameters_) refuse_bypassed_adapter(state, graph);
   buffers.restore();
 }
 
@@ -137,9 +167,7 @@ void Engine::State::refuse_in_backward(std::string_view use) const {
 /// another way.
 void Engine::State::follow_model() {
   record_.check(model_);
-  for (ParameterState& state : parameters_) {
-    if (!state.is_trained() && state.requires_grad()) start_training(state);
-  }
+  for (ParameterState& state : parameters_) follow_requires_grad(state);
 }
 
 void Engine::State::zero_grad() {

@@ -166,7 +166,7 @@ class Engine::State::TrainingLoad {
       const auto saved = saved_keys.find(state.names.front());
       OptimizerState* optimizer = &state.optimizer;
       if (!optimizer->prepared) {
-        if (saved == saved_keys.end()) continue;
+        if (saved == saved_keys.end() || state.is_excluded) continue;
         optimizer = &(new_states_[&state] = {.group = optimizer->group});
         engine_.optimizer_.prepare(*state.sharded, *optimizer);
       }

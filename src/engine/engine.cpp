@@ -34,7 +34,9 @@ Engine::Engine(const ModelView& model, const Config& config, const EngineOptions
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
-Engine::~Engine() = default;
+Engine::~Engine() {
+  if (state_ && state_->creator.is_forked()) std::ignore = state_.release();
+}
 
 void Engine::backward(const torch::Tensor& loss) { backward(loss, {}); }
 void Engine::backward(const torch::Tensor& loss, const BackwardOptions& options) {

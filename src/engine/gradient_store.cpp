@@ -1,6 +1,7 @@
 #include "engine/gradient_store.h"
 
 #include "kernels/convert.h"
+#include "kernels/pinned.h"
 #include "kernels/squares.h"
 
 namespace zeroshard {
@@ -21,12 +22,15 @@ at::ScalarType GradientStore::first_dtype(const ParameterState& state, at::Scala
 void GradientStore::provide_buffer(ParameterState& state, at::ScalarType dtype,
                                    bool lasting) const {
   LocalVector& reduced = state.gradient.reduced;
-  if (reduced.defined() && reduced.dtype() == dtype) return;
+  // If the program adds up several passes unannounced, an offloaded buffer widens once and stays
+  // so.
+  const bool has_widened = offloaded() && reduced.defined() && at::isReducedFloatingType(dtype);
+  if (has_widened || (reduced.defined() && reduced.dtype() == dtype)) return;
   const int64_t chunk = state.sharded->layout().partition.chunk;
   const at::Device device = state.sharded->device();
   // A buffer that does not last comes from malloc, which can reuse the memory of the activations.
   reduced = swap_         ? swap_->allocate(chunk, dtype, device)
-            : offloaded() ? allocate_pinned(chunk, dtype, device)
+            : offloaded() ? allocate_lasting_pinned(chunk, dtype, device)
             : lasting     ? allocate(chunk, dtype, device)
                           : at::empty({chunk}, at::TensorOptions(dtype).device(device));
 }

@@ -30,8 +30,9 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 }
 
 std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
-                                            const std::vector<ParameterGroup>& given,
+                                            const EngineOptions& options,
                                             const TrainingPlan& plan) {
+  const std::vector<ParameterGroup>& given = options.groups;
   using Origin = Optimizer::Origin;
   const Optimizer::Group standard{plan.learning_rate, plan.optimizer.weight_decay,
                                   plan.states_rate ? Origin::kConfig : Origin::kDefault,
@@ -49,10 +50,13 @@ std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
     }
   }
   const auto found = find_in_lists(parameters, lists, "groups");
+  const auto excluded =
+      find_in_lists(parameters, {options.excluded_parameters}, "excluded_parameters");
   bool needs_standard = given.empty();
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters[i].optimizer.group = found[i].value_or(given.size());
-    needs_standard = needs_standard || (parameters[i].requires_grad() && !found[i]);
+    parameters[i].is_excluded = excluded[i].has_value();
+    needs_standard = needs_standard || (parameters[i].wants_training() && !found[i]);
   }
   groups.push_back(standard);
   check_rate_lists(plan, needs_standard ? groups.size() : given.size(), groups.size());

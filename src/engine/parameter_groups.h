@@ -19,8 +19,7 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 /// are in none of the `given` groups form one more group, with the plan's settings. That group
 /// exists even if it is empty.
 std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
-                                            const std::vector<ParameterGroup>& given,
-                                            const TrainingPlan& plan);
+                                            const EngineOptions& options, const TrainingPlan& plan);
 
 /// Throws unless the schedule's lists of rates suit `count` groups, of which the first `in_use` are
 /// trained.

@@ -26,7 +26,8 @@ struct GradientState {
 struct ParameterState : ModelParameter {
   explicit ParameterState(const ModelParameter& parameter) : ModelParameter(parameter) {}
 
-  /// Whether the parameter has required grad at any time under this engine.
+  bool wants_training() const { return requires_grad() && !is_excluded; }
+  /// Whether the parameter has wanted training at any time under this engine.
   bool is_trained() const { return hook.has_value(); }
 
   /// The most precise copy of this rank's range: the master weights, or else the shard.
@@ -38,7 +39,10 @@ struct ParameterState : ModelParameter {
     bump_version();
   }
 
+  bool is_excluded = false;  // Whether EngineOptions::excluded_parameters lists the parameter.
+  bool is_persistent = false;
   std::optional<GradientHook> hook;
+  std::optional<GradientHook> dropping_hook;  // For an excluded parameter that requires grad.
   GradientState gradient;
   OptimizerState optimizer;
 };

@@ -12,6 +12,7 @@
 #include "dispatch/scope.h"
 #include "engine/buffer_keeper.h"
 #include "engine/graph.h"
+#include "parallel/slices.h"
 #include "parameter/guarded_region.h"
 
 namespace zeroshard {
@@ -38,6 +39,14 @@ struct Circumstances {
   at::ScalarType autocast_dtype;
 };
 
+/// Whether a tensor's gradient is summed over the tensor-parallel ranks already. A block may also
+/// take or return a slice, for which that question has no answer.
+bool is_copied(const at::Tensor& tensor) {
+  bool copied = false;
+  std::ignore = failure_of([&] { copied = is_copied_to_slices(tensor); });
+  return copied;
+}
+
 /// A function whose activations are computed again in backward, with what that second call needs.
 struct Block : torch::CustomClassHolder {
   Block(std::function<Tensors(const Tensors&)> function, size_t inputs, at::Device device)
@@ -53,12 +62,15 @@ struct Block : torch::CustomClassHolder {
     at::autocast::set_autocast_cache_enabled(false);
     const auto restore =
         c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(cached); });
+    Tensors arguments;
     for (const at::Tensor& input : given) {
       // The detached input is a leaf that requires grad, and must not be taken for a parameter.
       if (ManagedStorage* storage = ManagedStorage::of(input)) storage->rule_out_parameter();
       detached.push_back(input.detach().requires_grad_(input.requires_grad()));
+      arguments.push_back(copied_inputs[arguments.size()] ? mark_copied_to_slices(detached.back())
+                                                          : detached.back());
     }
-    return function(detached);
+    return function(arguments);
   }
 
   std::function<Tensors(const Tensors&)> function;
@@ -66,6 +78,7 @@ struct Block : torch::CustomClassHolder {
   Circumstances circumstances;
   Tensors outputs;  // Of the first call, until autograd has taken them.
   std::vector<bool> differentiable;
+  std::vector<bool> copied_inputs;  // What `is_copied` says of each input.
 };
 
 /// One autograd node for the whole block. The node's inputs are the function's inputs, followed by
@@ -95,7 +108,8 @@ struct Recompute : torch::autograd::Function<Recompute> {
     Tensors outputs;
     {
       const Circumstances present(block.circumstances.random.device);
-      const auto restore = c10::make_scope_exit([&] { present.restore(); });
+      const auto restore =
+          c10::make_scope_exit([&] { std::ignore = failure_of([&] { present.restore(); }); });
       block.circumstances.restore();
       BufferKeeper::rerun(
           [&] { outputs = block.call(std::span(saved).first(block.inputs), sources); });
@@ -149,6 +163,8 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
   const auto block =
       c10::make_intrusive<Block>(std::move(function), inputs.size(),
                                  on_device != inputs.end() ? on_device->device() : device());
+  std::ranges::transform(inputs, std::back_inserter(block->copied_inputs), is_copied);
+  std::vector<bool> copied_outputs;
   const GuardedRegionLog log;
   Tensors sources = inputs;
   {
@@ -170,9 +186,13 @@ Tensors recompute(std::function<Tensors(const Tensors&)> function, const Tensors
         fail("the function given to zs::recompute returned an undefined tensor.");
       block->outputs.push_back(output.detach());
       block->differentiable.push_back(output.requires_grad());
+      copied_outputs.push_back(is_copied(output));
     }
   }
   Tensors outputs = Recompute::apply(at::TensorList(sources), block);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (copied_outputs[i]) outputs[i] = mark_copied_to_slices(outputs[i]);
+  }
   // The block's own nodes are gone. Extend each guarded region of the block over the one node that
   // has replaced them, so that backward gathers the region's parameters before it runs that node.
   for (const auto& region : log.entries) region->close();

@@ -36,10 +36,10 @@ void refuse_training_if_fixed(const ModelParameter& parameter) {
          " has a LoRA adapter and requires grad, but only the adapter can be trained. Freeze the "
          "weight, or merge the adapter into it first.");
   }
-  if (parameter.sharded->spec().encoding && parameter.sharded->owner() != nullptr) {
+  if (parameter.sharded->spec().encoding && parameter.sharded->padded_shard().defined()) {
     fail(parameter.names.front(),
-         " was frozen and so has been quantized, and cannot be trained now. Unfreeze it before you "
-         "make the engine.");
+         " was frozen and so has been quantized, and cannot be trained now. Unfreeze it before its "
+         "first use, or load its values again before you make the engine.");
   }
 }
 
@@ -76,7 +76,13 @@ void print_notices(const TrainingPlan& plan, const std::vector<ModelParameter>& 
                     "effect here: ",
                     listing(plan.ignored, SIZE_MAX), "."));
   }
-  if (plan.reshard_weights && ranks > 1 && !parameters.empty() && is_plain(parameters)) {
+  if (ranks == 1 || parameters.empty()) return;
+  if (!plan.reshard_weights && !is_plain(parameters)) {
+    print_once(text(plan.origin, " asks for stage ", plan.stage,
+                    ", so this sharded model becomes whole on every rank. Use stage 3 to keep it "
+                    "sharded."));
+  }
+  if (plan.reshard_weights && is_plain(parameters)) {
     print_once(
         "this model was built outside zs::ZeroInit, so every rank held all of it until "
         "now. Build it inside a scope to avoid that.");
@@ -113,7 +119,12 @@ struct Engine::State::Setup {
     const Mesh mesh = options.mesh.value_or(before.mesh.handle());
     check_available(parameters, mesh);
     refuse_complex_parameters(model.parameters());
-    TrainingPlan plan = make_plan(config.settings(), options.automatic, mesh.data_size());
+    Settings settings = config.settings();
+    if (!settings.stage) {
+      settings.set_stage(is_plain(parameters) ? 0 : 3);
+      settings.lines.push_back(text("no stage, and so stage ", *settings.stage));
+    }
+    TrainingPlan plan = make_plan(std::move(settings), options.automatic, mesh.data_size());
     // Compare the configs first, because they decide which groups the ranks form next.
     before.all.agree(plan.lines, "compare configs", "Give every rank the same config.");
     ProcessGroups& groups = mesh.impl().groups(
@@ -139,7 +150,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
       trims_pool_(groups_.pool.get()),
       schedule_(options.schedule),
       parameters_(setup.parameters.begin(), setup.parameters.end()),
-      optimizer_(plan_, assign_groups(parameters_, options.groups, plan_), plugin_factory(options)),
+      optimizer_(plan_, assign_groups(parameters_, options, plan_), plugin_factory(options)),
       weight_swap_(plan_.disk.weight_folder
                        ? SwapFile::in(*plan_.disk.weight_folder, plan_.disk.window_bytes)
                        : nullptr),
@@ -150,6 +161,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
                   parameters_.size()),
       loss_scale_(plan_.loss_scale),
       accumulation_(plan_.accumulation) {
+  optimizer_.check_plugin(device());
   ModelBackup backup;
   try {
     shard_parameters(setup.parameters, options, backup);
@@ -157,7 +169,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     attach_parameters();
     const PlainTensors plain;
     for (ParameterState& state : parameters_) {
-      if (state.requires_grad()) optimizer_.prepare(*state.sharded, state.optimizer);
+      if (state.wants_training()) optimizer_.prepare(*state.sharded, state.optimizer);
     }
     const NamedTensors buffers = list_all_buffers(model_);
     backup.add(buffers);
@@ -167,7 +179,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
   } catch (...) {
     const auto undo = c10::make_scope_exit([&] {
       attachments_.clear();
-      backup.restore();
+      std::ignore = failure_of([&] { backup.restore(); });
     });
     explain_if_out_of_memory();
     throw;
@@ -175,7 +187,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
   // What follows cannot be undone, and does not fail.
   record_ = ModelRecord(model_);
   for (ParameterState& state : parameters_) {
-    if (state.requires_grad()) start_training(state);
+    follow_requires_grad(state);
     state.sharded->drop_unrounded();
   }
   // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
@@ -189,6 +201,13 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
   }
   guarded_regions_.emplace([this](const GuardedRegion& region) { return replays(region); });
   monitor_.restart();
+}
+
+/// Starts taking the parameter's gradients if it has come to require them.
+void Engine::State::follow_requires_grad(ParameterState& state) {
+  if (state.is_trained() || !state.requires_grad()) return;
+  if (!state.is_excluded) return start_training(state);
+  if (!state.dropping_hook) state.dropping_hook.emplace(state, [](const at::Tensor&) {});
 }
 
 /// Gives a parameter its optimizer state, unless it has that already, and takes its gradients from
@@ -213,20 +232,24 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
                                      const EngineOptions& options, ModelBackup& backup) {
   const bool reduced_precision = plan_.compute_dtype != at::kFloat;
   const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
+  int64_t kept_elements = 0;
   adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
     ShardingSpec spec = present_spec(parameters[index], groups_);
     backup.add(parameters[index], spec);
     spec.groups = &groups_;
-    spec.expects_masters = plan_.master_weights && reduced_precision;
-    spec.offloaded = plan_.weight_tier != Tier::kDevice;
-    spec.swap = weight_swap_;
+    spec.expects_masters = plan_.master_weights;
     spec.granule = plan_.optimizer.has_8bit_moments ? kMomentBlock : spec.granule;
     spec.quantize_frozen = plan_.quantize_frozen.value_or(spec.quantize_frozen);
-    // A quantized weight cannot be persistent, because it is decoded for each use. Below stage 3 it
-    // must still be usable without communication, so every rank keeps all of its codes.
-    if (!plan_.reshard_weights && encoding_for(parameters[index], spec))
-      spec.groups = &mesh_.impl().groups(device(), 1);
-    if (stays_fp32[index]) {
+    // A weight that is quantized or has an adapter cannot be persistent, because a pointer to it
+    // would not show the values that operations see. Below stage 3 it must still be usable without
+    // communication, so every rank keeps all of it as its shard.
+    const bool is_hidden = encoding_for(parameters[index], spec) || parameters[index].adapter();
+    if (!plan_.reshard_weights && is_hidden) spec.groups = &mesh_.impl().groups(device(), 1);
+    bool& is_persistent = parameters_[index].is_persistent;
+    is_persistent = !is_hidden && plan_.keeps_whole(parameters[index].slice().shape, kept_elements);
+    spec.offloaded = !is_persistent && plan_.weight_tier != Tier::kDevice;
+    spec.swap = is_persistent ? nullptr : weight_swap_;
+    if (stays_fp32[index] || parameters[index].stays_fp32(plan_.compute_dtype)) {
       spec.dtype = at::kFloat;
       spec.keeps_dtype = true;
     } else if (reduced_precision && !spec.keeps_dtype) {
@@ -248,8 +271,9 @@ void Engine::State::require_disk_space() const {
   std::map<const SwapFile*, int64_t> needed;
   for (const ParameterState& state : parameters_) {
     const ShardedParameter& parameter = *state.sharded;
-    if (!parameter.padded_shard().defined()) needed[weight_swap_.get()] += parameter.shard_bytes();
-    if (!state.requires_grad()) continue;
+    if (!parameter.padded_shard().defined())
+      needed[parameter.spec().swap.get()] += parameter.shard_bytes();
+    if (!state.wants_training()) continue;
     const at::ScalarType gradient =
         plan_.accumulation > 1 ? plan_.master_dtype(parameter.dtype()) : parameter.dtype();
     needed[optimizer_.swap().get()] +=
@@ -276,16 +300,10 @@ void Engine::State::require_disk_space() const {
 void Engine::State::attach_parameters() {
   std::vector<ParameterPtr> all;
   std::vector<ParameterPtr> resharded;
-  int64_t small_elements = 0;
   for (const ParameterState& state : parameters_) {
     const ParameterPtr& parameter = all.emplace_back(state.sharded);
     attachments_.push_back(parameter->attach(*this));
-    const bool small = parameter->numel() < plan_.persistence_threshold;
-    if (small) small_elements += parameter->numel();
-    const bool persists =
-        !parameter->spec().encoding &&
-        (!plan_.reshard_weights || (small && small_elements <= plan_.persistence_limit));
-    (persists ? persistent_ : resharded).push_back(parameter);
+    (state.is_persistent ? persistent_ : resharded).push_back(parameter);
   }
   agree_on_recipes(all);
   materialize(resharded);

@@ -4,6 +4,7 @@
 
 #include <zeroshard/engine.h>
 
+#include "base/process.h"
 #include "checkpoint/save.h"
 #include "engine/accumulation.h"
 #include "engine/grad_norm.h"
@@ -62,6 +63,7 @@ struct Engine::State final : private ParameterOwner {
   int64_t steps() const { return counters_.steps; }
   void log(const std::string& name, double value) { monitor_.log(steps(), {{name, value}}); }
 
+  const Creator creator;
   std::recursive_mutex calls;  // Held during each call of the public class.
 
  private:
@@ -73,6 +75,7 @@ struct Engine::State final : private ParameterOwner {
   void require_disk_space() const;
   void attach_parameters();
   void synchronize_ranks();
+  void follow_requires_grad(ParameterState& state);
   void start_training(ParameterState& state);
 
   // ownership.cpp: what the lower layers call, through ParameterOwner.
@@ -138,6 +141,7 @@ struct Engine::State final : private ParameterOwner {
   ModelView model_;
   ModelRecord record_;
   Mesh mesh_;
+  std::shared_ptr<bool> marks_mesh_ = mesh_.impl().engines;
   TrainingPlan plan_;
   /// For collectives over the whole model. Gathers and reductions use each parameter's own groups.
   ProcessGroups& groups_;

@@ -19,6 +19,13 @@ at::Tensor copy_to(const at::Tensor& tensor, at::Device device, at::ScalarType d
   return tensor.to(device, dtype, /*non_blocking=*/false, /*copy=*/true);
 }
 
+/// Unless the config names a 16-bit precision, a parameter with no master keeps its own dtype.
+at::ScalarType dtype_in_dict(const TrainingPlan& plan, const ParameterState& state) {
+  const at::ScalarType own = state.sharded->dtype();
+  const bool is_widened = plan.compute_dtype != at::kFloat || state.optimizer.master.defined();
+  return is_widened ? plan.master_dtype(own) : own;
+}
+
 /// A tied parameter may come under any of its names.
 const at::Tensor* find_any(const StateDict& dict, const std::vector<std::string>& names) {
   for (const std::string& name : names) {
@@ -110,7 +117,7 @@ StateDict Engine::State::state_dict(const StateDictOptions& options) const {
     const at::Tensor whole =
         gather_full_tensor(state.sharded->layout(), state.weight(), state.sharded->label());
     if (!keeps) continue;
-    const at::Tensor value = whole.to(place, plan_.master_dtype(state.sharded->dtype()));
+    const at::Tensor value = whole.to(place, dtype_in_dict(plan_, state));
     for (const std::string& name : state.names) values[name] = value;
   }
   std::vector<at::Tensor> copies;
@@ -193,8 +200,7 @@ StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) 
   StateDict dict;
   std::vector<at::Tensor> shards;
   for (const ParameterState& state : parameters_) {
-    shards.push_back(
-        copy_to(state.weight().load(), place, plan_.master_dtype(state.sharded->dtype())));
+    shards.push_back(copy_to(state.weight().load(), place, dtype_in_dict(plan_, state)));
     if (options.flat) continue;
     for (const std::string& name : state.names) dict.insert(name, shards.back());
   }

@@ -60,7 +60,7 @@ EngineStats Engine::State::stats() const {
     stats.weight_bytes += persistent ? bytes(unsharded) : shard.bytes();
     stats.gradient_bytes += state.gradient.reduced.bytes() + bytes(state.gradient.unreduced);
     stats.optimizer_bytes += optimizer;
-    add_offloaded(plan_.weight_tier, shard.bytes());
+    add_offloaded(state.sharded->spec().tier(), shard.bytes());
     add_offloaded(plan_.optimizer_tier, optimizer + state.gradient.reduced.bytes());
     if (!persistent && !unsharded.is_same(shard.tensor())) stats.gathered_bytes += bytes(unsharded);
   }

@@ -51,7 +51,7 @@ StepResult Engine::State::finish_accumulation(int64_t micro_batches) {
       fail("ranks 0 and ", *totals.odd_rank,
            " differ in their calls of zero_grad, or in whether their losses have weights, so this "
            "update was dropped. Make the same calls on every rank. To leave out one rank's "
-           "micro-batch, give it a zs::WeightedLoss of weight 0.");
+           "micro-batch, give its loss the weight 0.");
     }
     if (expected_gradients) {
       fail(

@@ -21,7 +21,7 @@ std::vector<bool> match_groups(const json::array& saved, const std::string& orig
     if (found == group_of.end()) continue;
     if (found->second == state.optimizer.group) {
       matched[found->second] = true;
-    } else if (state.requires_grad()) {
+    } else if (state.wants_training()) {
       fail(origin, " has other parameter groups than this engine: ", found->first, " is in group ",
            found->second, " there, and in group ", state.optimizer.group,
            " here. Use the same groups, or load with weights_only.");

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <regex>
 
 #include <ATen/ATen.h>
 
@@ -107,7 +108,13 @@ StoredTensor decode_4bit(Parts& parts, const std::string& name, const StoredTens
 StoredTensor decode_8bit(Parts& parts, const std::string& layer) {
   const StoredTensor codes = parts.take(layer + ".weight", at::kChar, 1);
   const int64_t rows = codes.shape.empty() ? 1 : codes.shape.front();
-  parts.by_name.erase(layer + ".weight_format");
+  if (const auto format = parts.by_name.extract(layer + ".weight_format");
+      format && format.mapped().numel() > 0 &&
+      read_values<uint8_t>(format.mapped(), {0, 1})[0] != 0) {
+    fail(parts.folder, ": ", format.key(),
+         " says that the int8 codes are in a GPU's tiled layout, which zeroshard cannot decode. "
+         "Load the model's unquantized weights, or quantize them again with a newer bitsandbytes.");
+  }
   const auto read = [codes, width = codes.numel() / rows,
                      stored = parts.take(text(layer, kRowScalesKey), at::kFloat, 4 * rows)](
                         std::span<char> out, int64_t first) {
@@ -144,11 +151,27 @@ StoredTensor transposed(const StoredTensor& stored, const std::shared_ptr<Latest
   return {stored.name, at::kFloat, {stored.shape.rbegin(), stored.shape.rend()}, read};
 }
 
-/// bitsandbytes stores every weight as [out, in], but these architectures use [in, out].
-bool uses_transposed_weights(const fs::path& folder) {
-  if (!fs::exists(folder / "config.json")) return false;
-  const json::value type = read_relaxed_json(folder / "config.json")["model_type"];
-  return type == "gpt2" || type == "openai-gpt" || type == "imagegpt";
+// bitsandbytes stores every weight as [out, in], but transformers' Conv1D layers use [in, out].
+
+/// Whether the model, or a part of it such as its decoder, has Conv1D layers.
+bool has_conv1d(const json::object& config) {
+  return std::ranges::any_of(config, [](const json::key_value_pair& item) {
+    const json::value& value = item.value();
+    if (value.is_object()) return has_conv1d(value.get_object());
+    return item.key() == "model_type" &&
+           (value == "gpt2" || value == "openai-gpt" || value == "imagegpt" ||
+            value == "decision_transformer" || value == "clvp_decoder");
+  });
+}
+
+bool has_conv1d(const fs::path& folder) {
+  return fs::exists(folder / "config.json") &&
+         has_conv1d(read_relaxed_json(folder / "config.json"));
+}
+
+bool is_conv1d(const StoredTensor& weight) {
+  static const std::regex kName(R"((.*\.)?(c_attn|q_attn|c_proj|c_fc)\.weight)");
+  return weight.shape.size() == 2 && std::regex_match(weight.name, kName);
 }
 
 }  // namespace
@@ -160,7 +183,7 @@ StoredTensors decode_bitsandbytes(StoredTensors tensors, const fs::path& folder)
   if (std::ranges::none_of(tensors, marks_a_weight)) return tensors;
   Parts parts{folder};
   for (const StoredTensor& tensor : tensors) parts.by_name[tensor.name] = tensor;
-  const auto latest = uses_transposed_weights(folder) ? std::make_shared<LatestMatrix>() : nullptr;
+  const auto latest = has_conv1d(folder) ? std::make_shared<LatestMatrix>() : nullptr;
   StoredTensors decoded;
   for (const StoredTensor& tensor : tensors) {
     if (!marks_a_weight(tensor)) continue;
@@ -170,7 +193,7 @@ StoredTensors decode_bitsandbytes(StoredTensors tensors, const fs::path& folder)
             ? decode_8bit(parts, name.substr(0, name.size() - kRowScalesKey.size()))
             : decode_4bit(parts, name.substr(0, name.find(kStateKey)),
                           parts.take(name, at::kByte, 1));
-    decoded.push_back(latest && weight.shape.size() == 2 ? transposed(weight, latest) : weight);
+    decoded.push_back(latest && is_conv1d(weight) ? transposed(weight, latest) : weight);
   }
   for (auto& [name, tensor] : parts.by_name) decoded.push_back(std::move(tensor));
   return decoded;

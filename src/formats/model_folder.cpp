@@ -106,7 +106,9 @@ void set_aside_stale_files(const fs::path& folder, const ModelFolder& model) {
     if (fs::exists(folder / kConfigFile)) stale.emplace_back(kConfigFile);
   }
   for (const auto& entry : fs::directory_iterator(folder)) {
-    if (!model.is_in_place && is_pickled_weights(entry)) stale.push_back(entry.path().filename());
+    if ((!model.is_in_place && is_pickled_weights(entry)) ||
+        (is_another && is_safetensors_weights(entry)))
+      stale.push_back(entry.path().filename());
   }
   if (stale.empty()) return;
   fs::path aside;

@@ -53,7 +53,7 @@ int64_t checked_bytes(const Shape& shape, at::ScalarType dtype, const std::strin
 }
 
 std::shared_ptr<const File> open_weights_file(const fs::path& path) {
-  auto file = std::make_shared<const File>(File::open(path));
+  auto file = std::make_shared<const File>(File::open_unchanging(path));
   const std::string start = file->read(0, std::min<int64_t>(file->size(), 64));
   refuse_lfs_pointer(start, path.string());
   if (start.size() < 8)

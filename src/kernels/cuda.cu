@@ -30,6 +30,36 @@ std::string uuid(c10::Device device) {
   return {properties.uuid.bytes, sizeof properties.uuid.bytes};
 }
 
+std::pair<int, int> versions() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  return {driver, CUDART_VERSION};
+}
+
+bool is_capturing(c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  C10_CUDA_CHECK(cudaStreamIsCapturing(c10::cuda::getCurrentCUDAStream(), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void* allocate_host(int64_t bytes, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  void* address = nullptr;
+  if (cudaHostAlloc(&address, bytes, cudaHostAllocDefault) == cudaSuccess) return address;
+  cudaGetLastError();  // Otherwise the next launch would report this error again.
+  fail("out of host memory while pinning ", bytes >> 20, " MiB. Use more ranks or hosts.");
+}
+
+void free_host(void* address, c10::Device device) {
+  try {
+    const c10::cuda::CUDAGuard guard(device);
+    cudaDeviceSynchronize();
+    cudaFreeHost(address);
+  } catch (const c10::Error&) {  // CUDA has failed or shut down.
+  }
+}
+
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device) {
   if (count == 0) return;
   const c10::cuda::CUDAGuard guard(device);

@@ -26,6 +26,16 @@ namespace zeroshard::cuda {
 /// Returns the GPU's UUID. Unlike a device index, the UUID does not depend on which GPUs are
 /// visible to the process.
 std::string uuid(c10::Device device);
+/// The newest CUDA version that the installed driver supports, and the version of this build, as
+/// in 12080 for 12.8. The first is 0 if there is no driver.
+std::pair<int, int> versions();
+/// Whether the device's current stream is recording a CUDA graph.
+bool is_capturing(c10::Device device);
+/// Allocates pinned host memory of exactly this size.
+void* allocate_host(int64_t bytes, c10::Device device);
+/// Waits for the device, and then frees such memory. Never throws.
+void free_host(void* address, c10::Device device);
+
 void fill(const RandomFill& fill, int64_t first, int64_t count, float* out, c10::Device device);
 
 // The multi-tensor kernels behind update.h, squares.h and convert.h. No table may be empty.
@@ -77,6 +87,10 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member);
 /// Pointers to the functions above, through which other code calls them without linking to CUDA.
 struct Library {
   decltype(&cuda::uuid) uuid;
+  decltype(&cuda::versions) versions;
+  decltype(&cuda::is_capturing) is_capturing;
+  decltype(&cuda::allocate_host) allocate_host;
+  decltype(&cuda::free_host) free_host;
   decltype(&cuda::fill) fill;
   decltype(&cuda::update) update;
   decltype(&cuda::squares) squares;

@@ -16,16 +16,16 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<ProcessGroupNCCL>(member.store, member.rank, member.size, options);
   backend->setBoundDeviceId(member.device);
-  // Connect eagerly. Otherwise NCCL would connect and allocate its buffers in the first collective,
-  // which may run during backward, with other collectives in flight and memory near its peak.
+  // Make the communicator now, so that a rank that cannot join fails here. NCCL still connects each
+  // algorithm, and allocates its buffers, in the first collective that uses it.
   backend->eagerConnectSingleDevice(member.device);
   return backend;
 }
 
 const Library* zeroshard_cuda_library() {
-  static constexpr Library kLibrary{uuid,        fill, update, squares,         convert,
-                                    decode,      rope, swiglu, row_log_sum_exp, logit_gradient,
-                                    connect_nccl};
+  static constexpr Library kLibrary{uuid, versions, is_capturing,    allocate_host,  free_host,
+                                    fill, update,   squares,         convert,        decode,
+                                    rope, swiglu,   row_log_sum_exp, logit_gradient, connect_nccl};
   return &kLibrary;
 }
 

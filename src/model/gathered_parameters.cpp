@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "model/guard_writes.h"
 #include "parameter/guarded_region.h"
 #include "parameter/owner.h"
 #include "parameter/unshard.h"
@@ -55,6 +56,9 @@ struct GatheredParameters::Impl {
         source(source_rank),
         unsharded(UnshardGuard::for_region(parameters, Buffers::kOneOff)),
         shards_before(source ? copy_exposed_shards(parameters) : std::vector<at::Tensor>()) {
+    // What is computed under the guard may reach the user before the guard ends.
+    parameters.front()->groups().all.confirm("enter the guard of " + names_of(parameters));
+    if (!source) pointer_writes.emplace(parameters);
     for (const ParameterPtr& parameter : parameters) parameter->begin_guard(source.has_value());
   }
 
@@ -73,7 +77,7 @@ struct GatheredParameters::Impl {
       const std::string label = text("take rank ", root, "'s ", parameter->label());
       group.broadcast(values, sender, label).wait();
       parameter->assign(slice(values, parameter->range()));
-      if (reports[is_split ? groups.rank_of(sender, groups.tensor.rank()) : root][1 + i] == '1') {
+      if (reports[is_split ? groups.rank_of(sender, groups.tensor.rank()) : root][i] != 0) {
         const at::Tensor given = allocate(parameter->numel(), at::kFloat, group.device());
         if (group.rank() == sender) given.copy_(copies[i]);
         group.broadcast(given, sender, label).wait();
@@ -106,28 +110,47 @@ struct GatheredParameters::Impl {
     return has_slices ? groups.data_rank_of(rank) == groups.data_rank_of(*source) : rank == *source;
   }
 
+  /// Collective. Throws if any rank's report shows a write through a pointer.
+  void refuse_pointer_writes(const std::vector<std::string>& reports) const {
+    std::vector<ParameterPtr> written;
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      if (std::ranges::any_of(reports, [&](const std::string& report) { return report[i] != 0; }))
+        written.push_back(parameters[i]);
+    }
+    if (written.empty()) return;
+    // The write may have reached one rank's shard. At least all ranks then have the same values.
+    refresh_unsharded(written);
+    refuse_guarded_write(names_of(written));
+  }
+
   /// Collective.
   void close() const {
     std::string refused;
-    std::string has_copies;
+    std::string reshaped;
+    std::string marks;
     std::vector<at::Tensor> copies;
     for (const ParameterPtr& parameter : parameters) {
-      if (source)
-        has_copies += copies.emplace_back(parameter->guarded_copies()).defined() ? '1' : '0';
+      if (source && !take_assigned_data(*parameter)) reshaped = parameter->label();
+      marks += copies.emplace_back(source ? parameter->guarded_copies() : at::Tensor()).defined()
+                   ? '\1'
+                   : '\0';
       parameter->end_guard(source.has_value());
       if (parameter->take_refused_write()) refused = parameter->label();
     }
-    // A rank's report starts with '!' if an exception is ending its guard. Under a writable guard,
-    // one character for each parameter follows, which says if the rank has copied fp32 values into
-    // it. The rest of the report names a parameter that the rank tried to write under a read-only
-    // guard.
-    const bool unwinding = std::uncaught_exceptions() > exceptions;
+    // A rank's report starts with one byte for each parameter. Under a writable guard it says if
+    // the rank has copied fp32 values into the parameter, and otherwise if a pointer has written to
+    // it. Then comes '!' if an exception is ending the rank's guard. The rest of the report names a
+    // parameter that an operation tried to write under a read-only guard.
+    const bool unwinding = std::uncaught_exceptions() > exceptions || !reshaped.empty();
+    const size_t count = parameters.size();
     const auto reports = parameters.front()->groups().all.all_gather_object(
-        (unwinding ? "!" : " ") + has_copies + refused,
-        "leave the guard of " + names_of(parameters));
+        marks + (unwinding ? "!" : " ") + refused, "leave the guard of " + names_of(parameters),
+        std::ssize(marks) + 48, pointer_writes ? pointer_writes->find(parameters) : at::Tensor());
     for (int rank = 0; rank < std::ssize(reports); ++rank) {
-      if (!is_source(rank) || !reports[rank].starts_with('!')) continue;
+      if (!is_source(rank) || reports[rank][count] != '!') continue;
       undo_writes();
+      if (!reshaped.empty())
+        fail("the data that was assigned to ", reshaped, " has another shape. Keep its shape.");
       fail("rank ", rank,
            " threw an exception inside the writable zs::GatheredParameters guard of ",
            names_of(parameters),
@@ -135,9 +158,10 @@ struct GatheredParameters::Impl {
     }
     if (source) broadcast_writes(*source, copies, reports);
     region.end(parameters);
+    if (!source) refuse_pointer_writes(reports);
     // A rank whose own write was refused has had this error already, at the write.
     for (const std::string& report : reports) {
-      const std::string name = report.substr(1 + has_copies.size());
+      const std::string name = report.substr(count + 1);
       if (!name.empty() && refused.empty()) refuse_guarded_write(name);
     }
   }
@@ -145,7 +169,8 @@ struct GatheredParameters::Impl {
   std::vector<ParameterPtr> parameters;
   std::optional<int> source;
   UnshardGuard unsharded;
-  std::vector<at::Tensor> shards_before;  // For a writable guard: see `copy_exposed_shards`.
+  std::vector<at::Tensor> shards_before;        // For a writable guard: see `copy_exposed_shards`.
+  std::optional<PointerWrites> pointer_writes;  // For a read-only guard.
   GuardedRegionStart region;
   int exceptions = std::uncaught_exceptions();
 };

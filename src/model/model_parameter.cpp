@@ -42,6 +42,19 @@ std::set<std::string> prefixes_with_statistics(const ModelView& model) {
   return prefixes;
 }
 
+/// A parameter that the program itself has made or cast in 16 bits is no longer pinned.
+void note_pins(const ModelView& model, std::vector<ModelParameter>& parameters) {
+  const std::set<std::string> in_fp16 = model.kept_in_fp32(at::kHalf);
+  const std::set<std::string> in_bf16 = model.kept_in_fp32(at::kBFloat16);
+  for (ModelParameter& parameter : parameters) {
+    const bool began_in_fp32 =
+        parameter.leaves.front().scalar_type() == at::kFloat ||
+        (parameter.sharded && parameter.sharded->storage().was_converted_from(at::kFloat));
+    parameter.stays_fp32_in_fp16 = began_in_fp32 && in_fp16.contains(parameter.names.front());
+    parameter.stays_fp32_in_bf16 = began_in_fp32 && in_bf16.contains(parameter.names.front());
+  }
+}
+
 }  // namespace
 
 std::vector<ModelParameter> list_parameters(const ModelView& model) {
@@ -80,6 +93,7 @@ std::vector<ModelParameter> list_parameters(const ModelView& model) {
     const auto is_this = [&](const at::Tensor& leaf) { return leaf.is_same(tensor); };
     if (std::ranges::none_of(parameter.leaves, is_this)) parameter.leaves.push_back(tensor);
   }
+  note_pins(model, parameters);
   std::map<std::string, LinearLayer> layers;
   for (const LinearLayer& layer : model.linear_layers()) layers[layer.name + ".weight"] = layer;
   for (ModelParameter& parameter : parameters) {

@@ -15,6 +15,10 @@ struct ModelParameter {
   }
   /// Null unless the parameter has a LoRA adapter.
   const Adapter* adapter() const { return sharded ? sharded->storage().adapter() : nullptr; }
+  /// Whether the parameter must stay in fp32 when its model is converted to `dtype`.
+  bool stays_fp32(at::ScalarType dtype) const {
+    return dtype == at::kHalf ? stays_fp32_in_fp16 : dtype == at::kBFloat16 && stays_fp32_in_bf16;
+  }
   /// Tells autograd that the values have changed, so that a stale graph refuses to run.
   void bump_version() const {
     for (const at::Tensor& leaf : leaves) leaf.unsafeGetTensorImpl()->bump_version();
@@ -28,6 +32,8 @@ struct ModelParameter {
   /// Whether the parameter belongs to a normalization with running statistics. LibTorch's kernels
   /// need such a parameter to have the dtype of those statistics.
   bool beside_statistics = false;
+  bool stays_fp32_in_fp16 = false;
+  bool stays_fp32_in_bf16 = false;
   /// Whether the parameter is the weight of a linear layer, and is neither tied nor the head's.
   bool is_quantizable = false;
   bool transposed = false;  // Whether that weight is [in, out].

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -39,6 +40,10 @@ struct ModelView {
   /// Only quantization and LoRA need to know these.
   std::function<std::vector<LinearLayer>()> linear_layers = [] {
     return std::vector<LinearLayer>();
+  };
+  /// The names of the parameters that the model keeps in fp32 when the others have this dtype.
+  std::function<std::set<std::string>(at::ScalarType)> kept_in_fp32 = [](at::ScalarType) {
+    return std::set<std::string>();
   };
 };
 

@@ -59,9 +59,9 @@ ShardingSpec present_spec(const ModelParameter& parameter, ProcessGroups& fallba
   } else if (scope != nullptr && &scope->groups->data == &fallback.data) {
     spec = *scope;
   }
-  if (parameter.beside_statistics && spec.dtype && at::isReducedFloatingType(*spec.dtype)) {
+  if (spec.dtype && at::isReducedFloatingType(*spec.dtype) &&
+      (parameter.beside_statistics || parameter.stays_fp32(*spec.dtype)))
     spec.dtype = at::kFloat;
-  }
   return spec;
 }
 

@@ -1,4 +1,4 @@
-#include <zeroshard/zero_init.h>
+#include "model/zero_init.h"
 
 #include "base/fail.h"
 #include "config/settings.h"
@@ -6,11 +6,8 @@
 #include "dispatch/scope.h"
 
 namespace zeroshard {
-namespace {
 
-/// The spec of a new scope. What neither the config nor the options state comes from the enclosing
-/// scope, if there is one.
-ShardingSpec spec_for(const Settings& settings, const InitOptions& options) {
+ShardingSpec scope_spec(const Settings& settings, const InitOptions& options) {
   const ShardingSpec* outer = Scope::enclosing();
   ShardingSpec spec = outer != nullptr ? *outer : ShardingSpec{};
   Mesh::Impl& mesh = options.mesh       ? options.mesh->impl()
@@ -45,13 +42,11 @@ ShardingSpec spec_for(const Settings& settings, const InitOptions& options) {
   return spec;
 }
 
-}  // namespace
-
 ZeroInit::ZeroInit(const Config& config, const InitOptions& options)
-    : scope_(std::make_unique<Scope>(spec_for(config.settings(), options))) {}
+    : scope_(std::make_unique<Scope>(scope_spec(config.settings(), options))) {}
 
 ZeroInit::ZeroInit(const InitOptions& options)
-    : scope_(std::make_unique<Scope>(spec_for(Settings{}, options))) {}
+    : scope_(std::make_unique<Scope>(scope_spec(Settings{}, options))) {}
 
 ZeroInit::~ZeroInit() = default;
 

@@ -4,6 +4,8 @@
 
 #include "base/fail.h"
 #include "kernels/mix.h"
+#include "kernels/pinned.h"
+#include "optim/elementwise_check.h"
 #include "optim/plugin_state.h"
 #include "parameter/encoded_vector.h"
 
@@ -39,6 +41,14 @@ Optimizer::Optimizer(const TrainingPlan& plan, std::vector<Group> groups, Plugin
   swap_ = SwapFile::in(*plan.disk.optimizer_folder, plan.disk.window_bytes);
 }
 
+void Optimizer::check_plugin(at::Device device) const {
+  if (!factory_) return;
+  for (const Group& group : groups_) {
+    require_elementwise([&](const at::Tensor& weight) { return factory_(weight, group); },
+                        plan_.offloads_optimizer() ? at::kCPU : device);
+  }
+}
+
 std::string Optimizer::kind() const {
   if (factory_) return "plug-in";
   return plan_.optimizer.kind == OptimizerSettings::Kind::kAdam ? "Adam" : "SGD";
@@ -46,7 +56,6 @@ std::string Optimizer::kind() const {
 
 void Optimizer::make_plugin(const ShardedParameter& parameter, OptimizerState& state) const {
   state.plugin = factory_(state.weight(parameter).tensor(), groups_[state.group]);
-  if (!state.plugin) fail("EngineOptions::optimizer returned null. Return an optimizer.");
 }
 
 std::vector<std::string> Optimizer::moment_names() const {
@@ -67,20 +76,21 @@ int64_t Optimizer::bytes_for(const ShardedParameter& parameter) const {
       count * static_cast<int64_t>(at::elementSize(plan_.master_dtype(parameter.dtype())));
   const int64_t moment =
       encodes_moments(parameter) ? ceil_div(count, kMomentBlock) * kMomentUnitBytes : wide;
-  return (plan_.needs_master(parameter.dtype()) ? wide : 0) + moment * std::ssize(moment_names());
+  return (plan_.needs_master(parameter.dtype(), parameter.spec().tier()) ? wide : 0) +
+         moment * std::ssize(moment_names());
 }
 
 void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state) const {
   const int64_t count = parameter.range().size();
   const at::ScalarType dtype = plan_.master_dtype(parameter.dtype());
   const at::Device place = plan_.offloads_optimizer() ? at::kCPU : parameter.device();
-  if (plan_.needs_master(parameter.dtype())) {
-    // LibTorch rounds pinned memory up to a power of two, so pin only a master that is uploaded as
-    // it is. A master in another dtype is uploaded through a rounded copy.
+  if (plan_.needs_master(parameter.dtype(), parameter.spec().tier())) {
+    // Pin only a master that is uploaded as it is. A master in another dtype is uploaded through a
+    // rounded copy.
     const bool is_wider = dtype != parameter.dtype();
     state.master = swap_      ? swap_->allocate(count, dtype, parameter.device())
                    : is_wider ? allocate(count, dtype, place)
-                              : allocate_pinned(count, dtype, parameter.device());
+                              : allocate_lasting_pinned(count, dtype, parameter.device());
     if (is_wider && parameter.has_unrounded()) {
       state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
         piece.copy_(parameter.unrounded(part));
@@ -150,21 +160,28 @@ void Optimizer::update(const ShardedParameter& parameter, OptimizerState& state,
             Direction::kReadWrite};
   };
   const int64_t count = parameter.range().size();
-  stream_.add({{state.weight(parameter), Direction::kReadWrite},
-               {gradient[{0, count}], Direction::kRead},
-               moment(0),
-               moment(1),
-               {state.master.defined() ? parameter.shard() : LocalVector(), Direction::kWrite}},
-              count,
-              [this, &parameter, &state, rate, common = rule(state, rate, scale)](
-                  PieceStream::Pieces pieces, Range part) {
-                Update tensors{common, pieces[0], pieces[1], pieces[2], pieces[3]};
-                // The noise depends on the element's index in the whole tensor, and not on the
-                // cuts.
-                tensors.rule.noise = mix_bits(static_cast<uint32_t>(state.updates)) +
-                                     static_cast<uint32_t>(parameter.range().begin + part.begin);
-                update_piece(parameter, state, std::move(tensors), pieces[4], rate);
-              });
+  // Rounded weights are uploaded from temporary pinned memory, which LibTorch never gives back. So
+  // a large parameter goes in pieces. A plug-in can only update its whole vector.
+  constexpr int64_t kMostUploaded = int64_t{1} << 22;
+  const bool uploads = plan_.offloads_optimizer() && !parameter.device().is_cpu() &&
+                       parameter.spec().tier() == Tier::kDevice && !state.plugin;
+  stream_.add(
+      {{state.weight(parameter), Direction::kReadWrite},
+       {gradient[{0, count}], Direction::kRead},
+       moment(0),
+       moment(1),
+       {state.master.defined() ? parameter.shard() : LocalVector(), Direction::kWrite}},
+      count,
+      [this, &parameter, &state, rate, common = rule(state, rate, scale)](
+          PieceStream::Pieces pieces, Range part) {
+        Update tensors{common, pieces[0], pieces[1], pieces[2], pieces[3]};
+        // The noise depends on the element's index in the whole tensor, and not on the
+        // cuts.
+        tensors.rule.noise = mix_bits(static_cast<uint32_t>(state.updates)) +
+                             static_cast<uint32_t>(parameter.range().begin + part.begin);
+        update_piece(parameter, state, std::move(tensors), pieces[4], rate);
+      },
+      uploads ? kMostUploaded : INT64_MAX);
 }
 
 void Optimizer::update_piece(const ShardedParameter& parameter, const OptimizerState& state,
@@ -206,7 +223,6 @@ std::optional<std::set<std::string>> Optimizer::plugin_keys(size_t group, at::De
   if (!factory_) return std::nullopt;
   const at::Tensor weight = at::zeros({1}, at::TensorOptions(device).dtype(at::kFloat));
   const auto probe = factory_(weight, groups_[group]);
-  if (!probe) return std::nullopt;
   weight.mutable_grad() = at::zeros_like(weight);
   probe->step();
   std::set<std::string> keys;

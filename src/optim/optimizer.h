@@ -55,6 +55,10 @@ class Optimizer {
   /// Without a `factory`, the optimizer is the Adam or SGD that the plan describes.
   Optimizer(const TrainingPlan& plan, std::vector<Group> groups, PluginFactory factory);
 
+  /// Throws if the user's own optimizer would give other results on shards than on whole
+  /// parameters.
+  void check_plugin(at::Device device) const;
+
   /// "Adam", "SGD" or "plug-in". The state of one kind cannot be loaded into another.
   std::string kind() const;
   const std::vector<Group>& groups() const { return groups_; }

@@ -1,5 +1,9 @@
 // The collectives on activations that tensor parallelism needs, with their gradients.
 
+#include "parallel/slices.h"
+
+#include <unordered_set>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -48,6 +52,20 @@ struct CopyToSlices : torch::autograd::Function<CopyToSlices> {
   }
 };
 
+struct MarkCopied : torch::autograd::Function<MarkCopied> {
+  static at::Tensor forward(AutogradContext* /*context*/, const at::Tensor& input) {
+    return input.view_as(input);
+  }
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& gradients) {
+    return gradients;
+  }
+};
+
+/// For a gradient, which needs a node only if a second derivative will follow.
+at::Tensor copy_gradient_to_slices(const at::Tensor& gradient, const Mesh& mesh) {
+  return at::GradMode::is_enabled() ? CopyToSlices::apply(gradient, mesh) : gradient;
+}
+
 struct SumSlices : torch::autograd::Function<SumSlices> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& term, const Mesh& mesh) {
     Ranks::keep(*context, mesh);
@@ -57,7 +75,7 @@ struct SumSlices : torch::autograd::Function<SumSlices> {
     return sum;
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    return {copy_to_slices(gradients[0], Ranks::kept(*context)), at::Tensor()};
+    return {copy_gradient_to_slices(gradients[0], Ranks::kept(*context)), at::Tensor()};
   }
 };
 
@@ -70,18 +88,73 @@ struct JoinSlices : torch::autograd::Function<JoinSlices> {
     return join(split, mesh.impl().groups(own.device()).tensor, plain_copy(own), "activations");
   }
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const at::Tensor whole = copy_to_slices(gradients[0], Ranks::kept(*context));
+    const at::Tensor whole = copy_gradient_to_slices(gradients[0], Ranks::kept(*context));
     return {
         whole.slice(-1, context->saved_data["begin"].toInt(), context->saved_data["end"].toInt()),
         at::Tensor(), at::Tensor()};
   }
 };
 
+using torch::autograd::Node;
+
+template <typename Function>
+bool is_node_of(const Node* node) {
+  return dynamic_cast<const torch::autograd::CppNode<Function>*>(node) != nullptr;
+}
+
+bool is_copy(const Node* node) {
+  return is_node_of<CopyToSlices>(node) || is_node_of<MarkCopied>(node);
+}
+
+/// The nodes from which `node` takes its inputs. There are none for a node whose result is the same
+/// on all ranks again, or may be, because the node stands for a whole recomputed block.
+std::vector<const Node*> inputs_of(const Node* node) {
+  std::vector<const Node*> inputs;
+  if (is_node_of<SumSlices>(node) || is_node_of<JoinSlices>(node) ||
+      node->name().ends_with("::Recompute>"))
+    return inputs;
+  for (const auto& edge : node->next_edges()) {
+    if (edge.function && std::ranges::count(inputs, edge.function.get()) == 0)
+      inputs.push_back(edge.function.get());
+  }
+  return inputs;
+}
+
 }  // namespace
+
+bool is_copied_to_slices(const at::Tensor& tensor) {
+  if (!tensor.requires_grad() || tensor.is_leaf()) return false;
+  std::vector<const Node*> waiting{tensor.grad_fn().get()};
+  std::unordered_set<const Node*> seen;
+  bool has_copy = false;
+  bool has_other = false;
+  while (!waiting.empty()) {
+    const Node* node = waiting.back();
+    waiting.pop_back();
+    if (!seen.insert(node).second) continue;
+    if (is_copy(node)) {
+      has_copy = true;
+      continue;
+    }
+    const std::vector<const Node*> inputs = inputs_of(node);
+    has_other = has_other || inputs.empty();
+    waiting.insert(waiting.end(), inputs.begin(), inputs.end());
+  }
+  if (has_copy && has_other) {
+    fail(
+        "this input of a parallel layer mixes a result of zs::copy_to_slices with other tensors, "
+        "so "
+        "a part of its gradient would be summed twice. Call copy_to_slices after mixing them, or "
+        "bring slices together with sum_slices or join_slices first.");
+  }
+  return has_copy;
+}
+
+at::Tensor mark_copied_to_slices(const at::Tensor& tensor) { return MarkCopied::apply(tensor); }
 
 at::Tensor copy_to_slices(const at::Tensor& input, const Mesh& mesh) {
   if (mesh.tensor_size() == 1 || !input.requires_grad() || !at::GradMode::is_enabled() ||
-      dynamic_cast<torch::autograd::CppNode<CopyToSlices>*>(input.grad_fn().get()) != nullptr) {
+      is_copied_to_slices(input)) {
     return input;
   }
   return CopyToSlices::apply(input, mesh);
@@ -121,7 +194,8 @@ SliceRandomness::SliceRandomness(const Mesh& mesh) {
 }
 
 SliceRandomness::~SliceRandomness() {
-  if (impl_) impl_->shared.restore();
+  // If the device has failed, its next use says so.
+  if (impl_) std::ignore = failure_of([&] { impl_->shared.restore(); });
 }
 
 }  // namespace zeroshard

@@ -29,6 +29,13 @@ struct Adapter {
   /// Returns `a` and `b` for one use. Under tensor parallelism one of them is not split, and the
   /// ranks must add up their gradients for it.
   std::function<std::pair<at::Tensor, at::Tensor>(const Adapter&)> use;
+
+  // How the weight has been read, from which an engine sees whether the adapter can train.
+  mutable bool has_been_recorded = false;    // Autograd has recorded a use of the adapter.
+  mutable bool bypassed_in_product = false;  // The model has computed with the weight alone.
+  /// Autograd's sequence number at the latest other read of the weight alone. Outside a forward
+  /// pass, such a read is only a look at the values.
+  mutable uint64_t bypassed_at = 0;
 };
 
 }  // namespace zeroshard

@@ -1,6 +1,7 @@
 #include "parameter/all_gather.h"
 
 #include "base/plain_tensors.h"
+#include "kernels/cuda.h"
 
 namespace zeroshard {
 namespace {
@@ -54,6 +55,10 @@ void AllGather::launch() {
 
 void AllGather::start_together(Parameters parameters, std::span<const at::Tensor> buffers) {
   const ShardedParameter& first = *parameters.front();
+  if (first.device().is_cuda() && cuda::library().is_capturing(first.device())) {
+    fail("a CUDA graph would record the gather of ", first.label(),
+         ", whose buffer moves from one use to the next. Run without CUDA graphs, or at stage 2.");
+  }
   const auto gather = std::make_shared<AllGather>(first.groups());
   gather->buffers_.assign(buffers.begin(), buffers.end());
   gather->label_ = "gather " + label_of(parameters);

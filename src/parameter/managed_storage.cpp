@@ -12,12 +12,9 @@
 namespace zeroshard {
 namespace {
 
-constexpr const char* kNoData =
-    "zeroshard: this tensor is sharded or not yet allocated, so it has no data pointer. To save a "
-    "model, call zs::save_weights, engine.save_checkpoint() or engine.state_dict(). To read or "
-    "write a parameter's "
-    "memory, hold a zs::GatheredParameters guard. To get at a large buffer's, build it under "
-    "zs::ZeroInit::Pause or call zs::shard(module) first.";
+constexpr const char* kNotAllocated =
+    "zeroshard: this tensor was made in a scope and is not allocated yet, so it has no data "
+    "pointer. Build it under ZeroInit's Pause, or call shard(module) first.";
 
 /// The tensor carries zeroshard's dispatch key, so every operation on it reaches the fallback.
 at::Tensor tensor_on(ManagedStorage& storage, at::ScalarType dtype, at::IntArrayRef sizes,
@@ -41,7 +38,7 @@ ManagedStorage::ManagedStorage(Recipe recipe, Shape shape, at::Device device, Sh
       shape_(std::move(shape)),
       spec_(std::move(spec)),
       main_tensor_(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()) {
-  release_data_and_set_meta_custom_data_ptr_error_msg_(kNoData);
+  release_data_and_set_meta_custom_data_ptr_error_msg_(kNotAllocated);
 }
 
 ManagedStorage::~ManagedStorage() = default;
@@ -55,6 +52,31 @@ at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& paramete
   marker->rule_out_parameter();
   return marker->make_tensor();
 }
+
+at::Tensor ManagedStorage::make_lazy_cast(const at::Tensor& view, at::ScalarType dtype) {
+  const ManagedStorage& weight = *of(view);
+  const auto span =
+      static_cast<int64_t>(at::detail::computeStorageNbytes(view.sizes(), view.strides(), 1));
+  const auto cast = c10::make_intrusive<ManagedStorage>(Recipe(dtype, span), Shape{span},
+                                                        view.device(), weight.spec());
+  cast->kind_ = Kind::kLazyCast;
+  cast->rule_out_parameter();
+  cast->cast_source_ = tensor_on(*of(view), view.scalar_type(), {span}, {1}, view.storage_offset());
+  at::Tensor tensor = tensor_on(*cast, dtype, view.sizes(), view.strides(), 0);
+  // A graph that has saved the cast must refuse to run after the weight has changed.
+  if (!view.is_inference())
+    tensor.unsafeGetTensorImpl()->set_version_counter(
+        view.unsafeGetTensorImpl()->version_counter());
+  return tensor;
+}
+
+ManagedStorage::ShownCast::ShownCast(ManagedStorage& storage) : storage_(storage.share()) {
+  const PlainTensors plain;
+  values_ = storage.cast_source_.to(storage.dtype());
+  storage.show(values_.data_ptr());
+}
+
+ManagedStorage::ShownCast::~ShownCast() { storage_->hide(storage_->device()); }
 
 ManagedStorage* ManagedStorage::of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.key_set().has(kDispatchKey) || !tensor.has_storage()) {
@@ -149,9 +171,21 @@ void ManagedStorage::release_resources() {
   StorageImpl::release_resources();
   parameter_.reset();
   adapter_.reset();
+  cast_source_.reset();
   spec_.swap.reset();
   recipe_ = Recipe(dtype(), numel());
   main_tensor_.reset();
+}
+
+void ManagedStorage::explain_missing_data(const std::string& label) {
+  const at::Device place = device();
+  release_data_and_set_meta_custom_data_ptr_error_msg_(
+      text("zeroshard: ", label,
+           " is sharded, so it has no data pointer. If a module's forward takes the pointer, call "
+           "zs.hold_weights(module) once in Python, or keep a zs::HoldWeights in that forward in "
+           "C++. Elsewhere, hold a GatheredParameters guard. To save a model, call save_weights or "
+           "engine.save_checkpoint."));
+  hide(place);
 }
 
 void ManagedStorage::show(void* address) {

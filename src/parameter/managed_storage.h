@@ -34,6 +34,20 @@ class ManagedStorage final : public c10::StorageImpl {
     kSharded,
     /// The tensor stands in for a gradient that an engine holds in shards. Any use is an error.
     kGradientMarker,
+    /// The tensor is a parameter's values in another dtype. It has them only during an operation.
+    kLazyCast,
+  };
+  /// Gives a kLazyCast storage its values while it lives. The parameter must be open.
+  class ShownCast {
+   public:
+    explicit ShownCast(ManagedStorage& storage);
+    ShownCast(const ShownCast&) = delete;
+    ShownCast& operator=(const ShownCast&) = delete;
+    ~ShownCast();
+
+   private:
+    StoragePtr storage_;
+    at::Tensor values_;
   };
 
   /// Makes a deferred storage. `spec` applies if the tensor turns out to be a parameter.
@@ -44,6 +58,8 @@ class ManagedStorage final : public c10::StorageImpl {
 
   /// A tensor of the parameter's shape, whose storage has the kind kGradientMarker.
   static at::Tensor make_gradient_marker(const ShardedParameter& parameter);
+  /// A tensor like `view`, which is on a parameter's storage, whose storage has the kind kLazyCast.
+  static at::Tensor make_lazy_cast(const at::Tensor& view, at::ScalarType dtype);
   /// The tensor's storage, or null if zeroshard does not manage it.
   static ManagedStorage* of(const at::Tensor& tensor);
   StoragePtr share() { return StoragePtr::reclaim_copy(this); }
@@ -54,6 +70,8 @@ class ManagedStorage final : public c10::StorageImpl {
   /// Null unless the storage is that of a weight with a LoRA adapter.
   const Adapter* adapter() const { return adapter_.get(); }
   void set_adapter(Adapter adapter) { adapter_ = std::make_unique<Adapter>(std::move(adapter)); }
+  /// For a lazy cast: the elements of the parameter that it shows.
+  const at::Tensor& cast_source() const { return cast_source_; }
   /// For a gradient marker: the name of the parameter whose gradient the marker stands in for.
   const std::string& marked_name() const { return marked_name_; }
   /// For a gradient marker: notes a call of `zero_`, and reports one since the last report.
@@ -114,6 +132,8 @@ class ManagedStorage final : public c10::StorageImpl {
   void show(void* address);
   /// Makes any access to the data pointer throw an error that explains why there is no data.
   void hide(at::Device device);
+  /// Makes that error name the parameter. The storage must be hidden.
+  void explain_missing_data(const std::string& label);
   /// Destroys the parameter, and keeps its unsharded buffer as ordinary data.
   void dissolve_parameter(const at::Tensor& unsharded);
   void note_conversion_from(at::ScalarType dtype) { former_dtypes_.push_back(dtype); }
@@ -129,6 +149,7 @@ class ManagedStorage final : public c10::StorageImpl {
   bool may_become_parameter_ = true;
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> main_tensor_;
   std::vector<at::ScalarType> former_dtypes_;
+  at::Tensor cast_source_;
   std::string marked_name_;
   bool zeroed_ = false;
 };

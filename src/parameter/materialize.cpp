@@ -39,6 +39,16 @@ void check_slicing(const ShardedParameter& parameter, const RankInputs& inputs) 
   }
 }
 
+/// A cheap summary of the random keys and explicit values in a recipe.
+std::string fingerprint(const ShardedParameter& parameter) {
+  RankInputs inputs;
+  parameter.recipe().collect(inputs);
+  std::string summary;
+  for (const uint64_t* key : inputs.keys) summary += text(*key, " ");
+  for (const at::Tensor& values : inputs.values) summary += text(values.sum().item(), " ");
+  return summary;
+}
+
 /// All of `parameters` belong to `groups`.
 void agree_in(ProcessGroups& groups, Parameters parameters) {
   std::vector<std::string> lines;
@@ -66,9 +76,18 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
       "Build and initialize the model alike on every rank, and from one thread at a time. For a "
       "write on one rank alone, "
       "use a writable zs::GatheredParameters guard.");
+  // A tensor that was only taken for a parameter may be an input, which must keep its own values.
+  std::vector<std::pair<ParameterPtr, std::string>> unsure;
+  for (const ParameterPtr& parameter : parameters) {
+    if (!parameter->has_name() && !parameter->spec().is_declared)
+      unsure.emplace_back(parameter, fingerprint(*parameter));
+  }
   if (!keys.empty()) broadcast_keys(groups.all, keys);
   groups.all.broadcast_coalesced(common_values, "take rank 0's initial values");
   groups.data.broadcast_coalesced(slice_values, "take the first rank's initial slices");
+  for (const auto& [parameter, before] : unsure) {
+    if (fingerprint(*parameter) != before) parameter->note_other_values();
+  }
 }
 
 /// A recipe that reads the parameter's elements from `held`, which starts at element `held_from`.

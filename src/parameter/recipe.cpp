@@ -34,6 +34,11 @@ void Recipe::append(const Region& region, InitOpPtr op) {
 
 Recipe Recipe::cast(at::ScalarType dtype) const {
   if (dtype == dtype_) return *this;
+  if (dtype == at::kFloat && at::isReducedFloatingType(dtype_) && rounds()) {
+    Recipe widened = *this;
+    widened.dtype_ = dtype;
+    return widened;
+  }
   return empty() ? Recipe(dtype, numel_) : Recipe(dtype, numel_, copy_op({*this, 0}));
 }
 

@@ -70,7 +70,8 @@ class Recipe {
 
   /// Adds a write. If the write replaces every element, the earlier writes are dropped.
   void append(const Region& region, InitOpPtr op);
-  /// A recipe for the same values, rounded to `dtype`.
+  /// A recipe for the same values, rounded to `dtype`. A cast back to fp32 undoes the rounding of
+  /// values that were given in fp32, as master weights do.
   Recipe cast(at::ScalarType dtype) const;
 
   /// Fills `out` with the tensor's elements from `first` on. An element that no write covers is 0.

@@ -5,6 +5,7 @@
 #include "base/plain_tensors.h"
 #include "device/swap_file.h"
 #include "kernels/encoding.h"
+#include "kernels/pinned.h"
 #include "parameter/encoded_vector.h"
 #include "parameter/sharded_parameter.h"
 
@@ -41,7 +42,7 @@ LocalVector ShardedParameter::allocate_shard() const {
   const at::ScalarType stored = encoding ? at::kByte : dtype();
   if (spec_.swap) return spec_.swap->allocate(count, stored, device());
   at::Tensor padded =
-      (spec_.offloaded ? allocate_pinned : allocate_promptly)(count, stored, device());
+      (spec_.offloaded ? allocate_lasting_pinned : allocate_promptly)(count, stored, device());
   slice(padded, {encoding ? encoding->bytes_for(range().size()) : range().size(), count}).zero_();
   return padded;
 }

@@ -20,6 +20,12 @@ ShardedParameter::ShardedParameter(ManagedStorage& storage, int64_t id, Shape sh
                                    ShardingSpec spec, const Recipe& values)
     : storage_(storage), id_(id), recipe_(values) {
   reset(std::move(spec), std::move(shape), values);
+  storage_.explain_missing_data(label());
+}
+
+void ShardedParameter::set_name(std::string name) {
+  name_ = std::move(name);
+  if (!is_open()) storage_.explain_missing_data(name_);
 }
 
 ShardedParameter* ShardedParameter::of(const at::Tensor& tensor) {
@@ -181,9 +187,11 @@ void ShardedParameter::reshard() {
   if (is_open() || !unsharded_.defined()) return;
   // A gather that is still reading from disk keeps the buffer alive, and may never be needed.
   if (gather_ && !gather_->is_launched()) gather_.reset();
-  // The buffer must not be reused while the all-gather still writes to it.
-  wait_for_unshard();
-  transition("reshard", {Residency::kUnsharded}, Residency::kSharded);
+  // The buffer must not be reused while the all-gather still writes to it. Destructors call this
+  // method, so it must not throw. If the job has failed, the next collective says so.
+  std::ignore = failure_of([&] { wait_for_unshard(); });
+  gather_.reset();
+  transition("reshard", {Residency::kGathering, Residency::kUnsharded}, Residency::kSharded);
   unsharded_.reset();
 }
 
@@ -237,7 +245,9 @@ at::Tensor ShardedParameter::give_up_unsharded() {
 void ShardedParameter::begin_guard(bool writable) {
   require("guard", is_open(), "not open");
   ++guards_;
-  if (writable) ++writable_guards_;
+  if (!writable) return;
+  ++writable_guards_;
+  ++writable_guards_begun_;
 }
 
 void ShardedParameter::end_guard(bool writable) {

@@ -79,7 +79,9 @@ class ShardedParameter {
   int64_t id() const { return id_; }
   /// For messages: the parameter's name in its model, or else its ID and shape.
   std::string label() const;
-  void set_name(std::string name) { name_ = std::move(name); }
+  void set_name(std::string name);
+  /// Whether the parameter has been found in a model, and has not only been taken for one.
+  bool has_name() const { return !name_.empty(); }
   at::ScalarType dtype() const { return recipe_.dtype(); }
   int64_t numel() const { return recipe_.numel(); }
   const Shape& shape() const { return layout_.shape; }
@@ -119,6 +121,9 @@ class ShardedParameter {
   /// Whether the ranks have compared their recipes, and have all taken rank 0's inputs.
   bool is_agreed() const { return agreed_; }
   void mark_agreed() { agreed_ = true; }
+  /// Whether that agreement has replaced this rank's own values with others.
+  bool took_other_values() const { return took_other_values_; }
+  void note_other_values() { took_other_values_ = true; }
   /// Allocates the shard unless it exists, and runs the agreed recipe on it.
   void materialize();
   /// Applies another spec to a parameter that has no owner. Returns false, and changes nothing, if
@@ -168,7 +173,7 @@ class ShardedParameter {
   void begin_unshard(at::Tensor buffer, std::shared_ptr<AllGather> gather);
   /// Returns when the current stream, or on the CPU the thread, can read the unsharded buffer.
   void wait_for_unshard();
-  /// Frees the unsharded buffer, if there is one and the parameter is not open.
+  /// Frees the unsharded buffer, if there is one and the parameter is not open. Never throws.
   void reshard();
   /// Keeps the parameter unsharded and open until its Attachment ends. A parameter that is
   /// kUnmaterialized computes all its values from the agreed recipe, so nothing crosses the
@@ -191,6 +196,7 @@ class ShardedParameter {
   void end_guard(bool writable);
   bool is_guarded() const { return guards_ > 0; }
   bool has_writable_guard() const { return writable_guards_ > 0; }
+  int64_t writable_guards_begun() const { return writable_guards_begun_; }
   /// Notes an attempt to write under a read-only guard, so that the guard can tell the other ranks.
   void note_refused_write() { write_refused_ = true; }
   /// Whether such an attempt has been made since the last call.
@@ -235,6 +241,7 @@ class ShardedParameter {
   Residency residency_ = Residency::kUnmaterialized;
   Recipe recipe_;
   bool agreed_ = false;
+  bool took_other_values_ = false;
   LocalVector shard_;
   LocalVector unrounded_;
   std::optional<Origin> origin_;
@@ -248,6 +255,7 @@ class ShardedParameter {
 
   int guards_ = 0;
   int writable_guards_ = 0;
+  int64_t writable_guards_begun_ = 0;
   bool write_refused_ = false;
   at::Tensor guarded_copies_;
   ParameterOwner* owner_ = nullptr;

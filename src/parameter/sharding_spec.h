@@ -4,7 +4,7 @@
 
 #include "base/split.h"
 #include "comm/process_groups.h"
-#include "config/settings.h"
+#include "config/plan.h"
 #include "kernels/encoding_math.h"
 
 namespace zeroshard {
@@ -14,6 +14,8 @@ class SwapFile;
 /// How a tensor is to be sharded if it turns out to be a parameter. A scope gives its spec to the
 /// tensors that are made in it, and an engine may give a parameter another one.
 struct ShardingSpec {
+  Tier tier() const { return swap ? Tier::kDisk : offloaded ? Tier::kHost : Tier::kDevice; }
+
   ProcessGroups* groups = nullptr;
   /// If empty, the parameter has the dtype that its constructor gave it.
   std::optional<at::ScalarType> dtype;
@@ -22,6 +24,9 @@ struct ShardingSpec {
   /// If false, no engine will keep fp32 master weights, so unrounded values need not be kept for
   /// one.
   bool expects_masters = true;
+  /// If true, the program says which tensors are parameters, as Python's modules do. Otherwise the
+  /// only sign is that a tensor requires grad.
+  bool is_declared = false;
   /// If true, the shard lives in pinned host memory or in `swap`, and is fetched for each gather.
   bool offloaded = false;
   std::shared_ptr<SwapFile> swap;

@@ -3,6 +3,10 @@
 #include <mutex>
 #include <unordered_set>
 
+#include <c10/core/AutogradState.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/graph_task.h>
+
 #include "parameter/materialize.h"
 #include "parameter/owner.h"
 
@@ -18,6 +22,13 @@ std::recursive_mutex& residency_mutex() {
 Stopwatch* stopwatch_of(Parameters parameters) {
   const auto owned = std::ranges::find_if(parameters, &ShardedParameter::owner);
   return owned != parameters.end() ? &(*owned)->owner()->stopwatch() : nullptr;
+}
+
+/// Whether this thread computes results that no update will follow. Grad mode is also off in
+/// backward, and in an autograd Function's forward, where forward-mode gradients are off too.
+bool is_evaluating() {
+  if (at::GradMode::is_enabled() || torch::autograd::get_current_graph_task_id() >= 0) return false;
+  return c10::InferenceMode::is_enabled() || c10::AutogradState::get_tls_state().get_fw_grad_mode();
 }
 
 }  // namespace
@@ -49,14 +60,27 @@ UnshardGuard UnshardGuard::for_operation(Parameters parameters) {
   const Stopwatch::Section timed(stopwatch_of(parameters), &Stopwatch::gathering);
   UnshardGuard guard;
   std::vector<ParameterPtr> unowned;
+  c10::SmallVector<Group*, 4> gathering;
   for (const ParameterPtr& parameter : parameters) {
-    if (parameter->owner() == nullptr && !parameter->is_open()) unowned.push_back(parameter);
+    if (parameter->is_open()) continue;
+    if (parameter->owner() == nullptr) unowned.push_back(parameter);
+    // A failed job may have left a buffer half gathered.
+    gathering.emplace_back(&parameter->groups().shard)->throw_if_failed();
   }
   start_unshard(unowned, Buffers::kRecycled);
   for (const ParameterPtr& parameter : parameters) {
     ParameterOwner* owner = parameter->owner();
     if (owner != nullptr && !parameter->is_open()) owner->start_unshard(*parameter);
     guard.hold(parameter);
+  }
+  // NCCL ends mismatched and aborted gathers without an error. In training the step finds that out,
+  // but the results of an evaluation go straight to the user.
+  if (is_evaluating()) {
+    for (Group* group : gathering) {
+      if (!group->is_confirmed()) group->confirm("check the gathered weights");
+    }
+    for (const ParameterPtr& parameter : parameters)
+      parameter->groups().shard.settle("check the gathered weights");
   }
   return guard;
 }

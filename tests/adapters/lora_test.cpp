@@ -178,5 +178,44 @@ RANKS_TEST(Lora, TheCheckpointOfVersion2StillOpens, 1, 3) {
             2);
 }
 
+RANKS_TEST(Lora, AnAdapterThatCouldNotTrainAsAskedIsAnError, 2) {
+  const auto error_with = [](double dropout,
+                             const std::function<Tensor(const Tensor&, const Tensor&)>& use) {
+    const auto model =
+        build([] { return nn::Sequential(nn::Linear(5, 5), nn::Linear(5, 5), nn::Linear(5, 5)); });
+    add_lora(model, {.rank = 2, .dropout = dropout});
+    Engine engine(model, config_of(2));
+    // Looking at the frozen values of a layer that is never used is no fault.
+    model->named_parameters()["2.weight"].detach().norm();
+    const Tensor x = model->ptr<nn::LinearImpl>(0)->forward(data({2, 5}, rank()));
+    return error_of([&] { engine.backward(use(x, model->named_parameters()["1.weight"]).sum()); });
+  };
+  const auto einsum = [](const Tensor& x, const Tensor& w) {
+    return torch::einsum("bi,oi->bo", {x, w});
+  };
+  EXPECT_EQ(error_with(0, einsum), "");
+  EXPECT_TRUE(has_all(error_with(0.1, einsum), {"1.weight", "dropout"}));
+  EXPECT_TRUE(
+      has_all(error_with(0, [](const Tensor& x, const Tensor& w) { return x.mm(w.data()); }),
+              {"1.weight", "never train"}));
+  EXPECT_TRUE(
+      has_all(error_with(0, [](const Tensor& x, const Tensor& w) { return x.mm(w.detach() * 2); }),
+              {"1.weight", "never train"}));
+}
+
+RANKS_TEST(Lora, ACheckpointOutlivesTheRunThatItsFrozenWeightsCameFrom, 2) {
+  const auto first = build(make_net);
+  save_checkpoint(first, scratch() / "run", {.tag = "early"});
+  const auto net = build(make_net, Config(), {}, 2);
+  load_weights(net, scratch() / "run");
+  add_lora(net, {.rank = 2, .targets = {"up"}});
+  save_checkpoint(net, scratch() / "tuned");
+  save_checkpoint(build(make_net, Config(), {}, 3), scratch() / "run",
+                  {.tag = "late", .keep_last = 1});
+  const auto merged = build(make_net, Config(), {}, 4);
+  load_weights(merged, scratch() / "tuned");
+  EXPECT_TRUE(same(whole(merged), whole(first)));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

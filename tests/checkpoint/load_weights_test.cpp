@@ -1,5 +1,5 @@
 #include "parameter/sharded_parameter.h"
-#include "support/common.h"
+#include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
@@ -50,6 +50,15 @@ RANKS_TEST(Models, TiedNamesMustHaveTheSameValuesInTheFile, 2) {
               head == 2);
     EXPECT_TRUE(same((*tied)["head"], torch::ones({5, 3})));
   }
+}
+
+RANKS_TEST(Load, AFileThatChangesBeforeItsWeightsAreReadIsAnError, 1) {
+  const fs::path file = scratch() / "base.safetensors";
+  save_weights(make_net(), file);
+  const auto net = build(make_net);
+  load_weights(net, file, {.lazy = true});
+  fs::last_write_time(file, fs::last_write_time(file) + std::chrono::seconds(1));
+  EXPECT_ERROR(shard(net), "base.safetensors", "has changed");
 }
 
 }  // namespace

@@ -113,5 +113,15 @@ RANKS_TEST(Checkpoint, WhatIsSavedCanBeReadBack, 2) {
   EXPECT_EQ(engine.load_checkpoint(scratch() / "run").user_state, state);
 }
 
+TEST(Checkpoint, AnAsynchronousSaveWhoseErrorNobodyTakesFailsTheProcess) {
+  const auto ended = run_ranks(1, [] {
+    Engine engine(build(make_net), Config());
+    arm_fault(Fault::kDiskFull, 1);
+    engine.save_checkpoint(scratch() / "out", {.tag = "late", .asynchronous = true});
+  });
+  EXPECT_EQ(ended[0].code, 1);
+  EXPECT_TRUE(has_all(ended[0].output, {"zeroshard: ", "could not save"}));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -1,36 +1,72 @@
 #include <fstream>
 
+#include <gmock/gmock.h>
+
 #include "base/json.h"
 #include "support/program.h"
 
 namespace zeroshard::test {
 namespace {
 
-TEST(Cli, PlanPredictsThePeakWithinTenPercent) {
+double peak_of_training(const std::string& flags) {
+  fs::remove_all(scratch() / "run");
+  succeeds("train --data tokens.bin --val-fraction 0 --steps 2 --out run " + flags);
+  std::ifstream in(scratch() / "run/metrics.jsonl");
+  std::string last;
+  for (std::string line; std::getline(in, line);) last = line;
+  return json::parse(last).at("peak_memory_bytes").to_number<double>();
+}
+
+/// For each job on this many ranks, the predicted peak over the measured one.
+std::vector<double> peak_ratios(int ranks, const std::vector<std::string>& jobs) {
   training();
-  write("llama.json",
-        R"({"model_type": "llama", "vocab_size": 512, "hidden_size": 256, "intermediate_size": 704,
-      "num_hidden_layers": 6, "num_attention_heads": 4, "num_key_value_heads": 2})");
-  write(
-      "gpt2.json",
-      R"({"model_type": "gpt2", "vocab_size": 512, "n_embd": 256, "n_layer": 6, "n_head": 4, "attn_pdrop": 0})");
-  int run = 0;
-  for (const std::string flags :
-       {"llama.json --batch-size 4", "llama.json -n 2 --batch-size 8 --activation-checkpointing",
-        "gpt2.json -n 2 --stage 1 --batch-size 8 --micro-batch-size 2",
-        "llama.json -n 2 --batch-size 4 --lora 8 --quantize nf4"}) {
-    const std::string common = " --seq-len 128 --model " + flags;
-    const auto predicted = json::parse(stdout_of("plan --json" + common))
-                               .at("peak")
-                               .at("total_bytes")
-                               .to_number<double>();
-    succeeds(text("train --data text.txt --val-fraction 0 --steps 2 --out ", ++run, common));
-    std::ifstream in(scratch() / text(run) / "metrics.jsonl");
-    std::string last;
-    for (std::string line; std::getline(in, line);) last = line;
-    EXPECT_NEAR(predicted / json::parse(last).at("peak_memory_bytes").to_number<double>(), 1, 0.1)
-        << flags;
+  write("tokens.bin", std::string(8192, 1));
+  write("empty.json",
+        R"({"model_type": "gpt2", "vocab_size": 307, "n_embd": 4, "n_layer": 1, "n_head": 1})");
+  const std::string common = text("-n ", ranks, " --model ");
+  // What LibTorch itself takes differs by tens of MiB between processors, so it is measured.
+  const double program = peak_of_training(common + "empty.json --batch-size 6 --seq-len 4");
+  std::vector<double> ratios;
+  for (const std::string& job : jobs) {
+    const json::value peak = json::parse(stdout_of(text("plan --json ", common, job))).at("peak");
+    const double predicted = peak.at("total_bytes").to_number<double>() -
+                             peak.at("program_bytes").to_number<double>() + program;
+    ratios.push_back(predicted / peak_of_training(common + job));
   }
+  return ratios;
+}
+
+// The factors of the prediction were fitted to jobs of other shapes.
+TEST(Cli, PlanPredictsThePeakOfUnseenJobs) {
+  write("wide.json", R"({"model_type": "llama", "vocab_size": 3001, "hidden_size": 384,
+      "intermediate_size": 640, "num_hidden_layers": 3, "num_attention_heads": 6,
+      "num_key_value_heads": 1, "tie_word_embeddings": true})");
+  write("deep.json", R"({"model_type": "gpt2", "vocab_size": 307, "n_embd": 160, "n_layer": 13,
+      "n_head": 5, "attn_pdrop": 0})");
+  const std::vector<double> ratios =
+      peak_ratios(3, {"wide.json --batch-size 9 --seq-len 200",
+                      "wide.json --batch-size 6 --seq-len 72 --micro-batch-size 1",
+                      "deep.json --stage 2 --batch-size 6 --seq-len 96 --activation-checkpointing",
+                      "deep.json --batch-size 9 --seq-len 80 --lora 4 --quantize int8"});
+  // With more, `train` would refuse a job that fits.
+  EXPECT_THAT(ratios, testing::Each(testing::Lt(1.1)));
+  // On the CPU, the holes in malloc's heap can add more than a tenth.
+  if (simulated()) {
+    EXPECT_THAT(ratios, testing::Each(testing::Gt(0.9)));
+  }
+}
+
+TEST(Cli, PlanPredictsThePeakOfTheJobsThatItWasFittedTo) {
+  write("llama.json", R"({"model_type": "llama", "vocab_size": 512, "hidden_size": 256,
+      "intermediate_size": 704, "num_hidden_layers": 6, "num_attention_heads": 4,
+      "num_key_value_heads": 2})");
+  write("gpt2.json", R"({"model_type": "gpt2", "vocab_size": 512, "n_embd": 256, "n_layer": 6,
+      "n_head": 4, "attn_pdrop": 0})");
+  EXPECT_THAT(
+      peak_ratios(2, {"llama.json --seq-len 128 --batch-size 8 --activation-checkpointing",
+                      "gpt2.json --seq-len 128 --stage 1 --batch-size 8 --micro-batch-size 2",
+                      "llama.json --seq-len 128 --batch-size 4 --lora 8 --quantize nf4"}),
+      testing::Each(testing::DoubleNear(1, 0.1)));
 }
 
 TEST(Cli, PlanNamesTheFastestSettingThatFits) {

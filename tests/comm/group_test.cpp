@@ -19,7 +19,8 @@ RANKS_TEST(Comm, MixedHalvesAreCaughtBeforeTheUpdateWhereCallsPairByOrder, 2) {
         return bag([](Bag& m) { m.add("a", torch::ones({4})), m.add("b", torch::zeros({4})); });
       },
       Config(), {.mesh = late_mesh()});
-  Engine engine(model, config_of(3, "", R"("stage3_prefetch_bucket_size": 0,)"));
+  Engine engine(model,
+                config_of(3, "", kNothingPersistent + R"("stage3_prefetch_bucket_size": 0,)"));
   const StateDict before = engine.local_state_dict();
   const auto step = [&] {
     const Tensor first = (*model)[rank() == 0 ? "a" : "b"].sum();
@@ -55,9 +56,10 @@ using Ending = std::function<void(Engine&, const Tensor& loss, Bag&)>;
 void expect_divergence_stops(const Ending& ending) {
   for (const bool hybrid : {true, false}) {
     on_ranks(4, [&] {
-      const Config config = config_of(
-          3, kSgd,
-          text(hybrid ? R"("mics_shard_size": 2,)" : "", R"("stage3_prefetch_bucket_size": 0,)"));
+      const Config config =
+          config_of(3, kSgd,
+                    text(hybrid ? R"("mics_shard_size": 2,)" : "", kNothingPersistent,
+                         R"("stage3_prefetch_bucket_size": 0,)"));
       const auto model = build(
           [] {
             return bag(

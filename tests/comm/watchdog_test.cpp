@@ -1,9 +1,15 @@
+#include "comm/watchdog.h"
+
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <thread>
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
 #include "support/faults.h"
+#include "support/stack.h"
 #include "support/twin.h"
 
 namespace zeroshard::test {
@@ -126,6 +132,76 @@ RANKS_TEST(Failure, ARankThatADebuggerStopsIsNotTakenForDead, 2) {
     write("continued", "");
   }
   EXPECT_TRUE(Mesh().any(rank() == 1));
+}
+
+RANKS_TEST(Failure, ARankWhoseWatchdogIsStuckInCudaStillBeats, 2) {
+  const auto stall = std::chrono::seconds(12);
+  const Environment environment = Environment::read();
+  static Watchdog watchdog(c10::make_intrusive<c10d::PrefixStore>(
+                               "own", connect_store(environment, environment.timeout)),
+                           environment);
+  watchdog.begin_requiring_heartbeats();
+  const auto log = std::make_shared<CollectiveLog>("stalled", std::vector{0, 1});
+  watchdog.watch(log, [] {});
+  if (rank() == 1)
+    log->queue_wait("a gather", [=] { return std::this_thread::sleep_for(stall), true; });
+  std::this_thread::sleep_for(stall + std::chrono::seconds(1));
+  EXPECT_EQ(error_of([] { watchdog.throw_if_failed(); }), "");
+  watchdog.leave();
+}
+
+TEST(Failure, APeerThatDiesInBackwardIsAnErrorThatCanBeCaught) {
+  const auto ended = run_ranks(2, [] {
+    diverges_on_purpose();
+    const auto stack = build([] { return std::make_shared<Stack>(24); });
+    Engine engine(stack, Config());
+    const auto steps = [&] {
+      for (int step = 0; step < 3; ++step) {
+        Tensor x = data({1, 5}, 0);
+        for (int i = 0; i < 24; ++i) {
+          x = stack->layers[i](x);
+          if (step == 2 && i == 17 && rank() == 1)
+            x.register_hook([](const Tensor&) { std::_Exit(0); });
+        }
+        engine.backward(x.sum());
+        engine.step();
+      }
+    };
+    EXPECT_ERROR(steps(), "rank 1");
+  });
+  EXPECT_EQ(ended[0].code, 0) << ended[0].output;
+}
+
+TEST(Failure, AnEvaluationNeverReturnsGarbage) {
+  for (const bool dies : {true, false}) {
+    const auto ended = run_ranks(2, [=] {
+      diverges_on_purpose();
+      const auto stack = build(make_stack);
+      const Engine engine(stack, Config());
+      const torch::NoGradGuard no_grad;
+      if (dies && rank() == 1) std::_Exit(0);
+      EXPECT_ERROR(stack->loss({}, {rank()}).item(), "rank 1");
+    });
+    EXPECT_EQ(ended[0].code, 0) << ended[0].output;
+  }
+}
+
+RANKS_TEST(Failure, AForkedChildThatExitsLeavesTheJobAlone, 2) {
+  const auto net = build(make_net);
+  const std::string disk =
+      text(R"("offload_param": {"device": "nvme", "nvme_path": )", scratch(), "},");
+  std::optional<Engine> engine(std::in_place, net, config_of(3, kAdamW, disk));
+  const StateDict before = engine->state_dict();
+  if (const pid_t child = ::fork(); child == 0) {
+    engine.reset();
+    std::exit(0);
+  } else {
+    int status = -1;
+    ::waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+  EXPECT_TRUE(same(engine->state_dict(), before));
+  train(*engine, *net, 2);
 }
 
 }  // namespace

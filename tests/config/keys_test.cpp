@@ -31,7 +31,19 @@ TEST(Config, WrongKeysGetTheirFullPathAndAHint) {
 TEST(Config, TheManualListsEveryKeyThatIsIgnoredOrRefused) {
   const std::string manual = read_file(fixture("configuration.md"), 1 << 20);
   for (const ForeignKey& key : foreign_keys()) {
-    EXPECT_TRUE(has_all(manual, {text(key.path.substr(key.path.rfind('.') + 1), "`")})) << key.path;
+    const size_t begin =
+        manual.find(key.harmless.empty() ? "that are ignored" : "that are refused");
+    std::istringstream table(manual.substr(begin, manual.find("\n## ", begin) - begin));
+    bool is_listed = false;
+    for (std::string row; std::getline(table, row);) {
+      if (!row.starts_with("| ")) continue;
+      const std::string section =
+          row.starts_with("| `") ? row.substr(3, row.find('`', 3) - 3) + "." : "";
+      is_listed = is_listed || (key.path.starts_with(section) &&
+                                row.find(text("`", key.path.substr(section.size()), "`"),
+                                         row.find('|', 1)) != std::string::npos);
+    }
+    EXPECT_TRUE(is_listed) << key.path;
   }
 }
 

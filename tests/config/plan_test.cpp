@@ -52,12 +52,15 @@ TEST(Config, AStageOnlySetsThePlacement) {
 TEST(Config, MastersExistForMixedPrecisionAndForUploads) {
   const TrainingPlan mixed = resolved(R"({"bf16": {"enabled": true}})");
   EXPECT_EQ(mixed.master_dtype(torch::kBFloat16), torch::kFloat);
-  EXPECT_TRUE(mixed.needs_master(torch::kBFloat16));
-  EXPECT_FALSE(mixed.needs_master(torch::kFloat));
-  EXPECT_FALSE(resolved("{}").needs_master(torch::kBFloat16));
-  EXPECT_TRUE(
-      make_plan(config_of(3, "", kOffloads[1]).settings(), {}, 4).needs_master(torch::kFloat));
-  EXPECT_FALSE(make_plan(config_of(3, "", kOffload).settings(), {}, 4).needs_master(torch::kFloat));
+  EXPECT_FALSE(mixed.needs_master(torch::kFloat, Tier::kDevice));
+  for (const auto dtype : {torch::kBFloat16, torch::kHalf}) {
+    EXPECT_TRUE(resolved("{}").needs_master(dtype, Tier::kDevice));
+    EXPECT_FALSE(
+        resolved(R"({"zeroshard": {"master_weights": false}})").needs_master(dtype, Tier::kDevice));
+  }
+  const TrainingPlan offloaded = make_plan(config_of(3, "", kOffload).settings(), {}, 4);
+  EXPECT_TRUE(offloaded.needs_master(torch::kFloat, Tier::kDevice));
+  EXPECT_FALSE(offloaded.needs_master(torch::kFloat, Tier::kHost));
 }
 
 RANKS_TEST(Config, BatchSizesUseTheJobsWorldSizeThoughParsedBeforeIt, 4) {
@@ -81,7 +84,9 @@ RANKS_TEST(Config, TheUsualTransformersConfigsTrain, 2) {
     Engine engine(net, config, {.automatic = given});
     const Engine again(build(make_net), config, {.automatic = given});
     const std::string notices = testing::internal::GetCapturedStderr();
-    EXPECT_EQ(std::ranges::count(notices, '\n'), rank() == 0 ? 1 : 0) << notices;
+    // Stage 2 also makes the sharded model whole.
+    const int expected = name == std::string("zero2_auto.json") ? 2 : 1;
+    EXPECT_EQ(std::ranges::count(notices, '\n'), rank() == 0 ? expected : 0) << notices;
     EXPECT_EQ(has_all(notices, {"contiguous_gradients"}), rank() == 0);
     EXPECT_EQ(net->gain.scalar_type(), torch::kBFloat16);
     train(engine, *net, 3);

@@ -133,5 +133,16 @@ RANKS_TEST(Disk, SpaceIsCheckedBeforeAnythingIsWritten, 2) {
   EXPECT_ERROR(Engine(make_net(), config, {.optimizer = rmsprop}), "nvme", "your own");
 }
 
+RANKS_TEST(Disk, AFolderInMemoryIsRefused, 1) {
+  EXPECT_ERROR(SwapFile::in("/dev/shm", 1 << 20), "nvme_path", "/dev/shm");
+}
+
+RANKS_TEST(Disk, AFileSystemNeedsNoFallocate, 2) {
+  remove_fallocate();
+  const std::string disk =
+      text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},");
+  expect_twin(make_net, net_loss, config_of(3, kAdamW, disk));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

@@ -15,7 +15,7 @@ RANKS_TEST(Engine, PrefetchIsLearnedAndCoalescesNeighbours, 2) {
       for (int i = 0; i < 200; ++i) m.add(text("w", i), torch::ones({9}));
     });
   });
-  Engine engine(model, Config());
+  Engine engine(model, config_of(3, "", kNothingPersistent));
   std::vector<int64_t> counts;
   for (int step = 0; step < 3; ++step) {
     const int64_t before = collectives();
@@ -87,7 +87,7 @@ bool is_gathered(const Tensor& weight) {
 }
 
 std::string limits(int64_t window, int64_t live, int64_t distance) {
-  return text(R"("stage3_prefetch_bucket_size": )", window, ",",
+  return text(kNothingPersistent, R"("stage3_prefetch_bucket_size": )", window, ",",
               live < 0 ? "" : text(R"("stage3_max_live_parameters": )", live, ","),
               distance < 0 ? "" : text(R"("stage3_max_reuse_distance": )", distance, ","));
 }

@@ -127,5 +127,44 @@ RANKS_TEST(Failure, DifferentModelsOrConfigsAreNamed, 4) {
       "rank 3", "mics_shard_size");
 }
 
+RANKS_TEST(Engine, ASixteenBitModelGetsMastersThoughTheConfigNamesNoPrecision, 3) {
+  for (const auto dtype : {torch::kBFloat16, torch::kHalf}) {
+    const auto net = build(make_net, Config(), {.dtype = dtype});
+    Engine engine(net, Config::from_json(R"({"optimizer": {"params": {"lr": 1e-6}}})"));
+    const Tensor before = engine.state_dict()["up.weight"];
+    train(engine, *net, 2);
+    EXPECT_EQ(net->up->weight.scalar_type(), dtype);
+    EXPECT_GT((engine.state_dict()["up.weight"] != before).to(torch::kFloat).mean().item<double>(),
+              0.9);
+  }
+}
+
+TEST(Engine, WithNoStageAShardedModelStaysShardedAndALowerStageSaysSo) {
+  const std::string quiet = on_ranks(3, [] {
+    const Config config = Config::from_json("{}");
+    const auto sharded = build(make_net, config);
+    const auto plain = make_net();
+    const Engine first(sharded, config);
+    const Engine second(plain, config);
+    EXPECT_FALSE(has_data(sharded->up->weight));
+    EXPECT_TRUE(has_data(plain->up->weight));
+  });
+  EXPECT_FALSE(has_all(quiet, {"whole on every rank"}));
+  EXPECT_TRUE(has_all(on_ranks(2, [] { const Engine engine(build(make_net), config_of(2)); }),
+                      {"stage 2", "whole on every rank"}));
+}
+
+RANKS_TEST(Engine, VectorsStayWholeAndSoDoesEverythingOnOneRank, 1, 3) {
+  const auto whole_ones = [](const std::string& keys) {
+    const auto net = build(make_net);
+    const Engine engine(net, config_of(3, "", keys));
+    return std::tuple(has_data(net->gain), has_data(net->up->bias), has_data(net->up->weight));
+  };
+  EXPECT_EQ(whole_ones(""), std::tuple(true, true, world_size() == 1));
+  EXPECT_EQ(whole_ones(kOffload), std::tuple(true, true, false));
+  EXPECT_EQ(whole_ones(R"("stage3_param_persistence_threshold": 0,)"),
+            std::tuple(false, false, false));
+}
+
 }  // namespace
 }  // namespace zeroshard::test

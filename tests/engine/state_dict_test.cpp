@@ -41,7 +41,7 @@ RANKS_TEST(StateDict, WholeAndLocalFormsRoundTrip, 1, 3) {
 RANKS_TEST(StateDict, APureFp16ModelGivesFp16OnTheChosenDevice, 2) {
   const auto net = build(make_net);
   net->to(torch::kHalf);
-  Engine engine(net, config_of(3, kSgd));
+  Engine engine(net, config_of(3, kSgd + R"("zeroshard": {"master_weights": false},)"));
   train(engine, *net, 1);
   for (const StateDict& state :
        {engine.state_dict({.device = torch::kCPU}), engine.local_state_dict()}) {

@@ -33,7 +33,8 @@ TEST(Export, TheTokenizerTravelsAndAnotherModelsFilesAreSetAside) {
                        "generation_config.json", "model.safetensors", "tokenizer.json"};
   EXPECT_EQ(names_in("out"), expected);
   EXPECT_EQ(names_in("out/.previous-model-1"),
-            (Names{"config.json", "pytorch_model.bin", "tokenizer.model"}));
+            (Names{"config.json", "model-00001-of-00002.safetensors", "pytorch_model.bin",
+                   "tokenizer.model"}));
   EXPECT_EQ(read_file(scratch() / "out/tokenizer.json", 99), "the base's");
   // Other weights of the same model keep the folder's tokenizer.
   succeeds("consolidate start out");

@@ -4,6 +4,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 
+#include "base/json.h"
 #include "gpu/simulated.h"
 #include "support/program.h"
 #include "support/twin.h"
@@ -162,6 +163,42 @@ TEST_F(SimulatedGpus, TimingAStepWaitsForTheGpu) {
     ASSERT_TRUE(engine.step().times);
     // The update was queued after the step's last read, so only the timer can have waited for it.
     EXPECT_TRUE(Fence(device()).is_over());
+  });
+}
+
+TEST_F(SimulatedGpus, PinnedMemoryIsWithinATenthOfThePlan) {
+  training();
+  // Every matrix is a little larger than a power of two.
+  write("odd.json",
+        R"({"model_type": "llama", "vocab_size": 520, "hidden_size": 136, "intermediate_size": 250,
+      "num_hidden_layers": 24, "num_attention_heads": 2})");
+  const std::string flags =
+      " --model odd.json --seq-len 4 --precision bf16 --offload all --batch-size 2 "
+      "--micro-batch-size 1";
+  const auto planned = json::parse(stdout_of("plan --json --device cuda" + flags))
+                           .at("peak")
+                           .at("pinned_bytes")
+                           .to_number<double>();
+  succeeds("train --data text.txt --val-fraction 0 --steps 1 --out run" + flags);
+  EXPECT_NEAR(static_cast<double>(counts().peak_pinned_bytes) / planned, 1, 0.1);
+}
+
+TEST_F(SimulatedGpus, AnOutdatedDriverIsNamed) {
+  const std::string printed = on_ranks(1, [] {
+    ::setenv("CUDA_VISIBLE_DEVICES", "", 1);
+    ::setenv("ZEROSHARD_SIMULATOR_DRIVER", "12080", 1);
+    ::unsetenv("ZEROSHARD_DEVICE");
+    EXPECT_TRUE(device().is_cpu());
+  });
+  EXPECT_TRUE(has_all(printed, {"CUDA 13", "driver supports only CUDA 12.8"}));
+}
+
+TEST_F(SimulatedGpus, AGatherIsNeverRecordedInACudaGraph) {
+  on_ranks(2, [] {
+    const auto net = build(make_net);
+    const Engine engine(net, Config());
+    ::setenv("ZEROSHARD_SIMULATOR_CAPTURES", "1", 1);
+    EXPECT_ERROR(net->loss({}), "CUDA graph", "embed.weight");
   });
 }
 

@@ -33,7 +33,7 @@ class OnSimulator : public testing::Test {
 
   struct Counts {
     int64_t collectives, launches, host_syncs, peak_bytes, overlapped_collectives,
-        overlapped_copies;
+        overlapped_copies, peak_pinned_bytes;
   };
   /// Rank 0's totals so far, in a test that runs one job.
   static Counts counts() {

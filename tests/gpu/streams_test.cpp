@@ -24,7 +24,8 @@ RANKS_TEST(Streams, CollectivesKeepTheirOrderWhenPartOfTheLossIsOnTheHost, 2) {
     const Tensor on_device = slow_on(1, m["b"].square().tanh()).sum();
     return on_device + slow_on(0, m["a"].square().cpu().tanh()).sum().to(device());
   };
-  expect_twin(make, loss, config_of(3, kSgd, R"("stage3_prefetch_bucket_size": 0,)"),
+  expect_twin(make, loss,
+              config_of(3, kSgd, kNothingPersistent + R"("stage3_prefetch_bucket_size": 0,)"),
               {.steps = 2, .sgd = true});
 }
 
@@ -70,7 +71,8 @@ RANKS_TEST(Streams, AModelMayRunPartOfItselfOnAnotherStream, 1, 3) {
 }
 
 RANKS_TEST(Streams, AnEngineMayEndWhileOffloadedWeightsAreOnTheirWay, 1, 2) {
-  const Config config = config_of(3, "", kOffload + R"("stage3_prefetch_bucket_size": 1e6,)");
+  const Config config =
+      config_of(3, "", kOffload + kNothingPersistent + R"("stage3_prefetch_bucket_size": 1e6,)");
   const auto model = build(
       [] {
         return bag([](Bag& m) {

@@ -39,5 +39,26 @@ RANKS_TEST(TensorParallel, DropoutIsSharedOnCopiesAndPrivateOnSlices, 2) {
   EXPECT_TRUE(agreed(mask()));
 }
 
+RANKS_TEST(TensorParallel, ASharedCopyIsSummedOnceWhateverItGoesThrough, 2) {
+  const Mesh mesh({2});
+  const auto layer =
+      build([] { return ColumnParallelLinear(nn::Linear(5, 7)); }, Config(), {.mesh = mesh});
+  const auto apply = [&](const Tensor& x) { return layer.ptr()->forward(x); };
+  const auto copy = [&](const Tensor& x) { return copy_to_slices(x, mesh); };
+  const auto gradient_with = [&](const std::function<Tensor(const Tensor&)>& forward) {
+    const Tensor x = data({3, 5}, 0).requires_grad_();
+    join_slices(forward(x), 7, mesh).square().sum().backward();
+    return x.grad();
+  };
+  const Tensor expected = gradient_with(apply);
+  const std::vector<std::function<Tensor(const Tensor&)>> ways{
+      [&](const Tensor& x) { return apply(copy(x).view({15}).view({3, 5})); },
+      [&](const Tensor& x) { return apply(copy(x).to(torch::kDouble).to(torch::kFloat)); },
+      [&](const Tensor& x) { return recompute(apply, copy(x)); },
+      [&](const Tensor& x) { return apply(recompute(copy, x)); }};
+  for (const auto& way : ways) EXPECT_TRUE(close(gradient_with(way), expected));
+  EXPECT_ERROR(gradient_with([&](const Tensor& x) { return apply(copy(x) + x); }), "summed twice");
+}
+
 }  // namespace
 }  // namespace zeroshard::test

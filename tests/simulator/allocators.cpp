@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <array>
+#include <bit>
 
 #include "simulator/devices.h"
 #include "simulator/host_access.h"
@@ -28,6 +29,8 @@ struct Usage {
   std::array<c10::CachingAllocator::Stat, kMostDevices> allocated;
   std::array<c10::CachingAllocator::Stat, kMostDevices> active;
   std::vector<Withheld> withheld;
+  std::map<void*, int64_t> pinned;  // What each block counts as.
+  int64_t pinned_bytes = 0;
   int64_t capacity = std::stoll(variable("ZEROSHARD_SIMULATOR_MEMORY").value_or(text(INT64_MAX)));
 };
 
@@ -53,14 +56,6 @@ void free_device_memory(void* address) {
   } else {
     usage.withheld.push_back(freed);
   }
-  blocks().erase(static_cast<char*>(address));
-}
-
-// LibTorch's pinned allocator waits for a block's copies before it reuses the block, so freeing
-// pinned memory is always safe.
-void free_pinned_memory(void* address) {
-  const std::scoped_lock lock(state_mutex());
-  ::munmap(address, find_block(address)->bytes);
   blocks().erase(static_cast<char*>(address));
 }
 
@@ -145,16 +140,10 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, c10::kCPU};
-    void* first = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    // With an old size of 0, mremap maps the same pages a second time.
-    void* second = first == MAP_FAILED ? first : ::mremap(first, 0, bytes, MREMAP_MAYMOVE);
-    TORCH_CHECK_WITH(OutOfMemoryError, second != MAP_FAILED, "cannot pin ", bytes, " bytes");
-    const std::shared_ptr<char> shadow(static_cast<char*>(second),
-                                       [bytes](char* start) { ::munmap(start, bytes); });
-    auto* address = static_cast<char*>(first);
-    const std::scoped_lock lock(state_mutex());
-    blocks().emplace(address, Block{address, static_cast<int64_t>(bytes), shadow});
-    return {address, address, &free_pinned_memory, c10::kCPU};
+    // LibTorch rounds the size up to a power of two. It waits for a block's copies before it reuses
+    // the block, so freeing is always safe.
+    void* address = pin(bytes, std::bit_ceil(bytes));
+    return {address, address, &unpin, c10::kCPU};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
@@ -165,6 +154,29 @@ struct PinnedAllocator final : c10::Allocator {
 
 c10::DeviceAllocator& device_allocator() { return lasting<DeviceAllocator>(); }
 c10::Allocator& pinned_allocator() { return lasting<PinnedAllocator>(); }
+
+void* pin(size_t bytes, size_t counted) {
+  void* first = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  // With an old size of 0, mremap maps the same pages a second time.
+  void* second = first == MAP_FAILED ? first : ::mremap(first, 0, bytes, MREMAP_MAYMOVE);
+  TORCH_CHECK_WITH(OutOfMemoryError, second != MAP_FAILED, "cannot pin ", bytes, " bytes");
+  const std::shared_ptr<char> shadow(static_cast<char*>(second),
+                                     [bytes](char* start) { ::munmap(start, bytes); });
+  auto* address = static_cast<char*>(first);
+  const std::scoped_lock lock(state_mutex());
+  blocks().emplace(address, Block{address, static_cast<int64_t>(bytes), shadow});
+  auto& usage = lasting<Usage>();
+  usage.pinned_bytes += usage.pinned[address] = static_cast<int64_t>(counted);
+  counts().peak_pinned_bytes = std::max<int64_t>(counts().peak_pinned_bytes, usage.pinned_bytes);
+  return address;
+}
+
+void unpin(void* address) {
+  const std::scoped_lock lock(state_mutex());
+  ::munmap(address, find_block(address)->bytes);
+  blocks().erase(static_cast<char*>(address));
+  lasting<Usage>().pinned_bytes -= lasting<Usage>().pinned.extract(address).mapped();
+}
 
 void record_stream(const void* address, c10::Stream stream) {
   const std::scoped_lock lock(state_mutex());

@@ -10,6 +10,9 @@ namespace zeroshard::simulator {
 /// stream on which it was allocated, unless `recordStream` withholds it.
 c10::DeviceAllocator& device_allocator();
 c10::Allocator& pinned_allocator();
+/// Allocates pinned memory, and counts it as `counted` bytes.
+void* pin(size_t bytes, size_t counted);
+void unpin(void* address);
 
 /// Keeps device memory from reuse until `stream` has passed the point at which the memory is freed.
 void record_stream(const void* address, c10::Stream stream);

@@ -7,8 +7,10 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "simulator/allocators.h"
 #include "simulator/devices.h"
 #include "simulator/kernel_launch.h"
+#include "simulator/report.h"
 
 #define __global__
 #define __device__
@@ -30,6 +32,36 @@ inline void cudaGetDeviceProperties(cudaDeviceProp* properties, c10::DeviceIndex
   properties->uuid = {
       {'G', static_cast<char>(zeroshard::simulator::physical_index({c10::kCUDA, index}))}};
 }
+
+#define CUDART_VERSION 13000
+enum : uint8_t { cudaSuccess, cudaHostAllocDefault = 0 };
+enum cudaStreamCaptureStatus : uint8_t {
+  cudaStreamCaptureStatusNone,
+  cudaStreamCaptureStatusActive
+};
+
+inline void cudaGetLastError() {}
+
+inline void cudaDriverGetVersion(int* version) {
+  *version = std::stoi(zeroshard::variable("ZEROSHARD_SIMULATOR_DRIVER").value_or("13000"));
+}
+
+/// The simulator has no CUDA graphs. A test sets the variable to pretend that it is recording one.
+inline void cudaStreamIsCapturing(c10::Stream /*stream*/, cudaStreamCaptureStatus* status) {
+  *status = zeroshard::variable("ZEROSHARD_SIMULATOR_CAPTURES") ? cudaStreamCaptureStatusActive
+                                                                : cudaStreamCaptureStatusNone;
+}
+
+inline void cudaDeviceSynchronize() {
+  zeroshard::simulator::synchronize_device(zeroshard::simulator::current_device());
+}
+
+inline int cudaHostAlloc(void** address, size_t bytes, int /*flags*/) {
+  *address = zeroshard::simulator::pin(bytes, bytes);
+  return cudaSuccess;
+}
+
+inline void cudaFreeHost(void* address) { zeroshard::simulator::unpin(address); }
 
 namespace c10::cuda {
 

@@ -38,6 +38,7 @@ struct Counts {
   std::atomic<int64_t> peak_bytes = 0;
   std::atomic<int64_t> overlapped_collectives = 0;
   std::atomic<int64_t> overlapped_copies = 0;
+  std::atomic<int64_t> peak_pinned_bytes = 0;
 };
 Counts& counts();
 

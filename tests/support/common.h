@@ -54,6 +54,8 @@ fs::path write(const fs::path& name, std::string_view bytes);
 Config config_of(int stage, const std::string& rest = "", const std::string& zero = "");
 inline const std::string kAdamW =
     R"("optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}},)";
+/// For a test whose parameters are vectors, and must be gathered all the same.
+inline const std::string kNothingPersistent = R"("stage3_param_persistence_threshold": 0,)";
 inline const std::string kSgd =
     R"("optimizer": {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}},)";
 

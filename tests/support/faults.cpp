@@ -17,6 +17,7 @@ std::atomic<int64_t> failing_call = 0;
 std::atomic<Fault> armed = Fault::kKill;
 std::atomic<bool> reads_are_broken = false;
 std::atomic<bool> reading_is_forbidden = false;
+std::atomic<bool> lacks_fallocate = false;
 std::atomic<int64_t> bytes_from_processes = 0;
 
 template <typename Result, typename... Arguments>
@@ -45,6 +46,12 @@ ssize_t read_process(Arguments... arguments) {
   return count;
 }
 
+int allocate_space(int file, int mode, off_t offset, off_t count) {
+  if (!lacks_fallocate) return forward<int>("fallocate", file, mode, offset, count);
+  errno = EOPNOTSUPP;
+  return -1;
+}
+
 ssize_t read_from_file(int file, void* bytes, size_t count, off_t offset) {
   static const auto kRead =
       reinterpret_cast<decltype(&read_from_file)>(::dlsym(RTLD_NEXT, "pread"));
@@ -56,6 +63,7 @@ ssize_t read_from_file(int file, void* bytes, size_t count, off_t offset) {
 }  // namespace
 
 void break_reads(bool broken) { reads_are_broken = broken; }
+void remove_fallocate() { lacks_fallocate = true; }
 void forbid_reading_processes() { reading_is_forbidden = true; }
 int64_t bytes_read_from_processes() { return bytes_from_processes; }
 
@@ -79,6 +87,9 @@ ssize_t pread(int file, void* bytes, size_t count, off_t offset) {
 ssize_t process_vm_readv(pid_t process, const void* local, size_t local_count, const void* remote,
                          size_t remote_count, size_t flags) {
   return zeroshard::test::read_process(process, local, local_count, remote, remote_count, flags);
+}
+int fallocate(int file, int mode, off_t offset, off_t count) {
+  return zeroshard::test::allocate_space(file, mode, offset, count);
 }
 int fsync(int file) { return intercept<int>("fsync", true, file); }
 int mkdir(const char* path, mode_t mode) { return intercept<int>("mkdir", false, path, mode); }

@@ -14,6 +14,9 @@ void arm_fault(Fault fault, int64_t call);
 /// Makes every later read of a file fail, or stops doing that.
 void break_reads(bool broken);
 
+/// Makes `fallocate` fail as it does on a file system that lacks it.
+void remove_fallocate();
+
 /// Makes every later read of another process's memory fail, as it does under Yama.
 void forbid_reading_processes();
 /// The bytes that this process has read from the memory of other processes.

@@ -131,7 +131,7 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
       }
     }
     const double norm = twin.step();
-    EXPECT_NEAR(result.gradient_norm, norm, norm * (exact ? 1e-4 : 5e-2)) << "step " << step;
+    EXPECT_NEAR(result.gradient_norm, norm, norm * (exact ? 1e-4 : 1e-2)) << "step " << step;
   }
 
   const StateDict trained = engine.state_dict();
@@ -148,7 +148,7 @@ void expect_same_training(Engine& engine, nn::Module& model, nn::Module& twin_mo
   // In 16 bits one different rounding spreads to other weights. So compare the total error with the
   // total distance that training moved the weights.
   EXPECT_GT(moved, 0);
-  EXPECT_LE(std::sqrt(gap), std::sqrt(moved) * (options.masters ? 0.02 : 0.15));
+  EXPECT_LE(std::sqrt(gap), std::sqrt(moved) * (options.masters ? 0.02 : 0.1));
 }
 
 }  // namespace zeroshard::test

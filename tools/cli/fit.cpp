@@ -3,13 +3,12 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include <fstream>
-
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <boost/asio/ip/host_name.hpp>
 
 #include "base/hash.h"
+#include "base/memory_limit.h"
 #include "display.h"
 
 namespace zeroshard::cli {
@@ -61,10 +60,9 @@ json::object config_for(json::object config, const Placement& placement,
 int64_t host_memory_of_rank() {
   struct sysinfo system{};
   ::sysinfo(&system);
-  auto bytes = static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit);
-  // A container's limit. The file is absent, or holds the word "max", if there is none.
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
-    bytes = std::min(bytes, limit);
+  const int64_t bytes =
+      std::min(static_cast<int64_t>((system.totalram + system.totalswap) * system.mem_unit),
+               cgroup_memory_limit());
   if (rehearsing()) return bytes;
   const at::Tensor host =
       at::scalar_tensor(static_cast<int64_t>(hash_bytes(boost::asio::ip::host_name())), at::kLong);

@@ -168,11 +168,16 @@ ModelState predict_state(const Census& census, const TrainingPlan& plan) {
                           : optimizer.momentum != 0                        ? 1
                                                                            : 0;
   ModelState state;
+  int64_t kept_elements = 0;
   for (const Parameter& each : census.parameters) {
     const int64_t own = Partition::of(each.shape, plan.shard_size).chunk;
-    const int64_t weights = stored_bytes(each, plan.reshard_weights ? own : each.numel, plan);
+    const bool is_whole = is_quantized(each, plan) ? !plan.reshard_weights
+                                                   : plan.keeps_whole(each.shape, kept_elements);
+    const Tier tier = is_whole ? Tier::kDevice : plan.weight_tier;
+    const int64_t weights = stored_bytes(each, is_whole ? each.numel : own, plan);
     state.weights += weights;
-    state.in(plan.weight_tier) += weights;
+    state.in(tier) += weights;
+    if (tier == Tier::kHost) state.pinned += weights;
     if (!each.is_trained) continue;
     const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : wide * each.numel;
     const int64_t reduced =
@@ -180,8 +185,10 @@ ModelState predict_state(const Census& census, const TrainingPlan& plan) {
     const int64_t moment = optimizer.has_8bit_moments && each.numel >= kSmallestWith8bitMoments
                                ? ceil_div(own, kMomentBlock) * kMomentUnitBytes
                                : wide * own;
-    const int64_t kept =
-        moments * moment + (plan.needs_master(plan.compute_dtype) ? wide * own : 0);
+    const int64_t master = plan.needs_master(plan.compute_dtype, tier) ? wide * own : 0;
+    const int64_t kept = moments * moment + master;
+    if (const int64_t narrow = width_of(plan.compute_dtype); plan.optimizer_tier == Tier::kHost)
+      state.pinned += (plan.accumulation > 1 ? wide : narrow) * own + (wide == narrow ? master : 0);
     state.gradients += unreduced + reduced;
     state.optimizer += kept;
     state.in(Tier::kDevice) += unreduced;
@@ -271,6 +278,7 @@ Peak predict_peak(const Census& census, const Setting& setting) {
                              (sizes.largest_tied > 0 ? totals.head : 0)};
   Peak peak = first.total() > last.total() ? first : last;
   peak.host = state.in(Tier::kHost);
+  peak.pinned = state.pinned;
   peak.disk = state.in(Tier::kDisk);
   return peak;
 }
@@ -279,7 +287,7 @@ json::object Peak::to_json() const {
   return {
       {"total_bytes", total()},     {"state_bytes", state},    {"activation_bytes", activations},
       {"gathered_bytes", gathered}, {"buffer_bytes", buffers}, {"program_bytes", program},
-      {"host_bytes", host},         {"disk_bytes", disk}};
+      {"host_bytes", host},         {"pinned_bytes", pinned},  {"disk_bytes", disk}};
 }
 
 std::string Peak::describe() const {
@@ -293,6 +301,7 @@ std::string Peak::describe() const {
   }
   return text(in_units(total()), " (", listing(parts), ")",
               host > 0 ? ", with " + in_units(host) + " in host memory" : "",
+              pinned > 0 ? ", of which " + in_units(pinned) + " is pinned" : "",
               disk > 0 ? ", with " + in_units(disk) + " on disk" : "");
 }
 

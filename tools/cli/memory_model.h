@@ -52,6 +52,7 @@ struct ModelState {
   int64_t gradients = 0;
   int64_t optimizer = 0;
   std::array<int64_t, 3> by_tier{};
+  int64_t pinned = 0;  // The host memory that a GPU copies to or from.
 };
 ModelState predict_state(const Census& census, const TrainingPlan& plan);
 
@@ -67,8 +68,9 @@ struct Peak {
   int64_t gathered = 0;  // Whole weights that are in use, or are on their way.
   int64_t buffers = 0;   // For reducing gradients, and for the disk.
   int64_t program = 0;   // On the CPU: the code and the heap of the process itself.
-  // These two are not on the device.
+  // The rest is not on the device.
   int64_t host = 0;
+  int64_t pinned = 0;  // A part of `host`.
   int64_t disk = 0;
 };
 Peak predict_peak(const Census& census, const Setting& setting);

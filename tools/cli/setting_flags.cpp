@@ -174,7 +174,7 @@ Config SettingFlags::config() const {
          " sets another precision than --precision. Drop the flag, or set "
          "\"fp16.enabled\" and \"bf16.enabled\" to \"auto\".");
   }
-  if ((offload == "all" || (nvme_path && !offload)) && config.settings().stage < 3)
+  if ((offload == "all" || (nvme_path && !offload)) && config.settings().stage.value_or(3) < 3)
     throw CLI::ValidationError("only stage 3 can offload the weights. Use --offload optimizer");
   return config;
 }

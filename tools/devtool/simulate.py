@@ -27,6 +27,7 @@ _COUNTS = (
     "peak_bytes",
     "overlapped_collectives",
     "overlapped_copies",
+    "peak_pinned_bytes",
 )
 
 
@@ -84,7 +85,7 @@ def _totals(log: Path) -> dict[str, int]:
     """A command may run several jobs, each with a rank 0 of its own."""
     jobs = [struct.unpack(f"{len(_COUNTS)}q", path.read_bytes()) for path in log.glob("counts-*")]
     columns = zip(_COUNTS, zip((0,) * len(_COUNTS), *jobs))
-    return {name: max(each) if name == "peak_bytes" else sum(each) for name, each in columns}
+    return {name: max(each) if name.startswith("peak_") else sum(each) for name, each in columns}
 
 
 def simulate(options: argparse.Namespace, _: list[str]) -> None:
