@@ -42,10 +42,16 @@ EngineHandle make_engine(const ModelView& model, const Config& config, std::opti
                          std::optional<at::Device> device, const AutoValues& automatic,
                          std::vector<ParameterGroup> groups,
                          std::vector<at::Tensor> fp32_parameters, const OptimizerFactory& optimizer,
-                         std::function<double(int64_t)> schedule) {
-  EngineOptions options{
-      std::move(mesh),    device, automatic, std::move(groups), std::move(fp32_parameters), nullptr,
-      std::move(schedule)};
+                         std::function<double(int64_t)> schedule,
+                         std::vector<at::Tensor> excluded) {
+  EngineOptions options{std::move(mesh),
+                        device,
+                        automatic,
+                        std::move(groups),
+                        std::move(fp32_parameters),
+                        nullptr,
+                        std::move(schedule),
+                        std::move(excluded)};
   if (optimizer) {
     options.optimizer = [optimizer](const ParameterGroup& group) {
       const py::gil_scoped_acquire held;

@@ -8,6 +8,7 @@
 #include "base/plain_tensors.h"
 #include "binding/binding.h"
 #include "extension.h"
+#include "model/direct_access.h"
 
 namespace zeroshard::python {
 namespace {
@@ -44,8 +45,7 @@ class Block {
 std::unique_ptr<Block> open_scope(const std::optional<Config>& config, std::optional<Mesh> mesh,
                                   std::optional<at::Device> device,
                                   std::optional<at::ScalarType> dtype) {
-  const InitOptions options{std::move(mesh), device, dtype};
-  return config ? Block::of<ZeroInit>(*config, options) : Block::of<ZeroInit>(options);
+  return Block::of<binding::DeclaringScope>(config, InitOptions{std::move(mesh), device, dtype});
 }
 
 }  // namespace
@@ -57,7 +57,8 @@ void bind_parameters(py::module_& module) {
       .def(py::init<std::string, at::Tensor, bool, bool, decltype(LinearLayer::add_weight),
                     decltype(LinearLayer::is_training)>());
   py::class_<ModelView>(module, "ModelView")
-      .def(py::init<Lister, Lister, Lister, decltype(ModelView::linear_layers)>());
+      .def(py::init<Lister, Lister, Lister, decltype(ModelView::linear_layers),
+                    decltype(ModelView::kept_in_fp32)>());
   py::class_<LoraOptions>(module, "LoraOptions")
       .def(py::init<int64_t, std::optional<double>, double, std::vector<std::string>>());
   module.def("add_lora", py::overload_cast<const ModelView&, const LoraOptions&>(add_lora),
@@ -70,9 +71,11 @@ void bind_parameters(py::module_& module) {
   module.def("open_scope", open_scope, Blocks());
   module.def("pause", &Block::of<ZeroInit::Pause>);
   module.def("gather", &Block::of<GatheredParameters, Tensors, std::optional<int>>, Blocks());
-  module.def("use_directly", &Block::of<binding::DirectUse, Tensors>, Blocks());
+  module.def("hold_weights", &Block::of<HoldWeights, Tensors>, Blocks());
+  module.def("one_operation", &Block::of<OneOperation, Tensors>, Blocks());
   module.def("current_mesh", ZeroInit::current_mesh, Blocks());
   module.def("in_scope", binding::in_scope);
+  module.def("is_paused", binding::is_paused);
 
   py::class_<ShardInfo>(module, "ShardInfo")
       .def_readonly("id", &ShardInfo::id)
@@ -84,16 +87,18 @@ void bind_parameters(py::module_& module) {
   module.def("local_shard", local_shard, Blocks());
   module.def("shard", binding::shard, Blocks());
   module.def("declare_parameter", binding::declare_parameter, Blocks());
-  module.def("read_later", binding::read_later, Blocks());
+  py::class_<binding::MappedFiles>(module, "MappedFiles")
+      .def(py::init<std::vector<std::filesystem::path>>())
+      .def("read_later", &binding::MappedFiles::read_later, Blocks());
   module.def("read_quantized_later", binding::read_quantized_later, Blocks());
   module.def("finish_loading", binding::finish_loading, Blocks());
 
-  py::enum_<binding::Access>(module, "Access")
-      .value("ORDINARY", binding::Access::kOrdinary)
-      .value("GATHERED", binding::Access::kGathered)
-      .value("SHARDED", binding::Access::kSharded)
-      .value("GRADIENT", binding::Access::kGradient);
-  module.def("prepare_access", binding::prepare_access, Blocks());
+  py::enum_<DataAccess>(module, "Access")
+      .value("ORDINARY", DataAccess::kOrdinary)
+      .value("GATHERED", DataAccess::kGathered)
+      .value("SHARDED", DataAccess::kSharded)
+      .value("GRADIENT", DataAccess::kGradient);
+  module.def("prepare_access", prepare_access, Blocks());
   module.def("is_intercepted", [](py::handle tensor) {
     return tensor.cast<at::Tensor>().key_set().has(kDispatchKey);
   });

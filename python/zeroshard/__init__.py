@@ -7,7 +7,7 @@ A call is *collective* if every rank must make it, in the same order as its othe
 """
 
 from . import _version  # isort: skip  (This check must run before the extension is loaded.)
-from . import _compile, _scope, _tensor_methods
+from . import _compile, _functions, _scope, _tensor_methods
 from ._checkpoints import (
     LoadedCheckpoint,
     LoadReport,
@@ -25,7 +25,7 @@ from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, S
 from ._error import Error
 from ._job import Mesh, device, rank, world_size
 from ._lora import add_lora, load_lora
-from ._parameters import GatheredParameters, ShardInfo, info, local_shard, shard
+from ._parameters import GatheredParameters, ShardInfo, hold_weights, info, local_shard, shard
 from ._scope import ZeroInit
 
 __version__: str = _version.VERSION
@@ -49,6 +49,7 @@ __all__ = [
     "add_lora",
     "consolidate",
     "device",
+    "hold_weights",
     "info",
     "inspect_checkpoint",
     "list_checkpoints",
@@ -64,5 +65,6 @@ __all__ = [
 ]
 
 _compile.install()
+_functions.install()
 _scope.install()
 _tensor_methods.install()

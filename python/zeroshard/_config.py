@@ -31,8 +31,8 @@ def to_json(value: Any, name: str) -> str:
 class Config:
     """A DeepSpeed config that has been parsed and validated.
 
-    `Config()` has ZeRO stage 3 and the defaults of all other keys. A dict or a file that names no
-    stage gets stage 0, as in DeepSpeed.
+    `Config()` has ZeRO stage 3 and the defaults of all other keys. If a dict or a file names no
+    stage, a sharded model trains at stage 3, and any other at stage 0.
     """
 
     def __init__(self, source: ConfigLike | None = None) -> None:

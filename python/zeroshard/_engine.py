@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _pretrained
+from . import _C, _compile, _libraries
 from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, save_options
 from ._config import AutoValues, Config, ConfigLike, StrPath
 from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
@@ -46,9 +47,11 @@ class Engine:
         automatic: Values for the keys that the config leaves out or sets to "auto".
         groups: Parameters with their own learning rate or weight decay.
         fp32_parameters: Parameters that stay in fp32 under 16-bit precision.
+        excluded_parameters: Parameters that are never updated, even if they require grad.
         optimizer: A function that replaces the config's optimizer. It is called for each trained
             parameter, with a group that holds this rank's flat shard. The optimizer that it
-            returns must update every element independently.
+            returns is first tried on small tensors, and is refused unless it updates every element
+            independently.
         schedule: A function that replaces the config's scheduler. Given the number of updates so
             far, it returns the factor by which each group's learning rate is multiplied.
     """
@@ -63,6 +66,7 @@ class Engine:
         automatic: AutoValues | None = None,
         groups: Iterable[ParameterGroup] = (),
         fp32_parameters: Iterable[Tensor] = (),
+        excluded_parameters: Iterable[Tensor] = (),
         optimizer: Callable[[ParameterGroup], torch.optim.Optimizer] | None = None,
         schedule: Callable[[int], float] | None = None,
     ) -> None:
@@ -73,7 +77,7 @@ class Engine:
             return Plugin(optimizer(group), weights[0])
 
         enter_library()
-        _pretrained.install()
+        _libraries.install()
         self._native = _C.Engine(
             view_of(model),
             Config(config)._native,
@@ -87,15 +91,23 @@ class Engine:
             list(fp32_parameters),
             make_plugin if optimizer else None,
             schedule,
+            list(excluded_parameters),
         )
+        # This also runs when Python exits, so that an asynchronous save ends first.
+        self._release = weakref.finalize(self, self._native.close)
+        _compile.note_trained(model)
 
     def close(self) -> None:
         """Not collective. Frees the gradients and the optimizer state, and releases the model.
 
         After stage 3 the model's parameters stay sharded. Otherwise they become ordinary tensors.
-        Call `wait_for_checkpoint` first to learn whether an asynchronous save has failed.
+        The call waits for an asynchronous save, and raises its error if it has failed.
         """
-        self._native.close()
+        try:
+            if self._release.alive:
+                self._native.wait_for_checkpoint()
+        finally:
+            self._release()
 
     def __enter__(self) -> Engine:
         return self

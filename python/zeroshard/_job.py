@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import signal
+
 import torch
 import torch.distributed as dist
 
 from . import _C
+from ._patches import require
 
 
 def enter_library() -> None:
     """Every call that may be the first to wait for other ranks makes this call first."""
-    _C.watch_interrupts()
+    # A program with a handler of its own decides for itself what Ctrl-C means.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _C.watch_interrupts()
     if dist.is_available() and dist.is_initialized():
-        store = dist.distributed_c10d._get_default_store()
+        store = require(dist.distributed_c10d, "_get_default_store")()
         _C.take_part_in(store, dist.get_rank(), dist.get_world_size())
+    # Until Python starts CUDA, it only queues a seed, which would later replace a restored state.
+    if _C.device().type == "cuda":
+        torch.cuda.init()
 
 
 def rank() -> int:

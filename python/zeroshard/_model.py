@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -56,8 +58,52 @@ def _buffers(model: nn.Module, *, saved: bool) -> NamedTensors:
     ]
 
 
+def managed_among(values: Iterable[Any], depth: int = 3) -> list[torch.Tensor]:
+    """The tensors whose storage is zeroshard's, also inside lists, tuples and dicts."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found += [value] if _C.is_intercepted(value) else []
+        elif depth > 0 and isinstance(value, (list, tuple, dict, nn.ParameterList)):
+            found += managed_among(value.values() if isinstance(value, dict) else value, depth - 1)
+    return found
+
+
+def _pins(module: nn.Module, dtype: torch.dtype) -> list[str]:
+    """Patterns for the parameters that a model of transformers or diffusers keeps in fp32."""
+
+    def own(name: str) -> Any:  # A wrapper such as PEFT's forwards `getattr` to its model.
+        return vars(module).get(name, getattr(type(module), name, None)) or ()
+
+    usual = own("_keep_in_fp32_modules")
+    if not hasattr(type(module), "_keep_in_fp32_modules_strict"):
+        return [rf"(^|\.){re.escape(part)}(\.|$)" for part in usual]
+    globs = [*own("_keep_in_fp32_modules_strict"), *(usual if dtype == torch.float16 else ())]
+    return [glob.replace("*", ".*") for glob in globs]
+
+
+def _kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    return {
+        prefix + name
+        for prefix, module in _modules(model)
+        if hasattr(type(module), "_keep_in_fp32_modules") and (pins := _pins(module, dtype))
+        for name, _ in _parameters(module)
+        if re.search("|".join(pins), name)
+    }
+
+
+class _AdapterMatrix(nn.Module):  # type: ignore[misc]
+    """Holds one matrix of an adapter. The adapter itself belongs to the layer's sharded weight."""
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise Error(
+            "a copy or a pickle of this model would lose its adapters from add_lora. Build a "
+            "second model, call add_lora on it, and load this one's state_dict into it."
+        )
+
+
 def _add_weight(layer: nn.Module, name: str, values: torch.Tensor) -> torch.Tensor:
-    holder, parameter = nn.Module(), nn.Parameter(values)
+    holder, parameter = _AdapterMatrix(), nn.Parameter(values)
     holder.register_parameter("weight", parameter)
     layer.add_module(name, holder)
     return parameter
@@ -95,4 +141,5 @@ def view_of(model: nn.Module) -> _C.ModelView:
         lambda: _buffers(model, saved=True),
         lambda: _buffers(model, saved=False),
         lambda: _linear_layers(model),
+        lambda dtype: _kept_in_fp32(model, dtype),
     )

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from . import _C, _pretrained
+from . import _C, _libraries
 from ._block import Block
 from ._job import enter_library
 from ._model import view_of
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def shard(module: nn.Module) -> None:
     The module's buffers move to this rank's device. An `Engine` does all this itself.
     """
     enter_library()
-    _pretrained.install()
+    _libraries.install()
     _C.shard(view_of(module))
 
 
@@ -80,3 +84,33 @@ class GatheredParameters(Block):
             parameters = parameters.parameters()
         tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         super().__init__(lambda: _C.gather(tensors, source_rank))
+
+
+class _Holds(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[nn.Module, _C.Block]] = []
+
+
+_holds = _Holds()
+
+
+def _begin_hold(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _holds.open.append((module, _C.hold_weights([*module.parameters(), *module.buffers()])))
+
+
+def _end_hold(module: nn.Module, *_: object) -> None:
+    # This hook also runs if the first one has failed.
+    if not torch.compiler.is_dynamo_compiling() and _holds.open and _holds.open[-1][0] is module:
+        _holds.open.pop()[1].end(False)
+
+
+def hold_weights(module: _Module) -> _Module:
+    """Keeps the module's weights whole during each of its calls, and returns the module.
+
+    A module needs this only if its `forward` takes a weight's data pointer outside an operator or
+    an `autograd.Function`. Backward holds the weights again when it passes through that call.
+    """
+    module.register_forward_pre_hook(_begin_hold, prepend=True)
+    module.register_forward_hook(_end_hold, always_call=True)
+    return module

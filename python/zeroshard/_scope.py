@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import functools
 import math
+from typing import Any
 
 import torch
 from torch import nn
 
-from . import _C, _pretrained
+from . import _C, _libraries, _loading, _whole
 from ._block import Block
 from ._config import Config, ConfigLike
 from ._job import Mesh, enter_library
+from ._patches import Call, Patch
+
+_TRUNCATION = ("tensor", "mean", "std", "a", "b", "generator")
 
 
 class ZeroInit(Block):
     """A `with` block in which the modules that this thread builds get sharded parameters.
 
-    All ranks must run the same code in the block. Blocks nest, and transformers'
-    `from_pretrained` works in them. An option that is left out is taken from `config`, or else
-    from the enclosing block, or else from the job's defaults.
+    All ranks must run the same code in the block. Blocks nest, and the `from_pretrained` of
+    transformers and diffusers works in them. An option that is left out is taken from `config`,
+    or else from the enclosing block, or else from the job's defaults.
 
     Args:
         config: A dict, the path of a JSON file, or a `Config`.
@@ -41,7 +44,7 @@ class ZeroInit(Block):
 
         def open_scope() -> _C.Block:
             enter_library()
-            _pretrained.install_early()
+            _libraries.install()
             return _C.open_scope(native, mesh._native if mesh else None, place, dtype)
 
         super().__init__(open_scope)
@@ -60,12 +63,30 @@ class ZeroInit(Block):
 
 
 def _declare(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    """Only its registration shows that a tensor is a parameter if the tensor is frozen."""
-    if parameter is None or not _C.in_scope() or nn.parameter.is_lazy(parameter):
+    """Only its registration shows that a tensor is a parameter."""
+    if parameter is None or nn.parameter.is_lazy(parameter):
         return
-    _pretrained.install()
-    if not _pretrained.is_loading():
-        _C.declare_parameter(parameter)
+    if _C.in_scope():
+        _libraries.install()
+        _loading.declare(parameter)
+    elif not _C.is_paused() and not _C.is_intercepted(parameter):
+        _whole.note_built_outside(parameter)
+
+
+def _copy_parameter(call: Call) -> Any:
+    """A module's deep copy does not register its parameters."""
+    copy = call.run()
+    if _C.in_scope():
+        _loading.declare(copy)
+    elif _C.prepare_access(call["self"]) == _C.Access.SHARDED and not _C.is_paused():
+        _whole.note_copied_outside()
+    return copy
+
+
+def _flatten_recurrent(call: Call) -> None:
+    """For cuDNN, PyTorch would move all of a module's weights into one whole buffer."""
+    if not any(map(_C.is_intercepted, call["self"].parameters())):
+        call.run()
 
 
 def _draw_truncated_normal(
@@ -88,24 +109,20 @@ def _draw_truncated_normal(
         return tensor if is_wide else tensor.copy_(values)
 
 
+def _truncated_normal(call: Call) -> Any:
+    """PyTorch's own method reads the tensor in a loop, so every rank would need all of it."""
+    tensor, mean, std, a, b, generator = (call[name] for name in _TRUNCATION)
+    # Far out in a tail, the inverse has too few distinct values.
+    if std > 0 and a - 2 * std < mean < b + 2 * std and _C.is_intercepted(tensor):
+        return _draw_truncated_normal(tensor, mean, std, a, b, generator)
+    return call.run()
+
+
 def install() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_declare)
-    rejection_sampling = nn.init._no_grad_trunc_normal_
-
-    # PyTorch's own method reads the tensor in a loop, so every rank would need all of it.
-    @functools.wraps(rejection_sampling)
-    def truncated_normal(
-        tensor: torch.Tensor,
-        mean: float,
-        std: float,
-        a: float,
-        b: float,
-        generator: torch.Generator | None = None,
-    ) -> torch.Tensor:
-        # Far out in a tail, the inverse has too few distinct values.
-        invertible = std > 0 and a - 2 * std < mean < b + 2 * std
-        ours = invertible and _C.is_intercepted(tensor)
-        draw = _draw_truncated_normal if ours else rejection_sampling
-        return draw(tensor, mean, std, a, b, generator)
-
-    nn.init._no_grad_trunc_normal_ = truncated_normal
+    for patch in (
+        (nn.init, "_no_grad_trunc_normal_", _TRUNCATION, _truncated_normal),
+        (nn.Parameter, "__deepcopy__", ["self"], _copy_parameter),
+        (nn.RNNBase, "flatten_parameters", ["self"], _flatten_recurrent),
+    ):
+        Patch(*patch, applies=lambda: not torch.compiler.is_dynamo_compiling()).install()

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C
+from . import _C, _whole
 from ._block import Block
 from ._error import Error
+from ._patches import require
 
 Method = Callable[..., Any]
 
@@ -53,6 +54,8 @@ def _pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
 
 def _deepcopy(original: Method, tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if id(tensor) not in memo:
+        if not _C.in_scope() and _C.prepare_access(tensor) == _C.Access.SHARDED:
+            _whole.note_copied_outside()
         memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return memo[id(tensor)]
 
@@ -79,7 +82,7 @@ def _construct(original: Method, tensor: Tensor, *arguments: Any, **options: Any
 
 
 def _replace(name: str, replacement: Method) -> None:
-    original = getattr(Tensor, name)
+    original = require(Tensor, name)
 
     @functools.wraps(original)
     def method(tensor: Tensor, *arguments: Any, **options: Any) -> Any:

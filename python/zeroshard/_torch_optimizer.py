@@ -47,6 +47,13 @@ def _shared_settings(optimizer: optim.Optimizer) -> dict[str, Any]:
     return first
 
 
+def left_out_of(groups: list[ParameterGroup], model: nn.Module) -> list[torch.Tensor]:
+    listed = {id(each) for group in groups for each in group.parameters}
+    return [
+        each for each in model.parameters() if id(each) not in listed and each.is_floating_point()
+    ]
+
+
 class TorchOptimizer:
     """Translates an optimizer into an engine's config and arguments."""
 
@@ -70,9 +77,7 @@ class TorchOptimizer:
             for group, rate in zip(optimizer.param_groups, self._base_rates, strict=True)
             if group["params"]
         ]
-        listed = {id(each) for group in self.groups for each in group.parameters}
-        if left_out := [each for each in model.parameters() if id(each) not in listed]:
-            self.groups.append(ParameterGroup(left_out, 0.0, 0.0))
+        self.excluded = left_out_of(self.groups, model)
 
     def config_section(self) -> dict[str, Any] | None:
         """The config's `optimizer`, or None if the engine has no such update of its own."""

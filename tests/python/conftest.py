@@ -13,11 +13,8 @@ SIMULATED = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
 CONTEXT = multiprocessing.get_context("spawn" if SIMULATED else "forkserver")
 CONTEXT.set_forkserver_preload(["zeroshard", "zeroshard.hf", "peft", "families", "bitsandbytes"])
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ["TRITON_INTERPRET"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: also runs on the simulated GPUs")
 
 
 def _run_rank(variables, function, arguments, results):

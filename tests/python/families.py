@@ -70,7 +70,11 @@ def captioner():
 
 def resnet():
     sizes = {"embedding_size": 5, "hidden_sizes": [7, 11], "depths": [1, 1], "num_labels": 5}
-    return hf.ResNetForImageClassification(hf.ResNetConfig(**sizes, layer_type="basic"))
+    config = hf.ResNetConfig(**sizes, layer_type="basic", hidden_act="silu")
+    model = hf.ResNetForImageClassification(config)
+    # At a near tie, a maximum or a ReLU turns a difference in the last bit into another gradient.
+    model.resnet.embedder.pooler = torch.nn.AvgPool2d(2)
+    return model
 
 
 def t5():

@@ -1,4 +1,4 @@
-"""Measures this process's anonymous memory, which leaves out mapped files."""
+"""Measures this process's resident memory, with the pages of mapped files."""
 
 import contextlib
 import re
@@ -11,19 +11,19 @@ import zeroshard as zs
 MIB = 1 << 20
 
 
-def anonymous():
-    return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+def resident():
+    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 @contextlib.contextmanager
 def growth():
     """Yields an object whose `peak` is the most bytes that were added during the block."""
-    start, done, found = anonymous(), threading.Event(), SimpleNamespace(peak=0)
+    start, done, found = resident(), threading.Event(), SimpleNamespace(peak=0)
 
     def sample():
         while True:
             is_last = done.wait(0.002)
-            found.peak = max(found.peak, anonymous() - start)
+            found.peak = max(found.peak, resident() - start)
             if is_last:
                 return
 

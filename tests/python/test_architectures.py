@@ -1,16 +1,16 @@
 """Builds transformers' architectures at their default sizes, as rank 0 of 4,096."""
 
-import os
 import resource
 
 import memory
+import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import zeroshard as zs
 
-# docs/python.md lists these, with the reason for each.
+# docs/contributing.md lists these, with the reason for each.
 EXCEPTIONS = {
     *("bark", "csm", "fastspeech2_conformer", "fastspeech2_conformer_with_hifigan", "gpt_neo"),
     *("ibert", "idefics", "kosmos-2.5", "mimi", "minimax", "rwkv", "seamless_m4t"),
@@ -46,8 +46,9 @@ def build_as_shards(name):
     return "" if extra <= 64 else f"{extra:.0f} MiB above the shards, with {buffers:.0f} in buffers"
 
 
+@pytest.mark.full
 def test_every_architecture_is_built_within_its_shard_and_64_mib(ranks):
-    names = sorted(MODEL_MAPPING_NAMES)[:: 1 if "ZEROSHARD_TEST_FULL" in os.environ else 12]
+    names = sorted(MODEL_MAPPING_NAMES)
     variables = {"ZEROSHARD_REHEARSE": "0/4096", "HF_HUB_OFFLINE": 1}
     results = {name: ranks(1, build_as_shards, name, **variables) for name in names}
     faults = {name: result for name, result in results.items() if result}

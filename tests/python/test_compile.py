@@ -25,6 +25,61 @@ def train_compiled_blocks(backend, wraps):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] in (1, 2)
 
 
-@pytest.mark.parametrize(("backend", "wraps"), [("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(
+    ("backend", "wraps"),
+    [
+        pytest.param("aot_eager", True, marks=pytest.mark.gpu),
+        pytest.param("inductor", False, marks=pytest.mark.full),
+    ],
+)
 def test_compiled_blocks_train_like_a_plain_twin(ranks, backend, wraps):
     ranks(2, train_compiled_blocks, backend, wraps)
+
+
+def compile_the_whole_model():
+    with zs.ZeroInit():
+        model = families.llama()
+    plain = twin.plain_copy(families.llama, model)
+    model.config.use_cache = False
+    held = []
+    with zs.Engine(model, twin.config(3)) as engine:
+        model.lm_head.register_forward_pre_hook(
+            torch.compiler.disable(lambda *_: held.append(engine.stats().gathered_bytes))
+        )
+        twin.train_beside(engine, torch.compile(model, backend="aot_eager"), plain, families.text)
+        assert max(held) < 0.5 * sum(each.nbytes for each in plain.parameters())
+        assert all(block._compiled_call_impl for block in model.model.layers)
+
+
+def test_a_whole_model_is_compiled_a_block_at_a_time(ranks):
+    ranks(2, compile_the_whole_model)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+def compile_functions(backend):
+    def function(x, weight):
+        return Square.apply(x * weight).sum()
+
+    with zs.ZeroInit():
+        model = torch.nn.Sequential(*(torch.nn.Linear(7, 7) for _ in range(6)))
+    with zs.Engine(model, twin.config(3)) as engine:
+        x, weight = torch.arange(7.0), model[0].weight
+        engine.backward(torch.compile(function, fullgraph=True, backend=backend)(x, weight))
+        torch.testing.assert_close(engine.gradient(weight), 2 * x * x * weight.detach())
+        with pytest.raises(zs.Error, match="most of a sharded model"):
+            torch.compile(lambda x: model(x).sum(), backend="aot_eager")(x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_a_compiled_function_takes_a_weight_but_not_the_whole_model(ranks, backend):
+    ranks(2, compile_functions, backend)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import free_port
 from torch import nn
 
@@ -19,6 +20,7 @@ CONFIG = {
 }
 
 
+@pytest.mark.full
 def test_one_script_gives_equal_losses_under_both(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     source = Path(__file__).with_name("deepspeed_script.py").read_text()
@@ -57,3 +59,39 @@ def ask_for_what_is_missing():
 
 def test_what_is_not_supported_says_so(ranks):
     ranks(1, ask_for_what_is_missing)
+
+
+def train_a_part(given, folder):
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 2}},
+    }
+    with deepspeed.zero.Init():
+        body, head = model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 3))
+    values = torch.linspace(-1, 1, 35, device=zs.device()).view(7, 5)
+    with deepspeed.zero.GatheredParameters(body.weight, modifier_rank=0):
+        body.weight.data = values.clone()
+    trained = torch.optim.AdamW(head.parameters()) if given == "optimizer" else head.parameters()
+    engine = deepspeed.initialize(model=model, config=config, **{given: trained})[0]
+
+    def train(steps):
+        for _ in range(steps):
+            engine.backward(engine(torch.ones(1, 5, device=engine.device)).square().sum())
+            engine.step()
+        return engine.engine.state_dict()
+
+    start = train(0)
+    train(3)
+    engine.save_checkpoint(folder)
+    end = train(2)
+    engine.load_checkpoint(folder)
+    torch.testing.assert_close(train(2), end, rtol=0, atol=0)
+    assert torch.equal(end["0.weight"], values) and "sharded" in repr(head.weight)
+    assert (end["1.weight"] != start["1.weight"]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("given", ["model_parameters", "optimizer"])
+def test_what_is_left_out_never_moves_and_the_rest_resumes(ranks, tmp_path, given):
+    ranks(2, train_a_part, given, tmp_path)

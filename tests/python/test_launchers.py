@@ -14,13 +14,19 @@ if sys.argv[1] == "before":
     dist.init_process_group("gloo")
 with zs.ZeroInit():
     model = torch.nn.Linear(5, 7)
-engine = zs.Engine(model, {"zero_optimization": {"stage": 3}, "optimizer": {"type": "SGD"}})
+optimizer = {"type": "SGD", "params": {"lr": 1}}
+engine = zs.Engine(model, {"optimizer": optimizer, "gradient_clipping": 0})
+before = engine.state_dict()["weight"]
 if sys.argv[1] == "after":
     dist.init_process_group("gloo")
-engine.backward(model(torch.ones(5)).sum() * 0 + zs.rank())
+engine.backward(model(torch.arange(5.0) * (1 + zs.rank())).sum())
 if dist.is_initialized():
     dist.barrier()
-print("loss", engine.step().loss, "of", zs.world_size(), flush=True)
+engine.step()
+# The gradient of each row is the mean of the two ranks' inputs.
+moved = before - engine.state_dict()["weight"]
+torch.testing.assert_close(moved, 1.5 * torch.arange(5.0).expand(7, 5))
+sys.stdout.write(f"rank {zs.rank()} has trained\\n")
 """
 WAITING = """
 import time, zeroshard as zs
@@ -36,8 +42,17 @@ except KeyboardInterrupt:
 """
 
 
-@pytest.mark.parametrize("group", ["none", "before", "after"])
-@pytest.mark.parametrize("launcher", ["torchrun", "launch"])
+@pytest.mark.parametrize(
+    ("launcher", "group"),
+    [
+        ("torchrun", "before"),
+        ("launch", "after"),
+        pytest.param("torchrun", "none", marks=pytest.mark.full),
+        pytest.param("torchrun", "after", marks=pytest.mark.full),
+        pytest.param("launch", "none", marks=pytest.mark.full),
+        pytest.param("launch", "before", marks=pytest.mark.full),
+    ],
+)
 def test_a_program_runs_with_or_without_torch_distributed(launcher, group):
     command = {
         "torchrun": (
@@ -55,7 +70,7 @@ def test_a_program_runs_with_or_without_torch_distributed(launcher, group):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("0.5") == 2
+    assert "rank 0 has trained" in done.stdout and "rank 1 has trained" in done.stdout
 
 
 def test_ctrl_c_ends_a_wait_for_other_ranks():

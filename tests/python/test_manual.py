@@ -11,12 +11,13 @@ import pytest
 import torch
 import transformers
 import twin
+from conftest import SIMULATED
 
 import zeroshard as zs
 
 ROOT = Path(__file__).parents[2]
 TUTORIAL = ROOT / "docs/tutorial.md"
-PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})]
+PAGES = sorted(set(ROOT.glob("docs/*.md")) - {TUTORIAL})
 
 
 def blocks(page, language):
@@ -50,6 +51,30 @@ def test_a_pages_code_runs(ranks, tmp_path, page):
     ranks(2, run_page, page, tmp_path)
 
 
+def run_the_readme(folder):
+    os.chdir(folder)
+    (example,) = blocks(ROOT / "README.md", "python")
+    exec(example, names := {})
+    model, matrix = names["model"], "model.layers.7.mlp.up_proj.weight"
+    assert zs.device().type == ("cuda" if SIMULATED else "cpu") and model.dtype == torch.bfloat16
+    assert all("sharded" in repr(each) for each in model.parameters() if each.dim() == 2)
+    masters = names["engine"].state_dict(device="cpu", rank0_only=True)
+    if zs.rank() == 0:
+        start = transformers.AutoModelForCausalLM.from_pretrained(names["name"])
+        assert (masters[matrix] != start.get_parameter(matrix)).float().mean() > 0.9
+        chat = transformers.pipeline("text-generation", "tuned", device="cpu")
+        assert torch.equal(chat.model.get_parameter(matrix), masters[matrix].bfloat16())
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = chat(question, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]
+        assert "Paris" in answer["content"]
+
+
+@pytest.mark.gpu
+def test_the_readmes_example_fine_tunes_a_real_model(ranks, tmp_path):
+    ranks(2, run_the_readme, tmp_path, seconds=1200)
+
+
+@pytest.mark.full
 def test_the_tutorial_ships_a_model_that_has_learned_its_name(tmp_path):
     def run(*words):
         done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=900)

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from conftest import SIMULATED
 
 import zeroshard as zs
 import zeroshard.hf
@@ -51,7 +52,7 @@ def train(folder, name, sharded, changes, resume=None):
             "eval_strategy": "steps",
             "eval_steps": 3,
             "save_steps": 3,
-            "use_cpu": True,
+            "use_cpu": zs.device().type == "cpu",
             "disable_tqdm": True,
             **changes,
         },
@@ -109,17 +110,33 @@ def test_losses_match_the_stock_trainers_across_a_resume(ranks, tmp_path, change
     ranks(1, compare_results, tmp_path, ["stock", "two", "three"])
 
 
-def train_in_bf16(folder):
-    losses = train(folder, "bf16", True, {"bf16": True})["loss"]
-    saved = hf.AutoModelForCausalLM.from_pretrained(folder / "bf16")
-    assert saved.dtype == torch.float32
-    return losses
+def compare_movements(folder):
+    start, expected, ours = (
+        torch.nn.utils.parameters_to_vector(
+            hf.AutoModelForCausalLM.from_pretrained(folder / name).parameters()
+        )
+        for name in ("start", "stock", "bf16")
+    )
+    assert ours.dtype == torch.float32
+    assert (ours - expected).norm() < 0.05 * (expected - start).norm()
 
 
-def test_bf16_stays_close_and_saves_the_models_own_dtype(ranks, tmp_path):
+def test_bf16_moves_the_weights_as_the_stock_trainers_does(ranks, tmp_path):
     ranks(1, save_start, tmp_path)
-    expected = ranks(1, train, tmp_path, "stock", False, {})["loss"]
-    assert ranks(2, train_in_bf16, tmp_path) == pytest.approx(expected, rel=1e-2)
+    ranks(1, train, tmp_path, "stock", False, {"bf16": True})
+    ranks(2, train, tmp_path, "bf16", True, {"bf16": True})
+    ranks(1, compare_movements, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not SIMULATED, reason="There is no GPU. Run `tools/dev python --simulate`.")
+def test_gpus_give_the_stock_trainers_results_across_a_resume(ranks, tmp_path):
+    ranks(1, save_start, tmp_path)
+    expected = ranks(1, train, tmp_path, "stock", False, {}, ZEROSHARD_DEVICE="cpu")
+    ranks(2, train, tmp_path, "two", True, {})
+    resumed = ranks(2, train, tmp_path, "resumed", True, {}, "two/checkpoint-3")
+    assert resumed["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+    ranks(1, compare_results, tmp_path, ["stock", "two", "resumed"])
 
 
 def refuse(folder):
@@ -140,6 +157,7 @@ def test_what_cannot_be_honoured_is_refused(ranks, tmp_path):
     ranks(1, refuse, tmp_path)
 
 
+@pytest.mark.full
 def test_the_example_teaches_a_chat_model_its_name(tmp_path):
     example = Path(__file__).parents[2] / "examples/finetune_chat.py"
     launch = [sys.executable, "-m", "zeroshard", "launch", "-n", "2", sys.executable]

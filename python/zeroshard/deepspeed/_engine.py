@@ -19,7 +19,7 @@ from .._engine import Engine
 from .._engine_types import ParameterGroup, StepResult
 from .._error import Error
 from .._job import rank, world_size
-from .._torch_optimizer import TorchOptimizer
+from .._torch_optimizer import TorchOptimizer, left_out_of
 from ._setup import init_distributed, missing_name, refuse
 
 
@@ -170,7 +170,6 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
 
 
 def _groups(model: nn.Module, parameters: Iterable[Any] | None) -> list[ParameterGroup]:
-    """A parameter that `model_parameters` leaves out is not updated."""
     given = list(model.parameters() if parameters is None else parameters)
     dicts: list[Any] = given if given and isinstance(given[0], dict) else [{"params": given}]
     groups = []
@@ -180,11 +179,7 @@ def _groups(model: nn.Module, parameters: Iterable[Any] | None) -> list[Paramete
         groups.append(
             ParameterGroup(list(each["params"]), each.get("lr"), each.get("weight_decay"))
         )
-    listed = {id(parameter) for group in groups for parameter in group.parameters}
-    left_out = [
-        each for each in model.parameters() if id(each) not in listed and each.requires_grad
-    ]
-    return [*groups, ParameterGroup(left_out, 0.0, 0.0)] if left_out else groups
+    return groups
 
 
 def initialize(
@@ -219,7 +214,10 @@ def initialize(
             raise Error(
                 "deepspeed.initialize has no optimizer. Pass one, or name one in the config."
             )
-        client, engine = None, Engine(model, source, groups=_groups(model, model_parameters))
+        client, groups = None, _groups(model, model_parameters)
+        engine = Engine(
+            model, source, groups=groups, excluded_parameters=left_out_of(groups, model)
+        )
     else:
         if callable(lr_scheduler):
             lr_scheduler = lr_scheduler(optimizer)
@@ -231,7 +229,12 @@ def initialize(
         follows_config = lr_scheduler is None and "scheduler" in settings
         schedule = None if follows_config else client.schedule
         engine = Engine(
-            model, settings, groups=client.groups, optimizer=client.factory(), schedule=schedule
+            model,
+            settings,
+            groups=client.groups,
+            excluded_parameters=client.excluded,
+            optimizer=client.factory(),
+            schedule=schedule,
         )
     loader = None
     if training_data is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -76,7 +77,8 @@ def engine_config(
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
         "train_batch_size": args.train_batch_size * args.gradient_accumulation_steps * world_size(),
     }
-    _settle(settled, {**batch, "gradient_clipping": max(args.max_grad_norm or 0, 0)})
+    limit = args.max_grad_norm or 0
+    _settle(settled, {**batch, "gradient_clipping": limit if 0 < limit < math.inf else 0})
     # The Trainer counts the micro-batches. To the engine, their backward passes just add up.
     for key in batch:
         del settled[key]

@@ -36,13 +36,15 @@ def _has_adapters(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
-def _source_of(config: Any) -> str:
+def _source_of(model: Any) -> str:
     """The folder that the model was loaded from, or "" if there is none."""
-    name = config.name_or_path
+    name = model.config.name_or_path
     if not name or Path(name).is_dir():
         return str(name)
+    if folder := getattr(model, "_zeroshard_folder", ""):
+        return folder if Path(folder).is_dir() else ""
     try:
-        found = try_to_load_from_cache(name, "config.json", revision=config._commit_hash)
+        found = try_to_load_from_cache(name, "config.json")
     except ValueError:  # The name is that of a folder that has been deleted.
         return ""
     return str(Path(found).parent) if isinstance(found, str) else ""
@@ -91,7 +93,7 @@ def save_pretrained(
         return
     config.dtype, config.architectures = dtype, [type(model).__name__]
     save_weights(
-        model, folder, config.to_json_string(), dtype=dtype, merge=merge, base=_source_of(config)
+        model, folder, config.to_json_string(), dtype=dtype, merge=merge, base=_source_of(model)
     )
     if getattr(model, "generation_config", None) is not None:
         on_rank_0(lambda: model.generation_config.save_pretrained(folder))

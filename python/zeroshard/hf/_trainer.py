@@ -13,6 +13,7 @@ from torch import nn
 from .._config import AutoValues, Config, ConfigLike
 from .._engine import Engine
 from .._error import Error
+from .._patches import require
 from .._scope import ZeroInit
 from .._torch_optimizer import TorchOptimizer
 from . import _arguments
@@ -21,6 +22,20 @@ from ._saving import load_saved, on_rank_0, save_pretrained
 # The folder of the engine's checkpoint, inside each of the Trainer's checkpoints.
 _ENGINE_FOLDER = "zeroshard"
 _SCHEDULER_FILE = "scheduler.pt"
+# The undocumented methods that the class below overrides, with the arguments that it reads.
+_OVERRIDDEN = {
+    "create_accelerator_and_postprocess": [],
+    "call_model_init": [],
+    "_move_model_to_device": [],
+    "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
+    "_clip_grad_norm": [],
+    "_get_grad_norm": [],
+    "_get_learning_rate": [],
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_load_from_checkpoint": [],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_best_model": [],
+}
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -38,6 +53,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     def __init__(self, *arguments: Any, config: ConfigLike | None = None, **options: Any) -> None:
+        for name, read in _OVERRIDDEN.items():
+            require(transformers.Trainer, name, read)
         self.engine: Engine | None = None
         self._config = Config(config)
         self._torch_optimizer: TorchOptimizer | None = None
@@ -48,18 +65,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._has_own_schedule = False
         super().__init__(*arguments, **options)
 
-    def create_accelerator_and_postprocess(self) -> None:
+    def create_accelerator_and_postprocess(self, **options: Any) -> None:
         _arguments.check_arguments(self.args)
-        super().create_accelerator_and_postprocess()
+        super().create_accelerator_and_postprocess(**options)
+        require(self.accelerator, "backward")
+        require(self.accelerator, "_optimizers")
         self.accelerator.backward = self._backward
 
-    def call_model_init(self, trial: Any = None) -> nn.Module:
+    def call_model_init(self, *arguments: Any, **options: Any) -> nn.Module:
         if self.engine is not None:
             self.engine.close()
         with ZeroInit(self._config):
-            return super().call_model_init(trial)
+            return super().call_model_init(*arguments, **options)
 
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+    def _move_model_to_device(self, *_: Any, **__: Any) -> None:
         """The engine moves only this rank's shards."""
 
     def _make_engine(self, max_steps: int) -> Engine:
@@ -81,12 +100,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 else None,
             ),
             groups=optimizer.groups,
+            excluded_parameters=optimizer.excluded,
             optimizer=optimizer.factory(),
             schedule=None if self._has_own_schedule else optimizer.schedule,
         )
 
     def _prepare_for_training(
-        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None, **_: Any
     ) -> tuple[nn.Module, Any]:
         if self._created_lr_scheduler:
             self.lr_scheduler: Any = None
@@ -104,7 +124,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.callback_handler.train_dataloader = train_dataloader
         return self.model, train_dataloader
 
-    def _backward(self, loss: torch.Tensor) -> None:
+    def _backward(self, loss: torch.Tensor, **_: Any) -> None:
         """The Trainer has already divided the loss by the whole update's number of tokens."""
         assert self.engine is not None
         self.engine.backward(loss)
@@ -116,19 +136,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._last_update.step_was_skipped = result.skipped
         self._last_update.learning_rate = result.learning_rate
 
-    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+    def _clip_grad_norm(self, *_: Any, **__: Any) -> torch.Tensor:
         return self._gradient_norm
 
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> torch.Tensor:
+    def _get_grad_norm(self, *_: Any, **__: Any) -> torch.Tensor:
         return self._gradient_norm
 
-    def _get_learning_rate(self) -> float:
+    def _get_learning_rate(self, **options: Any) -> float:
         rate = self._last_update.learning_rate
         return float(
-            rate if rate is not None and self._has_own_schedule else super()._get_learning_rate()
+            rate
+            if rate is not None and self._has_own_schedule
+            else super()._get_learning_rate(**options)
         )
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(
+        self, output_dir: str | None = None, _internal_call: bool = False, **_: Any
+    ) -> None:
         """Collective. Writes a folder for `from_pretrained`, with the tokenizer or processor."""
         folder = Path(output_dir or self.args.output_dir)
         save_pretrained(self.model, folder, dtype=self._saved_dtype)
@@ -143,17 +167,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+    def _save_optimizer_and_scheduler(self, output_dir: str, **_: Any) -> None:
         assert self.engine is not None and self._torch_optimizer is not None
         rates = {"learning_rates": self._torch_optimizer.rates()}
         self.engine.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), user_state=rates, keep_last=1)
         schedule = self.lr_scheduler.state_dict()
         on_rank_0(lambda: torch.save(schedule, Path(output_dir, _SCHEDULER_FILE)))
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
         """The weights are loaded with the optimizer's state, once the engine exists."""
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None, **_: Any) -> None:
         assert self.engine is not None and self._torch_optimizer is not None
         if checkpoint is None:
             return
@@ -172,7 +196,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         else:
             load_saved(self.model, folder)
 
-    def _load_best_model(self) -> None:
+    def _load_best_model(self, **_: Any) -> None:
         assert self.engine is not None
         folder = Path(self.state.best_model_checkpoint)
         if (folder / _ENGINE_FOLDER).exists():

@@ -1,0 +1,129 @@
+"""Makes transformers' `from_pretrained` load only this rank's shards inside a scope."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import threading
+from typing import Any
+
+import torch
+
+from . import _C, _loading
+from ._block import Block
+from ._error import Error
+from ._patches import Call, Patch, require
+
+
+class _Source(threading.local):
+    files: _C.MappedFiles | None = None  # None if the tensors come from a dict.
+    is_quantized = False  # bitsandbytes has quantized the folder.
+    folder = ""
+
+
+_source = _Source()
+
+
+class _Deferred:
+    """Stands in for a tensor in a file, which transformers reads by indexing it."""
+
+    def __init__(self, stored: Any) -> None:
+        self._stored = stored
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with Block(_C.pause):
+            mapped = self._stored[index]
+        # A dict that the user gave may differ between ranks, so rank 0's values are sent instead.
+        return _source.files.read_later(mapped) if _source.files else mapped
+
+
+def _read(call: Call) -> Any:
+    """The pool's threads are outside the scope, so the pool is not used."""
+    return call.run(thread_pool=None, tensor=_Deferred(call["tensor"]), device=None)
+
+
+def _choose_quantizer(call: Call) -> Any:
+    """The library decodes bitsandbytes' files itself, so transformers is shown a plain model."""
+    stored = getattr(call["config"], "quantization_config", None)
+    _source.is_quantized = isinstance(stored, dict) and bool(
+        stored.get("load_in_4bit") or stored.get("load_in_8bit")
+    )
+    if _source.is_quantized:
+        del call["config"].quantization_config
+    return call.run()
+
+
+def _assign(call: Call, **changes: Any) -> Any:
+    reads_files = changes.get("state_dict", call["state_dict"]) is None
+    _source.files = _C.MappedFiles(call["checkpoint_files"] or []) if reads_files else None
+    try:
+        with _loading.assigning():
+            return call.run(**changes)
+    finally:
+        _source.files = None
+
+
+def _load(call: Call) -> Any:
+    settings, files = call["load_config"], call["checkpoint_files"]
+    _loading.refuse_quantizer(settings.hf_quantizer)
+    if call["expected_keys"] is not None:
+        # `load_adapter` fills a model that is sharded already, and makes up a device_map for it.
+        report = _assign(call, load_config=dataclasses.replace(settings, device_map=None))
+        _loading.declare_all(call["model"])
+        _loading.finish(call["model"])
+        return report
+    _loading.refuse_placement(settings.device_map, settings.device_mesh)
+    from_files = call["state_dict"] is None and files
+    _source.folder = os.path.dirname(os.path.abspath(files[0])) if from_files else ""
+    if from_files and _source.is_quantized:
+        return _assign(
+            call, state_dict=dict(_C.read_quantized_later(_source.folder, settings.dtype))
+        )
+    return _assign(call)
+
+
+def _fill_gaps(call: Call) -> None:
+    """transformers makes the tensors that the files lack in the order of a set of strings."""
+    with _loading.assigning():
+        call.run()
+    _loading.declare_all(call["self"])
+
+
+def _finish(call: Call) -> Any:
+    report = call.run()
+    _loading.finish(call["model"], _source.folder)
+    # The model's name on the Hub does not say which revision or cache its files came from.
+    call["model"]._zeroshard_folder = _source.folder
+    return report
+
+
+def _refuse_sharded_save(call: Call) -> Any:
+    """The stock method writes the config before it finds that it cannot read the weights."""
+    sharded = (_C.prepare_access(each) == _C.Access.SHARDED for each in call["self"].parameters())
+    if call["state_dict"] is None and any(sharded):
+        raise Error(
+            "save_pretrained needs whole weights, and this model's are sharded. "
+            "Call zeroshard.hf.save_pretrained(model, folder) on every rank."
+        )
+    return call.run()
+
+
+def patches() -> list[Patch]:
+    modeling = importlib.import_module("transformers.modeling_utils")
+    loader = require(modeling, "convert_and_load_state_dict_in_model").__module__
+    models = require(modeling, "PreTrainedModel")
+    require(models, "_keep_in_fp32_modules")
+    require(models, "_keep_in_fp32_modules_strict")
+    fields = ("hf_quantizer", "device_map", "device_mesh", "dtype")
+    require(modeling, "LoadStateDictConfig", fields)
+    loaded = ("model", "state_dict", "checkpoint_files", "load_config", "expected_keys")
+    read = ("thread_pool", "tensor", "device")
+    return [
+        Patch(importlib.import_module(loader), "spawn_materialize", read, _read),
+        Patch(modeling, "get_hf_quantizer", ["config"], _choose_quantizer),
+        Patch(models, "_load_pretrained_model", loaded, _load),
+        Patch(models, "_move_missing_keys_from_meta_to_device", ["self"], _fill_gaps),
+        Patch(models, "_finalize_model_loading", ["model"], _finish),
+        Patch(models, "save_pretrained", ["state_dict"], _refuse_sharded_save, lambda: True),
+    ]
