@@ -10,6 +10,7 @@ import torch
 from measure import CUDA, DEVICE
 from runner import Runner
 from tables import Table
+from targets import TARGETS
 from works import CPU_WORKS, GPU_WORKS
 
 
@@ -49,6 +50,8 @@ def main() -> None:
             for table in works[name](Runner(options, Path(scratch))):
                 print_table(table)
                 charted += [table] if table.charted else []
+            if name in TARGETS:
+                print(f"Target: {TARGETS[name]}.\n", flush=True)
     if options.chart and charted:
         from chart import draw  # A GPU host may lack matplotlib.
 

@@ -14,7 +14,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-CUDA = torch.cuda.is_available() and os.environ.get("ZEROSHARD_DEVICE") != "cpu"
+# Only a real GPU has times and memory statistics, so beside a simulated one the peers use the CPU.
+CUDA = (
+    torch.backends.cuda.is_built()
+    and torch.cuda.is_available()
+    and os.environ.get("ZEROSHARD_DEVICE") != "cpu"
+)
 DEVICE = "cuda" if CUDA else "cpu"
 
 

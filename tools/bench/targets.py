@@ -1,0 +1,24 @@
+"""What the project aims at in each comparison. A ratio is a peer's time over zeroshard's."""
+
+TARGETS = {
+    "init": "7x FSDP2, and a rehearsed rank's time falls in proportion to the number of ranks",
+    "load": "3x FSDP2 in the slowest of 5 runs, and ahead of it with a cold disk or cold memory",
+    "step": "at most 1.10x the floor's time, and 280 MiB above the model state",
+    "step_variants": "2x FSDP2 and DeepSpeed",
+    "python": "builds 3x FSDP2 and 10x DeepSpeed, loads 10x DeepSpeed, and steps ahead of DDP, "
+    "2x FSDP2 and within 5% of the C++ models",
+    "small_step": "at most 1.05x the floor's time",
+    "update": "at most 1.25x the time of a multiplication in place",
+    "checkpoint": "at most 1.25x the floor's time",
+    "consolidate": "at most 1.5x the time of `cp`",
+    "scaling": "at most 10x the time",
+    "disk": "ahead of DeepSpeed, with under 24 bytes read and 20 written for each parameter",
+    "large_disk": "a step takes at most 1.25x the larger of its traffic and its computation, in "
+    "2 GiB, and the init takes at most 512 MiB",
+    "qlora": "faster and leaner than PEFT with bitsandbytes",
+    "large_qlora": "7 GiB for Llama 8B, and 21 GiB for Llama 70B",
+    "adam_8bit": "within 1% of AdamW's loss",
+    "gpu_init": "0.25 s on an H100",
+    "gpu_step": "1.1x eager FSDP2, in less memory",
+    "gpu_kernels": "80% of a copy's bandwidth",
+}
