@@ -71,6 +71,7 @@ struct MappedFiles::Impl {
 
   std::map<std::string, std::shared_ptr<const File>> files;  // By their canonical paths.
   std::optional<std::vector<Mapping>> mappings;
+  bool has_checked_codes = false;
 };
 
 MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_shared<Impl>()) {
@@ -84,6 +85,10 @@ at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
     return mapped;
   const PlainTensors plain;
   const at::ScalarType dtype = mapped.scalar_type();
+  // The library would take FP8 codes for values. Opening a file refuses them if they have scales.
+  if (at::isFloat8Type(dtype) && !std::exchange(impl_->has_checked_codes, true)) {
+    for (const auto& [path, file] : impl_->files) WeightSource::open(path, "");
+  }
   LocalVector::Read read = [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
     out.copy_(values.narrow(0, first, out.numel()));
   };

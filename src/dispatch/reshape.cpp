@@ -30,8 +30,8 @@ void before_set_data(const at::Tensor& tensor, const at::Tensor& replacement) {
     return;
   if (old->owner() != nullptr || old->is_open()) {
     fail("set_data or Module::to would replace ", old->label(),
-         " while an engine or a guard holds "
-         "it. Convert the model first, or choose the precision in the config.");
+         " while an engine or a guard holds it. Convert or resize the model before you make the "
+         "engine. To only change the precision, set it in the config.");
   }
   if (old->storage().adapter() != nullptr) {
     fail("set_data or Module::to would replace ", old->label(),

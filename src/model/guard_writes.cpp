@@ -15,11 +15,12 @@ at::Tensor checksum_of(const ShardedParameter& parameter) {
     return at::scalar_tensor(static_cast<int64_t>(checksum_block({bytes.data(), bytes.size()})),
                              at::kLong);
   }
-  // The sum widens its input first, so a large parameter goes in pieces.
-  constexpr int64_t kPiece = int64_t{1} << 23;
+  // As in Fletcher's checksum, the sum of the running sums weighs each value by its place, so two
+  // changes seldom cancel. The sums are 64 bits wide, so a large parameter goes in pieces.
+  constexpr int64_t kPiece = int64_t{1} << 22;
   at::Tensor sum;
   for (const at::Tensor& piece : values.view(at::kShort).split(kPiece))
-    sum = sum.defined() ? sum + piece.sum() : piece.sum();
+    sum = sum.defined() ? sum + piece.cumsum(0).sum() : piece.cumsum(0).sum();
   return sum;
 }
 

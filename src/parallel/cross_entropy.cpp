@@ -84,6 +84,8 @@ std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabular
 struct LogitSummary : torch::autograd::Function<LogitSummary> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& targets, bool trains) {
+    // This shows UnshardGuard that grad mode is off for a Function, and not for an evaluation.
+    const c10::AutoFwGradMode in_function(false);
     const auto held = hold_data({hidden, weight});
     const PlainTensors plain;
     std::vector<at::Tensor> saved{hidden, weight, targets, at::Tensor()};

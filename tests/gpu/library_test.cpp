@@ -101,7 +101,7 @@ TEST_F(SimulatedGpus, ARankFailsIfItExitsWithACollectiveThatNoPeerJoins) {
     const auto layer = build([] { return nn::Linear(5, 3); });
     shard(layer);
     // The gather is only queued, so the rank reaches its end without an error.
-    if (rank() == 1) std::ignore = new GatheredParameters(Tensors{layer->weight});
+    if (rank() == 1) std::ignore = new HoldWeights(Tensors{layer->weight});
   });
   EXPECT_EQ(ended[1].code, 1);
   EXPECT_TRUE(has_all(ended[1].output, {"rank 0 exited", "gather weight"}));
@@ -179,7 +179,8 @@ TEST_F(SimulatedGpus, PinnedMemoryIsWithinATenthOfThePlan) {
                            .at("peak")
                            .at("pinned_bytes")
                            .to_number<double>();
-  succeeds("train --data text.txt --val-fraction 0 --steps 1 --out run" + flags);
+  write("tokens.bin", std::string(4096, 1));
+  succeeds("train --data tokens.bin --val-fraction 0 --steps 1 --out run" + flags);
   EXPECT_NEAR(static_cast<double>(counts().peak_pinned_bytes) / planned, 1, 0.1);
 }
 

@@ -93,15 +93,16 @@ TEST_F(SimulatedStep, Llama8bTakesFewCollectivesAndLaunchesAndOneHostWait) {
   struct Layout {
     const char* name;
     std::string keys;
-    // The first gather, the last reduction and the exchange before the update.
+    // The first gather, the last reduction, the exchange before the update, and the gather of the
+    // persistent vectors after it.
     int64_t exposed;
     int64_t copies_per_parameter;
   };
   // Under hybrid sharding, the last reduction has two collectives.
-  const std::vector<Layout> layouts{{"stage 3", "", 3, 0},
-                                    {"hybrid sharding", shards_over(4), 4, 0},
-                                    {"optimizer offload", kOffloads[1], 3, 2},
-                                    {"full offload", kOffload, 3, 3}};
+  const std::vector<Layout> layouts{{"stage 3", "", 4, 0},
+                                    {"hybrid sharding", shards_over(4), 5, 0},
+                                    {"optimizer offload", kOffloads[1], 4, 2},
+                                    {"full offload", kOffload, 4, 3}};
   std::cout << on_ranks(8, [&] {
     for (const Layout& layout : layouts) {
       SCOPED_TRACE(layout.name);
