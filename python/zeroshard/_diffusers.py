@@ -24,13 +24,18 @@ def _read_file(call: Call) -> Any:
     with Block(_C.pause):
         state = call.run()
     if isinstance(call["checkpoint_file"], (str, os.PathLike)) and isinstance(state, dict):
-        _defer(state, [call["checkpoint_file"]])
+        _defer(state, [os.fspath(call["checkpoint_file"])])
     return state
 
 
 def _load(call: Call) -> Any:
     _loading.refuse_quantizer(call["hf_quantizer"])
     _loading.refuse_placement(call["device_map"])
+    # With no dtype, the loader casts the values to that of the empty parameter, which a 16-bit
+    # scope has narrowed. Masters and the modules that are pinned to fp32 need them unrounded.
+    for parameter in call["model"].parameters() if call["dtype"] is None else ():
+        if parameter.is_meta and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.float()
     # A model in one file has been mapped already. Several files are read one by one from here.
     if call["state_dict"] is not None:
         _defer(call["state_dict"], call["resolved_model_file"])
@@ -46,7 +51,7 @@ def patches() -> list[Patch]:
     models = require(importlib.import_module("diffusers.models.modeling_utils"), "ModelMixin")
     require(models, "_keep_in_fp32_modules")
     loader = importlib.import_module("diffusers.models.model_loading_utils")
-    loaded = ["model", "state_dict", "resolved_model_file", "hf_quantizer", "device_map"]
+    loaded = ["model", "state_dict", "resolved_model_file", "hf_quantizer", "device_map", "dtype"]
     return [
         Patch(loader, "load_state_dict", ["checkpoint_file"], _read_file),
         Patch(models, "_load_pretrained_model", [*loaded, "is_parallel_loading_enabled"], _load),

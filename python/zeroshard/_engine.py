@@ -16,6 +16,7 @@ from . import _C, _compile, _libraries
 from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, save_options
 from ._config import AutoValues, Config, ConfigLike, StrPath
 from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
+from ._error import Error
 from ._job import Mesh, enter_library
 from ._model import view_of
 from ._plugin import Plugin
@@ -76,6 +77,14 @@ class Engine:
             group = ParameterGroup(weights, native.learning_rate, native.weight_decay)
             return Plugin(optimizer(group), weights[0])
 
+        groups = list(groups)
+        if not all(isinstance(each, ParameterGroup) for each in groups):
+            raise Error("each of `groups` must be a zs.ParameterGroup(parameters, learning_rate).")
+        if optimizer is not None and not callable(optimizer):
+            raise Error(
+                "`optimizer` must be a function that makes an optimizer, such as `lambda group: "
+                "torch.optim.RMSprop(group.parameters, group.learning_rate)`."
+            )
         enter_library()
         _libraries.install()
         self._native = _C.Engine(

@@ -116,7 +116,7 @@ def install() -> None:
         require(Function, name)
     _wrap_subclasses(Function)
 
-    def init_subclass(kind: type[Function], **options: Any) -> None:
+    def init_subclass(kind: type[Function], /, **options: Any) -> None:
         super(Function, kind).__init_subclass__(**options)
         _wrap(kind)
 

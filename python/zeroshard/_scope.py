@@ -120,9 +120,10 @@ def _truncated_normal(call: Call) -> Any:
 
 def install() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_declare)
-    for patch in (
-        (nn.init, "_no_grad_trunc_normal_", _TRUNCATION, _truncated_normal),
-        (nn.Parameter, "__deepcopy__", ["self"], _copy_parameter),
-        (nn.RNNBase, "flatten_parameters", ["self"], _flatten_recurrent),
-    ):
-        Patch(*patch, applies=lambda: not torch.compiler.is_dynamo_compiling()).install()
+
+    def applies() -> bool:
+        return not torch.compiler.is_dynamo_compiling()
+
+    Patch(nn.init, "_no_grad_trunc_normal_", _TRUNCATION, _truncated_normal, applies).install()
+    Patch(nn.Parameter, "__deepcopy__", ["self"], _copy_parameter, applies).install()
+    Patch(nn.RNNBase, "flatten_parameters", ["self"], _flatten_recurrent, applies).install()

@@ -10,8 +10,10 @@ import torch
 
 SIMULATED = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
 # Ranks are forked from a process that has done the slow imports, and has computed nothing.
-CONTEXT = multiprocessing.get_context("spawn" if SIMULATED else "forkserver")
-CONTEXT.set_forkserver_preload(["zeroshard", "zeroshard.hf", "peft", "families", "bitsandbytes"])
+CONTEXT = multiprocessing.get_context("forkserver")
+# Importing bitsandbytes starts CUDA, which a rank must do for itself.
+SLOW_IMPORTS = ["zeroshard", "zeroshard.hf", "peft", "families"]
+CONTEXT.set_forkserver_preload(SLOW_IMPORTS if SIMULATED else [*SLOW_IMPORTS, "bitsandbytes"])
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ["TRITON_INTERPRET"] = "1"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path[1:]])

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import zeroshard as zs
 
-# docs/contributing.md lists these, with the reason for each.
+# docs/contributing.md gives the causes.
 EXCEPTIONS = {
     *("bark", "csm", "fastspeech2_conformer", "fastspeech2_conformer_with_hifigan", "gpt_neo"),
     *("ibert", "idefics", "kosmos-2.5", "mimi", "minimax", "rwkv", "seamless_m4t"),

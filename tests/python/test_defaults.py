@@ -44,6 +44,10 @@ def make_what_would_be_wrong():
         model = nn.Sequential(nn.Linear(5, 7))
     with pytest.raises(zs.Error, match="independently"):
         zs.Engine(model, {}, optimizer=lambda group: torch.optim.Adafactor(group.parameters))
+    with pytest.raises(zs.Error, match="must be a function"):
+        zs.Engine(model, {}, optimizer=torch.optim.SGD(model.parameters()))
+    with pytest.raises(zs.Error, match="ParameterGroup"):
+        zs.Engine(model, {}, groups=[{"params": model.parameters()}])
     zs.add_lora(model, rank=2)
     with pytest.raises(zs.Error, match="adapters"):
         copy.deepcopy(model)

@@ -63,7 +63,7 @@ def test_the_trainer_checks_what_it_overrides(ranks):
 def test_the_manual_lists_every_patch():
     manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
     sources = "".join(each.read_text() for each in Path(zs.__file__).parent.glob("*.py"))
-    names = re.findall(r'(?:Patch\(|require\(|^ +\(nn)[^"\n]*"(\w+)"', sources, re.MULTILINE)
+    names = re.findall(r'(?:Patch\(|require\()[^"\n]*"(\w+)"', sources, re.MULTILINE)
     names += [*re.findall(r'_replace\("(\w+)"', sources), *zeroshard.hf._trainer._OVERRIDDEN]
     assert len(names) > 30
     assert [name for name in names if not re.search(rf"\b{name}`", manual)] == []

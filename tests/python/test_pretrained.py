@@ -238,10 +238,33 @@ def load_a_diffusion_model(folder):
         with zs.ZeroInit():
             model = kind.from_pretrained(folder / name, torch_dtype=dtype)
         assert_same_weights(model, kind.from_pretrained(folder / name, torch_dtype=dtype))
+    kind._keep_in_fp32_modules = ["quant_conv"]
+    with zs.ZeroInit({"bf16": {"enabled": True}}):
+        model = kind.from_pretrained(folder / "one")
+    plain = kind.from_pretrained(folder / "one", torch_dtype=torch.bfloat16)
+    assert {each.dtype for each in plain.parameters()} == {torch.bfloat16, torch.float32}
+    assert [each.dtype for each in model.parameters()] == [
+        each.dtype for each in plain.parameters()
+    ]
+    assert_same_weights(model, plain)
 
 
 def test_a_model_of_diffusers_loads_sharded(ranks, tmp_path):
     ranks(3, load_a_diffusion_model, tmp_path)
+
+
+def load_fp8_with_no_config(folder):
+    model = families.llama()
+    state = model.state_dict()
+    name = "model.layers.0.mlp.up_proj.weight"
+    state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    model.save_pretrained(folder, state_dict=state)
+    with pytest.raises(zs.Error, match=r"FP8.*up_proj"), zs.ZeroInit():
+        hf.LlamaForCausalLM.from_pretrained(folder)
+
+
+def test_fp8_codes_are_refused_though_the_config_is_silent(ranks, tmp_path):
+    ranks(1, load_fp8_with_no_config, tmp_path)
 
 
 def overwrite_before_reading(folder):

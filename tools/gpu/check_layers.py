@@ -3,6 +3,7 @@
 # mypy: allow-subclassing-any
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from typing import Any
@@ -11,8 +12,6 @@ import torch
 from results import run_checks
 from torch import nn
 from twin import WIDTH, stack, train_beside_twin
-
-import zeroshard as zs
 
 
 class Recurrent(nn.LSTM):
@@ -46,7 +45,7 @@ class Block(nn.Module):
 
 
 def compiled() -> str:
-    simulated = zs.device().type == "cuda" and not torch.cuda.is_available()
+    simulated = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
     backend = "inductor" if shutil.which("g++") and not simulated else "aot_eager"
 
     def build() -> Any:

@@ -58,13 +58,11 @@ class Host:
         )
         if answer is None:
             sys.exit(1)
-        real_gpus = int(re.findall(r"GPUs: (\d+)", answer)[0])
-        self.gpus: int = real_gpus if options.gpus is None else options.gpus
-        # PyTorch does not count simulated GPUs.
-        self.simulated = self.gpus > real_gpus
-        self.small: bool = options.small or real_gpus == 0
+        self.gpus = int(re.findall(r"GPUs: (\d+)", answer)[0])
+        has_real_gpu = self.gpus > 0 and "ZEROSHARD_SIMULATOR_GPUS" not in os.environ
+        self.small: bool = options.small or not has_real_gpu
         os.environ["ZEROSHARD_DEVICE"] = "cuda" if self.gpus else "cpu"
-        if real_gpus == 0:
+        if not has_real_gpu:
             os.environ["TRITON_INTERPRET"] = "1"
 
     def sanitizer(self) -> str:

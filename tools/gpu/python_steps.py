@@ -32,8 +32,7 @@ def features(host: Host) -> None:
             check(Program("the run that resumes", _script("check_resume", folder, "resume")))
 
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    # transformers cannot see a simulated GPU.
-    place = {"ZEROSHARD_DEVICE": "cpu"} if host.simulated else {"CUDA_VISIBLE_DEVICES": first_gpu}
+    place = {"CUDA_VISIBLE_DEVICES": first_gpu}
     # Only on several ranks are weights gathered. Compiling takes long, so it gets a job of its own.
     programs = (
         Program("transformers", _script("check_transformers", host.scratch / "tuned"), place),

@@ -61,7 +61,6 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--filter", help="picks the tests of every step, as --gtest_filter does")
     parser.add_argument("--small", action="store_true", help="use tiny models")
     parser.add_argument("--slowdown", type=float, default=1, help="multiplies every time limit")
-    parser.add_argument("--gpus", type=int, help="default: as many as PyTorch sees")
     parser.add_argument("--sanitizer", help="default: compute-sanitizer on PATH, or beside nvcc")
     options = parser.parse_args()
     options.steps = list(_STEPS) if options.steps == ["all"] else options.steps or list(_USUAL)

@@ -22,20 +22,22 @@ def complete_cuda():
     count = native._accelerator_hooks_device_count
     memory = int(os.environ.get("ZEROSHARD_SIMULATOR_MEMORY") or 80 << 30)
     gpu = SimpleNamespace(name="Simulated GPU", major=9, minor=0, total_memory=memory)
+    # These are an H100's. transformers chooses how to run experts by them.
+    vars(gpu).update(memory_clock_rate=2619000, memory_bus_width=5120, multi_processor_count=132)
+    vars(gpu).update(clock_rate=1980000, L2_cache_size=50 << 20)
 
+    cuda._initialized = True
+    cuda.default_generators = tuple(map(native._accelerator_getDefaultGenerator, range(count())))
     # As on a real GPU, Python starts CUDA at its first use, and until then only queues its seeds.
-    def start():
-        cuda.default_generators = tuple(
-            map(native._accelerator_getDefaultGenerator, range(count()))
-        )
-
-    native._cuda_init, cuda._cudart = start, object()
+    cuda._initialized = False
+    native._cuda_init, cuda._cudart = lambda: None, object()
     cuda._queued_calls.clear()
     native._cuda_getDeviceCount = cuda.device_count = count
     native._cuda_getDevice = native._accelerator_getDeviceIndex
     native._cuda_setDevice = native._accelerator_setDeviceIndex
     native._cuda_synchronize = lambda: native._accelerator_synchronizeDevice(cuda.current_device())
     native._cuda_emptyCache = lambda: None
+    native._cuda_getCurrentRawStream = lambda index: 0
     cuda._exchange_device = native._accelerator_exchangeDevice
     cuda._maybe_exchange_device = native._accelerator_maybeExchangeDevice
     cuda._get_device_properties = lambda index: gpu
@@ -79,5 +81,6 @@ def complete_distributed():
 
 
 def install():
+    os.environ["USE_HUB_KERNELS"] = "0"  # Those are binaries and Triton code for real GPUs.
     complete_cuda()
     complete_distributed()
