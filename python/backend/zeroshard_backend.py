@@ -44,17 +44,18 @@ def _prepare_environment() -> None:
         f"Torch_DIR={libtorch}/share/cmake/Torch",
         f"ZEROSHARD_HEADERS={prefix}/include",
     ]
-    if toolkit:
-        # Otherwise PyTorch's CMake files take the toolkit of the first nvcc on PATH.
-        defines.append(f"CUDA_TOOLKIT_ROOT_DIR={prefix}")
+    if cuda:
+        os.environ["CUDACXX"] = nvcc = nvcc or str(prefix / "bin/nvcc")
+        # PyTorch's CMake files would take the first nvcc on PATH, and look for headers beside its
+        # `bin`. A toolkit from conda is complete only in a folder such as targets/x86_64-linux.
+        for inner in Path(nvcc).parents[1].glob("targets/*/bin/nvcc"):
+            defines.append(f"CUDA_TOOLKIT_ROOT_DIR={inner.parents[1]}")
     # The user's own definitions come last, so they win.
     _prepend("SKBUILD_CMAKE_DEFINE", ";", *defines)
     _prepend("CMAKE_PREFIX_PATH", os.pathsep, str(libtorch))
     os.environ["CMAKE_EXECUTABLE"] = str(prefix / "bin/cmake")
     os.environ["PATH"] += f"{os.pathsep}{prefix}/bin"
     os.environ.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(build.jobs()))
-    if cuda:
-        os.environ["CUDACXX"] = nvcc or str(prefix / "bin/nvcc")
     if cuda and not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", build.CUDA_ARCHITECTURES)
 

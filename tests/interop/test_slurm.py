@@ -82,6 +82,7 @@ def slurm(tmp_path):
         yield slurm
 
 
+@pytest.mark.full
 def test_a_job_saves_at_the_time_limits_signal_and_goes_on_after_a_requeue(slurm, tmp_path):
     out = tmp_path / "run"
     flags = ("--model", "gpt2-tiny", "--seq-len", "16", "--data", str(ROOT / "LICENSE"))

@@ -217,10 +217,12 @@ def test_generate_stops_where_the_generation_config_says(run, tmp_path):
 
 
 @pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.full
 def test_real_language_models(run, tmp_path, name):
     expect_same_language_model(run, tmp_path, download(name))
 
 
+@pytest.mark.full
 def test_real_vit(run, tmp_path):
     name = download("google/vit-base-patch16-224")
     model = hf.ViTForImageClassification.from_pretrained(name).eval()
@@ -230,6 +232,7 @@ def test_real_vit(run, tmp_path):
     expect_same(run, tmp_path, name, model, inputs, logits, cross_entropy(logits, inputs["labels"]))
 
 
+@pytest.mark.full
 def test_fine_tuned_gpt2_has_the_validation_loss_that_we_reported(run, tmp_path):
     script = (sys.executable, ROOT / "tools/tokens.py")
     text = tmp_path / "text.txt"

@@ -18,7 +18,8 @@ LIBTORCH = "libtorch=2.14.*=cpu_*"
 # A GPU bundle runs on a host that has these versions.
 CUDA_PYTHON = "3.12"
 CUDA_TORCH = "2.11.0"
-_HUGGING_FACE = ("transformers==5.17.0", "accelerate==1.15.0")
+OLDEST_TRANSFORMERS = "transformers==5.17.0"
+_HUGGING_FACE = (OLDEST_TRANSFORMERS, "accelerate==1.15.0")
 # The one that CUDA_TORCH's wheel depends on.
 _NCCL = "nvidia-nccl-cu13==2.28.9"
 CUDA_ARCHITECTURES = "7.5;8.0;9.0+PTX"
@@ -54,6 +55,16 @@ class Build:
 
     def program(self, name: str) -> Path:
         return self.folder / "bin" / name
+
+    def clang_flags(self) -> list[str]:
+        """Gives Clang the standard library of the build's GCC."""
+        compiler = self.env["CXX"]
+        return [
+            "-std=c++20",
+            f"--sysroot={output(compiler, '-print-sysroot')}",
+            f"--gcc-install-dir={Path(output(compiler, '-print-libgcc-file-name')).parent}",
+            f"--target={output(compiler, '-dumpmachine')}",
+        ]
 
     def configure(self) -> None:
         stamp = self.folder / "zeroshard-options.txt"

@@ -96,7 +96,7 @@ def _try_on_simulator() -> None:
     sanitizer = f"--sanitizer={ROOT / 'tests/simulator/compute_sanitizer.sh'}"
     for gpus, steps in ((1, ("all",)), (8, ("job", "tests"))):
         announce(f"Running the bundle's script on {gpus} simulated GPU(s)")
-        command = [str(folder / "run.sh"), *_TRIAL, sanitizer, f"--gpus={gpus}", *steps]
+        command = [str(folder / "run.sh"), *_TRIAL, sanitizer, *steps]
         Simulator(gpus).run(command, {**env, "OUT": str(folder / f"results-{gpus}")})
 
 

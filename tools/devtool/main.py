@@ -9,13 +9,32 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import build, bundle, checks, demo, package, python_package, reference, simulate
+from . import (
+    build,
+    bundle,
+    demo,
+    fuzz,
+    installs,
+    lint,
+    package,
+    python_package,
+    reference,
+    simulate,
+)
 from .process import BUILD, ROOT, matrix_variables, run
 
 # These measure resident memory, which ASan's shadow and quarantine add to.
 _MEMORY_TESTS = (
     "ItsShareOfLlama|OneAtATime|AndLittleMemory|FreesItsMemory|NeverBecomeWhole|CopyInTheCompute"
     "|NeverInMemory|PredictsThePeak"
+)
+# Simulated GPUs run these only under --full. Most are about files, flags and processes. Those of
+# the last line take the longest there, and quicker tests take the same paths.
+_CPU_TESTS = (
+    r"^(Backend|Config|Consolidate|Crash|Example|Export|FloatTypes|Formats|Launchers|Lint|LlamaMath"
+    r"|MemoryLimit|Ranges|StoreExchange)\.|^Cli\.(.*CtrlC|Launch|Mistakes|EveryForm|Flags|PlanNames"
+    r"|.*Masked|.*Best|.*FittedTo|Resuming|ABadToken|ConfigsAs|APreset|Sigterm)"
+    r"|RankZeroOf512|GradientsThatShareMemory|EveryViewAndInPlace|EvenForOneHuge|ARankThatStalls"
 )
 _SANITIZED_TESTS = {
     # The example is not built.
@@ -31,12 +50,14 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
         extra = [*_SANITIZED_TESTS[options.sanitize], *extra]
     elif options.simulate:
         made = build.cpu_build().make()
+        extra = extra if options.full or extra else ["-E", _CPU_TESTS]
     else:
         made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
     env = {**made.env, **matrix_variables(options.full)}
     ctest = ("ctest", "--test-dir", str(made.folder), "--output-on-failure", "--no-tests=error")
     # Many tests spend their time waiting, so even a small machine runs three at once.
     command = [*ctest, "--parallel", str(max(3, build.jobs() // 2)), *extra]
+    command += ["--build-config", "Full"] if options.full else []
     if options.simulate:
         simulate.Simulator().run(command, env)
     else:
@@ -79,14 +100,15 @@ _COMMANDS: dict[str, Command] = {
     "test": test,
     "python": python_package.python,
     "simulate": simulate.simulate,
-    "lint": checks.lint,
-    "interop": checks.interop,
+    "lint": lint.lint,
+    "interop": python_package.interop,
     "docs": reference.docs,
     "bench": bench,
     "resume-matrix": resume_matrix,
     "gpu-bundle": bundle.gpu_bundle,
-    "fuzz": checks.fuzz,
+    "fuzz": fuzz.fuzz,
     "install": install,
+    "installs": installs.installs,
     "package": package.package,
 }
 _PASS_ARGUMENTS_ON = ("demo", "test", "python", "interop", "bench", "resume-matrix")
@@ -108,7 +130,8 @@ def _parser() -> argparse.ArgumentParser:
     other.add_argument("--torch", metavar="VERSION", help="against that wheel from PyPI")
     simulate.add_arguments(each["simulate"])
     python_package.add_arguments(each["python"])
-    each["interop"].add_argument("--full", action="store_true", help="try more of the benchmarks")
+    each["interop"].add_argument("--full", action="store_true", help="also run the slow tests")
+    installs.add_arguments(each["installs"])
     each["lint"].add_argument("--fix", action="store_true", help="only reformat the files")
     each["fuzz"].add_argument("--seconds", type=int, default=60, help="for each reader")
     each["package"].add_argument(

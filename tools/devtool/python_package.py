@@ -1,28 +1,19 @@
-"""Tests of the Python package."""
+"""The tests that pytest runs: those of the Python package, and those beside the peers."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import shutil
 from pathlib import Path
 
-from . import build, checks, simulate
-from .process import BUILD, ROOT, announce, matrix_variables, run
-
-_TRY = """
-import torch, zeroshard as zs
-with zs.ZeroInit():
-    model = torch.nn.Linear(5, 7)
-engine = zs.Engine(model, {"zero_optimization": {"stage": 3}, "optimizer": {"type": "SGD"}})
-engine.backward(model(torch.ones(5, device=zs.device())).sum())
-assert engine.step().applied and zs.info(model.weight).numel < 35
-"""
+from . import build, installs, simulate
+from .peers import oldest_python, peers_environment
+from .process import ROOT, matrix_variables, run
 
 
 def environment() -> tuple[Path, dict[str, str]]:
     """Builds the package. Returns a Python that has the peers, and the variables that it needs."""
-    peers = checks.peers_environment()
+    peers = peers_environment()
     made = build.cpu_build().with_python(peers / "bin/python")
     made.make("zeroshard_cli", "zeroshard_python")
     return peers / "bin/python", {
@@ -39,34 +30,46 @@ def environment() -> tuple[Path, dict[str, str]]:
     }
 
 
-def _install_with_pip(cuda: bool) -> None:
-    """Installs the last commit from a git URL, into an environment that adds only pip's files."""
-    base = build.wheel_build().prefix if cuda else checks.peers_environment()
-    folder = BUILD / "pip"
-    shutil.rmtree(folder, ignore_errors=True)
-    announce(f"Installing with pip into {folder}")
-    run(base / "bin/python", "-m", "venv", "--system-site-packages", folder)
-    python, source = folder / "bin/python", f"git+{ROOT.as_uri()}"
-    run(python, "-m", "pip", "install", "--no-build-isolation", source)
-    run(folder / "bin/zeroshard", "launch", "-n", "2", python, "-c", _TRY, cwd=folder)
+def _pytest(interpreter: Path, folder: str, marks: list[str]) -> list[str | Path]:
+    # Most tests run two ranks, which often wait for each other.
+    workers = str(max(2, build.jobs() // 2))
+    selection = ("-m", " and ".join(marks), ROOT / "tests" / folder)
+    return [interpreter, "-m", "pytest", "--numprocesses", workers, *selection]
 
 
 def python(options: argparse.Namespace, extra: list[str]) -> None:
     """Test the Python package. Other arguments go to pytest, as in `-k trainer`."""
-    if options.pip:
-        _install_with_pip(options.pip == "cuda")
-        return
-    interpreter, env = environment()
-    env.update(matrix_variables(options.full))
-    pytest = [str(interpreter), "-m", "pytest", "-p", "no:cacheprovider", f"{ROOT}/tests/python"]
-    if options.simulate:
-        simulate.Simulator().run([*pytest, "-m", "gpu", *extra], env)
+    if options.versions == "newest":
+        interpreter, env = installs.newest_environment()
     else:
-        run(*pytest, *extra, env={**env, "ZEROSHARD_DEVICE": "cpu"})
+        interpreter, env = environment()
+        interpreter = oldest_python() if options.versions == "oldest" else interpreter
+    env.update(matrix_variables(options.full))
+    marks = [] if options.full else ["not full"]
+    if options.simulate:
+        simulate.Simulator().run([*_pytest(interpreter, "python", [*marks, "gpu"]), *extra], env)
+    else:
+        run(*_pytest(interpreter, "python", marks), *extra, env={**env, "ZEROSHARD_DEVICE": "cpu"})
+
+
+def interop(options: argparse.Namespace, extra: list[str]) -> None:
+    """Test against the real PyTorch, DeepSpeed and transformers. Other arguments go to pytest."""
+    benchmarks = ["zeroshard_bench"] if options.full else []
+    made = build.cpu_build().make("zeroshard_cli", "zeroshard_interop", *benchmarks)
+    peers = peers_environment()
+    path = os.pathsep.join([str(made.folder / "bin"), str(peers / "bin"), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "ZEROSHARD_DEVICE": "cpu"}
+    command = _pytest(peers / "bin/python", "interop", [] if options.full else ["not full"])
+    # The tests of a file share their slow fixtures, and those on two hosts share their names.
+    run(*command, "--dist", "loadfile", *extra, env=env)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--full", action="store_true", help="build every architecture")
+    parser.add_argument("--full", action="store_true", help="also run the slow tests and sweeps")
     other = parser.add_mutually_exclusive_group()
     other.add_argument("--simulate", action="store_true", help="on simulated GPUs")
-    other.add_argument("--pip", choices=("cpu", "cuda"), help="only try `pip install`")
+    other.add_argument(
+        "--versions",
+        choices=("oldest", "newest"),
+        help="the oldest supported transformers, or whatever pip gives today, PyTorch included",
+    )
