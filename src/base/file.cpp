@@ -27,7 +27,7 @@ File::File(fs::path path, int flags)
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)),
       descriptor_(std::exchange(other.descriptor_, -1)),
-      opened_version_(other.opened_version_) {}
+      opened_version_(std::exchange(other.opened_version_, std::nullopt)) {}
 
 File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);

@@ -34,7 +34,7 @@ def test_counts_are_those_of_rank_zero(simulate, tmp_path):
     counts = json.loads((tmp_path / "a b.json").read_text())
     assert counts.pop("overlapped_copies") >= 0
     names = ["collectives", "launches", "host_syncs", "peak_bytes", "overlapped_collectives"]
-    assert list(counts) == names
+    assert list(counts) == [*names, "peak_pinned_bytes"]
     assert min(counts.values()) > 0
     last_step = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert counts["peak_bytes"] == last_step["peak_memory_bytes"]

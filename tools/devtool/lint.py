@@ -68,7 +68,7 @@ def _clang_tidy(tools: Path) -> None:
     header.parent.mkdir(exist_ok=True)
     header.write_text("".join(f"#include <{name}>\n" for name in _PRECOMPILED))
     writing = ("-w", "-fpch-instantiate-templates", "-xc++-header", header, "-o", precompiled)
-    run(tools / "clang-22", *arguments, *writing)
+    run(tools / "clang-22", "--no-default-config", "-c", *arguments, *writing)
 
     def check(item: tuple[str, list[Path]]) -> bool:
         name, paths = item
