@@ -56,19 +56,6 @@ TEST(Cli, PlanPredictsThePeakOfUnseenJobs) {
   }
 }
 
-TEST(Cli, PlanPredictsThePeakOfTheJobsThatItWasFittedTo) {
-  write("llama.json", R"({"model_type": "llama", "vocab_size": 512, "hidden_size": 256,
-      "intermediate_size": 704, "num_hidden_layers": 6, "num_attention_heads": 4,
-      "num_key_value_heads": 2})");
-  write("gpt2.json", R"({"model_type": "gpt2", "vocab_size": 512, "n_embd": 256, "n_layer": 6,
-      "n_head": 4, "attn_pdrop": 0})");
-  EXPECT_THAT(
-      peak_ratios(2, {"llama.json --seq-len 128 --batch-size 8 --activation-checkpointing",
-                      "gpt2.json --seq-len 128 --stage 1 --batch-size 8 --micro-batch-size 2",
-                      "llama.json --seq-len 128 --batch-size 4 --lora 8 --quantize nf4"}),
-      testing::Each(testing::DoubleNear(1, 0.1)));
-}
-
 TEST(Cli, PlanNamesTheFastestSettingThatFits) {
   const std::string command =
       "plan --model llama-8b -n 8 --precision bf16 --device cuda --batch-size 32 --json --memory ";

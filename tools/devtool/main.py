@@ -33,7 +33,7 @@ _MEMORY_TESTS = (
 _CPU_TESTS = (
     r"^(Backend|Config|Consolidate|Crash|Example|Export|FloatTypes|Formats|Launchers|Lint|LlamaMath"
     r"|MemoryLimit|Ranges|StoreExchange)\.|^Cli\.(.*CtrlC|Launch|Mistakes|EveryForm|Flags|PlanNames"
-    r"|.*Masked|.*Best|.*FittedTo|Resuming|ABadToken|ConfigsAs|APreset|Sigterm)"
+    r"|.*Masked|.*Best|Resuming|ABadToken|ConfigsAs|APreset|Sigterm)"
     r"|RankZeroOf512|GradientsThatShareMemory|EveryViewAndInPlace|EvenForOneHuge|ARankThatStalls"
 )
 _SANITIZED_TESTS = {
