@@ -80,15 +80,15 @@ MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_s
 }
 
 at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
+  // The library would take FP8 codes for values. Opening a file refuses them if they have scales.
+  if (at::isFloat8Type(mapped.scalar_type()) && !std::exchange(impl_->has_checked_codes, true)) {
+    for (const auto& [path, file] : impl_->files) WeightSource::open(path, "");
+  }
   if (!in_scope() || !is_dense_real(mapped) || !mapped.is_cpu() || !mapped.is_contiguous() ||
       ManagedStorage::of(mapped) != nullptr)
     return mapped;
   const PlainTensors plain;
   const at::ScalarType dtype = mapped.scalar_type();
-  // The library would take FP8 codes for values. Opening a file refuses them if they have scales.
-  if (at::isFloat8Type(dtype) && !std::exchange(impl_->has_checked_codes, true)) {
-    for (const auto& [path, file] : impl_->files) WeightSource::open(path, "");
-  }
   LocalVector::Read read = [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
     out.copy_(values.narrow(0, first, out.numel()));
   };
