@@ -21,7 +21,7 @@ def _multiply_row(
 
 def _multiply(x: Any, weight: Any, transposed: bool) -> Any:
     rows, width = x.shape
-    out = x.new_empty(rows, width)
+    out = x.new_zeros(rows, width)  # Triton's interpreter reads it too.
     strides = (width, 1) if transposed else (1, width)
     _multiply_row[(rows,)](x.contiguous(), weight, out, *strides, width)
     return out
