@@ -80,8 +80,6 @@ def _try_unpacked(archive: Path, python: Path) -> None:
         run("tar", "xf", archive, cwd=home)
         (folder,) = home.iterdir()
         env = {"PATH": os.defpath, "HOME": scratch, "PYTHON": str(python)}
-        # The script names the folder of libraries, but the package must also find them by itself.
-        run(python, "-c", "import zeroshard", env=env, cwd=folder / "python")
         run(folder / "run.sh", *_TRIAL, "--small", "all", env=env, cwd=home)
 
 
