@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import build, installs, simulate
 from .peers import oldest_python, peers_environment
-from .process import ROOT, matrix_variables, run
+from .process import ROOT, run
 
 
 def environment() -> tuple[Path, dict[str, str]]:
@@ -44,7 +44,6 @@ def python(options: argparse.Namespace, extra: list[str]) -> None:
     else:
         interpreter, env = environment()
         interpreter = oldest_python() if options.versions == "oldest" else interpreter
-    env.update(matrix_variables(options.full))
     marks = [] if options.full else ["not full"]
     if options.simulate:
         simulate.Simulator().run([*_pytest(interpreter, "python", [*marks, "gpu"]), *extra], env)
