@@ -10,6 +10,8 @@
 #include "comm/job.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
+#include "formats/hugging_face.h"
+#include "formats/quantized.h"
 #include "model/shard_model.h"
 #include "model/zero_init.h"
 #include "parameter/init_ops.h"
@@ -69,20 +71,25 @@ struct MappedFiles::Impl {
     }
   }
 
+  std::vector<fs::path> paths;
   std::map<std::string, std::shared_ptr<const File>> files;  // By their canonical paths.
   std::optional<std::vector<Mapping>> mappings;
   bool has_checked_codes = false;
 };
 
 MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_shared<Impl>()) {
+  impl_->paths = paths;
   for (const fs::path& path : paths)
     impl_->files[fs::canonical(path)] = std::make_shared<const File>(File::open_unchanging(path));
 }
 
 at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
-  // The library would take FP8 codes for values. Opening a file refuses them if they have scales.
+  // The library would take FP8 codes for values. They are refused if any file has their scales.
   if (at::isFloat8Type(mapped.scalar_type()) && !std::exchange(impl_->has_checked_codes, true)) {
-    for (const auto& [path, file] : impl_->files) WeightSource::open(path, "");
+    StoredTensors all;
+    for (const fs::path& path : impl_->paths)
+      std::ranges::move(read_weights_file(path), std::back_inserter(all));
+    if (!all.empty()) decode_weights(std::move(all), impl_->paths.front().parent_path());
   }
   if (!in_scope() || !is_dense_real(mapped) || !mapped.is_cpu() || !mapped.is_contiguous() ||
       ManagedStorage::of(mapped) != nullptr)

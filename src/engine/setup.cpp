@@ -96,6 +96,12 @@ Optimizer::PluginFactory plugin_factory(const EngineOptions& options) {
   };
 }
 
+bool has_fp16(const std::vector<ModelParameter>& parameters) {
+  return std::ranges::any_of(parameters, [](const ModelParameter& parameter) {
+    return parameter.leaves.front().scalar_type() == at::kHalf;
+  });
+}
+
 ModelSizes sizes_of(const ParameterStates& parameters) {
   ModelSizes sizes;
   for (const ParameterState& state : parameters) {
@@ -124,7 +130,10 @@ struct Engine::State::Setup {
       settings.set_stage(is_plain(parameters) ? 0 : 3);
       settings.lines.push_back(text("no stage, and so stage ", *settings.stage));
     }
-    TrainingPlan plan = make_plan(std::move(settings), options.automatic, mesh.data_size());
+    TrainingPlan plan = make_plan(settings, options.automatic, mesh.data_size());
+    // With no precision named, the model computes in its own.
+    if (!settings.precision() && !options.automatic.precision && has_fp16(parameters))
+      plan.loss_scale = settings.loss_scale;
     // Compare the configs first, because they decide which groups the ranks form next.
     before.all.agree(plan.lines, "compare configs", "Give every rank the same config.");
     ProcessGroups& groups = mesh.impl().groups(

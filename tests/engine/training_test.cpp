@@ -38,6 +38,18 @@ TEST(Engine, EveryStagePrecisionOffloadAndOptimizerMatchesTheTwin) {
   }
 }
 
+RANKS_TEST(Engine, TinyGradientsOfAnFp16ModelSurviveAConfigWithNoPrecision, 2) {
+  auto model = [] {
+    const ZeroInit scope({.dtype = torch::kHalf});
+    return nn::Linear(nn::LinearOptions(5, 3).bias(false));
+  }();
+  Engine engine(model.ptr(), Config::from_json(R"({"optimizer": {"type": "SGD"}})"));
+  // Each element's gradient is 1e-8, which rounds to 0 in fp16.
+  const Tensor input = torch::ones({5}, model->weight.options());
+  engine.backward(model->forward(input).to(torch::kFloat).sum() * 1e-8);
+  EXPECT_NEAR(engine.step().gradient_norm, 1e-8 * std::sqrt(15), 1e-10);
+}
+
 struct Stock : nn::Module {
   Tensor loss(Turn turn) {
     Tensor x = norm(conv(data({4, 3, 9}, turn.seed()))).permute({2, 0, 1});

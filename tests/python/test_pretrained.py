@@ -258,7 +258,8 @@ def load_fp8_with_no_config(folder):
     state = model.state_dict()
     name = "model.layers.0.mlp.up_proj.weight"
     state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
-    model.save_pretrained(folder, state_dict=state)
+    # The codes and their scales are in different files.
+    model.save_pretrained(folder, state_dict=state, max_shard_size=1)
     with pytest.raises(zs.Error, match=r"FP8.*up_proj"), zs.ZeroInit():
         hf.LlamaForCausalLM.from_pretrained(folder)
 
