@@ -65,14 +65,16 @@ struct LoadedCheckpoint {
 struct ConsolidateOptions {
   /// The tag of the checkpoint to read. If empty, the latest checkpoint is read.
   std::string tag;
-  /// The dtype in which floating-point tensors are written. Other tensors keep their dtype.
-  c10::ScalarType dtype = c10::kFloat;
+  /// The dtype in which floating-point tensors are written, except those that the model pins to
+  /// fp32. The default is fp32. But the folder of a model from transformers, PEFT or diffusers has
+  /// the dtypes that the library itself would save.
+  std::optional<c10::ScalarType> dtype;
   /// If true, the weights are stored under the key "state_dict", beside the saved user state and
   /// "global_step", as in a PyTorch Lightning checkpoint. The output must be a `.pt` file.
   bool nested = false;
   /// When the output is a Hugging Face folder, each file holds at most this many bytes of tensors.
-  /// A larger tensor gets a file of its own.
-  int64_t max_file_bytes = 5'000'000'000;
+  /// A larger tensor gets a file of its own. The default is 5 GB, or the library's own limit.
+  std::optional<int64_t> max_file_bytes;
   Progress progress;
   /// For a model with LoRA adapters. If true, the output is the whole model, with the adapters
   /// added to its weights. Otherwise the output is the adapters alone, in the format of PEFT.
@@ -81,7 +83,8 @@ struct ConsolidateOptions {
   /// It supplies the frozen weights that the checkpoint leaves out, and the tokenizer and the
   /// generation config if none lie beside the checkpoint.
   std::filesystem::path base;
-  /// If true, the dtype that the model's config.json names replaces `dtype`.
+  /// If true, the dtype that the model's config.json names replaces `dtype`. Buffers and adapters
+  /// keep their own.
   bool source_dtype = false;
 };
 
@@ -115,8 +118,9 @@ ZEROSHARD_API std::string inspect_checkpoint(const std::filesystem::path& checkp
 /// Not collective. Merges the shards of a zeroshard or DeepSpeed checkpoint into full weights, and
 /// writes them piece by piece to `output`. The name of `output` selects the format: a
 /// `.safetensors` file, a `torch.save` file (`.pt`, `.pth`, `.bin` or `.ckpt`) or, for any other
-/// name, a Hugging Face folder, which also gets the tokenizer and the generation config that lie
-/// beside the checkpoint. An output that would overwrite the input is an error.
+/// name, a Hugging Face folder, which also gets the tokenizer and the generation config. However
+/// the process ends, the output is the earlier model or the new one. An output that would overwrite
+/// the input is an error.
 ZEROSHARD_API void consolidate(const std::filesystem::path& checkpoint,
                                const std::filesystem::path& output,
                                const ConsolidateOptions& options = {});

@@ -22,7 +22,8 @@ struct LoraOptions {
   double dropout = 0;
   /// The layers that get an adapter. An entry matches a layer's whole name, or the end of that name
   /// after a dot, as "q_proj" does. An entry that matches nothing is an error. The default is every
-  /// linear layer but the model's head.
+  /// linear layer but the model's head, and in Python, but those whose weight the model reads
+  /// directly.
   std::vector<std::string> targets;
 };
 

@@ -2,6 +2,8 @@
 
 #include <filesystem>
 #include <functional>
+#include <iterator>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -52,9 +54,63 @@ struct LoadReport {
 ZEROSHARD_API LoadReport load_weights(ModuleRef module, const std::filesystem::path& source,
                                       const LoadWeightsOptions& options = {});
 
+struct FullTensorOptions {
+  /// The dtype of the floating-point tensors. By default each has the dtype that it had before any
+  /// engine, and the values come from the master weights.
+  std::optional<c10::ScalarType> dtype;
+  /// If true, LoRA adapters are added to their weights, and do not appear themselves.
+  bool merge = false;
+  /// How many bytes are gathered at once. A larger tensor is gathered alone.
+  int64_t bucket_bytes = int64_t{64} << 20;
+  /// The device of the tensors. The default is that of the shards, or the CPU if there are none.
+  std::optional<c10::Device> device;
+  /// If true, the other ranks than rank 0 get no tensors. They must still run the loop.
+  bool rank0_only = false;
+};
+
+/// A name, and a whole copy of that tensor.
+using FullTensor = std::pair<std::string, at::Tensor>;
+
+/// What `full_tensors` returns: a range that can be walked once. Advancing it is collective.
+class ZEROSHARD_API FullTensors {
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(FullTensors& range) : range_(&range), tensor_(range.next()) {}
+    const FullTensor& operator*() const { return *tensor_; }
+    Iterator& operator++() {
+      tensor_.reset();
+      tensor_ = range_->next();
+      return *this;
+    }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !tensor_; }
+
+   private:
+    FullTensors* range_;
+    std::optional<FullTensor> tensor_;
+  };
+
+  /// Internal.
+  struct State;
+  explicit FullTensors(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  /// Returns the next tensor, or nullopt at the end.
+  std::optional<FullTensor> next();
+  Iterator begin() { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+/// Collective if the module is sharded. Gives the module's weights and buffers whole, and gathers
+/// them a bucket at a time, so the model is never whole unless you keep them all. A tied weight
+/// comes under each of its names. Do not train or load the module during the loop.
+ZEROSHARD_API FullTensors full_tensors(ModuleRef module, const FullTensorOptions& options = {});
+
 /// Writes the module's weights and buffers in one of the formats of `consolidate`. If the output is
 /// a Hugging Face folder, `model_config` becomes its config.json. The call is collective if the
-/// module is sharded, and all ranks must then see the same file system. `options.tag` must be
+/// module is sharded, and rank 0 then writes the files, a bucket at a time. `options.tag` must be
 /// empty, because there is no checkpoint to select.
 ZEROSHARD_API void save_weights(ModuleRef module, const std::filesystem::path& output,
                                 const std::string& model_config = {},

@@ -55,10 +55,17 @@ void bind_parameters(py::module_& module) {
   using Lister = std::function<NamedTensors()>;
   py::class_<LinearLayer>(module, "LinearLayer")
       .def(py::init<std::string, at::Tensor, bool, bool, decltype(LinearLayer::add_weight),
-                    decltype(LinearLayer::is_training)>());
+                    decltype(LinearLayer::is_training), decltype(LinearLayer::is_read_directly)>());
+  py::class_<Published>(module, "Published")
+      .def(py::init<std::string, decltype(Published::files), decltype(Published::tokenizer),
+                    decltype(Published::call)>());
+  py::class_<ModelLibrary>(module, "ModelLibrary")
+      .def(py::init<decltype(ModelLibrary::publish), decltype(ModelLibrary::convert),
+                    decltype(ModelLibrary::origins), bool>());
   py::class_<ModelView>(module, "ModelView")
       .def(py::init<Lister, Lister, Lister, decltype(ModelView::linear_layers),
-                    decltype(ModelView::kept_in_fp32)>());
+                    decltype(ModelView::kept_in_fp32), Lister, decltype(ModelView::set_extra_state),
+                    ModelLibrary>());
   py::class_<LoraOptions>(module, "LoraOptions")
       .def(py::init<int64_t, std::optional<double>, double, std::vector<std::string>>());
   module.def("add_lora", py::overload_cast<const ModelView&, const LoraOptions&>(add_lora),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C
+from . import _C, _stock
 from ._config import StrPath, to_json
 from ._job import enter_library
 from ._model import view_of
+from ._publishing import Publisher
 
 # A long call passes this the number of bytes that are done, and the total number of bytes.
 Progress = Callable[[int, int], object]
 # The text of a Hugging Face config.json, or its contents.
 ModelConfig = str | Mapping[str, Any]
 
-_FILE_BYTES = 5_000_000_000
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,17 @@ class LoadedCheckpoint:
     user_state: Any
 
 
+@contextlib.contextmanager
+def integers_of_any_size() -> Iterator[None]:
+    """Python limits the digits of an integer that is converted to or from text."""
+    limit = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)
+    try:
+        yield
+    finally:
+        sys.set_int_max_str_digits(limit)
+
+
 def _config_text(config: ModelConfig) -> str:
     return config if isinstance(config, str) else to_json(dict(config), "model_config")
 
@@ -66,7 +79,8 @@ def save_options(
     asynchronous: bool,
     permanent: bool,
 ) -> _C.SaveOptions:
-    state = to_json({} if user_state is None else user_state, "user_state")
+    with integers_of_any_size():
+        state = to_json({} if user_state is None else user_state, "user_state")
     return _C.SaveOptions(
         tag, state, _config_text(model_config), keep_last, asynchronous, permanent
     )
@@ -109,14 +123,47 @@ def load_weights(
     return LoadReport(report.missing, report.unexpected, report.mismatched)
 
 
+def full_tensors(
+    module: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    merge: bool = False,
+    bucket_bytes: int = 64 << 20,
+    device: torch.device | str | None = None,
+    rank0_only: bool = False,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the name and a whole copy of each weight and buffer. Collective if it is sharded.
+
+    The tensors are gathered a bucket at a time, so the model is never whole unless you keep them
+    all. A model of transformers, PEFT or diffusers gives the tensors that its `save_pretrained`
+    would write, under those names. Do not train or load the module during the loop.
+
+    Args:
+        module: Any module.
+        dtype: The dtype of the floating-point tensors, except those that the model pins to fp32.
+            By default each has the dtype that it had before any engine.
+        merge: Whether adapters are added to their weights, and do not appear themselves.
+        bucket_bytes: How much is gathered at once. A larger tensor is gathered alone.
+        device: The device of the tensors. The default is that of the shards.
+        rank0_only: Whether the other ranks get no tensors. They must still run the loop.
+    """
+    enter_library()
+    place = None if device is None else torch.device(device)
+    options = _C.FullTensorOptions(dtype, merge, bucket_bytes, place, rank0_only)
+    is_published = _stock.saves_itself(module) or (merge and _stock.has_peft_adapters(module))
+    publisher = Publisher(module, inherits_tokenizer=False, with_own_adapters=True)
+    view = view_of(module, publisher if is_published else None)
+    return iter(_C.full_tensors(view, options, "").next, None)
+
+
 def save_weights(
     module: nn.Module,
     output: StrPath,
     model_config: ModelConfig = "",
     *,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     nested: bool = False,
-    max_file_bytes: int = _FILE_BYTES,
+    max_file_bytes: int | None = None,
     progress: Progress | None = None,
     merge: bool = False,
     base: StrPath = "",
@@ -125,7 +172,7 @@ def save_weights(
     """Writes the module's weights and buffers whole. Collective if the module is sharded.
 
     The formats and options are those of `consolidate`. In a Hugging Face folder, `model_config`
-    becomes config.json. All ranks must see the same file system.
+    becomes config.json. Rank 0 writes the files, a bucket of tensors at a time.
     """
     enter_library()
     options = _C.ConsolidateOptions(
@@ -155,9 +202,9 @@ def consolidate(
     output: StrPath,
     *,
     tag: str = "",
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | None = None,
     nested: bool = False,
-    max_file_bytes: int = _FILE_BYTES,
+    max_file_bytes: int | None = None,
     progress: Progress | None = None,
     merge: bool = False,
     base: StrPath = "",
@@ -170,9 +217,12 @@ def consolidate(
         output: A `.safetensors` file, a `torch.save` file (`.pt`, `.pth`, `.bin` or `.ckpt`) or,
             under any other name, a Hugging Face folder.
         tag: Selects one checkpoint of a folder. The default is the latest.
-        dtype: The dtype in which floating-point tensors are written.
+        dtype: The dtype in which floating-point tensors are written, except those that the model
+            pins to fp32. The default is fp32. But the folder of a model from transformers, PEFT or
+            diffusers has the dtypes that its `save_pretrained` would write.
         nested: Whether a `.pt` file holds the weights under "state_dict", as Lightning's does.
-        max_file_bytes: The most bytes of tensors in one file of a Hugging Face folder.
+        max_file_bytes: The most bytes of tensors in one file of a Hugging Face folder. The default
+            is 5 GB, or the limit of the model's `save_pretrained`.
         progress: Is called with the bytes done so far and the total.
         merge: Whether LoRA adapters are added to their weights, so that the output is the whole
             model. Otherwise the output of a model with adapters is a folder for PEFT.
@@ -198,9 +248,9 @@ def inspect_checkpoint(
     checkpoint: StrPath, *, tag: str = "", verify: bool = True, progress: Progress | None = None
 ) -> dict[str, Any]:
     """Not collective. Returns the manifest. With `verify`, checks all files' checksums first."""
-    return dict(
-        json.loads(_C.inspect_checkpoint(checkpoint, _C.InspectOptions(tag, verify, progress)))
-    )
+    report = _C.inspect_checkpoint(checkpoint, _C.InspectOptions(tag, verify, progress))
+    with integers_of_any_size():
+        return dict(json.loads(report))
 
 
 def read_model_config(source: StrPath) -> str:

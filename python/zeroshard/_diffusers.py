@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _C, _loading
+from . import _C, _loading, _origins, _saving
 from ._block import Block
 from ._patches import Call, Patch, require
 
@@ -42,6 +42,8 @@ def _load(call: Call) -> Any:
     with _loading.assigning():
         # The threads that would load in parallel are outside the scope.
         result = call.run(is_parallel_loading_enabled=False)
+    if files := [each for each in call["resolved_model_file"] if isinstance(each, (str, os.PathLike))]:
+        _origins.note_files(call["model"], files)
     _loading.declare_all(call["model"])
     _loading.finish(call["model"])
     return result
@@ -55,4 +57,5 @@ def patches() -> list[Patch]:
     return [
         Patch(loader, "load_state_dict", ["checkpoint_file"], _read_file),
         Patch(models, "_load_pretrained_model", [*loaded, "is_parallel_loading_enabled"], _load),
+        _saving.patch_of(models),
     ]

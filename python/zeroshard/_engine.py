@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _compile, _libraries
-from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, save_options
+from . import _C, _compile, _extra_state, _libraries
+from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, integers_of_any_size, save_options
 from ._config import AutoValues, Config, ConfigLike, StrPath
 from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
 from ._error import Error
@@ -105,6 +105,7 @@ class Engine:
         # This also runs when Python exits, so that an asynchronous save ends first.
         self._release = weakref.finalize(self, self._native.close)
         _compile.note_trained(model)
+        self._stateful = weakref.WeakValueDictionary(_extra_state.owners(model))
 
     def close(self) -> None:
         """Not collective. Frees the gradients and the optimizer state, and releases the model.
@@ -154,10 +155,12 @@ class Engine:
     ) -> dict[str, Tensor]:
         """Returns copies of the full weights, in fp32 if there are master weights, and buffers.
 
-        With `rank0_only`, the other ranks get an empty dict.
+        It also has the modules' extra state. With `rank0_only`, the other ranks get an empty dict.
         """
         place = None if device is None else torch.device(device)
-        return dict(self._native.state_dict(place, rank0_only))
+        state = dict(self._native.state_dict(place, rank0_only))
+        extra = {key: module.get_extra_state() for key, module in self._stateful.items()}
+        return state and state | extra
 
     def load_state_dict(
         self, state: Mapping[str, Tensor], *, rank0_only: bool = False, strict: bool = True
@@ -167,7 +170,13 @@ class Engine:
         With `rank0_only`, rank 0 sends its values, and the other ranks' dicts are ignored. With
         `strict`, missing and unexpected keys are errors.
         """
-        self._native.load_state_dict(list(state.items()), rank0_only, strict)
+        tensors = [(key, each) for key, each in state.items() if key not in self._stateful]
+        self._native.load_state_dict(tensors, rank0_only, strict)
+        extra = {key: each for key, each in state.items() if key in self._stateful}
+        if rank0_only and self._stateful:
+            extra = _extra_state.take_rank_0s(extra, self.mesh())
+        for key, each in extra.items():
+            self._stateful[key].set_extra_state(each)
 
     def local_state_dict(self, *, flat: bool = False) -> dict[str, Tensor]:
         """Not collective. Returns copies of this rank's shards, joined if `flat`, and buffers."""
@@ -233,7 +242,8 @@ class Engine:
         """
         options = _C.LoadOptions(tag, weights_only, progress, keep_group_settings)
         loaded = self._native.load_checkpoint(folder, options)
-        return LoadedCheckpoint(loaded.path, loaded.steps, json.loads(loaded.user_state))
+        with integers_of_any_size():
+            return LoadedCheckpoint(loaded.path, loaded.steps, json.loads(loaded.user_state))
 
     def wait_for_checkpoint(self) -> None:
         """Waits until the last asynchronous save is on disk, and raises its error if it failed."""

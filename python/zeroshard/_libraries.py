@@ -1,12 +1,12 @@
-"""Patches the libraries that load models, once the program has imported them."""
+"""Patches the libraries that load and save models, once the program has imported them."""
 
 from __future__ import annotations
 
 import sys
 
-from . import _diffusers, _transformers
+from . import _diffusers, _saving, _transformers
 
-_waiting = {"transformers": _transformers.patches, "diffusers": _diffusers.patches}
+_waiting = {"transformers": _transformers.patches, "diffusers": _diffusers.patches, "peft": _saving.peft_patches}
 
 
 def install() -> None:

@@ -48,9 +48,9 @@ def declare_all(model: nn.Module) -> None:
         declare(parameter)
 
 
-def finish(model: nn.Module, folder: str = "") -> None:
-    """Reads the shards. `folder` is given if checkpoints may name it as the model's base."""
-    _C.finish_loading(view_of(model), folder)
+def finish(model: nn.Module) -> None:
+    """Reads the shards."""
+    _C.finish_loading(view_of(model))
 
 
 def refuse_placement(*arguments: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from . import _C
+from . import _C, _libraries
 from ._config import StrPath
 from ._job import enter_library
 from ._model import view_of
@@ -33,9 +33,11 @@ def add_lora(
         alpha: Scales the adapters. The default is twice the rank.
         dropout: The probability with which training drops an element of an adapter's input.
         targets: The names of layers, or the ends of those names, such as "q_proj". The default is
-            every linear layer but the model's head.
+            every linear layer but the model's head, and those whose weight the model reads
+            without calling the layer.
     """
     enter_library()
+    _libraries.install()
     names = [targets] if isinstance(targets, str) else list(targets)
     _C.add_lora(view_of(module), _C.LoraOptions(rank, alpha, dropout, names))
 
@@ -46,4 +48,5 @@ def load_lora(module: nn.Module, folder: StrPath) -> None:
     If the module has no adapters yet, they are first added with the folder's settings.
     """
     enter_library()
+    _libraries.install()
     _C.load_lora(view_of(module), folder)

@@ -6,15 +6,19 @@ release, and never a model that is silently whole or wrong.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _C
 from ._error import Error
+
+_temporary_patches = threading.RLock()
 
 
 def _refuse(owner: Any, problem: str) -> Error:
@@ -49,6 +53,21 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self._bound.arguments[name]
 
+    @property
+    def first(self) -> Any:
+        return self._bound.args[0]
+
+    def _home_of(self, name: str) -> dict[str, Any]:
+        arguments = self._bound.arguments
+        return arguments if name in arguments else arguments.get("kwargs", {})  # type: ignore[no-any-return]
+
+    def get(self, name: str) -> Any:
+        """For an argument that may also be among `**kwargs`, or be missing."""
+        return self._home_of(name).get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._home_of(name)[name] = value
+
     def run(self, **changes: Any) -> Any:
         """Calls the library's own function, with all the arguments, known or not."""
         self._bound.arguments.update(changes)
@@ -77,6 +96,19 @@ class Patch:
         require(owner, name, arguments)
         self._owner, self._name = owner, name
         self._replacement, self._applies = replacement, applies
+
+    @contextlib.contextmanager
+    def in_this_thread(self) -> Iterator[None]:
+        """Installs the patch for a block. Other threads keep the library's own function."""
+        thread = threading.get_ident()
+        self._applies = lambda: threading.get_ident() == thread
+        with _temporary_patches:
+            found = inspect.getattr_static(self._owner, self._name)
+            self.install()
+            try:
+                yield
+            finally:
+                setattr(self._owner, self._name, found)
 
     def install(self) -> None:
         found = inspect.getattr_static(self._owner, self._name)

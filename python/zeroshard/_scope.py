@@ -71,6 +71,9 @@ def _declare(module: nn.Module, name: str, parameter: nn.Parameter | None) -> No
         _loading.declare(parameter)
     elif not _C.is_paused() and not _C.is_intercepted(parameter):
         _whole.note_built_outside(parameter)
+        # PEFT may have been imported since the last scope, to wrap its model.
+        if _whole.has_sharded():
+            _libraries.install()
 
 
 def _copy_parameter(call: Call) -> Any:

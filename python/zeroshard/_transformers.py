@@ -10,16 +10,14 @@ from typing import Any
 
 import torch
 
-from . import _C, _loading
+from . import _C, _loading, _origins, _saving
 from ._block import Block
-from ._error import Error
 from ._patches import Call, Patch, require
 
 
 class _Source(threading.local):
     files: _C.MappedFiles | None = None  # None if the tensors come from a dict.
     is_quantized = False  # bitsandbytes has quantized the folder.
-    folder = ""
 
 
 _source = _Source()
@@ -75,11 +73,11 @@ def _load(call: Call) -> Any:
         return report
     _loading.refuse_placement(settings.device_map, settings.device_mesh)
     from_files = call["state_dict"] is None and files
-    _source.folder = os.path.dirname(os.path.abspath(files[0])) if from_files else ""
+    if from_files:
+        _origins.note_files(call["model"], files)
     if from_files and _source.is_quantized:
-        return _assign(
-            call, state_dict=dict(_C.read_quantized_later(_source.folder, settings.dtype))
-        )
+        folder = os.path.dirname(os.path.abspath(files[0]))
+        return _assign(call, state_dict=dict(_C.read_quantized_later(folder, settings.dtype)))
     return _assign(call)
 
 
@@ -92,21 +90,8 @@ def _fill_gaps(call: Call) -> None:
 
 def _finish(call: Call) -> Any:
     report = call.run()
-    _loading.finish(call["model"], _source.folder)
-    # The model's name on the Hub does not say which revision or cache its files came from.
-    call["model"]._zeroshard_folder = _source.folder
+    _loading.finish(call["model"])
     return report
-
-
-def _refuse_sharded_save(call: Call) -> Any:
-    """The stock method writes the config before it finds that it cannot read the weights."""
-    sharded = (_C.prepare_access(each) == _C.Access.SHARDED for each in call["self"].parameters())
-    if call["state_dict"] is None and any(sharded):
-        raise Error(
-            "save_pretrained needs whole weights, and this model's are sharded. "
-            "Call zeroshard.hf.save_pretrained(model, folder) on every rank."
-        )
-    return call.run()
 
 
 def patches() -> list[Patch]:
@@ -125,5 +110,5 @@ def patches() -> list[Patch]:
         Patch(models, "_load_pretrained_model", loaded, _load),
         Patch(models, "_move_missing_keys_from_meta_to_device", ["self"], _fill_gaps),
         Patch(models, "_finalize_model_loading", ["model"], _finish),
-        Patch(models, "save_pretrained", ["state_dict"], _refuse_sharded_save, lambda: True),
+        _saving.patch_of(models),
     ]

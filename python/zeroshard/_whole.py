@@ -26,6 +26,10 @@ def note_sharded(parameter: torch.Tensor) -> None:
         _smallest_sharded = min(_smallest_sharded, parameter.numel())
 
 
+def has_sharded() -> bool:
+    return _smallest_sharded < math.inf
+
+
 def note_built_outside(parameter: torch.Tensor) -> None:
     """Smaller parameters, such as adapters, are not worth a notice."""
     if parameter.dim() > 1 and not parameter.is_meta and parameter.numel() >= _smallest_sharded:

@@ -8,6 +8,7 @@
 
 #include "checkpoint/base_model.h"
 #include "checkpoint/load_weights.h"
+#include "checkpoint/origins.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
 #include "formats/model_files.h"
@@ -94,10 +95,12 @@ void add_adapters(const ModelView& model, AdaptersByLayer wanted) {
   }
   const at::Device device = adopt_parameters(parameters, list_buffers(model)).device();
   place_buffers(list_all_buffers(model), device, std::nullopt);
+  // The base's files may be gone by the time of a save.
+  find_origins(model, parameters);
   for (const auto& [layer, settings] : chosen) attach(layer, settings);
 }
 
-/// Returns the parameters that the folder has beside its adapters, which PEFT has trained whole.
+/// Returns the parameters of the modules that PEFT has trained whole, beside the adapters.
 std::vector<at::Tensor> check_fit(const PeftFolder& peft, const ModelView& model) {
   std::set<std::string> unmatched;
   for (const StoredTensor& tensor : peft.tensors) unmatched.insert(tensor.name);
@@ -114,7 +117,11 @@ std::vector<at::Tensor> check_fit(const PeftFolder& peft, const ModelView& model
       fail(peft.weights_file, " has trained only one of the tied weights ",
            listing(parameter.names), ". Build the model with \"tie_word_embeddings\": false.");
     }
-    trained.push_back(parameter.leaves.front());
+    const auto holds_it = [&](const std::string& module) {
+      return text(".", parameter.names.front()).find(text(".", module, ".")) != std::string::npos;
+    };
+    if (std::ranges::any_of(peft.whole_modules, holds_it))
+      trained.push_back(parameter.leaves.front());
   }
   for (const auto& [name, buffer] : list_buffers(model)) unmatched.erase(name);
   if (!unmatched.empty()) {
@@ -139,7 +146,8 @@ void add_lora(const ModelView& model, const LoraOptions& options) {
   std::set<std::string> known;
   for (const LinearLayer& layer : model.linear_layers()) {
     known.insert(layer.name.substr(layer.name.rfind('.') + 1));
-    if (options.targets.empty() && !layer.is_head) wanted[layer.name] = settings;
+    if (options.targets.empty() && !layer.is_head && !layer.is_read_directly(false))
+      wanted[layer.name] = settings;
     for (const std::string& target : options.targets) {
       if (layer.name != target && !layer.name.ends_with("." + target)) continue;
       wanted[layer.name] = settings;

@@ -7,12 +7,15 @@
 #include <sys/statfs.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 #include <utility>
 
 #include <boost/scope/scope_exit.hpp>
 #include <boost/scope/scope_fail.hpp>
+#include <boost/scope/unique_fd.hpp>
 
 #include "base/fail.h"
 #include "base/process.h"
@@ -175,7 +178,37 @@ void replace_file(const fs::path& path, std::string_view bytes) {
   replace_file(path, [&](File& file) { file.write(0, bytes); });
 }
 
-void sync_parent(const fs::path& path) { File::open(fs::absolute(path).parent_path()).sync(); }
+void sync_parent(const fs::path& path) {
+  const fs::path folder = fs::absolute(path).parent_path();
+  const boost::scope::unique_fd opened(::open(folder.c_str(), O_RDONLY | O_CLOEXEC));
+  if (opened && ::fsync(opened.get()) == 0) return;
+  const int error = errno;
+  if (std::ranges::count(std::array{EACCES, EPERM, EINVAL, EOPNOTSUPP, ENOSYS, EBADF}, error) == 0)
+    fail("cannot write ", folder, ": ", std::generic_category().message(error));
+}
+
+void refresh_folder(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::directory_iterator opened(folder, ignored);
+}
+
+void require_safe_saves(const fs::path& folder) {
+  const fs::path probe = folder / text(".zeroshard-probe-", unique_name());
+  const boost::scope::scope_exit clean_up([&] { ::unlink(probe.c_str()); });
+  try {
+    // The second round renames one file over another.
+    for (int round = 0; round < 2; ++round) {
+      replace_file(probe, [](File& file) {
+        file.write(1, "b");
+        file.write(0, "a");
+      });
+    }
+  } catch (const std::exception& error) {
+    fail("nothing can be saved safely in ", folder, ": ", error.what(),
+         ". Choose a folder with free space, whose files can be written in any order and renamed. "
+         "To use an object store, save to a disk, and copy the result.");
+  }
+}
 
 void check_file_name(std::string_view name, std::string_view what) {
   constexpr size_t kLongest = 200;
@@ -185,6 +218,11 @@ void check_file_name(std::string_view name, std::string_view what) {
     fail(what, " is '", name.substr(0, kLongest), "', which is not a plain file name. Use 1 to ",
          kLongest, " bytes, with no slash, line break or leading dot.");
   }
+}
+
+void check_relative_path(const fs::path& name, std::string_view what) {
+  if (name.empty()) check_file_name("", what);
+  for (const fs::path& part : name) check_file_name(part.native(), what);
 }
 
 }  // namespace zeroshard

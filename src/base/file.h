@@ -82,11 +82,22 @@ void require_space(const fs::path& folder, int64_t bytes, std::string_view what,
                    std::string_view remedy);
 
 /// Calls fsync on the folder that contains `path`, so that a newly created or renamed entry
-/// survives a crash.
+/// survives a crash. Does nothing if that folder may not be read, or its file system cannot sync
+/// folders.
 void sync_parent(const fs::path& path);
+
+/// Makes this host see the entries that other hosts have added to `folder`. NFS remembers that a
+/// name was missing until the folder is opened again.
+void refresh_folder(const fs::path& folder);
+
+/// Throws unless files in `folder` can be written in any order, synced and renamed, without which
+/// no save is safe.
+void require_safe_saves(const fs::path& folder);
 
 /// Throws unless `name` is a single path component, so that `folder / name` cannot point outside
 /// the folder. `what` describes the name in the error message.
 void check_file_name(std::string_view name, std::string_view what);
+/// Like `check_file_name`, for a name that may also lie in subfolders.
+void check_relative_path(const fs::path& name, std::string_view what);
 
 }  // namespace zeroshard

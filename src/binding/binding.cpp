@@ -4,18 +4,21 @@
 
 #include "base/json.h"
 #include "base/plain_tensors.h"
-#include "checkpoint/base_model.h"
 #include "checkpoint/file_share.h"
+#include "checkpoint/source.h"
 #include "comm/interrupt.h"
 #include "comm/job.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
+#include "formats/derived_tensor.h"
 #include "formats/hugging_face.h"
+#include "formats/model_files.h"
 #include "formats/quantized.h"
 #include "model/shard_model.h"
 #include "model/zero_init.h"
 #include "parameter/init_ops.h"
 #include "parameter/materialize.h"
+#include "parameter/owner.h"
 
 namespace zeroshard::binding {
 namespace {
@@ -134,7 +137,7 @@ NamedTensors read_quantized_later(const fs::path& folder, at::ScalarType dtype) 
   return tensors;
 }
 
-void finish_loading(const ModelView& model, const fs::path& folder) {
+void finish_loading(const ModelView& model) {
   std::vector<ModelParameter> parameters = list_parameters(model);
   const at::Device device = adopt_parameters(parameters, list_buffers(model)).device();
   std::vector<ParameterPtr> settled;
@@ -143,7 +146,36 @@ void finish_loading(const ModelView& model, const fs::path& folder) {
   }
   materialize(settled);
   place_buffers(list_all_buffers(model), device, std::nullopt);
-  if (!folder.empty()) note_origins(parameters, folder);
+}
+
+std::string describe_weights(const fs::path& source) {
+  return compact_json(DerivedTensor::to_json(copies_of(WeightSource::open_base(source).tensors)));
+}
+
+std::map<std::string, std::string> companion_files(const fs::path& folder) {
+  return read_companions(folder);
+}
+
+void check_output_folder(const fs::path& folder) {
+  fs::create_directories(folder);
+  require_safe_saves(folder);
+}
+
+at::ScalarType saved_dtype(const at::Tensor& tensor) {
+  const ShardedParameter* parameter = ShardedParameter::of(tensor);
+  const bool is_owned = parameter != nullptr && parameter->owner() != nullptr;
+  return is_owned ? parameter->owner()->given_dtype(*parameter) : tensor.scalar_type();
+}
+
+bool is_guarded(const at::Tensor& tensor) {
+  const ShardedParameter* parameter = ShardedParameter::of(tensor);
+  return parameter != nullptr && parameter->is_guarded();
+}
+
+bool is_plain_model(const ModelView& model) { return is_plain(list_parameters(model)); }
+
+void meet(const ModelView& model, const std::string& label, const std::string& remedy) {
+  groups_of_model(list_parameters(model)).all.meet(label, remedy);
 }
 
 void shard(const ModelView& model) { shard_model(model); }

@@ -58,9 +58,27 @@ class ZEROSHARD_API MappedFiles {
 ZEROSHARD_API NamedTensors read_quantized_later(const std::filesystem::path& folder,
                                                 at::ScalarType dtype);
 
-/// Collective. Ends a load by `read_later`, from the files in `folder` if that is not empty. The
-/// shards are allocated now, except those that may yet be quantized.
-ZEROSHARD_API void finish_loading(const ModelView& model, const std::filesystem::path& folder);
+/// Collective. Ends a load by `read_later`. The shards are allocated now, except those that may yet
+/// be quantized.
+ZEROSHARD_API void finish_loading(const ModelView& model);
+
+/// The names, dtypes and shapes of the weights in a model's files, as JSON.
+ZEROSHARD_API std::string describe_weights(const std::filesystem::path& source);
+/// The tokenizer and the other small files of a model's folder, by name.
+ZEROSHARD_API std::map<std::string, std::string> companion_files(
+    const std::filesystem::path& folder);
+/// See `require_safe_saves`. Creates the folder.
+ZEROSHARD_API void check_output_folder(const std::filesystem::path& folder);
+
+/// The dtype in which a tensor is saved by default, which is the one that it had before any engine.
+ZEROSHARD_API at::ScalarType saved_dtype(const at::Tensor& tensor);
+/// Whether a GatheredParameters guard holds the tensor.
+ZEROSHARD_API bool is_guarded(const at::Tensor& tensor);
+/// Whether no parameter of the model is sharded, so that no call on it is collective.
+ZEROSHARD_API bool is_plain_model(const ModelView& model);
+/// Collective over the model's ranks. See Group::meet.
+ZEROSHARD_API void meet(const ModelView& model, const std::string& label,
+                        const std::string& remedy);
 
 /// What the public `shard` does, for any model.
 ZEROSHARD_API void shard(const ModelView& model);

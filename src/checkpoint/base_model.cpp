@@ -3,7 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
-#include "checkpoint/file_share.h"
+#include "checkpoint/origins.h"
+#include "formats/model_files.h"
 #include "kernels/encoding.h"
 
 namespace zeroshard {
@@ -17,27 +18,12 @@ std::string layer_of(const ModelParameter& parameter) {
   return name.substr(0, name.rfind('.'));
 }
 
-/// Collective. The checksum of each whole parameter.
-std::vector<uint64_t> checksums_of(const std::vector<ParameterPtr>& parameters, Group& ranks) {
-  std::vector<uint64_t> sums(parameters.size());
-  if (parameters.empty()) return sums;
-  ranks.run_or_fail_all("check the frozen weights", [&] {
-    for (size_t i = 0; i < sums.size(); ++i) {
-      const ProcessGroups& groups = parameters[i]->groups();
-      // Of the ranks that hold the same elements, only the first counts them.
-      if (groups.replica.rank() == 0 && (parameters[i]->spec().split || groups.tensor.rank() == 0))
-        sums[i] = parameters[i]->checksum();
-    }
-  });
-  const at::Tensor own = at::from_blob(sums.data(), {std::ssize(sums)}, at::kLong);
-  const at::Tensor all = allocate(own.numel() * ranks.size(), at::kLong, ranks.device());
-  ranks.all_gather(all, own.to(ranks.device()), "add up the checksums").wait();
-  const at::Tensor terms = ranks.to_host(all, "add up the checksums");
-  const std::span values(terms.const_data_ptr<int64_t>(), terms.numel());
-  std::ranges::fill(sums, 0);
-  for (size_t i = 0; i < values.size(); ++i)
-    sums[i % sums.size()] += static_cast<uint64_t>(values[i]);
-  return sums;
+std::string quantization_of(const std::vector<ModelParameter>& parameters) {
+  for (const ModelParameter& parameter : parameters) {
+    if (const auto& encoding = parameter.sharded->spec().encoding)
+      return encoding->kind == Encoding::Kind::kNf4 ? "nf4" : "int8";
+  }
+  return "";
 }
 
 uint64_t checksum_of(const StoredTensor& tensor, bool is_fp16) {
@@ -52,66 +38,55 @@ uint64_t checksum_of(const StoredTensor& tensor, bool is_fp16) {
   return sum;
 }
 
-bool lies_in(const fs::path& path, const fs::path& folder) {
-  std::error_code missing;
-  return fs::equivalent(path.parent_path(), folder, missing);
-}
-
-/// The two matrices of the adapter that is being merged, as factors of the change to its weight.
-struct LatestFactors {
-  std::mutex mutex;
-  std::string weight;
-  at::Tensor left;
-  at::Tensor right;
-};
-
-StoredTensor merged(const StoredTensor& weight, const StoredTensor& a, const StoredTensor& b,
-                    const AdapterSettings& adapter, const std::shared_ptr<LatestFactors>& latest) {
-  const auto read = [=](std::span<char> out, int64_t first) {
-    std::unique_lock lock(latest->mutex);
-    if (latest->weight != weight.name) {
-      latest->left = (adapter.transposed ? read_whole(a).t() : read_whole(b)).to(at::kFloat);
-      latest->right = (adapter.transposed ? read_whole(b).t() : read_whole(a)).to(at::kFloat);
-      latest->weight = weight.name;
-    }
-    const at::Tensor left = latest->left;
-    const at::Tensor right = latest->right;
-    lock.unlock();
-    const at::Tensor values = at::from_blob(out.data(), {std::ssize(out) / 4}, at::kFloat);
-    weight.read_into(values, first);
-    const int64_t width = right.size(1);
-    const at::Tensor rows = left.slice(0, first / width, ceil_div(first + values.numel(), width));
-    values.add_(
-        at::mm(rows, right).mul_(adapter.scale).view(-1).narrow(0, first % width, values.numel()));
-  };
-  return {weight.name, at::kFloat, weight.shape, read};
+/// `place` may be the folder of a base that was recorded by one of its files.
+fs::path moved_base(const fs::path& recorded, const fs::path& place) {
+  if (place.empty()) return recorded;
+  const fs::path folder = locate_model(place);
+  return fs::is_regular_file(folder / recorded.filename()) ? folder / recorded.filename() : folder;
 }
 
 }  // namespace
 
-FineTuning describe_fine_tuning(const std::vector<ModelParameter>& parameters, Group& ranks,
-                                const fs::path& folder) {
-  FineTuning tuning;
-  bool is_quantized = false;
+AdaptersByLayer describe_adapters(const ModelView& model,
+                                  const std::vector<ModelParameter>& parameters) {
+  std::map<std::string, LinearLayer> layers;
+  for (const LinearLayer& layer : model.linear_layers()) layers[layer.name] = layer;
+  AdaptersByLayer adapters;
   for (const ModelParameter& parameter : parameters) {
-    is_quantized = is_quantized || parameter.sharded->spec().encoding;
-    if (const Adapter* adapter = parameter.adapter()) {
-      tuning.adapters[layer_of(parameter)] = {adapter->rank(), adapter->scale, adapter->dropout,
-                                              adapter->transposed};
-    }
+    const Adapter* adapter = parameter.adapter();
+    if (adapter == nullptr) continue;
+    const std::string layer = layer_of(parameter);
+    const bool has_trained = adapter->has_been_recorded && adapter->b._version() > 0;
+    adapters[layer] = {adapter->rank(), adapter->scale, adapter->dropout, adapter->transposed,
+                       layers[layer].is_read_directly(has_trained)};
   }
-  if (!is_quantized && tuning.adapters.empty()) return tuning;
+  return adapters;
+}
+
+FineTuning describe_fine_tuning(const ModelView& model,
+                                const std::vector<ModelParameter>& parameters, Group& ranks) {
+  if (!is_fine_tuned(model, parameters)) return {};
+  FineTuning tuning{.adapters = describe_adapters(model, parameters),
+                    .quantization = quantization_of(parameters)};
+  std::vector<ModelParameter> frozen;
+  for (const ModelParameter& parameter : parameters)
+    parameter.requires_grad() ? tuning.trained.push_back(parameter.names.front())
+                              : frozen.push_back(parameter);
+  ranks.run_or_fail_all("find the frozen weights' files", [&] { find_origins(model, frozen); });
+  OriginFiles files;
+  check_origins(sharded_parameters(frozen), ranks, files);
   std::vector<ParameterPtr> left_out;
-  for (const ModelParameter& parameter : parameters) {
+  for (const ModelParameter& parameter : frozen) {
     const auto& origin = parameter.sharded->origin();
-    if (parameter.requires_grad()) {
-      tuning.trained.push_back(parameter.names.front());
-    } else if (origin && !lies_in(origin->source, folder)) {  // A save may replace such a base.
-      left_out.push_back(parameter.sharded);
-      tuning.base.push_back({parameter.names, parameter.slice().shape, origin->source,
-                             origin->tensor, 0, parameter.sharded->dtype() == at::kHalf});
-    }
+    if (!origin) tuning.added.push_back(parameter.names.front());
+    if (!origin || !origin->is_lasting) continue;
+    left_out.push_back(parameter.sharded);
+    tuning.base.push_back({parameter.names, parameter.slice().shape, origin->source,
+                           json::parse(origin->formula), 0,
+                           parameter.sharded->dtype() == at::kHalf});
   }
+  // A model that came from no files has no base to which anything was added.
+  if (tuning.added.size() == frozen.size()) tuning.added.clear();
   for (size_t i = 0; const uint64_t sum : checksums_of(left_out, ranks))
     tuning.base[i++].checksum = sum;
   return tuning;
@@ -160,61 +135,68 @@ void require_same_scales(const AdaptersByLayer& saved, const fs::path& source,
   }
 }
 
-void add_base(WeightSource& source, const fs::path& place) {
-  std::map<fs::path, std::map<std::string, StoredTensor>> opened;
-  for (const BaseTensor& wanted : source.fine_tuning().base) {
-    const fs::path path = place.empty() ? fs::path(wanted.source) : place;
-    const auto [entry, is_new] = opened.try_emplace(path);
-    const auto failure = failure_of([&] {
-      if (!is_new) return;
-      for (const StoredTensor& tensor : WeightSource::open(path, "").tensors)
-        entry->second[tensor.name] = tensor;
-    });
-    const auto found = entry->second.find(wanted.stored_name);
-    if (found == entry->second.end() || found->second.shape != wanted.shape ||
-        checksum_of(found->second, wanted.is_fp16) != wanted.checksum) {
-      fail(source.path, " was trained on the frozen weights of ", wanted.source, ", but ",
-           failure.value_or(text(path, " has no ", wanted.stored_name, " with the same values.")),
-           " If that model has moved, name its place with `zeroshard consolidate --base`.");
-    }
-    source.tensors.push_back({wanted.names.front(),
-                              found->second.dtype,
-                              wanted.shape,
-                              found->second.read,
-                              {wanted.names.begin() + 1, wanted.names.end()}});
-  }
+void require_same_quantization(const WeightSource& source,
+                               const std::vector<ModelParameter>& parameters) {
+  const std::string& saved = source.fine_tuning().quantization;
+  const std::string present = quantization_of(parameters);
+  if (saved.empty() || saved == present) return;
+  fail(source.path, " was trained on frozen weights in ", saved, ", and this model's are ",
+       present.empty() ? "not quantized" : "in " + present, ". Resume with `--quantize ", saved,
+       "` or with zeroshard.quantize_frozen, or load with weights_only.");
 }
 
-void merge_adapters(WeightSource& source) {
-  std::map<std::string, StoredTensor> by_name;
-  for (const StoredTensor& tensor : source.tensors) by_name[tensor.name] = tensor;
-  const auto latest = std::make_shared<LatestFactors>();
-  for (const auto& [layer, adapter] : source.fine_tuning().adapters) {
+StoredTensors base_tensors(const WeightSource& source, const fs::path& place) {
+  struct Shared {
+    std::mutex mutex;
+    OriginFiles files;
+    std::map<std::string, StoredTensor> verified;
+  };
+  const auto shared = std::make_shared<Shared>();
+  StoredTensors tensors;
+  for (const BaseTensor& wanted : source.fine_tuning().base) {
+    const DerivedTensor described{wanted.names.front(), at::kFloat, wanted.shape};
+    const auto open = [=, checkpoint = source.path] {
+      const std::scoped_lock lock(shared->mutex);
+      StoredTensor& tensor = shared->verified[described.name];
+      if (tensor.read) return tensor;
+      const auto failure = failure_of([&] {
+        const fs::path path = moved_base(wanted.source, place);
+        const StoredTensor found =
+            described.stored(shared->files.values_of(path, wanted.shape, wanted.formula));
+        if (checksum_of(found, wanted.is_fp16) != wanted.checksum)
+          fail(path, " has no ", described.name, " with the same values.");
+        tensor = found;
+      });
+      if (!failure) return tensor;
+      fail(checkpoint, " was trained on the frozen weights of ", wanted.source, ", but ", *failure,
+           " If that model has moved, name its place with `zeroshard consolidate --base`.");
+    };
+    tensors.push_back({described.name,
+                       described.dtype,
+                       described.shape,
+                       [open](std::span<char> out, int64_t first) { open().read(out, first); },
+                       {wanted.names.begin() + 1, wanted.names.end()}});
+  }
+  return tensors;
+}
+
+std::map<std::string, json::value> merge_adapters(const AdaptersByLayer& adapters,
+                                                  DerivedTensors& tensors) {
+  std::map<std::string, DerivedTensor> by_name;
+  for (const DerivedTensor& tensor : tensors) by_name[tensor.name] = tensor;
+  std::map<std::string, json::value> merged;
+  for (const auto& [layer, adapter] : adapters) {
     const auto a = by_name.extract(layer + kLoraA);
     const auto b = by_name.extract(layer + kLoraB);
     const auto weight = by_name.find(layer + ".weight");
     if (a.empty() || b.empty() || weight == by_name.end())
-      fail(source.path, " lacks the weight or the adapter of ", layer, ". Save the whole model.");
-    weight->second = merged(weight->second, a.mapped(), b.mapped(), adapter, latest);
+      fail("the weight or the adapter of ", layer, " is missing. Save the whole model.");
+    merged[weight->first] =
+        low_rank_sum(weight->second, a.mapped(), b.mapped(), adapter.scale, adapter.transposed);
   }
-  source.tensors.clear();
-  for (auto& [name, tensor] : by_name) source.tensors.push_back(std::move(tensor));
-}
-
-void note_origins(const std::vector<ModelParameter>& parameters, const fs::path& folder) {
-  WeightSource source;
-  if (failure_of([&] { source = WeightSource::open(folder, ""); }) || source.checkpoint ||
-      source.may_expire())
-    return;
-  std::map<std::string, Shape> shapes;
-  for (const StoredTensor& tensor : source.tensors) shapes[tensor.name] = tensor.shape;
-  for (const ModelParameter& parameter : parameters) {
-    // A file that was saved from the model without its head lacks the first part of each name.
-    const std::string& full = parameter.names.front();
-    const auto found = shapes.find(shapes.contains(full) ? full : full.substr(full.find('.') + 1));
-    if (found != shapes.end() && found->second == parameter.slice().shape)
-      parameter.sharded->set_origin({{fs::absolute(source.path).string(), found->first}});
-  }
+  std::erase_if(tensors,
+                [&](const DerivedTensor& tensor) { return !by_name.contains(tensor.name); });
+  return merged;
 }
 
 }  // namespace zeroshard

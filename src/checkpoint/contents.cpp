@@ -1,13 +1,27 @@
 #include "checkpoint/contents.h"
 
 #include "checkpoint/base_model.h"
+#include "checkpoint/record.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
 
-void CheckpointContents::add_parameters(const std::vector<ModelParameter>& parameters, Group& ranks,
-                                        const fs::path& folder) {
-  fine_tuning = describe_fine_tuning(parameters, ranks, folder);
+void CheckpointContents::add_model(const ModelView& model,
+                                   const std::vector<ModelParameter>& parameters, Group& ranks) {
+  if (model.set_extra_state) {
+    ranks.run_or_fail_all("save_checkpoint", [&] {
+      for (const auto& [name, values] : model.extra_state()) {
+        rank_state.emplace_back(text(kExtraStatePrefix, name), values);
+        has_extra_state = true;
+      }
+    });
+  }
+  fine_tuning = describe_fine_tuning(model, parameters, ranks);
+  if (model.library.publish) {
+    record = [&model, has_base = !fine_tuning.base.empty()](const fs::path& scratch) {
+      return make_record(model, scratch, has_base);
+    };
+  }
   auto next_of_base = fine_tuning.base.begin();
   for (const ModelParameter& parameter : parameters) {
     if (next_of_base != fine_tuning.base.end() && next_of_base->names == parameter.names) {

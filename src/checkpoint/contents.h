@@ -19,10 +19,10 @@ struct CheckpointEntry {
 
 /// A plain description of what to save. All ranks must list the same entries in the same order.
 struct CheckpointContents {
-  /// Collective over `ranks`. Adds the weights, except those of a base. For a parameter that an
-  /// engine trains, these are the master weights. `folder` is where the checkpoint will be.
-  void add_parameters(const std::vector<ModelParameter>& parameters, Group& ranks,
-                      const fs::path& folder);
+  /// Collective over `ranks`. Adds the extra state, and the weights except those of a base. For a
+  /// parameter that an engine trains, these are the master weights.
+  void add_model(const ModelView& model, const std::vector<ModelParameter>& parameters,
+                 Group& ranks);
   void add_buffers(const NamedTensors& buffers, const std::vector<BufferShape>& shapes);
   /// Adds the optimizer's vectors over this rank's range of the parameter, and its scalars.
   void add_optimizer_state(const ModelParameter& parameter, const NamedVectors& state);
@@ -31,6 +31,9 @@ struct CheckpointContents {
   /// Tensors that differ between ranks, such as the random state. Each rank saves its own, and gets
   /// them back only when the job resumes with the same number of ranks.
   NamedTensors rank_state;
+  bool has_extra_state = false;
+  /// Null, or a function with which rank 0 makes the Record. It may write into `scratch`.
+  std::function<NamedTensors(const fs::path& scratch)> record;
   FineTuning fine_tuning;
   json::object training;  // Becomes the manifest's "training" object.
   int64_t steps = 0;      // For the default tag, "step-N".

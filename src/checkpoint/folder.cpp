@@ -1,6 +1,7 @@
 #include "checkpoint/folder.h"
 
 #include <regex>
+#include <set>
 
 #include <boost/algorithm/string.hpp>
 
@@ -8,7 +9,6 @@
 
 #include "base/fail.h"
 #include "base/remove_tree.h"
-#include "checkpoint/manifest.h"
 #include "formats/deepspeed.h"
 
 namespace zeroshard {
@@ -19,6 +19,8 @@ constexpr std::string_view kUnfinished = ".unfinished-";
 // When a save reuses a tag, the old checkpoint is first renamed with this prefix, and is deleted
 // after the new checkpoint has taken the tag.
 constexpr std::string_view kReplaced = ".replaced-";
+// Marks a checkpoint's folder whose files are being moved in or deleted one by one.
+constexpr const char* kChanging = ".changing";
 
 bool is_ours(const fs::path& folder) { return fs::exists(folder / Manifest::kFileName); }
 
@@ -62,7 +64,7 @@ std::multimap<int64_t, Listed> by_sequence(const fs::path& folder) {
 std::vector<fs::directory_entry> users_entries(const fs::path& checkpoint) {
   if (fs::is_symlink(checkpoint)) return {};
   const std::regex saved(
-      R"(manifest\.json|(weights|optimizer)-\d+-\d+\.safetensors|rank-\d+-\d+\.state)");
+      R"(\.changing|manifest\.json|(weights|optimizer)-\d+-\d+(\.\d+)?\.safetensors|rank-\d+-\d+(\.\d+)?\.state)");
   std::vector<fs::directory_entry> entries = entries_of(checkpoint);
   std::erase_if(entries, [&](const fs::directory_entry& entry) {
     return std::regex_match(entry.path().filename().string(), saved);
@@ -70,20 +72,56 @@ std::vector<fs::directory_entry> users_entries(const fs::path& checkpoint) {
   return entries;
 }
 
+/// Ends a change of a checkpoint's folder. Deletes the saved files that its manifest does not list,
+/// and without a manifest, the folder too if that leaves it empty.
+void remove_unlisted_files(const fs::path& checkpoint) {
+  std::set<fs::path> spared{Manifest::kFileName, kChanging};
+  for (const auto& entry : users_entries(checkpoint)) spared.insert(entry.path().filename());
+  if (is_ours(checkpoint)) {
+    for (const Manifest::Part& part : Manifest::read(checkpoint).files) spared.insert(part.name);
+  }
+  for (const auto& entry : entries_of(checkpoint)) {
+    if (!spared.contains(entry.path().filename())) fs::remove(entry);
+  }
+  fs::remove(checkpoint / kChanging);
+  if (fs::is_empty(checkpoint)) fs::remove(checkpoint);
+}
+
 /// Deletes a checkpoint, but not the user's own files in it. An interruption cannot leave a part of
 /// a checkpoint with its manifest.
 void discard(const fs::path& checkpoint) {
-  if (const auto spared = users_entries(checkpoint); !spared.empty()) {
-    fs::remove(checkpoint / Manifest::kFileName);
-    for (const auto& entry : entries_of(checkpoint)) {
-      if (std::ranges::count(spared, entry) == 0) fs::remove(entry);
-    }
-    return;
+  if (fs::is_symlink(checkpoint)) return void(fs::remove(checkpoint));
+  if (is_ours(checkpoint)) fs::rename(checkpoint / Manifest::kFileName, checkpoint / kChanging);
+  remove_unlisted_files(checkpoint);
+}
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+  const std::string encoded = manifest.encode();
+  // A checkpoint that cannot be read must not take the place of one that can.
+  Manifest::parse(encoded, "the new manifest");
+  replace_file(checkpoint / Manifest::kFileName, encoded);
+}
+
+/// For a file system that cannot rename folders. The new files get other names than those of an
+/// earlier checkpoint in `target`, so replacing the manifest switches from one to the other.
+void move_file_by_file(const fs::path& staging, const fs::path& target, Manifest manifest) {
+  if (fs::is_symlink(target)) fs::remove(target);
+  const bool replaces = is_ours(target);
+  fs::create_directory(target);
+  File::create(target / kChanging);
+  for (Manifest::Part& part : manifest.files) {
+    const fs::path name = part.name;
+    if (replaces)
+      part.name = text(name.stem().string(), ".", manifest.sequence, name.extension().string());
+    // Another host may have this file on its own disk.
+    if (fs::exists(staging / name)) fs::rename(staging / name, target / part.name);
   }
-  const fs::path doomed = checkpoint.parent_path() / text(kUnfinished, "deletion");
-  remove_tree(doomed);
-  fs::rename(checkpoint, doomed);
-  remove_tree(doomed);
+  sync_parent(target / kChanging);
+  write_manifest(staging, manifest);
+  fs::rename(staging / Manifest::kFileName, target / Manifest::kFileName);
+  sync_parent(target / kChanging);
+  remove_unlisted_files(target);
+  remove_tree(staging);
 }
 
 /// Deletes a checkpoint whose tag `successor` has taken. The user's own files move to the
@@ -105,6 +143,7 @@ std::vector<fs::path> list_checkpoints(const fs::path& folder) {
 }
 
 std::optional<fs::path> find_checkpoint(const fs::path& path, const std::string& tag) {
+  refresh_folder(path);
   std::string wanted = tag;
   if (tag.empty()) {
     if (is_ours(path) || is_deepspeed_checkpoint(path)) return path;
@@ -113,7 +152,7 @@ std::optional<fs::path> find_checkpoint(const fs::path& path, const std::string&
       return all.empty() ? std::nullopt : std::optional(all.back());
     }
     wanted = read_file(path / kLatest, 1024);
-    boost::erase_first(wanted, "\xEF\xBB\xBF");
+    if (wanted.starts_with("\xEF\xBB\xBF")) wanted.erase(0, 3);
     boost::trim(wanted);
   }
   const std::string what = tag.empty() ? text("the tag in ", path / kLatest) : "the tag";
@@ -138,8 +177,8 @@ void check_tag(const fs::path& folder, const std::string& tag) {
     fail("the tag '", tag,
          "' is the name of the pointer to the newest checkpoint. Choose another.");
   }
-  if (boost::trim_copy(tag) != tag)
-    fail("the tag '", tag, "' starts or ends with a space. Remove it.");
+  if (boost::trim_copy(tag) != tag || tag.starts_with("\xEF\xBB\xBF"))
+    fail("the tag '", tag, "' starts or ends with a space or a byte-order mark. Remove it.");
   if (is_ours(folder)) {
     fail(folder, " is itself a checkpoint. Save into the folder that holds it.");
   }
@@ -150,7 +189,7 @@ void check_tag(const fs::path& folder, const std::string& tag) {
          "checkpoint. Rename it.");
   }
   const fs::path target = folder / tag;
-  if (fs::exists(target) &&
+  if (fs::exists(target) && !fs::exists(target / kChanging) &&
       !(is_ours(target) &&
         read_file(target / Manifest::kFileName, Manifest::kMostBytes).find("zeroshard") !=
             std::string::npos) &&
@@ -178,6 +217,9 @@ void tidy_folder(const FolderLock& claim, const fs::path& own_staging) {
     } else if (name.starts_with(kReplaced)) {
       const fs::path original = folder / name.substr(kReplaced.size());
       fs::exists(original) ? discard_replaced(entry, original) : fs::rename(entry, original);
+    } else if (std::error_code unreadable;
+               !entry.is_symlink() && fs::exists(entry.path() / kChanging, unreadable)) {
+      remove_unlisted_files(entry);
     }
   }
 }
@@ -187,16 +229,21 @@ int64_t next_sequence(const fs::path& folder) {
   return all.empty() ? 1 : all.rbegin()->first + 1;
 }
 
-void commit_checkpoint(const fs::path& staging, const std::string& tag,
+void commit_checkpoint(const fs::path& staging, const Manifest& manifest,
                        std::optional<int> keep_last) {
   const fs::path folder = staging.parent_path();
-  const fs::path target = folder / tag;
-  const fs::path replaced = folder / text(kReplaced, tag);
-  const bool replaces = fs::exists(target);
-  if (replaces) fs::rename(target, replaced);
-  fs::rename(staging, target);
+  const fs::path target = folder / manifest.tag;
+  const fs::path replaced = folder / text(kReplaced, manifest.tag);
+  write_manifest(staging, manifest);
+  refresh_folder(staging);
+  std::error_code refused;
+  const bool is_taken = fs::exists(target);
+  if (is_taken) fs::rename(target, replaced, refused);
+  const bool replaces = is_taken && !refused;
+  if (!refused) fs::rename(staging, target, refused);
+  if (refused) move_file_by_file(staging, target, manifest);
   sync_parent(target);
-  replace_file(folder / kLatest, tag + "\n");
+  replace_file(folder / kLatest, manifest.tag + "\n");
   sync_parent(fs::canonical(folder));
   if (replaces) discard_replaced(replaced, target);
   if (!keep_last) return;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "base/folder_lock.h"
+#include "checkpoint/manifest.h"
 
 namespace zeroshard {
 
@@ -32,10 +33,11 @@ fs::path staging_folder(const fs::path& folder, const std::string& save);
 void tidy_folder(const FolderLock& claim, const fs::path& own_staging);
 /// Returns the `Manifest::sequence` for a new checkpoint, which is above all others in `folder`.
 int64_t next_sequence(const fs::path& folder);
-/// Renames `staging` to `tag` and points `latest` at it. The staging folder must be complete and
-/// flushed to disk. If `keep_last` is set, deletes all but that many of the newest checkpoints.
+/// Adds the manifest to `staging`, gives that folder its tag, and points `latest` at it. The other
+/// files must be flushed to disk. Where folders cannot be renamed, the files move one by one.
+/// If `keep_last` is set, deletes all but that many of the newest checkpoints.
 /// Nothing that the user has put in the folder, or in a checkpoint, is deleted.
-void commit_checkpoint(const fs::path& staging, const std::string& tag,
+void commit_checkpoint(const fs::path& staging, const Manifest& manifest,
                        std::optional<int> keep_last);
 
 }  // namespace zeroshard

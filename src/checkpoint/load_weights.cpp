@@ -3,6 +3,8 @@
 #include "base/plain_tensors.h"
 #include "checkpoint/base_model.h"
 #include "checkpoint/file_share.h"
+#include "checkpoint/origins.h"
+#include "checkpoint/record.h"
 #include "model/shard_model.h"
 #include "parameter/init_ops.h"
 #include "parameter/materialize.h"
@@ -13,9 +15,9 @@ namespace {
 
 /// What `commit` will read for the parameter. Replicas divide the reading only if the parameter has
 /// an owner, because any other parameter is read by its recipe, which cannot communicate.
-Need need_of(const StoredTensor& tensor, const ShardedParameter& parameter) {
+Need need_of(const std::string& name, const ShardedParameter& parameter) {
   const ShardLayout& layout = parameter.layout();
-  return {tensor.name, parameter.owner() != nullptr ? FileShare(layout).range : layout.range(),
+  return {name, parameter.owner() != nullptr ? FileShare(layout).range : layout.range(),
           layout.slice()};
 }
 
@@ -36,20 +38,105 @@ void before_write(const std::vector<ModelParameter>& parameters) {
 
 }  // namespace
 
-void WeightLoad::complete_source() {
+void WeightLoad::convert_source(const DerivedTensors& conversions) {
+  const DerivedTensor::Lookup lookup = lookup_in(source_.tensors, source_.path);
+  const auto earlier = std::exchange(formulas_, {});
+  source_.tensors.clear();
+  for (DerivedTensor tensor : conversions) {
+    source_.tensors.push_back(tensor.stored(tensor.evaluate(lookup)));
+    tensor.substitute(earlier);
+    formulas_[tensor.name] = tensor.formula;
+  }
+}
+
+void WeightLoad::convert_as_library() {
+  DerivedTensors stored = copies_of(source_.tensors);
+  // The loader knows only single names, and would not see that two of them are tied.
+  DerivedTensors each_name;
+  for (const DerivedTensor& tensor : stored) {
+    each_name.push_back(tensor);
+    for (const std::string& alias : tensor.aliases) each_name.emplace_back(tensor).name = alias;
+  }
+  DerivedTensors converted = DerivedTensor::from_json(
+      parse_json(model_.library.convert(compact_json(DerivedTensor::to_json(each_name))),
+                 "the loaded tensors"));
+  std::set<std::string> used;
+  for (const DerivedTensor& tensor : converted) {
+    used.merge(tensor.sources());
+    used.insert(tensor.name);
+  }
+  // The others are left for `match_tensors` to report.
+  std::ranges::copy_if(stored, std::back_inserter(converted),
+                       [&](const DerivedTensor& tensor) { return !used.contains(tensor.name); });
+  convert_source(converted);
+}
+
+size_t WeightLoad::count_known(const DerivedTensors& tensors,
+                               const LoadWeightsOptions& options) const {
+  std::set<std::string> names;
+  for (const ModelParameter& parameter : parameters_)
+    names.insert(parameter.names.begin(), parameter.names.end());
+  return std::ranges::count_if(tensors, [&](const DerivedTensor& tensor) {
+    return names.contains(options.rename ? options.rename(tensor.name) : tensor.name);
+  });
+}
+
+void WeightLoad::complete_source(const LoadWeightsOptions& options) {
   const FineTuning& tuning = source_.fine_tuning();
   require_same_scales(tuning.adapters, source_.path, parameters_);
-  if (keeps_base_) return;
-  add_base(source_, {});
-  is_merged_ =
-      !tuning.adapters.empty() && std::ranges::none_of(parameters_, &ModelParameter::adapter);
-  if (is_merged_) merge_adapters(source_);
+  bool has_published_names = !source_.checkpoint;
+  if (source_.checkpoint && !keeps_base_) {
+    std::ranges::move(base_tensors(source_, {}), std::back_inserter(source_.tensors));
+    DerivedTensors tensors = copies_of(source_.tensors);
+    std::map<std::string, json::value> merged;
+    const bool has_adapters = std::ranges::any_of(parameters_, &ModelParameter::adapter);
+    if (!has_adapters) merged = merge_adapters(tuning.adapters, tensors);
+    // The same model may have other names without PEFT's wrappers, or in C++.
+    const size_t known = count_known(tensors, options);
+    if (known < parameters_.size() && !has_adapters && !model_.library.has_adapters) {
+      const Record record(*source_.checkpoint);
+      std::optional<ModelFolder> folder;
+      const auto failure = failure_of([&] { folder = record.folder(/*merged=*/true); });
+      if (failure && known == 0) fail(*failure);
+      has_published_names = folder && count_known(folder->tensors(), options) > known;
+      if (has_published_names) tensors = folder->tensors();
+    }
+    for (DerivedTensor& tensor : tensors) {
+      tensor.substitute(merged);
+      if (!tensor.formula.is_string() || has_published_names)
+        tensor.dtype = at::isFloatingType(tensor.dtype)
+                           ? at::promote_types(tensor.dtype, at::kFloat)
+                           : tensor.dtype;
+    }
+    if (!merged.empty() || has_published_names) convert_source(tensors);
+  }
+  if (has_published_names && model_.library.convert && !options.rename) convert_as_library();
+}
+
+void WeightLoad::read_extra_state() {
+  const auto is_extra = [](const StoredTensor& tensor) {
+    return tensor.name.ends_with("_extra_state");
+  };
+  if (!model_.set_extra_state) return;
+  StoredTensors stored;
+  if (source_.checkpoint) {
+    const bool has_own =
+        group_ != nullptr && source_.checkpoint->manifest().world_size == group_->size();
+    stored = source_.checkpoint->extra_state(has_own ? group_->rank() : 0);
+  } else {
+    std::ranges::copy_if(source_.tensors, std::back_inserter(stored), is_extra);
+    std::erase_if(source_.tensors, is_extra);
+  }
+  for (const StoredTensor& tensor : stored)
+    extra_state_.emplace_back(tensor.name, read_whole(tensor));
 }
 
 void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options) {
   source_ = WeightSource::open(path, options.tag);
   is_lazy_ = options.lazy;
-  complete_source();
+  is_lasting_ = !may_expire(source_.path);
+  read_extra_state();
+  complete_source(options);
   std::set<std::string> of_base;
   for (const auto& tensor : source_.fine_tuning().base) of_base.insert(tensor.names.front());
   std::vector<Wanted> wanted;
@@ -71,11 +158,18 @@ void WeightLoad::prepare(const fs::path& path, const LoadWeightsOptions& options
 
   std::vector<Need> needs;
   for (size_t i = 0; i < matches_.size(); ++i) {
-    if (matches_[i] == nullptr || of_base.contains(matches_[i]->name)) continue;
-    if (i < parameters_.size() && group_ != nullptr) {
-      needs.push_back(need_of(*matches_[i], *parameters_[i].sharded));
-    } else if (reads_whole()) {
-      needs.push_back({matches_[i]->name, {0, matches_[i]->numel()}});
+    if (matches_[i] == nullptr) continue;
+    const bool is_sharded = i < parameters_.size() && group_ != nullptr;
+    const DerivedTensor made{.formula = formula_of(*matches_[i])};
+    for (const std::string& name : made.sources()) {
+      if (of_base.contains(name)) {
+        // The first read verifies the whole tensor.
+        if (matches_[i]->numel() > 0) matches_[i]->read_into(at::empty({1}));
+      } else if (is_sharded && made.formula.is_string()) {
+        needs.push_back(need_of(name, *parameters_[i].sharded));
+      } else if (is_sharded || reads_whole()) {
+        needs.push_back({name, {0, source_.checkpoint->numel_of(name)}});
+      }
     }
   }
   source_.checkpoint->require_files(needs);
@@ -110,15 +204,20 @@ bool WeightLoad::is_read_later(const ModelParameter& parameter) const {
          (is_lazy_ || awaits_freezing(parameter));
 }
 
-// The checkpoints of a run come and go, so only weights from files that last have an origin.
-std::optional<ShardedParameter::Origin> WeightLoad::origin_of(const StoredTensor& match) const {
-  if (keeps_base_ || is_merged_) return std::nullopt;
-  if (source_.fine_tuning().empty() && !source_.may_expire())
-    return {{fs::absolute(source_.path).string(), match.name}};
+json::value WeightLoad::formula_of(const StoredTensor& match) const {
+  const auto found = formulas_.find(match.name);
+  return found != formulas_.end() ? found->second : json::value(match.name);
+}
+
+std::optional<Origin> WeightLoad::origin_of(const StoredTensor& match) const {
+  // A run's own checkpoint, or the file of its adapters, is no base.
+  if (keeps_base_ || source_.path.stem() == "adapter_model") return std::nullopt;
+  const json::value formula = formula_of(match);
   for (const auto& tensor : source_.fine_tuning().base) {
-    if (tensor.names.front() == match.name) return {{tensor.source, tensor.stored_name}};
+    if (formula == json::value(tensor.names.front()))
+      return {{tensor.source, json::serialize(tensor.formula)}};
   }
-  return std::nullopt;
+  return {{fs::absolute(source_.path).string(), json::serialize(formula), is_lasting_}};
 }
 
 /// For a parameter without an owner, reading the file becomes the only write in the recipe. The
@@ -177,12 +276,13 @@ void WeightLoad::commit(const LoadFailures& failures, const Progress& progress) 
     commit_parameter(parameters_[i], matches_[i]);
     if (matches_[i] == nullptr) continue;
     parameters_[i].bump_version();
-    if (group_ != nullptr) parameters_[i].sharded->set_origin(origin_of(*matches_[i]));
+    note_origin(parameters_[i], origin_of(*matches_[i]));
     loaded.push_back(parameters_[i]);
     progress(done += matches_[i]->bytes(), total);
   }
   for (ParameterOwner* owner : owners_of(loaded)) owner->after_write();
   commit_buffers();
+  if (!extra_state_.empty()) model_.set_extra_state(extra_state_);
   progress(total, total);
 }
 
@@ -198,7 +298,7 @@ LoadReport load_weights(const ModelView& model, const fs::path& source,
     place_buffers(list_all_buffers(model), group->device(), std::nullopt);
   }
   const PlainTensors plain;
-  WeightLoad load(parameters, buffers, group);
+  WeightLoad load(model, parameters, group);
   if (group == nullptr) {
     load.prepare(source, options);
   } else {

@@ -2,6 +2,7 @@
 
 #include "checkpoint/load_failures.h"
 #include "checkpoint/source.h"
+#include "formats/derived_tensor.h"
 #include "model/buffers.h"
 #include "model/model_parameter.h"
 
@@ -13,8 +14,11 @@ class WeightLoad {
  public:
   /// `group` holds all the model's ranks, and every parameter must be sharded. If `group` is null,
   /// the parameters must be ordinary tensors, and nothing is collective.
-  WeightLoad(std::vector<ModelParameter> parameters, NamedTensors buffers, Group* group)
-      : parameters_(std::move(parameters)), buffers_(std::move(buffers)), group_(group) {}
+  WeightLoad(const ModelView& model, std::vector<ModelParameter> parameters, Group* group)
+      : model_(model),
+        parameters_(std::move(parameters)),
+        buffers_(list_buffers(model)),
+        group_(group) {}
 
   /// Lets the buffers whose shapes vary take the source's shapes. `shapes` has an element for each
   /// buffer.
@@ -37,23 +41,32 @@ class WeightLoad {
  private:
   /// Whether this rank reads the tensors that are not sharded.
   bool reads_whole() const { return group_ == nullptr || group_->rank() == 0; }
-  /// Adds a checkpoint's base to its tensors, and merges its adapters if the model has none.
-  void complete_source();
+  /// Makes the source's tensors those that the model would have: with a checkpoint's base, with
+  /// adapters merged if the model has none, and converted as the model's library converts them.
+  void complete_source(const LoadWeightsOptions& options);
+  void convert_source(const DerivedTensors& conversions);
+  void convert_as_library();
+  size_t count_known(const DerivedTensors& tensors, const LoadWeightsOptions& options) const;
+  void read_extra_state();
   /// Whether the parameter's values stay in their file until the parameter is first used.
   bool is_read_later(const ModelParameter& parameter) const;
   void record_reads(const LoadFailures& failures) const;
+  json::value formula_of(const StoredTensor& match) const;
   std::optional<ShardedParameter::Origin> origin_of(const StoredTensor& match) const;
   void commit_parameter(const ModelParameter& parameter, const StoredTensor* match) const;
   void commit_buffers() const;
 
+  const ModelView& model_;
   std::vector<ModelParameter> parameters_;
   NamedTensors buffers_;
   std::vector<BufferShape> buffer_shapes_;
   Group* group_;
   bool keeps_base_ = false;
   bool is_lazy_ = false;
-  bool is_merged_ = false;
+  bool is_lasting_ = false;
   WeightSource source_;
+  std::map<std::string, json::value> formulas_;  // Of the tensors that have been converted.
+  NamedTensors extra_state_;
   LoadReport report_;
   // For each parameter, and then for each buffer: the source's tensor, or null if it is not loaded.
   std::vector<const StoredTensor*> matches_;

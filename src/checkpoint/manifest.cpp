@@ -60,7 +60,8 @@ Manifest::Tensor tensor_from_json(const std::string& name, const json::object& e
 }
 
 Manifest from_json(const json::object& root) {
-  Manifest manifest{.sequence = root.at("sequence").to_number<int32_t>(),
+  Manifest manifest{.version = root.at("version").to_number<int>(),
+                    .sequence = root.at("sequence").to_number<int32_t>(),
                     .world_size = root.at("world_size").to_number<int>(),
                     .training = root.at("training").as_object(),
                     .user_state = root.at("user_state"),
@@ -70,6 +71,8 @@ Manifest from_json(const json::object& root) {
   if (const auto* tag = root.if_contains("tag")) manifest.tag = tag->as_string();
   if (const auto* permanent = root.if_contains("permanent"))
     manifest.permanent = permanent->as_bool();
+  manifest.has_extra_state = root.contains("extra_state");
+  manifest.has_record = root.contains("record");
   if (const auto* size = root.if_contains("tensor_size"))
     manifest.tensor_size = size->to_number<int>();
   if (manifest.tensor_size < 1 || manifest.tensor_size > manifest.world_size)
@@ -142,7 +145,7 @@ std::string Manifest::encode() const {
   json::array parts;
   for (const Part& part : files) parts.push_back(to_json(part));
   json::object root{{"format", "zeroshard"},
-                    {"version", fine_tuning.empty() ? 1 : kVersion},
+                    {"version", version},
                     {"checksum", to_hex(0)},
                     {"sequence", sequence},
                     {"tag", tag},
@@ -155,6 +158,8 @@ std::string Manifest::encode() const {
                     {"tensors", table},
                     {"files", parts}};
   if (!fine_tuning.empty()) root["fine_tuning"] = fine_tuning.to_json();
+  if (has_extra_state) root["extra_state"] = true;
+  if (has_record) root["record"] = true;
   std::string source = pretty_json(root);
   if (std::ssize(source) > kMostBytes) {
     fail("the checkpoint's manifest would pass its limit of ", kMostBytes,

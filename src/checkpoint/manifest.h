@@ -13,8 +13,8 @@ namespace zeroshard {
 
 /// A checkpoint's table of contents. docs/checkpoint-format.md describes the format.
 struct Manifest {
-  /// The newest version. A checkpoint that needs nothing of it is written as version 1.
-  static constexpr int kVersion = 2;
+  /// The newest version. A checkpoint is written as the oldest one that can hold it.
+  static constexpr int kVersion = 3;
   static constexpr const char* kFileName = "manifest.json";
   static constexpr int64_t kMostBytes = int64_t{256} << 20;
   static constexpr int64_t kBlockBytes = int64_t{1} << 20;
@@ -59,12 +59,15 @@ struct Manifest {
   /// Returns the ranks that wrote the elements in `range` of the flattened, unsplit tensor.
   std::vector<int64_t> writers(const Tensor& tensor, Range range) const;
 
+  int version = 1;
   /// Orders the checkpoints of one folder: a later save has a higher number.
   int64_t sequence = 0;
   /// The tag under which the checkpoint was saved. A folder with another name is the user's own
   /// copy. Empty in older checkpoints.
   std::string tag;
-  bool permanent = false;  // If true, `keep_last` spares the checkpoint.
+  bool permanent = false;        // If true, `keep_last` spares the checkpoint.
+  bool has_record = false;       // Whether rank 0's own state has a Record.
+  bool has_extra_state = false;  // Whether each rank's own state has its modules' extra state.
   int world_size = 1;
   int tensor_size = 1;
   json::object training;  // The engine's counters and settings. Empty if there was no engine.

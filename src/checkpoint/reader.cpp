@@ -208,6 +208,14 @@ StoredTensors CheckpointReader::private_tensors(int rank) {
   return all;
 }
 
+StoredTensors CheckpointReader::extra_state(int rank) {
+  if (!manifest_.has_extra_state) return {};
+  StoredTensors all = private_tensors(rank);
+  std::erase_if(all, [](const auto& each) { return !each.name.starts_with(kExtraStatePrefix); });
+  for (StoredTensor& tensor : all) tensor.name.erase(0, kExtraStatePrefix.size());
+  return all;
+}
+
 void CheckpointReader::verify(const std::vector<Need>& needs) {
   const Visit check = [](PartReader& reader, const std::string& key, Range bytes,
                          int64_t /*position*/) { reader.read(reader.pieces.at(key), bytes, {}); };

@@ -8,6 +8,9 @@
 
 namespace zeroshard {
 
+/// What the names of extra state start with, among a rank's own tensors.
+inline constexpr std::string_view kExtraStatePrefix = "extra.";
+
 /// Describes a planned read, so that its files and checksums can be checked beforehand. `range`
 /// counts elements within the slice of the tensor `name` that `split` selects.
 struct Need {
@@ -24,10 +27,15 @@ class CheckpointReader : public std::enable_shared_from_this<CheckpointReader> {
   explicit CheckpointReader(const fs::path& checkpoint);
 
   const Manifest& manifest() const { return manifest_; }
+  int64_t numel_of(const std::string& name) const {
+    return element_count(by_name_.at(name)->shape);
+  }
   /// Returns the optimizer state if `optimizer` is true, and the parameters and buffers otherwise.
   StoredTensors tensors(bool optimizer);
   /// Returns the tensors that `rank` saved only for itself: its own buffers and its random state.
   StoredTensors private_tensors(int rank);
+  /// Returns the modules' extra state as `rank` saved it.
+  StoredTensors extra_state(int rank);
 
   /// Throws an error that lists the missing files, if any file that these reads need is absent.
   void require_files(const std::vector<Need>& needs) const;

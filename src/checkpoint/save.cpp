@@ -8,9 +8,9 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/snapshot.h"
 #include "comm/job.h"
+#include "formats/long_integers.h"
 #include "model/shard_model.h"
 #include "parameter/materialize.h"
-#include "parameter/owner.h"
 
 namespace zeroshard {
 namespace {
@@ -40,16 +40,13 @@ void add_claim(FolderClaims& claims, const fs::path& folder, const std::string& 
   if (claims.size() > kMostClaims) claims.pop_front();
 }
 
-fs::path save_parameters(const std::vector<ModelParameter>& parameters, const NamedTensors& buffers,
+fs::path save_parameters(const ModelView& model, const std::vector<ModelParameter>& parameters,
                          const fs::path& folder, const SaveOptions& options) {
   const PlainTensors plain;
   ProcessGroups& groups = groups_of_model(parameters);
+  const NamedTensors buffers = list_buffers(model);
   CheckpointContents contents;
-  for (const ModelParameter& parameter : parameters) {
-    if (const ParameterOwner* owner = parameter.sharded->owner())
-      owner->refuse_if_half_loaded("saving the model");
-  }
-  contents.add_parameters(parameters, groups.all, folder);
+  contents.add_model(model, parameters, groups.all);
   contents.add_buffers(buffers, compare_buffer_shapes(buffers, {}, groups.all, "save_checkpoint"));
   FolderClaims claims;
   return write_checkpoint(contents, groups, folder, options, claims);
@@ -63,7 +60,10 @@ class Save {
   /// Collective. Checks the options, claims the folder, and writes nothing.
   Save(const CheckpointContents& contents, ProcessGroups& groups, fs::path folder,
        SaveOptions options, FolderClaims& claims)
-      : snapshot_(contents, groups), folder_(std::move(folder)), options_(std::move(options)) {
+      : snapshot_(contents, groups),
+        folder_(std::move(folder)),
+        options_(std::move(options)),
+        is_first_(groups.all.rank() == 0) {
     if (Job::get().environment().rehearses && groups.all.size() > 1) {
       fail("a rehearsal has only one rank's shards, and cannot save. Unset ZEROSHARD_REHEARSE.");
     }
@@ -81,24 +81,28 @@ class Save {
     const std::string job = chosen.substr(name_.size() + 1);
     group.agree({"the tag " + options_.tag}, "save_checkpoint", "Give every rank the same tag.");
     group.run_or_fail_all("save_checkpoint", [&] {
-      check_tag(folder_, options_.tag);
+      if (group.rank() == 0) check_tag(folder_, options_.tag);
       if (options_.keep_last.value_or(1) < 1)
         fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
       // The manifest nests the user's state one level deeper, and must stay within the parser's
       // limit.
-      parse_json("[" + options_.user_state + "]", "SaveOptions::user_state");
       parse_json(options_.user_state, "SaveOptions::user_state");
+      parse_json("[" + wrap_long_integers(options_.user_state) + "]", "SaveOptions::user_state");
       if (!options_.model_config.empty())
         parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
       lock_ = std::make_unique<FolderLock>(folder_, job);
       lock_->mark(staging_folder(folder_, name_).filename().string());
-      if (group.rank() == 0) add_claim(claims, folder_, job);
+      if (group.rank() != 0) return;
+      add_claim(claims, folder_, job);
+      if (contents.record) add_record(contents);
     });
     const std::string state = group
                                   .all_gather_object(group.rank() == 0 ? options_.user_state : "",
                                                      "share the user's state")
                                   .front();
-    snapshot_.manifest.user_state = parse_json(state, "SaveOptions::user_state");
+    const std::string wrapped = wrap_long_integers(state);
+    if (wrapped != state) snapshot_.manifest.version = 3;
+    snapshot_.manifest.user_state = parse_json(wrapped, "SaveOptions::user_state");
     snapshot_.manifest.model_config = options_.model_config;
     snapshot_.manifest.tag = options_.tag;
     snapshot_.manifest.permanent = options_.permanent;
@@ -116,12 +120,21 @@ class Save {
     const fs::path claim = staging / "claim";
     bool commits = false;
     try {
-      const auto reports = on_every_rank(exchange, "write the checkpoint", [&] {
+      // The first rank to create `claim` will commit the folder. If every host has its own disk,
+      // this picks one rank on each host. Rank 0 goes first, so that on a shared disk the host that
+      // looks the tag up is also the one that creates it. NFS caches failed lookups.
+      const auto try_claiming = [&] {
         fs::create_directories(staging);
-        // The first rank to create `claim` will commit the folder. If every host has its own disk,
-        // this picks one rank on each host.
-        commits = fs::create_directory(claim);
-        if (commits) lock_->run_alone([&] { tidy_folder(*lock_, staging); });
+        if (!(commits = fs::create_directory(claim))) return;
+        check_tag(folder_, options_.tag);
+        lock_->run_alone([&] { tidy_folder(*lock_, staging); });
+      };
+      on_every_rank(exchange, "begin the checkpoint", [&] {
+        if (is_first_) try_claiming();
+        return Report();
+      });
+      const auto reports = on_every_rank(exchange, "write the checkpoint", [&] {
+        if (!is_first_) try_claiming();
         require_space(staging, snapshot_.bytes(), "this rank's part", "Nothing was written");
         json::array parts;
         for (const Manifest::Part& part : snapshot_.write(staging)) parts.push_back(to_json(part));
@@ -143,16 +156,23 @@ class Save {
       if (commits) remove_tree(staging, ignored);
       throw;
     }
+    refresh_folder(folder_);
   }
 
  private:
+  void add_record(const CheckpointContents& contents) {
+    const fs::path scratch = staging_folder(folder_, name_);
+    fs::create_directories(scratch);
+    const auto clean_up = c10::make_scope_exit([&] {
+      std::error_code ignored;
+      remove_tree(scratch, ignored);
+    });
+    snapshot_.add_private(contents.record(scratch));
+  }
+
   void commit(const fs::path& staging) {
     snapshot_.manifest.sequence = next_sequence(folder_);
-    const std::string encoded = snapshot_.manifest.encode();
-    // A checkpoint that cannot be read must not take the place of one that can.
-    Manifest::parse(encoded, "the new manifest");
-    replace_file(staging / Manifest::kFileName, encoded);
-    commit_checkpoint(staging, options_.tag, options_.keep_last);
+    commit_checkpoint(staging, snapshot_.manifest, options_.keep_last);
   }
 
   /// Runs `work` on each rank, and returns every rank's result to the ranks that collect them.
@@ -173,6 +193,7 @@ class Save {
   Snapshot snapshot_;
   fs::path folder_;
   SaveOptions options_;
+  bool is_first_;
   std::string name_;  // No other save of any job has it.
   std::unique_ptr<FolderLock> lock_;
 };
@@ -228,24 +249,15 @@ fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
                          const SaveOptions& options) {
   if (options.asynchronous) fail("only an engine can save asynchronously. Turn that option off.");
   std::vector<ModelParameter> parameters = list_parameters(model);
-  const NamedTensors buffers = list_buffers(model);
-  for (const ParameterOwner* owner : owners_of(parameters)) owner->refuse_if_model_changed();
   if (!is_plain(parameters)) {
-    const ProcessGroups& groups = adopt_parameters(parameters, buffers);
-    agree_on_recipes(sharded_parameters(parameters));
-    // A parameter that has no shard yet goes straight from its recipe into the files, so the model
-    // need not fit in memory. A quantized one is saved as it will be after its rounding.
-    for (const ModelParameter& parameter : parameters) {
-      if (parameter.sharded->padded_shard().defined() || parameter.sharded->spec().encoding)
-        materialize(std::array{parameter.sharded});
-    }
-    place_buffers(list_all_buffers(model), groups.device(), std::nullopt);
-    return save_parameters(parameters, buffers, folder, options);
+    prepare_to_read(model, parameters, "saving the model");
+    return save_parameters(model, parameters, folder, options);
   }
 
   // An ordinary model is sharded only while it is saved, so that its own optimizer can go on
   // training it.
   ProcessGroups& groups = groups_of_model(parameters);
+  const NamedTensors buffers = list_buffers(model);
   ModelBackup backup;
   const auto restore =
       c10::make_scope_exit([&] { std::ignore = failure_of([&] { backup.restore(); }); });
@@ -257,7 +269,7 @@ fs::path save_checkpoint(const ModelView& model, const fs::path& folder,
   materialize(sharded_parameters(parameters));
   backup.add(buffers);
   place_buffers(buffers, groups.device(), std::nullopt);
-  return save_parameters(parameters, buffers, folder, options);
+  return save_parameters(model, parameters, folder, options);
 }
 
 fs::path save_checkpoint(ModuleRef module, const fs::path& folder, const SaveOptions& options) {

@@ -76,6 +76,10 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
   manifest.tensor_size = groups.tensor.size();
   manifest.training = contents.training;
   manifest.fine_tuning = contents.fine_tuning;
+  manifest.has_record = contents.record != nullptr;
+  manifest.has_extra_state = contents.has_extra_state;
+  manifest.version =
+      manifest.has_record || manifest.has_extra_state ? 3 : contents.fine_tuning.version();
   for (const auto& [names, role, values, layout, buffer_shape] : contents.entries) {
     Manifest::Tensor tensor{.name = names.front(),
                             .role = role,
@@ -86,6 +90,7 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
       tensor.shape = buffer_shape->of_first_rank;
       tensor.resizable = buffer_shape->varies;
     }
+    for (const std::string& name : names) require_storable(name, tensor.dtype, tensor.shape);
     if (!layout && role == Manifest::Role::kOptimizer)
       tensor.value = values.tensor().item<double>();
     if (layout && layout->partition.numel > 0) {
@@ -94,7 +99,11 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
       add_whole(std::move(tensor), values.load());
     }
   }
-  for (const auto& [name, values] : contents.rank_state) {
+  add_private(contents.rank_state);
+}
+
+void Snapshot::add_private(const NamedTensors& tensors) {
+  for (const auto& [name, values] : tensors) {
     files_[{Content::kRank, 0}].push_back(
         {name, {Shape(values.dim()), values.sizes().vec()}, values_.size()});
     values_.emplace_back(values);

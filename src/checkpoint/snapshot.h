@@ -10,6 +10,8 @@ class Snapshot {
   /// The snapshot refers to the tensors of `contents`, and does not copy them.
   Snapshot(const CheckpointContents& contents, const ProcessGroups& groups);
 
+  /// Adds tensors that only this rank saves.
+  void add_private(const NamedTensors& tensors);
   /// Copies the tensors to host memory, so that training can go on. The copies from a GPU are
   /// queued on its current stream, and only `write` waits for them.
   void copy_to_host();

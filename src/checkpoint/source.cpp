@@ -6,6 +6,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/record.h"
 #include "formats/deepspeed.h"
 #include "formats/hugging_face.h"
 #include "formats/model_files.h"
@@ -27,17 +28,36 @@ bool have_same_values(const StoredTensor& first, const StoredTensor& second) {
   return true;
 }
 
+/// A folder of DeepSpeed's may keep its `latest` beside whole weights, after the checkpoint itself
+/// has been deleted.
+std::optional<fs::path> find_checkpoint_beside_weights(const fs::path& folder,
+                                                       const std::string& tag) {
+  try {
+    return find_checkpoint(folder, tag);
+  } catch (const Error&) {
+    if (tag.empty() && find_weights(folder) && list_checkpoints(folder).empty())
+      return std::nullopt;
+    throw;
+  }
+}
+
 }  // namespace
 
 WeightSource WeightSource::open(const fs::path& given, const std::string& tag) {
   const fs::path path = locate_model(given);
   if (!fs::is_directory(path))
     return {path, decode_weights(read_weights_file(path), fs::absolute(path).parent_path())};
-  const auto found = find_checkpoint(path, tag);
+  const auto found = find_checkpoint_beside_weights(path, tag);
   if (!found) return {path, decode_weights(read_model_folder(path), path)};
   if (!fs::exists(*found / Manifest::kFileName)) return {*found, read_deepspeed_checkpoint(*found)};
   const auto reader = std::make_shared<CheckpointReader>(*found);
   return {*found, reader->tensors(/*optimizer=*/false), reader};
+}
+
+WeightSource WeightSource::open_base(const fs::path& given) {
+  const fs::path path = locate_model(given);
+  const auto file = fs::is_directory(path) ? find_weights(path) : std::nullopt;
+  return open(file.value_or(path), "");
 }
 
 const FineTuning& WeightSource::fine_tuning() const {
@@ -45,17 +65,15 @@ const FineTuning& WeightSource::fine_tuning() const {
   return checkpoint ? checkpoint->manifest().fine_tuning : kNone;
 }
 
-bool WeightSource::may_expire() const {
-  // transformers' Trainer deletes the folders that it names so, under `save_total_limit`.
-  return checkpoint ? !checkpoint->manifest().permanent
-                    : fs::weakly_canonical(path).filename().string().starts_with("checkpoint-");
-}
-
 std::string read_model_config(const fs::path& source) {
   const fs::path path = locate_model(source);
   if (!fs::is_directory(path)) return "";
-  const auto found = find_checkpoint(path, "");
-  if (found && fs::exists(*found / Manifest::kFileName)) return Manifest::read(*found).model_config;
+  const auto found = find_checkpoint_beside_weights(path, "");
+  if (found && fs::exists(*found / Manifest::kFileName)) {
+    const auto reader = std::make_shared<CheckpointReader>(*found);
+    const std::string& given = reader->manifest().model_config;
+    return given.empty() ? Record(*reader).config() : given;
+  }
   const fs::path config = model_root(path) / "config.json";
   if (!fs::exists(config)) return "";
   json::object parsed = read_relaxed_json(config);

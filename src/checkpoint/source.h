@@ -10,11 +10,11 @@ namespace zeroshard {
 /// accepts.
 struct WeightSource {
   static WeightSource open(const fs::path& given, const std::string& tag);
+  /// Like `open`, but a folder's own weights count before any checkpoints that were saved into it.
+  static WeightSource open_base(const fs::path& given);
 
   /// Empty unless the source is a zeroshard checkpoint with adapters or a base.
   const FineTuning& fine_tuning() const;
-  /// Whether the run that wrote these files may delete them to make room for newer ones.
-  bool may_expire() const;
 
   fs::path path;
   StoredTensors tensors;

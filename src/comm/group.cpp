@@ -318,29 +318,14 @@ void Group::run_or_fail_all(const std::string& label, const std::function<void()
   }
 }
 
-void Group::run_on_first_rank(const std::string& label,
-                              const std::function<void(const std::function<void()>&)>& work) {
-  constexpr std::string_view kGoesOn = "goes on";
-  run_or_fail_all(label, [&] {
-    if (rank_ != 0) {
-      while (all_gather_object("", label).front() == kGoesOn) {
-      }
-      return;
-    }
-    auto last_word = CollectiveLog::Clock::now();
-    const auto goes_on = [&] {
-      if (CollectiveLog::Clock::now() - last_word < 250ms) return;
-      all_gather_object(kGoesOn, label);
-      last_word = CollectiveLog::Clock::now();
-    };
-    try {
-      work(goes_on);
-    } catch (...) {
-      all_gather_object("", label);
-      throw;
-    }
-    all_gather_object("", label);
-  });
+void Group::meet(const std::string& label, std::string_view remedy) {
+  if (watchdog_ == nullptr) return;
+  constexpr auto kPatience = 20s;
+  const std::string complaint = text("rank ", log_->members()[0], " waited ", kPatience.count(),
+                                     " s for the other ranks in \"", label, "\". ", remedy);
+  if (rank_ == 0) watchdog_->complain_after(kPatience, complaint);
+  all_gather_object("", label);
+  watchdog_->withdraw(complaint);
 }
 
 }  // namespace zeroshard

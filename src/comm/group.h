@@ -110,11 +110,9 @@ class Group {
              std::string_view remedy);
   /// Runs `work` on each rank. If `work` throws on any rank, every rank throws with that message.
   void run_or_fail_all(const std::string& label, const std::function<void()>& work);
-  /// Like `run_or_fail_all`, but only the first rank runs `work`, while the other ranks wait. Work
-  /// that may outlast the timeout must call `goes_on` regularly, which tells the waiting ranks that
-  /// it is making progress and restarts their timeout.
-  void run_on_first_rank(const std::string& label,
-                         const std::function<void(const std::function<void()>& goes_on)>& work);
+  /// A barrier before a call that programs often make on the first rank alone, by mistake. If the
+  /// other ranks keep that rank waiting for 20 seconds, the job fails with `remedy`.
+  void meet(const std::string& label, std::string_view remedy);
   /// Copies a tensor to the host. The copy blocks until the collectives queued before it on the GPU
   /// have finished, so the watchdog monitors it like any other wait for a collective.
   at::Tensor to_host(const at::Tensor& tensor, const std::string& label);

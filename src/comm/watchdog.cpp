@@ -84,14 +84,23 @@ void Watchdog::throw_if_failed() {
 }
 
 void Watchdog::fail_job(const std::string& symptom, std::chrono::milliseconds patience) {
+  complain_after(patience, symptom);
   std::unique_lock lock(mutex_);
-  if (symptom_.empty()) {
-    symptom_ = symptom;
-    symptom_due_ = Clock::now() + patience;
-  }
   changed_.wait(lock, [&] { return failed_ || stopping_; });
   throw_if_failed();
   fail(symptom);
+}
+
+void Watchdog::complain_after(std::chrono::milliseconds patience, const std::string& complaint) {
+  const std::scoped_lock lock(mutex_);
+  if (!symptom_.empty()) return;
+  symptom_ = complaint;
+  symptom_due_ = Clock::now() + patience;
+}
+
+void Watchdog::withdraw(const std::string& complaint) {
+  const std::scoped_lock lock(mutex_);
+  if (symptom_ == complaint) symptom_.clear();
 }
 
 void Watchdog::leave() {

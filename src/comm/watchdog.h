@@ -41,6 +41,9 @@ class Watchdog {
   /// Fails the job and throws. The watchdogs have `patience` to find the underlying cause. If they
   /// find none, `symptom` becomes the verdict.
   [[noreturn]] void fail_job(const std::string& symptom, std::chrono::milliseconds patience);
+  /// Fails the job with `complaint` once `patience` has passed, unless that has been withdrawn.
+  void complain_after(std::chrono::milliseconds patience, const std::string& complaint);
+  void withdraw(const std::string& complaint);
   /// Waits for the collectives that are still running on the GPU, stops the watchdog's thread, and
   /// tells the other ranks that this rank is exiting.
   void leave();

@@ -1,12 +1,14 @@
 // Describes an engine's state to the checkpoint layer, which knows nothing of engines.
 
 #include "base/plain_tensors.h"
+#include "checkpoint/base_model.h"
 #include "checkpoint/file_share.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/load_optimizer.h"
 #include "checkpoint/load_weights.h"
 #include "device/random_state.h"
 #include "engine/state.h"
+#include "formats/long_integers.h"
 
 namespace zeroshard {
 namespace {
@@ -34,8 +36,10 @@ std::map<std::string, at::Tensor> read_rank_state(CheckpointReader& reader,
       reader.manifest().tensor_size != groups.tensor.size()) {
     return state;
   }
-  for (const StoredTensor& tensor : reader.private_tensors(groups.all.rank()))
-    state[tensor.name] = read_whole(tensor);
+  for (const StoredTensor& tensor : reader.private_tensors(groups.all.rank())) {
+    if (tensor.name.starts_with(kOwnBufferPrefix) || tensor.name.starts_with("random."))
+      state[tensor.name] = read_whole(tensor);
+  }
   return state;
 }
 
@@ -74,7 +78,7 @@ LoadedCheckpoint describe_loaded(const WeightSource& source) {
   const Manifest& manifest = source.checkpoint->manifest();
   const json::value* steps = manifest.training.if_contains("steps");
   loaded.steps = steps != nullptr && steps->is_int64() ? steps->get_int64() : 0;
-  loaded.user_state = compact_json(manifest.user_state);
+  loaded.user_state = unwrap_long_integers(compact_json(manifest.user_state));
   return loaded;
 }
 
@@ -98,7 +102,7 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
       .rank_state = describe_rank_state(buffers, device()),
       .training = describe_training(training_state(), plan_, optimizer_.kind(), parameters_),
       .steps = counters_.steps};
-  contents.add_parameters({parameters_.begin(), parameters_.end()}, groups_.all, folder);
+  contents.add_model(model_, {parameters_.begin(), parameters_.end()}, groups_.all);
   contents.add_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
                                                       groups_.all, "engine.save_checkpoint"));
   for (const ParameterState& state : parameters_) {
@@ -205,7 +209,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
 
   // First every rank checks all that it will read. An error here leaves the engine as it was.
   const NamedTensors buffers = list_buffers(model_);
-  WeightLoad weights({parameters_.begin(), parameters_.end()}, buffers, &groups_.all);
+  WeightLoad weights(model_, {parameters_.begin(), parameters_.end()}, &groups_.all);
   weights.allow_resizing(compare_buffer_shapes(buffers, record_.resized(buffers), groups_.all,
                                                "engine.load_checkpoint"));
   weights.keep_base();
@@ -220,6 +224,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
       fail(weights.source().path,
            " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
     }
+    require_same_quantization(weights.source(), {parameters_.begin(), parameters_.end()});
     training.emplace(*this, weights.source(), options);
   });
   weights.compare_sources();

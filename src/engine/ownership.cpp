@@ -32,6 +32,10 @@ LocalVector Engine::State::master(const ShardedParameter& parameter) {
   return index_.at(&parameter)->weight();
 }
 
+at::ScalarType Engine::State::given_dtype(const ShardedParameter& parameter) const {
+  return index_.at(&parameter)->given_dtype;
+}
+
 void Engine::State::flush_swap_files() const {
   for (SwapFile* file : swap_files()) file->flush();
 }

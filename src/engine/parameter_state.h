@@ -24,7 +24,8 @@ struct GradientState {
 
 /// All that an engine keeps for one parameter.
 struct ParameterState : ModelParameter {
-  explicit ParameterState(const ModelParameter& parameter) : ModelParameter(parameter) {}
+  explicit ParameterState(const ModelParameter& parameter)
+      : ModelParameter(parameter), given_dtype(leaves.front().scalar_type()) {}
 
   bool wants_training() const { return requires_grad() && !is_excluded; }
   /// Whether the parameter has wanted training at any time under this engine.
@@ -39,7 +40,8 @@ struct ParameterState : ModelParameter {
     bump_version();
   }
 
-  bool is_excluded = false;  // Whether EngineOptions::excluded_parameters lists the parameter.
+  at::ScalarType given_dtype;  // Before the config's precision was applied.
+  bool is_excluded = false;    // Whether EngineOptions::excluded_parameters lists the parameter.
   bool is_persistent = false;
   std::optional<GradientHook> hook;
   std::optional<GradientHook> dropping_hook;  // For an excluded parameter that requires grad.

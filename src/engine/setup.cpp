@@ -179,6 +179,8 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     const PlainTensors plain;
     for (ParameterState& state : parameters_) {
       if (state.wants_training()) optimizer_.prepare(*state.sharded, state.optimizer);
+      if (state.sharded->spec().has_frozen_master)
+        optimizer_.add_frozen_master(*state.sharded, state.optimizer);
     }
     const NamedTensors buffers = list_all_buffers(model_);
     backup.add(buffers);
@@ -241,6 +243,7 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
                                      const EngineOptions& options, ModelBackup& backup) {
   const bool reduced_precision = plan_.compute_dtype != at::kFloat;
   const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
+  const bool has_base = is_fine_tuned(model_, parameters);
   int64_t kept_elements = 0;
   adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
     ShardingSpec spec = present_spec(parameters[index], groups_);
@@ -266,6 +269,11 @@ void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
     }
     if (parameters[index].beside_statistics && (plan_.buffer_dtype || reduced_precision))
       spec.dtype = plan_.buffer_dtype.value_or(at::kFloat);
+    // Otherwise a save would round what was never trained. A base has its own files instead.
+    spec.has_frozen_master =
+        plan_.master_weights && !has_base && !encoding_for(parameters[index], spec) &&
+        !parameters_[index].wants_training() && parameters_[index].given_dtype == at::kFloat &&
+        at::isReducedFloatingType(spec.dtype.value_or(at::kFloat));
     return spec;
   });
   for (size_t i = 0; i < parameters.size(); ++i) {

@@ -84,6 +84,7 @@ struct Engine::State final : private ParameterOwner {
   Stopwatch& stopwatch() override;
   void after_guarded_write(ShardedParameter& parameter) override;
   LocalVector master(const ShardedParameter& parameter) override;
+  at::ScalarType given_dtype(const ShardedParameter& parameter) const override;
   void refuse_if_half_loaded(std::string_view use) const override;
   void refuse_if_model_changed() const override { record_.check(model_); }
   void before_write(std::string_view use) override;

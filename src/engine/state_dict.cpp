@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/plain_tensors.h"
+#include "checkpoint/full_tensors.h"
 #include "dispatch/scope.h"
 #include "engine/state.h"
 #include "model/buffers.h"
@@ -102,37 +103,24 @@ at::Device Engine::State::state_dict_device() const {
 }
 
 StateDict Engine::State::state_dict(const StateDictOptions& options) const {
-  const PlainTensors plain;
-  Group& group = groups_.all;
-  // Check that every rank has made this call, before the first gather could pair with another call.
-  group.run_or_fail_all("engine.state_dict", [&] { record_.check(model_); });
-  const NamedTensors buffers = list_buffers(model_);
-  const std::vector<BufferShape> shapes =
-      compare_buffer_shapes(buffers, {}, group, "engine.state_dict");
-  const at::Device place = options.device.value_or(state_dict_device());
-  const bool keeps = !options.rank0_only || group.rank() == 0;
-
+  FullTensors::State all(model_, "engine.state_dict");
+  DerivedTensors tensors = all.model.tensors();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    at::ScalarType& dtype = tensors[i].dtype;
+    if (i < parameters_.size()) {
+      dtype = dtype_in_dict(plan_, parameters_[i]);
+    } else if (plan_.buffer_dtype && plan_.master_weights && at::isReducedFloatingType(dtype)) {
+      dtype = at::kFloat;
+    }
+  }
+  all.start(
+      tensors, nullptr,
+      {.device = options.device.value_or(state_dict_device()), .rank0_only = options.rank0_only});
   std::unordered_map<std::string, at::Tensor> values;
-  for (const ParameterState& state : parameters_) {
-    const at::Tensor whole =
-        gather_full_tensor(state.sharded->layout(), state.weight(), state.sharded->label());
-    if (!keeps) continue;
-    const at::Tensor value = whole.to(place, dtype_in_dict(plan_, state));
-    for (const std::string& name : state.names) values[name] = value;
-  }
-  std::vector<at::Tensor> copies;
-  for (const auto& [name, buffer] : buffers) {
-    const bool widened = plan_.buffer_dtype && plan_.master_weights &&
-                         at::isReducedFloatingType(buffer.scalar_type());
-    values[name] = copy_to(buffer, place, widened ? at::kFloat : buffer.scalar_type()).contiguous();
-    resize_buffer(values[name], shapes[copies.size()].of_first_rank);
-    copies.push_back(values[name]);
-  }
-  group.broadcast_coalesced(copies, "take rank 0's buffers");
-  group.confirm("engine.state_dict");
+  while (const auto tensor = all.next()) values.insert(*tensor);
 
   StateDict dict;
-  if (!keeps) return dict;
+  if (values.empty()) return dict;
   for (const auto& named : {model_.parameters(), model_.buffers()}) {
     for (const auto& [name, tensor] : named) dict.insert(name, values.at(name));
   }

@@ -6,6 +6,7 @@
 #include <boost/algorithm/string.hpp>
 
 #include "base/fail.h"
+#include "base/failure_of.h"
 #include "base/json.h"
 #include "formats/safetensors.h"
 #include "formats/torch_file.h"
@@ -25,6 +26,7 @@ StoredTensors read_indexed(const fs::path& index) {
   }
   StoredTensors all;
   for (auto& [file, names] : by_file) {
+    if (file.ends_with(".json")) fail(index, " lists another index, ", file, ". Copy it again.");
     for (StoredTensor& tensor : read_weights_file(index.parent_path() / file)) {
       size_t listed = names.erase(tensor.name);
       for (const std::string& alias : tensor.aliases) listed += names.erase(alias);
@@ -42,16 +44,29 @@ StoredTensors read_indexed(const fs::path& index) {
 }  // namespace
 
 StoredTensors read_weights_file(const fs::path& path) {
+  if (path.extension() == ".json") return read_indexed(path);
   return boost::iequals(path.extension().string(), ".safetensors") ? read_safetensors(path)
                                                                    : read_torch_file(path);
 }
 
-StoredTensors read_model_folder(const fs::path& folder) {
-  for (const std::string name :
-       {kSafetensorsFile, kSafetensorsIndex, "pytorch_model.bin", "pytorch_model.bin.index.json"}) {
-    if (!fs::exists(folder / name)) continue;
-    return name.ends_with(".json") ? read_indexed(folder / name) : read_weights_file(folder / name);
+std::optional<fs::path> find_weights(const fs::path& folder) {
+  std::vector<std::string> names{kSafetensorsFile, kSafetensorsIndex, "pytorch_model.bin",
+                                 "pytorch_model.bin.index.json"};
+  json::object config;
+  std::ignore = failure_of([&] { config = read_relaxed_json(folder / "config.json"); });
+  if (const json::string* named = config["transformers_weights"].if_string()) {
+    check_relative_path(std::string(*named),
+                        text("\"transformers_weights\" in ", folder / "config.json"));
+    names.emplace(names.begin(), *named);
   }
+  for (const std::string& name : names) {
+    if (fs::exists(folder / name)) return folder / name;
+  }
+  return std::nullopt;
+}
+
+StoredTensors read_model_folder(const fs::path& folder) {
+  if (const auto file = find_weights(folder)) return read_weights_file(*file);
   if (fs::exists(folder / "adapter_config.json")) {
     fail(folder,
          " holds only LoRA adapters. Load their base model, and then give this folder to "
@@ -62,25 +77,17 @@ StoredTensors read_model_folder(const fs::path& folder) {
        "no index of them. Check the path, or download the model again.");
 }
 
-bool is_safetensors_weights(const fs::path& file) {
-  static const std::regex kName(R"(model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?)");
-  return std::regex_match(file.filename().string(), kName);
+bool names_torch_file(const fs::path& file) {
+  const std::string suffix = boost::to_lower_copy(file.extension().string());
+  return suffix == ".pt" || suffix == ".pth" || suffix == ".bin" || suffix == ".ckpt";
 }
 
-bool is_pickled_weights(const fs::path& file) {
-  static const std::regex kName(R"(pytorch_model(-\d{5}-of-\d{5})?\.bin(\.index\.json)?)");
-  return std::regex_match(file.filename().string(), kName);
-}
-
-std::vector<fs::path> weight_files_in(const fs::path& folder) {
-  const bool has_safetensors =
-      fs::exists(folder / kSafetensorsFile) || fs::exists(folder / kSafetensorsIndex);
-  std::vector<fs::path> files;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (has_safetensors ? is_safetensors_weights(entry) : is_pickled_weights(entry))
-      files.push_back(entry);
-  }
-  return files;
+std::string weights_family(const std::string& file) {
+  static const std::regex kPart(R"((.*)-\d{5}-of-\d{5}(\.\w+))");
+  static const std::regex kIndex(R"((.*)(\.\w+)\.index(\..*)?\.json)");
+  std::smatch match;
+  if (std::regex_match(file, match, kPart)) return match.format("$1$2");
+  return std::regex_match(file, match, kIndex) ? match.format("$1$3$2") : file;
 }
 
 }  // namespace zeroshard

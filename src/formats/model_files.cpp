@@ -35,6 +35,15 @@ fs::path hub_cache() {
 
 std::string read_companion(const fs::path& path) { return read_file(path, int64_t{1} << 30); }
 
+bool names_own_code(const fs::path& folder) {
+  return std::ranges::any_of(
+      std::array{"config.json", "tokenizer_config.json", "preprocessor_config.json"},
+      [&](const char* name) {
+        return fs::is_regular_file(folder / name) &&
+               read_companion(folder / name).find("\"auto_map\"") != std::string::npos;
+      });
+}
+
 }  // namespace
 
 fs::path locate_model(const fs::path& source) {
@@ -60,24 +69,19 @@ std::string model_name(const fs::path& folder) {
 
 fs::path model_root(const fs::path& folder) {
   const bool stands_alone = !fs::is_directory(folder) || fs::exists(folder / "config.json") ||
-                            fs::exists(folder / "latest") || !companion_files(folder).empty();
+                            fs::exists(folder / "latest") || !companion_names(folder).empty();
   return stands_alone || !fs::is_regular_file(folder / "../latest")
              ? folder
              : fs::canonical(folder).parent_path();
 }
 
-void Companion::copy_to(const fs::path& other_folder) const {
-  fs::create_directories((other_folder / name).parent_path());
-  replace_file(other_folder / name, read_companion(folder / name));
+bool holds_bytes(const fs::path& file, std::string_view bytes) {
+  return fs::is_regular_file(file) && fs::file_size(file) == bytes.size() &&
+         read_companion(file) == bytes;
 }
 
-bool Companion::differs_in(const fs::path& other_folder) const {
-  return fs::exists(other_folder / name) &&
-         read_companion(other_folder / name) != read_companion(folder / name);
-}
-
-std::vector<Companion> companion_files(const fs::path& folder) {
-  std::vector<Companion> found;
+std::vector<std::string> companion_names(const fs::path& folder) {
+  std::vector<std::string> found;
   for (const char* name : {"generation_config.json",
                            "tokenizer.json",
                            "tokenizer_config.json",
@@ -99,16 +103,30 @@ std::vector<Companion> companion_files(const fs::path& folder) {
                            "source.spm",
                            "target.spm",
                            "normalizer.json"}) {
-    if (fs::is_regular_file(folder / name)) found.push_back({folder, name});
+    if (fs::is_regular_file(folder / name)) found.emplace_back(name);
   }
   // A tokenizer with several chat templates, such as one for tool use, keeps the others here.
   const fs::path templates = "additional_chat_templates";
   std::error_code missing;
   for (const auto& entry : fs::directory_iterator(folder / templates, missing)) {
     if (entry.is_regular_file() && entry.path().extension() == ".jinja")
-      found.push_back({folder, templates / entry.path().filename()});
+      found.push_back(templates / entry.path().filename());
+  }
+  if (!names_own_code(folder)) return found;
+  // The modules that `auto_map` names may import any of their neighbours.
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (entry.is_regular_file() && name.ends_with(".py") && !name.starts_with('.'))
+      found.push_back(name);
   }
   return found;
+}
+
+Files read_companions(const fs::path& folder) {
+  Files files;
+  for (const std::string& name : companion_names(folder))
+    files[name] = read_companion(folder / name);
+  return files;
 }
 
 }  // namespace zeroshard

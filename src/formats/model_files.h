@@ -3,6 +3,7 @@
 // Where a Hugging Face model's files are. The command line links this too, so it uses nothing of
 // LibTorch.
 
+#include <map>
 #include <vector>
 
 #include "base/file.h"
@@ -21,17 +22,16 @@ std::string model_name(const fs::path& folder);
 /// is the folder above it, which holds `latest`.
 fs::path model_root(const fs::path& folder);
 
-/// A file that a model needs besides its weights and config.json: a part of the tokenizer, a chat
-/// template, or a config for generation or preprocessing. It may have up to 1 GiB.
-struct Companion {
-  void copy_to(const fs::path& other_folder) const;
-  /// Whether the other folder has a file of this name with other contents.
-  bool differs_in(const fs::path& other_folder) const;
+/// The contents of small files, by their paths within a folder.
+using Files = std::map<std::string, std::string>;
 
-  fs::path folder;
-  fs::path name;  // Relative to `folder`.
-};
+/// Whether the file exists with exactly these contents.
+bool holds_bytes(const fs::path& file, std::string_view bytes);
 
-std::vector<Companion> companion_files(const fs::path& folder);
+/// The names of the files that a model needs besides its weights and config.json: the tokenizer,
+/// chat templates, the configs for generation and preprocessing, and any code that those name.
+std::vector<std::string> companion_names(const fs::path& folder);
+/// Those files, each of which may have up to 1 GiB.
+Files read_companions(const fs::path& folder);
 
 }  // namespace zeroshard

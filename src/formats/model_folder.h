@@ -1,24 +1,42 @@
 #pragma once
 
+#include "formats/derived_tensor.h"
 #include "formats/model_files.h"
-#include "formats/writers.h"
 
 namespace zeroshard {
 
-/// What a Hugging Face folder is to hold.
-struct ModelFolder {
-  StoredTensors tensors;
-  std::string config;  // The text of config.json. If empty, no config is written.
-  std::vector<Companion> companions;
-  /// True if the tensors are read from the folder itself, whose files then all belong to this
-  /// model.
-  bool is_in_place = false;
+inline constexpr const char* kConfigFile = "config.json";
+
+/// A safetensors file, or a `torch.save` file if its name says so.
+struct WeightsFile {
+  std::string name;
+  DerivedTensors tensors;
+  std::map<std::string, std::string> metadata{{"format", "pt"}};
 };
 
-/// Writes the tensors as safetensors files, with an index if there are several files. These replace
-/// the folder's earlier safetensors files and config. Other files of an earlier model are moved
-/// into a hidden folder, with a notice.
-void write_model_folder(const fs::path& folder, const ModelFolder& model,
-                        const TensorWriter& writer, int64_t max_file_bytes);
+/// What a Hugging Face folder is to hold.
+struct ModelFolder {
+  static std::vector<WeightsFile> weights_from_json(const json::value& list);
+
+  /// The tensors of all the files.
+  DerivedTensors tensors() const;
+  /// Divides the tensors of a whole model anew into files of at most `max_file_bytes`, with an
+  /// index if there are several.
+  void divide(int64_t max_file_bytes);
+  /// Makes `config` the folder's config.json, for weights in `dtype` if that is given.
+  void set_config(const std::string& config, std::optional<at::ScalarType> dtype);
+  /// Takes over the files of the folder that the model came from, unless it has its own.
+  void inherit(const Files& companions);
+
+  std::vector<WeightsFile> weights;
+  DerivedTensor::Call call;
+  Files files;  // The configs, the index and the model's code.
+  /// The tokenizer that the model came with. It never replaces one that the user has saved. If this
+  /// is not set, the folder's tokenizer is not even looked at.
+  std::optional<Files> tokenizer;
+};
+
+/// The dtype that the text of a config.json names.
+at::ScalarType dtype_in_config(const std::string& config);
 
 }  // namespace zeroshard

@@ -28,7 +28,7 @@ void refuse_variants(const json::object& config, const fs::path& origin) {
     const bool changes_base = key == "init_lora_weights" && value.is_string() &&
                               value != "gaussian" && value != "eva" && value != "orthogonal";
     const bool is_other_method =
-        key == "peft_type" && !boost::iequals(std::string_view(value.as_string()), "lora");
+        key == "peft_type" && !boost::iequals(json::serialize(value), "\"lora\"");
     if ((names_variant && is_set(value) && key != "eva_config") || changes_base ||
         is_other_method) {
       fail(origin, ": \"", key, "\" is ", value,
@@ -37,16 +37,24 @@ void refuse_variants(const json::object& config, const fs::path& origin) {
   }
 }
 
+double number_in(const json::value& value, std::string_view key) {
+  if (!value.is_number())
+    fail('"', key, "\" is ", value, ". Write a number there, without quotes.");
+  return value.to_number<double>();
+}
+
 /// PEFT's patterns are regular expressions for the end of a layer's name, and the first one wins.
 double alpha_of(const json::object& config, const std::string& layer) {
   if (const json::value* patterns = config.if_contains("alpha_pattern");
       patterns != nullptr && is_set(*patterns)) {
-    for (const auto& [pattern, alpha] : patterns->as_object()) {
+    if (!patterns->is_object())
+      fail("\"alpha_pattern\" is ", *patterns, ". Write an object there.");
+    for (const auto& [pattern, alpha] : patterns->get_object()) {
       if (std::regex_match(layer, std::regex(text(R"((.*\.)?()", pattern, ")"))))
-        return alpha.to_number<double>();
+        return number_in(alpha, text("alpha_pattern.", pattern));
     }
   }
-  return config.contains("lora_alpha") ? config.at("lora_alpha").to_number<double>() : 8;
+  return config.contains("lora_alpha") ? number_in(config.at("lora_alpha"), "lora_alpha") : 8;
 }
 
 json::value number(double value) {
@@ -72,7 +80,13 @@ PeftFolder PeftFolder::read(const fs::path& folder) {
     refuse_variants(config, origin);
     const bool by_root = config.contains("use_rslora") && is_set(config.at("use_rslora"));
     const double dropout =
-        config.contains("lora_dropout") ? config.at("lora_dropout").to_number<double>() : 0;
+        config.contains("lora_dropout") ? number_in(config.at("lora_dropout"), "lora_dropout") : 0;
+    if (const json::value* whole = config.if_contains("modules_to_save");
+        whole != nullptr && is_set(*whole)) {
+      const auto names = json::try_value_to<std::vector<std::string>>(*whole);
+      if (!names) fail("\"modules_to_save\" is ", *whole, ". Write a list of names there.");
+      peft.whole_modules = *names;
+    }
     for (StoredTensor& tensor : peft.tensors) {
       tensor.name = name_in_model(tensor.name);
       if (!tensor.name.ends_with(kLoraA)) continue;
@@ -94,20 +108,9 @@ PeftFolder PeftFolder::read(const fs::path& folder) {
   return peft;
 }
 
-StoredTensors PeftFolder::stored_tensors() const {
-  StoredTensors renamed = tensors;
-  for (StoredTensor& tensor : renamed) {
-    tensor.name = text(kPeftPrefix, tensor.name);
-    tensor.aliases.clear();
-  }
-  return renamed;
-}
-
-void PeftFolder::write(const fs::path& folder, const TensorWriter& writer) const {
-  if (fs::exists(folder) && !weight_files_in(folder).empty()) {
-    fail(folder, " holds a whole model, and transformers would mistake it for the base of these ",
-         "adapters. Choose another output, or merge the adapters.");
-  }
+ModelFolder adapter_folder(const AdaptersByLayer& adapters, const DerivedTensors& tensors,
+                           const std::set<std::string>& whole_modules,
+                           const std::string& base_model, bool is_language_model) {
   const auto alpha = [](const AdapterSettings& each) {
     return number(each.scale * static_cast<double>(each.rank));
   };
@@ -116,6 +119,11 @@ void PeftFolder::write(const fs::path& folder, const TensorWriter& writer) const
   json::object ranks;
   json::object alphas;
   for (const auto& [layer, own] : adapters) {
+    if (own.is_read_directly) {
+      fail("the model reads the weight of ", layer,
+           " without calling that layer, so its adapter would give other results in PEFT. Merge "
+           "the adapters, or leave that layer out of the targets.");
+    }
     targets.emplace_back(layer);
     if (own.rank != usual.rank) ranks[layer] = own.rank;
     if (alpha(own) != alpha(usual)) alphas[layer] = alpha(own);
@@ -132,14 +140,17 @@ void PeftFolder::write(const fs::path& folder, const TensorWriter& writer) const
       {"rank_pattern", ranks},
       {"alpha_pattern", alphas},
       {"modules_to_save", whole_modules.empty() ? json::value() : json::value_from(whole_modules)}};
-  fs::create_directories(folder);
-  for (const Companion& file : companions) file.copy_to(folder);
-  // An earlier config must never describe the new weights, even after a crash between the two.
-  const fs::path partial = folder / text(".", kAdapterWeightsFile);
-  writer.write_safetensors(partial, stored_tensors());
-  fs::remove(folder / kAdapterConfigFile);
-  fs::rename(partial, folder / kAdapterWeightsFile);
-  replace_file(folder / kAdapterConfigFile, pretty_json(config));
+  WeightsFile file{kAdapterWeightsFile};
+  for (const DerivedTensor& tensor : tensors) {
+    std::vector<std::string> names = tensor.aliases;
+    names.push_back(tensor.name);
+    for (std::string& name : names) {
+      const size_t dot = std::min(name.rfind('.'), name.size());
+      if (adapters.contains(name.substr(0, dot))) name.insert(dot, ".base_layer");
+      file.tensors.push_back({text(kPeftPrefix, name), tensor.dtype, tensor.shape, tensor.formula});
+    }
+  }
+  return {.weights = {file}, .files = {{kAdapterConfigFile, pretty_json(config)}}};
 }
 
 }  // namespace zeroshard

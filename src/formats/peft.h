@@ -20,25 +20,27 @@ struct AdapterSettings {
   double scale = 0;
   double dropout = 0;
   bool transposed = false;  // Whether the layer's weight is [in, out].
+  /// Whether the model reads the weight without calling the layer. PEFT's adapter would miss that.
+  bool is_read_directly = false;
 };
 using AdaptersByLayer = std::map<std::string, AdapterSettings>;
 
 struct PeftFolder {
   /// Throws if the adapters use a variant of LoRA whose arithmetic is different.
   static PeftFolder read(const fs::path& folder);
-  /// The tensors under the names that PEFT's file gives them.
-  StoredTensors stored_tensors() const;
-  void write(const fs::path& folder, const TensorWriter& writer) const;
 
-  fs::path weights_file;  // Set by `read`.
+  fs::path weights_file;
   AdaptersByLayer adapters;
-  /// The adapters' matrices, and any other trained tensors, under their names in the model.
+  /// The adapters' matrices, and any other tensors, under their names in the model.
   StoredTensors tensors;
   std::vector<std::string> whole_modules;  // The modules that were trained without adapters.
-  std::string base_model;
-  bool is_language_model = false;
-  std::vector<Companion> companions;
 };
+
+/// Describes a folder for PEFT. `tensors` have their names in the model, and `base_model` may be
+/// empty.
+ModelFolder adapter_folder(const AdaptersByLayer& adapters, const DerivedTensors& tensors,
+                           const std::set<std::string>& whole_modules,
+                           const std::string& base_model, bool is_language_model);
 
 /// The name in the model of a tensor in PEFT's file.
 std::string name_in_model(std::string saved);

@@ -121,8 +121,7 @@ class Pickle::Machine {
   bool push_constant(char opcode) {
     switch (opcode) {
       case 'N': push({}); break;
-      case '\x88': push_integer(1); break;
-      case '\x89': push_integer(0); break;
+      case '\x88': case '\x89': push({.kind = Kind::kInteger, .integer = opcode == '\x88' ? 1 : 0, .is_bool = true}); break;
       case 'K': push_integer(read<uint8_t>()); break;
       case 'M': push_integer(read<uint16_t>()); break;
       case 'J': push_integer(read<int32_t>()); break;
@@ -193,7 +192,10 @@ class Pickle::Machine {
 
   void call() {
     const auto parts = pop(2);
-    if (parts[0]->text == "collections.OrderedDict" && parts[1]->items.empty()) {
+    // Lightning keeps hyperparameters in its AttributeDict.
+    const std::string_view callable = parts[0]->text;
+    if ((callable == "collections.OrderedDict" || callable.ends_with(".AttributeDict")) &&
+        parts[1]->items.empty()) {
       return push({.kind = Kind::kDict});
     }
     push({.kind = Kind::kCall, .text = parts[0]->text, .items = parts[1]->items});

@@ -20,12 +20,12 @@ class Pickle {
     enum class Kind : uint8_t {
       kNone,
       kInteger,  // Also a bool.
-      kReal,
-      kText,    // Also bytes.
-      kList,    // Also a tuple or a set.
-      kDict,    // `items` holds keys and values in turn.
-      kGlobal,  // `text` is "module.name".
-      kCall,    // `text` names the callable, and `items` are its arguments.
+      kReal,     // `text` holds the bytes, highest first, or nothing for a huge integer.
+      kText,     // Also bytes.
+      kList,     // Also a tuple or a set.
+      kDict,     // `items` holds keys and values in turn.
+      kGlobal,   // `text` is "module.name".
+      kCall,     // `text` names the callable, and `items` are its arguments.
       /// A persistent ID, by which `torch.save` refers to a storage. `items` holds the ID's
       /// elements.
       kPersistent,
@@ -37,6 +37,7 @@ class Pickle {
 
     Kind kind = Kind::kNone;
     int64_t integer = 0;
+    bool is_bool = false;
     std::string_view text;
     std::vector<const Node*> items;
   };

@@ -14,6 +14,10 @@ static_assert(std::endian::native == std::endian::little, "the file formats are 
 constexpr uint64_t kLongestHeader = 100'000'000;
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 
+// How a header from zeroshard starts. The tab is only white space to a reader, so the file has the
+// same metadata as one from any other writer.
+constexpr std::string_view kOwnStart = "{\"__metadata__\":\t";
+
 constexpr auto kDtypes = std::to_array<std::pair<std::string_view, at::ScalarType>>({
     {"F64", at::kDouble},
     {"F32", at::kFloat},
@@ -113,6 +117,7 @@ SafetensorsHeader SafetensorsHeader::parse(std::string_view encoded, int64_t dat
 
 const SafetensorsHeader::Entry& SafetensorsHeader::add(std::string name, at::ScalarType dtype,
                                                        Shape shape) {
+  require_storable(name, dtype, shape);
   const int64_t begin = entries.empty() ? 0 : entries.back().bytes.end;
   const int64_t size = checked_bytes(shape, dtype, name);
   return entries.emplace_back(std::move(name), dtype, std::move(shape), Range{begin, begin + size});
@@ -125,7 +130,8 @@ std::string SafetensorsHeader::encode() const {
                   {"shape", json::value_from(shape)},
                   {"data_offsets", {bytes.begin, bytes.end}}};
   }
-  std::string encoded = std::string(kLengthBytes, '\0') + json::serialize(root);
+  std::string encoded = json::serialize(root).replace(0, kOwnStart.size() - 1, kOwnStart);
+  encoded.insert(0, kLengthBytes, '\0');
   encoded.resize(round_up(std::ssize(encoded), 64), ' ');
   const uint64_t length = encoded.size() - kLengthBytes;
   if (length > kLongestHeader) {
@@ -134,6 +140,19 @@ std::string SafetensorsHeader::encode() const {
   }
   std::memcpy(encoded.data(), &length, sizeof length);
   return encoded;
+}
+
+bool is_own_safetensors(const fs::path& path) {
+  const File file = File::open(path);
+  return file.size() >= kLengthBytes + std::ssize(kOwnStart) &&
+         file.read(kLengthBytes, std::ssize(kOwnStart)) == kOwnStart;
+}
+
+void require_storable(const std::string& name, at::ScalarType dtype, const Shape& shape) {
+  dtype_name(dtype, name);
+  if (name == "__metadata__") fail("safetensors reserves the name ", name, ". Rename that tensor.");
+  if (shape.size() > 32)
+    fail(name, " has ", shape.size(), " dimensions, and a saved tensor may have 32. Reshape it.");
 }
 
 StoredTensors read_safetensors(const fs::path& path) {

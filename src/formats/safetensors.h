@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include <zeroshard/export.h>
+
 #include "formats/stored_tensor.h"
 
 namespace zeroshard {
@@ -36,9 +38,15 @@ struct SafetensorsHeader {
 
 StoredTensors read_safetensors(const fs::path& path);
 
+/// Whether zeroshard wrote this safetensors file, and so may delete it.
+bool is_own_safetensors(const fs::path& path);
+
+/// Throws unless safetensors can hold such a tensor, and the readers here can read it back.
+void require_storable(const std::string& name, at::ScalarType dtype, const Shape& shape);
+
 /// Convert between a dtype and its name in safetensors, such as "BF16". Both functions throw for an
 /// unsupported dtype, and name `tensor` in the message.
-std::string_view dtype_name(at::ScalarType dtype, const std::string& tensor);
-at::ScalarType dtype_named(std::string_view name, const std::string& tensor);
+ZEROSHARD_API std::string_view dtype_name(at::ScalarType dtype, const std::string& tensor);
+ZEROSHARD_API at::ScalarType dtype_named(std::string_view name, const std::string& tensor);
 
 }  // namespace zeroshard

@@ -7,9 +7,11 @@
 #include <map>
 
 #include <ATen/ATen.h>
+#include <boost/multiprecision/cpp_int.hpp>
 
 #include "base/fail.h"
 #include "device/memory.h"
+#include "formats/long_integers.h"
 #include "formats/safetensors.h"
 #include "formats/torch_dtypes.h"
 #include "kernels/crc32.h"
@@ -39,8 +41,7 @@ void copy_tensors(const TensorWriter& writer, const StoredTensors& tensors,
   for (size_t i = 0; i < tensors.size(); ++i) {
     const StoredTensor& tensor = tensors[i];
     for (int64_t first = 0; first < tensor.numel(); first += kPieceElements) {
-      at::Tensor piece =
-          pool->take(std::min(kPieceElements, tensor.numel() - first), writer.dtype_of(tensor));
+      at::Tensor piece = pool->take(std::min(kPieceElements, tensor.numel() - first), tensor.dtype);
       tensor.read_into(piece, first);
       finish_write();
       written = std::move(piece);
@@ -115,8 +116,26 @@ class Pickler {
     out_ += 't';
   }
 
+  /// The bytes are in two's complement, lowest first.
+  void long_integer(const std::string& digits) {
+    const boost::multiprecision::cpp_int number(digits);
+    const size_t count = msb(abs(number) + 1) / 8 + 2;
+    if (count > UINT8_MAX)
+      fail("torch.load takes no integer of ", digits.size(),
+           " digits. Write the weights without nesting.");
+    const boost::multiprecision::cpp_int limit = boost::multiprecision::cpp_int(1) << (8 * count);
+    const boost::multiprecision::cpp_int bits = number < 0 ? number + limit : number;
+    std::vector<uint8_t> bytes;
+    export_bits(bits, std::back_inserter(bytes), 8, /*msv_first=*/false);
+    bytes.resize(count);
+    raw('\x8a', static_cast<uint8_t>(count));
+    out_.append(bytes.begin(), bytes.end());
+  }
+
   void value(const json::value& given) {
-    if (given.is_object()) {
+    if (const auto digits = long_integer_in(given)) {
+      long_integer(*digits);
+    } else if (given.is_object()) {
       begin_dict();
       members(given.get_object());
       end_dict();
@@ -142,8 +161,7 @@ class Pickler {
   std::string out_ = "\x80\x02";
 };
 
-std::string pickle_of(const TensorWriter& writer, const StoredTensors& tensors,
-                      const std::optional<json::object>& outer) {
+std::string pickle_of(const StoredTensors& tensors, const std::optional<json::object>& outer) {
   Pickler pickler;
   if (outer) {
     pickler.begin_dict();
@@ -156,7 +174,7 @@ std::string pickle_of(const TensorWriter& writer, const StoredTensors& tensors,
     names.insert(names.begin(), tensors[i].name);
     for (const std::string& name : names) {
       pickler.string(name);
-      pickler.tensor(tensors[i], writer.dtype_of(tensors[i]), i);
+      pickler.tensor(tensors[i], tensors[i].dtype, i);
     }
   }
   pickler.end_dict();
@@ -197,14 +215,13 @@ void insert_crcs(Fragments& fragments, const std::vector<int64_t>& holes,
 
 }  // namespace
 
-void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& tensors) const {
+void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& tensors,
+                                     const std::map<std::string, std::string>& metadata) const {
   StoredTensors ordered = tensors;
-  std::ranges::stable_sort(ordered, std::greater<>(), [&](const StoredTensor& tensor) {
-    return at::elementSize(dtype_of(tensor));
-  });
-  SafetensorsHeader header{.metadata = {{"format", "pt"}}};
+  std::ranges::stable_sort(ordered, std::greater<>(), &StoredTensor::element_bytes);
+  SafetensorsHeader header{.metadata = metadata};
   for (const StoredTensor& tensor : ordered) {
-    header.add(tensor.name, dtype_of(tensor), tensor.shape);
+    header.add(tensor.name, tensor.dtype, tensor.shape);
     // Record each alias of a tied tensor in the metadata, as safetensors' own `save_model` does.
     for (const std::string& alias : tensor.aliases) header.metadata.emplace(alias, tensor.name);
   }
@@ -225,7 +242,7 @@ void TensorWriter::write_safetensors(const fs::path& path, const StoredTensors& 
 
 void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& tensors,
                                     const std::optional<json::object>& outer) const {
-  const std::string pickle = pickle_of(*this, tensors, outer);
+  const std::string pickle = pickle_of(tensors, outer);
   // LibTorch's zip writer needs a record's data in memory all at once, but leaves a hole for a
   // record whose data is null. So write the tensors' records as holes, and stream the data into the
   // holes afterwards. The callback only collects the zip writer's output, because an exception from
@@ -246,7 +263,7 @@ void TensorWriter::write_torch_file(const fs::path& path, const StoredTensors& t
   zip.writeRecord("data.pkl", pickle.data(), pickle.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     next_hole = &holes[i];
-    zip.writeRecord(text("data/", i), nullptr, bytes_of(tensors[i]));
+    zip.writeRecord(text("data/", i), nullptr, tensors[i].bytes());
   }
   zip.writeEndOfFile();
   replace_file(path, [&](File& file) {

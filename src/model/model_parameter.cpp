@@ -152,6 +152,13 @@ std::vector<ParameterOwner*> owners_of(const std::vector<ModelParameter>& parame
   return owners;
 }
 
+bool is_fine_tuned(const ModelView& model, const std::vector<ModelParameter>& parameters) {
+  return model.library.has_adapters ||
+         std::ranges::any_of(parameters, [](const ModelParameter& parameter) {
+           return parameter.adapter() || (parameter.sharded && parameter.sharded->spec().encoding);
+         });
+}
+
 std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters) {
   std::vector<ParameterPtr> sharded;
   sharded.reserve(parameters.size());

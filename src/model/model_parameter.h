@@ -65,6 +65,9 @@ bool is_plain(const std::vector<ModelParameter>& parameters);
 /// their addresses, so that their collectives come in the same order on every rank.
 std::vector<ParameterOwner*> owners_of(const std::vector<ModelParameter>& parameters);
 
+/// Whether the model has adapters or quantized weights, and so is mostly a frozen base.
+bool is_fine_tuned(const ModelView& model, const std::vector<ModelParameter>& parameters);
+
 /// The `sharded` member of each parameter.
 std::vector<ParameterPtr> sharded_parameters(const std::vector<ModelParameter>& parameters);
 

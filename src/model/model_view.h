@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -25,6 +27,30 @@ struct LinearLayer {
   /// Gives the layer a submodule whose only parameter is `weight`, and returns that parameter.
   std::function<at::Tensor(const std::string& submodule, const at::Tensor& weight)> add_weight;
   std::function<bool()> is_training;
+  /// Whether the model reads the weight without calling the layer. `has_run` says that the model is
+  /// known to have computed with the weight.
+  std::function<bool(bool has_run)> is_read_directly = [](bool) { return false; };
+};
+
+/// What a model's own library, such as transformers, would save.
+struct Published {
+  std::string weights;  // JSON. docs/checkpoint-format.md describes it.
+  std::map<std::string, std::string> files;
+  std::optional<std::map<std::string, std::string>> tokenizer;
+  std::function<at::Tensor(int64_t index, const std::vector<at::Tensor>& operands)> call;
+};
+
+/// How a model's own library relates it to files. A member is null if there is no such library.
+struct ModelLibrary {
+  /// Describes the model's folder, with any adapters `merged` or else alone. It may write into
+  /// `scratch`, and must not communicate.
+  std::function<std::optional<Published>(const std::string& scratch, bool merged)> publish;
+  /// Given a JSON list of stored tensors, returns the derived tensors that the library's loader
+  /// would make of them.
+  std::function<std::string(const std::string& stored)> convert;
+  /// JSON that has, for each source that the model was loaded from, the loader's derived tensors.
+  std::function<std::string()> origins;
+  bool has_adapters = false;  // Whether the model has adapters of PEFT's.
 };
 
 /// All that the library needs from a model: its parameters and its buffers, by name. The public
@@ -41,11 +67,18 @@ struct ModelView {
   std::function<std::vector<LinearLayer>()> linear_layers = [] {
     return std::vector<LinearLayer>();
   };
-  /// The names of the parameters that the model keeps in fp32 when the others have this dtype.
+  /// The names of the tensors that the model keeps in fp32 when the others have this dtype.
   std::function<std::set<std::string>(at::ScalarType)> kept_in_fp32 = [](at::ScalarType) {
     return std::set<std::string>();
   };
+  /// What Python's modules return from `get_extra_state`. A value that is no tensor comes as its
+  /// pickle, under a name that ends with `kPickleSuffix`.
+  std::function<NamedTensors()> extra_state = [] { return NamedTensors(); };
+  std::function<void(const NamedTensors&)> set_extra_state;
+  ModelLibrary library;
 };
+
+inline constexpr std::string_view kPickleSuffix = "_extra_state.pickle";
 
 /// The view does not keep `module` alive.
 ModelView view_of(const torch::nn::Module& module);

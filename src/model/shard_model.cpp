@@ -5,6 +5,7 @@
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
 #include "parameter/materialize.h"
+#include "parameter/owner.h"
 
 namespace zeroshard {
 namespace {
@@ -94,6 +95,23 @@ ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
   ProcessGroups& groups = groups_of_model(parameters);
   adopt_parameters(parameters, buffers, groups.all,
                    [&](size_t index) { return present_spec(parameters[index], groups); });
+  return groups;
+}
+
+ProcessGroups& prepare_to_read(const ModelView& model, std::vector<ModelParameter>& parameters,
+                               std::string_view use) {
+  for (const ParameterOwner* owner : owners_of(parameters)) {
+    owner->refuse_if_model_changed();
+    owner->refuse_if_half_loaded(use);
+  }
+  ProcessGroups& groups = adopt_parameters(parameters, list_buffers(model));
+  agree_on_recipes(sharded_parameters(parameters));
+  // A quantized parameter is read as it will be after its rounding.
+  for (const ModelParameter& parameter : parameters) {
+    if (parameter.sharded->padded_shard().defined() || parameter.sharded->spec().encoding)
+      materialize(std::array{parameter.sharded});
+  }
+  place_buffers(list_all_buffers(model), groups.device(), std::nullopt);
   return groups;
 }
 

@@ -28,6 +28,12 @@ void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensor
 ProcessGroups& adopt_parameters(std::vector<ModelParameter>& parameters,
                                 const NamedTensors& buffers);
 
+/// Collective. Makes every shard of a model that is not plain ready to be read, and returns the
+/// model's groups. A shard that does not exist yet is not allocated, but computed as it is read, so
+/// the model need not fit in memory. `use` names the user's call in errors.
+ProcessGroups& prepare_to_read(const ModelView& model, std::vector<ModelParameter>& parameters,
+                               std::string_view use);
+
 /// Collective. Shards and materializes all parameters, and places the buffers, as `zs::shard` does.
 std::vector<ModelParameter> shard_model(const ModelView& model);
 

@@ -80,6 +80,15 @@ int64_t Optimizer::bytes_for(const ShardedParameter& parameter) const {
          moment * std::ssize(moment_names());
 }
 
+void Optimizer::add_frozen_master(const ShardedParameter& parameter, OptimizerState& state) const {
+  const int64_t count = parameter.range().size();
+  state.master = swap_ ? swap_->allocate(count, at::kFloat, parameter.device())
+                       : allocate(count, at::kFloat, at::kCPU);
+  state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
+    piece.copy_(parameter.unrounded(part));
+  });
+}
+
 void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state) const {
   const int64_t count = parameter.range().size();
   const at::ScalarType dtype = plan_.master_dtype(parameter.dtype());
@@ -88,10 +97,13 @@ void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state
     // Pin only a master that is uploaded as it is. A master in another dtype is uploaded through a
     // rounded copy.
     const bool is_wider = dtype != parameter.dtype();
+    const LocalVector frozen = state.master;
     state.master = swap_      ? swap_->allocate(count, dtype, parameter.device())
                    : is_wider ? allocate(count, dtype, place)
                               : allocate_lasting_pinned(count, dtype, parameter.device());
-    if (is_wider && parameter.has_unrounded()) {
+    if (frozen.defined()) {
+      state.master.copy_from(frozen);
+    } else if (is_wider && parameter.has_unrounded()) {
       state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
         piece.copy_(parameter.unrounded(part));
       });

@@ -26,7 +26,7 @@ struct OptimizerState {
   /// The size of all that the state holds.
   int64_t bytes() const;
 
-  bool prepared = false;  // A frozen parameter has no state, and only `group` is set.
+  bool prepared = false;  // A frozen parameter has only `group`, and perhaps `master`.
   size_t group = 0;       // An index into the optimizer's groups.
   LocalVector master;     // Undefined unless the precision is mixed, or the optimizer is offloaded.
   NamedVectors moments;
@@ -70,6 +70,8 @@ class Optimizer {
   int64_t bytes_for(const ShardedParameter& parameter) const;
   /// Allocates the moments, and the master weights if the parameter needs them.
   void prepare(const ShardedParameter& parameter, OptimizerState& state) const;
+  /// Keeps the fp32 values of a parameter that is not trained, in host memory or on disk.
+  void add_frozen_master(const ShardedParameter& parameter, OptimizerState& state) const;
   /// Updates the master weights and the shard, with `gradient` multiplied by `scale`. The new
   /// values are in place only after `finish_updates`.
   void update(const ShardedParameter& parameter, OptimizerState& state, const LocalVector& gradient,

@@ -13,6 +13,16 @@ namespace zeroshard {
 at::Tensor gather_slice(const ShardLayout& layout, const LocalVector& local,
                         const std::string& what);
 
+struct FullTensorRequest {
+  ShardLayout layout;
+  LocalVector local;
+  at::ScalarType dtype;  // The values are converted before they travel.
+  std::string what;
+};
+
+/// Collective. Gathers several tensors at once, each as `gather_full_tensor` does.
+std::vector<at::Tensor> gather_full_tensors(const std::vector<FullTensorRequest>& requests);
+
 /// Collective. Like `gather_slice`, but also joins the slices, and returns the tensor in its shape.
 at::Tensor gather_full_tensor(const ShardLayout& layout, const LocalVector& local,
                               const std::string& what);

@@ -33,6 +33,8 @@ class ParameterOwner {
 
   /// The most precise copy of this rank's range: the master weights, or else the shard itself.
   virtual LocalVector master(const ShardedParameter& parameter) = 0;
+  /// The dtype that the parameter had before the owner gave it the config's precision.
+  virtual at::ScalarType given_dtype(const ShardedParameter& parameter) const = 0;
   /// Throws if a failed load has left a mixture of old and new values.
   virtual void refuse_if_half_loaded(std::string_view use) const = 0;
   /// Throws if a parameter has been added, removed, replaced or reshaped under the owner.

@@ -69,17 +69,20 @@ LocalVector ShardedParameter::shard() const {
 }
 
 uint64_t ShardedParameter::checksum() {
-  if (checksum_) return *checksum_;
+  if (!checksum_) set_checksum(checksum_of(shard()));
+  return *checksum_;
+}
+
+uint64_t ShardedParameter::checksum_of(const LocalVector& vector) const {
   const PlainTensors plain;
   constexpr int64_t kMostConverted = int64_t{1} << 21;
   uint64_t sum = 0;
-  shard().for_each_piece(Direction::kRead, [&](const at::Tensor& piece, Range part) {
+  vector.for_each_piece(Direction::kRead, [&](const at::Tensor& piece, Range part) {
     for (const at::Tensor& values : piece.split(kMostConverted)) {
       sum += checksum_of_part(layout_, dtype(), values, {part.begin, part.begin + values.numel()});
       part.begin += values.numel();
     }
   });
-  set_checksum(sum);
   return sum;
 }
 

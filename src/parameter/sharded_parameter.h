@@ -41,10 +41,13 @@ class ShardedParameter {
     kPersistent,
   };
   class Attachment;
-  /// The stored tensor from which a parameter's values were loaded.
+  /// Where a parameter's values are stored.
   struct Origin {
-    std::string source;  // An absolute path.
-    std::string tensor;
+    std::string source;   // An absolute path.
+    std::string formula;  // The JSON of a DerivedTensor's formula over the source's tensors.
+    /// False for files that a run may delete or replace, and for files that are gone.
+    bool is_lasting = true;
+    bool is_checked = false;  // Whether the stored values have been compared with the shards.
   };
   /// The values of a parameter that has no owner, from which `restore` can bring the parameter
   /// back.
@@ -152,6 +155,8 @@ class ShardedParameter {
   void set_origin(std::optional<Origin> origin) { origin_ = std::move(origin); }
   /// The `additive_checksum` of this rank's elements, as they were before any encoding.
   uint64_t checksum();
+  /// The checksum that this rank's elements would have if they were those of `vector`.
+  uint64_t checksum_of(const LocalVector& vector) const;
   void set_checksum(uint64_t checksum) { checksum_ = std::make_shared<uint64_t>(checksum); }
 
   // Values that were given in fp32 to a 16-bit parameter. They are kept in host memory, or with the

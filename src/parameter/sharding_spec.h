@@ -24,6 +24,8 @@ struct ShardingSpec {
   /// If false, no engine will keep fp32 master weights, so unrounded values need not be kept for
   /// one.
   bool expects_masters = true;
+  /// If true, an engine will keep fp32 master weights although it does not train the parameter.
+  bool has_frozen_master = false;
   /// If true, the program says which tensors are parameters, as Python's modules do. Otherwise the
   /// only sign is that a tensor requires grad.
   bool is_declared = false;

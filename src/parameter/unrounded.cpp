@@ -9,10 +9,10 @@
 namespace zeroshard {
 
 bool ShardedParameter::keeps_unrounded() const {
-  // A frozen parameter gets no master weights, and the extra copy would triple its memory.
+  // A frozen parameter usually gets no master weights, and the extra copy would triple its memory.
   const at::Tensor tensor = storage_.main_tensor();
   return at::isReducedFloatingType(dtype()) && spec_.expects_masters && !spec_.encoding &&
-         tensor.defined() && tensor.requires_grad();
+         (spec_.has_frozen_master || (tensor.defined() && tensor.requires_grad()));
 }
 
 LocalVector ShardedParameter::run_unrounded(at::Device device) {

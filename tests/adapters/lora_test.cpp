@@ -81,7 +81,7 @@ RANKS_TEST(Lora, ACheckpointNamesItsBaseAndRefusesAnother, 3) {
     train_language(engine, *model, 2);
     const fs::path saved = engine.save_checkpoint(scratch() / format);
     const json::value manifest = json::parse(inspect_checkpoint(saved));
-    EXPECT_EQ(manifest.at("version"), 2);
+    EXPECT_EQ(manifest.at("version"), format == std::string("none") ? 2 : 3);
     for (const auto& [name, tensor] : manifest.at("tensors").as_object())
       EXPECT_THAT(std::string(name), testing::HasSubstr("lora_"));
 
@@ -91,7 +91,11 @@ RANKS_TEST(Lora, ACheckpointNamesItsBaseAndRefusesAnother, 3) {
     EXPECT_EQ(train_language(second, *resumed, 2), train_language(engine, *model, 2));
     const Config other_job =
         config_of(2, kAdamW + R"("bf16": {"enabled": true},)" + small_window("int8"));
-    EXPECT_NO_THROW(Engine(adapted("base", other_job), other_job).load_checkpoint(saved));
+    Engine other(adapted("base", other_job), other_job);
+    const std::string error = error_of([&] { other.load_checkpoint(saved); });
+    EXPECT_TRUE(format == std::string("none") ? error.empty() : has_all(error, {"--quantize nf4"}))
+        << error;
+    EXPECT_NO_THROW(other.load_checkpoint(saved, {.weights_only = true}));
     EXPECT_ERROR(Engine(adapted("other", config), config).load_checkpoint(saved), "/base",
                  "other values");
     EXPECT_ERROR(Engine(adapted("base", config, Mesh(), {.rank = 3, .alpha = 1}), config)

@@ -28,7 +28,7 @@ RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
   EXPECT_EQ(engine.load_checkpoint(folder, {.tag = "best one"}).steps, 3);
   EXPECT_EQ(engine.load_checkpoint(folder / "step-2").steps, 2);
   EXPECT_ERROR(engine.load_checkpoint(folder, {.tag = "absent"}), "absent", "zebra");
-  for (const char* tag : {"../out", ".hidden", "latest", "notes"})
+  for (const char* tag : {"../out", ".hidden", "latest", "notes", "\xEF\xBB\xBFmarked"})
     EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = tag}), tag);
   EXPECT_ERROR(engine.save_checkpoint(folder, {.tag = text(rank())}), "same tag");
   EXPECT_ERROR(engine.save_checkpoint(folder, {.user_state = "{oops"}), "user_state");
@@ -44,13 +44,14 @@ RANKS_TEST(Checkpoint, TagsLatestListingAndKeepLast, 2) {
   EXPECT_ERROR(engine.load_checkpoint(folder), "latest", "not a plain file name");
 }
 
-TEST(Crash, NoneOfManyKillPointsLosesTheLastCheckpoint) {
+void kill_many_saves(Lack lack) {
+  pretend_file_system_lacks(lack);
   on_ranks(2, [] { Stamped().save(0, {.tag = "0"}); });
   std::mt19937 random(1);
   std::map<int, int> outcomes;
   int last = 0;
   const int wanted = full() ? 200 : 60;
-  for (int trial = 1, kills = 0; kills < wanted && !HasFailure(); ++trial) {
+  for (int trial = 1, kills = 0; kills < wanted && !testing::Test::HasFailure(); ++trial) {
     ASSERT_LT(trial, 1000);
     const auto victim = static_cast<int>(random() % 2);
     const auto call = static_cast<int64_t>(1 + random() % 56);
@@ -62,7 +63,7 @@ TEST(Crash, NoneOfManyKillPointsLosesTheLastCheckpoint) {
       Stamped job;
       const int found = job.load();
       EXPECT_TRUE(found == last || found == trial - 1) << found << " after " << last;
-      if (rank() == 0) write(HasFailure() ? "lost" : "found", text(found));
+      if (rank() == 0) write(testing::Test::HasFailure() ? "lost" : "found", text(found));
       if (rank() == victim) write("victim", text(::getpid()));
       Mesh().any(true);
       // End the surviving rank as soon as the victim dies, as a launcher would. This interrupts the
@@ -95,6 +96,47 @@ TEST(Crash, NoneOfManyKillPointsLosesTheLastCheckpoint) {
   });
   // Only the `latest` file and the last checkpoint are left.
   EXPECT_EQ(std::distance(fs::directory_iterator(scratch() / "run"), {}), 2);
+  pretend_file_system_lacks(Lack::kNothing);
+}
+
+TEST(Crash, NoneOfManyKillPointsLosesTheLastCheckpoint) { kill_many_saves(Lack::kNothing); }
+
+TEST(Crash, NoneLosesItWhereFoldersCannotBeRenamed) { kill_many_saves(Lack::kFolderRenames); }
+
+RANKS_TEST(Checkpoint, FoldersNeedNoSyncButFilesMustBeRenamed, 2) {
+  Stamped job;
+  pretend_file_system_lacks(Lack::kFolderSyncs);
+  job.save(1, {});
+  save_weights(job.model, scratch() / "folder");
+  pretend_file_system_lacks(Lack::kRenames);
+  EXPECT_ERROR(require_safe_saves(scratch() / "run"), "nothing can be saved safely", "run");
+  EXPECT_ERROR(job.save(2, {}), "could not save");
+  EXPECT_EQ(job.load(), 1);
+}
+
+TEST(Checkpoint, NothingIsWrittenOrListedAboveTheOutput) {
+  fs::create_directories(scratch() / "closed/out");
+  fs::permissions(scratch() / "closed/out", fs::perms::all);
+  fs::permissions(scratch(), fs::perms::others_exec, fs::perm_options::add);
+  fs::permissions(scratch() / "closed", fs::perms::owner_exec | fs::perms::others_exec);
+  on_ranks(1, [] {
+    const auto net = build(make_net);
+    const StateDict expected = whole(net);
+    // Permissions do not hold for root.
+    constexpr uid_t kNobody = 65534;
+    ASSERT_TRUE(::geteuid() != 0 || (::setegid(kNobody) == 0 && ::seteuid(kNobody) == 0));
+    const fs::path out = scratch() / "closed/out";
+    ASSERT_THROW(fs::directory_iterator(out.parent_path()), fs::filesystem_error);
+    for (int round = 0; round < 2; ++round) {
+      save_weights(net, out, "{}");
+      save_checkpoint(net, out);
+    }
+    const auto loaded = make_net();
+    load_weights(loaded, out / "model.safetensors");
+    EXPECT_TRUE(same(whole(loaded), expected));
+    std::ignore = ::seteuid(::getuid());
+  });
+  fs::permissions(scratch() / "closed", fs::perms::owner_all);
 }
 
 RANKS_TEST(Checkpoint, KeepLastSparesPermanentCheckpointsAndWhatTheUserMade, 1) {

@@ -13,8 +13,8 @@ TEST(Formats, AManifestRoundTripsAndRefusesANewerVersion) {
       .tensors = {{.name = "w", .shape = {2, 3}, .chunk = 3, .share = 3, .aliases = {"v"}}}};
   std::string encoded = manifest.encode();
   EXPECT_EQ(Manifest::parse(encoded, "it").encode(), encoded);
-  encoded.replace(encoded.find("\"version\": 1"), 12, "\"version\": 3");
-  EXPECT_ERROR(Manifest::parse(encoded, "it"), "version 3", "newer release");
+  encoded.replace(encoded.find("\"version\": 1"), 12, "\"version\": 4");
+  EXPECT_ERROR(Manifest::parse(encoded, "it"), "version 4", "newer release");
 }
 
 }  // namespace

@@ -113,6 +113,40 @@ RANKS_TEST(Checkpoint, WhatIsSavedCanBeReadBack, 2) {
   EXPECT_EQ(engine.load_checkpoint(scratch() / "run").user_state, state);
 }
 
+RANKS_TEST(Checkpoint, IntegersOfAnySizeComeBack, 2) {
+  Engine engine(build(make_net), Config());
+  const std::string state = text(R"({"a":[-9223372036854775809,)", std::string(400, '7'),
+                                 R"(],"b":"18446744073709551616","c":18446744073709551615})");
+  engine.save_checkpoint(scratch() / "run", {.user_state = state});
+  EXPECT_EQ(engine.load_checkpoint(scratch() / "run").user_state, state);
+}
+
+RANKS_TEST(Checkpoint, ATensorThatNoFileCanHoldIsNamedWithoutBlamingTheDisk, 2) {
+  const std::map<std::string, Tensor> buffers{
+      {"deep", torch::ones(std::vector<int64_t>(34, 1))},
+      {"wide", torch::ones({2}, torch::kComplexDouble)}};
+  const auto expect_refusal = [](const std::shared_ptr<Bag>& model, const std::string& name) {
+    for (const std::string& error :
+         {error_of([&] { save_checkpoint(model, scratch() / "run"); }),
+          error_of([&] { save_weights(model, scratch() / "model.safetensors"); })}) {
+      EXPECT_TRUE(has_all(error, {name}));
+      EXPECT_THAT(error, testing::Not(testing::HasSubstr("disk")));
+    }
+  };
+  for (const auto& entry : buffers) {
+    expect_refusal(build([&] {
+                     return bag([&](Bag& m) {
+                       m.add("weight", torch::ones({3, 3}));
+                       m.register_buffer(entry.first, entry.second);
+                     });
+                   }),
+                   entry.first);
+  }
+  expect_refusal(
+      build([] { return bag([](Bag& m) { m.add("__metadata__", torch::ones({3})); }); }),
+      "__metadata__");
+}
+
 TEST(Checkpoint, AnAsynchronousSaveWhoseErrorNobodyTakesFailsTheProcess) {
   const auto ended = run_ranks(1, [] {
     Engine engine(build(make_net), Config());

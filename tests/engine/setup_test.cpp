@@ -132,7 +132,8 @@ RANKS_TEST(Engine, ASixteenBitModelGetsMastersThoughTheConfigNamesNoPrecision, 3
     const auto net = build(make_net, Config(), {.dtype = dtype});
     Engine engine(net, Config::from_json(R"({"optimizer": {"params": {"lr": 1e-6}}})"));
     const Tensor before = engine.state_dict()["up.weight"];
-    train(engine, *net, 2);
+    // Under fp16 the first steps are skipped, until the loss scale has come down.
+    train(engine, *net, 10);
     EXPECT_EQ(net->up->weight.scalar_type(), dtype);
     EXPECT_GT((engine.state_dict()["up.weight"] != before).to(torch::kFloat).mean().item<double>(),
               0.9);

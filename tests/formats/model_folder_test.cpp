@@ -48,6 +48,7 @@ TEST(Export, AdditionalChatTemplatesTravelAndReplaceAnotherModels) {
   succeeds("init --model model.json --out start");
   succeeds("consolidate start base");
   write("base" / tools, "the base's");
+  write("merged/model.safetensors", "old");
   write("merged" / tools, "old");
   write("merged" / other, "old");
   succeeds("train --model base --data text.txt --steps 1 --lora 2 --out run");

@@ -9,7 +9,7 @@ import pytest
 COMPARE = Path(__file__).parents[2] / "tools/bench/compare.py"
 # How often each work compares the sides' losses.
 AGREEMENTS = {"init": 0, "small_step": 1, "update": 0, "load": 0, "step_variants": 2}
-AGREEMENTS |= {"gpu_step": 1, "gpu_offload": 0}
+AGREEMENTS |= {"gpu_step": 1, "gpu_offload": 0, "export": 0}
 
 
 @pytest.mark.full

@@ -1,10 +1,14 @@
 """zeroshard.hf.Trainer beside the stock Trainer, which runs on one process."""
 
+import itertools
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import families
+import folders
 import peft
 import pytest
 import torch
@@ -108,6 +112,7 @@ def test_losses_match_the_stock_trainers_across_a_resume(ranks, tmp_path, change
         assert first[key] == pytest.approx(values, abs=1e-5), key
         assert resumed[key] == pytest.approx(values, abs=1e-5), key
     ranks(1, compare_results, tmp_path, ["stock", "two", "three"])
+    folders.assert_same(tmp_path / "two", tmp_path / "stock", 1e-5, skipping="checkpoint-")
 
 
 def compare_movements(folder):
@@ -137,6 +142,58 @@ def test_gpus_give_the_stock_trainers_results_across_a_resume(ranks, tmp_path):
     resumed = ranks(2, train, tmp_path, "resumed", True, {}, "two/checkpoint-3")
     assert resumed["loss"] == pytest.approx(expected["loss"], abs=1e-5)
     ranks(1, compare_results, tmp_path, ["stock", "two", "resumed"])
+
+
+def train_with_frozen_layers(folder):
+    with zs.ZeroInit():
+        model = hf.AutoModelForCausalLM.from_pretrained(folder / "start")
+    model.transformer.h[0].requires_grad_(False)
+    arguments = hf.TrainingArguments(folder / "out", max_steps=1, bf16=True, use_cpu=True)
+    trainer = zeroshard.hf.Trainer(model, arguments, train_dataset=samples(16))
+    trainer.train()
+    trainer.save_model()
+    start, saved = (folders.tensors_in(folder / f"{n}/model.safetensors")[0] for n in ("start", "out"))
+    for name, before in start.items():
+        assert torch.equal(saved[name], before) == (".h.0." in name), name
+
+
+def test_bf16_does_not_round_the_frozen_layers_of_an_fp32_model(ranks, tmp_path):
+    ranks(1, save_start, tmp_path)
+    ranks(2, train_with_frozen_layers, tmp_path)
+
+
+def train_until_killed(folder, point):
+    """Kills itself at the second checkpoint's `point`-th change of a file. Returns the losses."""
+    changes = itertools.count()
+
+    def kill(event, arguments):
+        is_change = event in ("os.mkdir", "os.remove") or (event == "open" and arguments[2] & 3)
+        if is_change and "checkpoint-2" in str(arguments[0]) and next(changes) == point:
+            if event == "open":
+                os.close(os.open(arguments[0], os.O_CREAT))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with zs.ZeroInit():
+        model = hf.AutoModelForCausalLM.from_pretrained(folder.parent / "start")
+    options = {"max_steps": 3, "save_steps": 1, "logging_steps": 1, "save_total_limit": 1}
+    arguments = hf.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+    trainer = zeroshard.hf.Trainer(model, arguments, train_dataset=samples(24))
+    sys.addaudithook(kill)
+    trainer.train(resume_from_checkpoint=point is None)
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
+
+
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.full)])
+def test_a_resume_picks_a_finished_checkpoint_after_any_kill(ranks, tmp_path, stride):
+    ranks(1, save_start, tmp_path)
+    expected = ranks(1, train_until_killed, tmp_path / "whole", -1)
+    for point in itertools.count(0, stride):
+        try:
+            ranks(1, train_until_killed, tmp_path / str(point), point)
+            break
+        except AssertionError:
+            assert ranks(1, train_until_killed, tmp_path / str(point), None) == expected
+    assert point >= 10
 
 
 def refuse(folder):

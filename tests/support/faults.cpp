@@ -4,6 +4,7 @@
 #include "support/faults.h"
 
 #include <dlfcn.h>
+#include <sys/stat.h>
 #include <sys/types.h>
 
 #include <atomic>
@@ -15,6 +16,7 @@ namespace {
 std::atomic<int64_t> calls = 0;
 std::atomic<int64_t> failing_call = 0;
 std::atomic<Fault> armed = Fault::kKill;
+std::atomic<Lack> lacking = Lack::kNothing;
 std::atomic<bool> reads_are_broken = false;
 std::atomic<bool> reading_is_forbidden = false;
 std::atomic<bool> lacks_fallocate = false;
@@ -33,6 +35,31 @@ Result intercept(const char* name, bool needs_space, Arguments... arguments) {
   if (!due || !needs_space) return forward<Result>(name, arguments...);
   errno = ENOSPC;
   return -1;
+}
+
+int refuse(int error) {
+  errno = error;
+  return -1;
+}
+
+int sync_file(int file) {
+  struct stat status{};
+  if (lacking == Lack::kFolderSyncs && ::fstat(file, &status) == 0 && S_ISDIR(status.st_mode))
+    return refuse(EINVAL);
+  return intercept<int>("fsync", true, file);
+}
+
+int rename_file(const char* from, const char* to) {
+  struct stat status{};
+  if (lacking == Lack::kRenames) return refuse(ENOSYS);
+  // This is gcsfuse's error.
+  if (lacking == Lack::kFolderRenames && ::lstat(from, &status) == 0 && S_ISDIR(status.st_mode))
+    return refuse(EMFILE);
+  return intercept<int>("rename", false, from, to);
+}
+
+int link_file(const char* kind, const char* from, const char* to) {
+  return lacking == Lack::kLinks ? refuse(EOPNOTSUPP) : intercept<int>(kind, false, from, to);
 }
 
 template <typename... Arguments>
@@ -63,6 +90,7 @@ ssize_t read_from_file(int file, void* bytes, size_t count, off_t offset) {
 }  // namespace
 
 void break_reads(bool broken) { reads_are_broken = broken; }
+void pretend_file_system_lacks(Lack lack) { lacking = lack; }
 void remove_fallocate() { lacks_fallocate = true; }
 void forbid_reading_processes() { reading_is_forbidden = true; }
 int64_t bytes_read_from_processes() { return bytes_from_processes; }
@@ -91,9 +119,13 @@ ssize_t process_vm_readv(pid_t process, const void* local, size_t local_count, c
 int fallocate(int file, int mode, off_t offset, off_t count) {
   return zeroshard::test::allocate_space(file, mode, offset, count);
 }
-int fsync(int file) { return intercept<int>("fsync", true, file); }
-int mkdir(const char* path, mode_t mode) { return intercept<int>("mkdir", false, path, mode); }
-int rename(const char* from, const char* to) { return intercept<int>("rename", false, from, to); }
+int fsync(int file) { return zeroshard::test::sync_file(file); }
+int mkdir(const char* path, mode_t mode) noexcept { return intercept<int>("mkdir", false, path, mode); }
+int rename(const char* from, const char* to) { return zeroshard::test::rename_file(from, to); }
+int link(const char* from, const char* to) { return zeroshard::test::link_file("link", from, to); }
+int symlink(const char* from, const char* to) {
+  return zeroshard::test::link_file("symlink", from, to);
+}
 int remove(const char* path) { return intercept<int>("remove", false, path); }
 int unlinkat(int folder, const char* path, int flags) {
   return intercept<int>("unlinkat", false, folder, path, flags);

@@ -19,6 +19,10 @@ def _from_pretrained(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, use_cache=False).train()
 
 
+class Stock(Plain):
+    build = staticmethod(from_config)
+
+
 class HfDdp(Ddp):
     build = staticmethod(from_config)
 
@@ -126,6 +130,7 @@ FRAMEWORKS: dict[str, type[Plain]] = {
     "Python": Zeroshard,
     "QLoRA": Qlora,
     "PEFT": Peft,
+    "stock": Stock,
     "DDP": HfDdp,
     "FSDP2": HfFsdp2,
     "DeepSpeed": HfDeepSpeed,

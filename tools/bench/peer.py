@@ -39,6 +39,19 @@ def train(task: dict[str, Any], framework: Plain, meter: Meter) -> None:
         meter.losses.append(loss.item())
 
 
+def export(task: dict[str, Any], framework: Plain) -> Meter:
+    model = framework.initialize(json.loads(Path(task["model"]).read_text()))
+    warm_memory(task["warm_mib"])
+    reset_peak()
+    meter = Meter()
+    with meter.timing():
+        model.save_pretrained(task["folder"])
+        for path in Path(task["folder"]).iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+    return meter
+
+
 def move_bytes(task: dict[str, Any], meter: Meter) -> None:
     """Writes or reads as much as this rank's files in a checkpoint hold."""
     files = sorted(Path(task["folder"]).glob(f"*/*-{dist.get_rank():05d}-*"))
@@ -88,6 +101,8 @@ def main() -> None:
         run_floor(task, meter)
     elif task["work"] == "step":
         train(task, framework, meter)
+    elif task["work"] == "export":
+        meter = export(task, framework)
     else:
         with meter.timing():
             if task["work"] == "init":

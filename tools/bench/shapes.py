@@ -36,6 +36,7 @@ SHAPES = {
     "Llama 134M": llama(12, 768, 2048, 32, 32000),
     "Llama 1B": {**llama(16, 2048, 8192, 8, 128256), "tie_word_embeddings": True},
     "Llama 1.1B": llama(22, 2048, 5632, 4, 32000),
+    "Llama 1.1B in 10 times the tensors": llama(222, 640, 2000, 4, 32000),
     "Llama 8B": llama(32, 4096, 14336, 8, 128256),
     "Llama 70B": llama(80, 8192, 28672, 8, 128256),
     "13M parameters": gpt2(4, 512, 8, 256),

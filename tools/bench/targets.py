@@ -11,6 +11,7 @@ TARGETS = {
     "update": "at most 1.25x the time of a multiplication in place",
     "checkpoint": "at most 1.25x the floor's time",
     "consolidate": "at most 1.5x the time of `cp`",
+    "export": "at most 1.2x the stock save's time, and the largest tensor plus 256 MiB",
     "scaling": "at most 10x the time",
     "disk": "ahead of DeepSpeed, with under 24 bytes read and 20 written for each parameter",
     "large_disk": "a step takes at most 1.25x the larger of its traffic and its computation, in "

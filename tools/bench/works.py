@@ -214,6 +214,20 @@ def consolidate(runner: Runner) -> Iterator[Table]:
     yield Table("Consolidate GPT-2 774M", runner.time(sides, LEAN_MALLOC))
 
 
+def export(runner: Runner) -> Iterator[Table]:
+    folder = runner.scratch / "exported"
+    for model in ("Llama 1.1B", "Llama 1.1B in 10 times the tensors"):
+        task = {"work": "export", "model": runner.config_file(model), "folder": folder}
+        task["frameworks"] = "hf_frameworks"
+        sides = [side_of("Python", task, "zeroshard"), side_of("stock", task, "The whole model")]
+        sides[1].ranks = 1
+        for side in sides:
+            side.prepare = lambda: shutil.rmtree(folder, ignore_errors=True)
+        shape = runner.shape(model)
+        note = f"The largest tensor has {4 * shape['vocab_size'] * shape['hidden_size'] >> 20} MiB."
+        yield Table(f"save_pretrained and sync, {model}", runner.time(sides, LEAN_MALLOC), note)
+
+
 def scaling(runner: Runner) -> Iterator[Table]:
     for models in (("13M parameters", "126M parameters"), ("1,000 tensors", "10,000 tensors")):
         for work, title in (("init", "Random init"), ("step", "A step"), ("save", "Saving")):
@@ -276,6 +290,7 @@ CPU_WORKS: tuple[Work, ...] = (
     update,
     checkpoint,
     consolidate,
+    export,
     scaling,
     *LARGE_WORKS,
 )

@@ -60,17 +60,18 @@ struct ConsolidateFlags {
   std::string checkpoint;
   std::string out;
   std::string base;
-  std::string dtype = "fp32";
-  double gigabytes = 5;
+  std::string dtype;
+  std::optional<double> gigabytes;
   ConsolidateOptions options;
 };
 
 void run_consolidate(const ConsolidateFlags& flags) {
   ConsolidateOptions options = flags.options;
   options.source_dtype = boost::iequals(flags.dtype, "source");
-  if (!options.source_dtype) options.dtype = dtype_named(flags.dtype, "--dtype");
+  if (!options.source_dtype && !flags.dtype.empty())
+    options.dtype = dtype_named(flags.dtype, "--dtype");
   options.base = flags.base;
-  options.max_file_bytes = static_cast<int64_t>(flags.gigabytes * 1e9);
+  if (flags.gigabytes) options.max_file_bytes = static_cast<int64_t>(*flags.gigabytes * 1e9);
   ProgressDisplay display("Consolidating");
   defer_stop_signals();
   options.progress = [&](int64_t done, int64_t total) {
@@ -112,18 +113,17 @@ void add_consolidate(CLI::App& app) {
   command->add_option("OUT,--OUT", flags->out)->required();
   command->add_option("--tag", flags->options.tag,
                       "Which checkpoint in the folder (default: the latest)");
-  command
-      ->add_option("--dtype", flags->dtype,
-                   "fp32, bf16, fp16, or source for that of the model's config")
-      ->capture_default_str();
+  command->add_option("--dtype", flags->dtype,
+                      "fp32, bf16, fp16, or source for that of the model's config (default: as "
+                      "save_pretrained for a folder from Python, and else fp32)");
   command->add_flag("--merge", flags->options.merge,
                     "Add LoRA adapters to their weights, and write the whole model");
   command->add_option("--base", flags->base,
                       "The model from which training started, if it has moved");
   command
       ->add_option("--max-file-gb", flags->gigabytes,
-                   "The size of each file of a Hugging Face folder")
-      ->capture_default_str()
+                   "The size of each file of a Hugging Face folder (default: as save_pretrained "
+                   "for a folder from Python, and else 5)")
       ->transform(number<double>("above 0 and below a million",
                                  [](double size) { return size > 0 && size < 1e6; }));
   command->add_flag("--nested", flags->options.nested,

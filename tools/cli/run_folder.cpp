@@ -14,17 +14,20 @@ namespace zeroshard::cli {
 
 std::unique_ptr<FolderLock> claim_folder(const fs::path& folder) {
   if (rank() != 0 || rehearsing()) return nullptr;
-  return std::make_unique<FolderLock>(folder, Environment::read().job_name());
+  auto claim = std::make_unique<FolderLock>(folder, Environment::read().job_name());
+  require_safe_saves(folder);
+  return claim;
 }
 
 void copy_companions(const ModelFlags& flags, const fs::path& folder) {
   const auto source = flags.model_folder();
   if (rank() != 0 || rehearsing() || !source) return;
-  for (const Companion& file : companion_files(*source)) {
-    if (!fs::exists(folder / file.name)) {
-      file.copy_to(folder);
-    } else if (file.differs_in(folder)) {
-      print_notice(folder / file.name, " is kept, although it differs from ", *source / file.name,
+  for (const auto& [name, bytes] : read_companions(*source)) {
+    if (!fs::exists(folder / name)) {
+      fs::create_directories((folder / name).parent_path());
+      replace_file(folder / name, bytes);
+    } else if (!holds_bytes(folder / name, bytes)) {
+      print_notice(folder / name, " is kept, although it differs from ", *source / name,
                    ". Delete it if it belongs to another model.");
     }
   }

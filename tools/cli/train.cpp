@@ -269,6 +269,12 @@ void run_train(const TrainFlags& flags) {
   Corpus data(flags.data);
   if (flags.quantize.value_or("none") != "none" && !flags.has_adapters())
     throw CLI::ValidationError("--quantize applies to frozen weights, so it needs --lora");
+  std::error_code missing;
+  if (flags.has_adapters() && fs::equivalent(flags.model, flags.out, missing)) {
+    fail(
+        "--out is the folder of --model, which would then stand for this run and no longer for "
+        "the base of its adapters. Choose another --out.");
+  }
   const bool has_checkpoint =
       !list_checkpoints(flags.out).empty() || fs::exists(fs::path(flags.out) / "latest");
   if (has_checkpoint && !flags.resume && !flags.rehearsed_rank && !rehearsing()) {

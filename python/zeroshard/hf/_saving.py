@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
-from .._checkpoints import load_weights, save_weights
+from .. import _C, _names, _stock, _twin
+from .._checkpoints import load_weights
 from .._config import StrPath
 from .._error import Error
-from .._job import Mesh, rank
+from .._job import Mesh, enter_library, rank
 from .._lora import load_lora
+from .._model import view_of
 from .._parameters import GatheredParameters
+from .._publishing import Publisher
+from .._saving import save_folder
 
 
 def on_rank_0(write: Callable[[], object]) -> None:
@@ -32,85 +33,67 @@ def on_rank_0(write: Callable[[], object]) -> None:
         raise Error("rank 0 could not write its files. See the error that rank 0 has raised.")
 
 
-def _has_adapters(model: nn.Module) -> bool:
-    return hasattr(model, "peft_config")
-
-
-def _source_of(model: Any) -> str:
-    """The folder that the model was loaded from, or "" if there is none."""
-    name = model.config.name_or_path
-    if not name or Path(name).is_dir():
-        return str(name)
-    if folder := getattr(model, "_zeroshard_folder", ""):
-        return folder if Path(folder).is_dir() else ""
-    try:
-        found = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # The name is that of a folder that has been deleted.
-        return ""
-    return str(Path(found).parent) if isinstance(found, str) else ""
-
-
-def _save_adapters(model: Any, folder: StrPath) -> None:
-    from peft import get_peft_model_state_dict
-
-    adapters = [get_peft_model_state_dict(model, adapter_name=name) for name in model.peft_config]
-    with GatheredParameters(tensor for state in adapters for tensor in state.values()):
-        on_rank_0(lambda: model.save_pretrained(str(folder), state_dict=model.state_dict()))
+def publish(publisher: Publisher, folder: StrPath, *, merge: bool = False) -> None:
+    """Collective, even for a model that is not sharded."""
+    enter_library()
+    if _C.is_plain(view_of(publisher.model)):
+        on_rank_0(lambda: save_folder(publisher, folder, merge=merge))
+    else:
+        save_folder(publisher, folder, merge=merge)
 
 
 def save_pretrained(
     model: nn.Module, folder: StrPath, *, dtype: torch.dtype | None = None, merge: bool = False
 ) -> None:
-    """Collective. Writes a folder that `from_pretrained` opens, without gathering the model.
+    """Collective. Writes what the model's own `save_pretrained` would, without gathering it.
 
-    The folder gets the tokenizer and the chat template of the folder that the model came from. For
-    a model with adapters, it holds the adapters alone. All ranks must see the same file system.
+    Unless the folder has a tokenizer, it also gets the one that the model came with. For a model
+    with adapters, it holds the adapters alone.
 
     Args:
-        model: A model of transformers or PEFT, which may be sharded and may belong to an engine.
-        folder: The folder to write into.
-        dtype: The dtype of a whole model's weights in the files. The default is the model's.
-        merge: Whether the adapters of `add_lora` are added to their weights, so that the folder
-            holds the whole model.
+        model: A model of transformers, PEFT or diffusers, which may be sharded and may belong to
+            an engine. Of any other module, the state dict is written.
+        folder: The folder that rank 0 writes into.
+        dtype: The dtype of a whole model's weights, except those that it pins to fp32. By default
+            each tensor has the dtype that it had before any engine.
+        merge: Whether the adapters are added to their weights, so that the folder holds the whole
+            model.
     """
-    model = getattr(model, "_orig_mod", model)
-    if _has_adapters(model):
-        if merge:
-            raise Error(
-                "only the adapters of zs.add_lora can be merged here. "
-                "Save PEFT's adapters, and give their folder to zs.load_lora."
-            )
-        _save_adapters(model, folder)
-        return
-    has_own_adapters = any(name.endswith(".lora_A.weight") for name, _ in model.named_parameters())
-    dtype = dtype or (
-        torch.float32 if has_own_adapters and not merge else next(model.parameters()).dtype
-    )
-    config = copy.deepcopy(getattr(model, "config", None))
-    if config is None or not hasattr(config, "to_json_string"):
-        on_rank_0(lambda: Path(folder).mkdir(parents=True, exist_ok=True))
-        save_weights(model, Path(folder, "model.safetensors"), dtype=dtype, merge=merge)
-        return
-    config.dtype, config.architectures = dtype, [type(model).__name__]
-    save_weights(
-        model, folder, config.to_json_string(), dtype=dtype, merge=merge, base=_source_of(model)
-    )
-    if getattr(model, "generation_config", None) is not None:
-        on_rank_0(lambda: model.generation_config.save_pretrained(folder))
+    publish(Publisher(model, dtype=dtype, output=Path(folder)), folder, merge=merge)
+
+
+def _load_peft_adapters(model: Any, folder: Path) -> None:
+    import peft
+
+    for name in model.peft_config:
+        # PEFT keeps every other adapter than "default" in a subfolder. transformers saves only the
+        # active one.
+        is_wrapped = _stock.is_peft_model(model)
+        if not is_wrapped and name not in model.active_adapters():
+            continue
+        place = folder / name if is_wrapped and name != "default" else folder
+        if not (place / "adapter_config.json").exists():
+            raise Error(f"{folder} has no adapter {name!r}. Resume with the adapters that it has.")
+        state = peft.load_peft_weights(str(place), device="cpu")
+        if not is_wrapped:
+            state = {key.removeprefix("base_model.model."): each for key, each in state.items()}
+        # A trial on the twin shows which parameters PEFT will write to.
+        with torch.no_grad():
+            twin = _twin.twin_of(model)
+            before = [each.now().node for each in twin.parameters()]
+            peft.set_peft_model_state_dict(twin, dict(state), name)
+        pairs = zip(twin.parameters(), before, strict=True)
+        written = {node.name for each, node in pairs if each.now().node is not node}
+        chosen = [each for key, each in _names.parameters(model) if key in written]
+        with GatheredParameters(chosen, source_rank=0):
+            peft.set_peft_model_state_dict(model, state, name)
 
 
 def load_saved(model: Any, folder: Path) -> None:
     """Collective. Reads what `save_pretrained` has written."""
-    if not _has_adapters(model):
-        (load_lora if (folder / "adapter_config.json").exists() else load_weights)(model, folder)
-        return
-    # The file's names lack the name of the adapter.
-    inserted = re.compile(rf"(\.modules_to_save)?\.{re.escape(model.active_adapters[0])}(?=\.|$)")
-    names = {inserted.sub("", name): name for name in model.state_dict()}
-    load_weights(
-        model,
-        folder / "adapter_model.safetensors",
-        allow_missing=True,
-        allow_unexpected=False,
-        rename=lambda name: names.get(name, name),
-    )
+    if not (folder / "model.safetensors").exists() and hasattr(model, "peft_config"):
+        _load_peft_adapters(_names.unwrapped(model), folder)
+    elif (folder / "adapter_config.json").exists():
+        load_lora(model, folder)
+    else:
+        load_weights(model, folder)

@@ -10,14 +10,16 @@ import torch
 import transformers
 from torch import nn
 
+from .. import _C
 from .._config import AutoValues, Config, ConfigLike
 from .._engine import Engine
 from .._error import Error
 from .._patches import require
+from .._publishing import Publisher
 from .._scope import ZeroInit
 from .._torch_optimizer import TorchOptimizer
-from . import _arguments
-from ._saving import load_saved, on_rank_0, save_pretrained
+from . import _arguments, _checkpoints
+from ._saving import load_saved, on_rank_0, publish
 
 # The folder of the engine's checkpoint, inside each of the Trainer's checkpoints.
 _ENGINE_FOLDER = "zeroshard"
@@ -31,6 +33,8 @@ _OVERRIDDEN = {
     "_clip_grad_norm": [],
     "_get_grad_norm": [],
     "_get_learning_rate": [],
+    "_save_checkpoint": ["model", "trial"],
+    "_save_rng_state": ["output_dir"],
     "_save_optimizer_and_scheduler": ["output_dir"],
     "_load_from_checkpoint": [],
     "_load_optimizer_and_scheduler": ["checkpoint"],
@@ -58,7 +62,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.engine: Engine | None = None
         self._config = Config(config)
         self._torch_optimizer: TorchOptimizer | None = None
-        self._saved_dtype: torch.dtype | None = None
         self._last_update = SimpleNamespace(step_was_skipped=False, learning_rate=None)
         # The training loop asks for the norm before the step, and reads its value afterwards.
         self._gradient_norm = torch.zeros((), dtype=torch.float64)
@@ -84,7 +87,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _make_engine(self, max_steps: int) -> Engine:
         if self.engine is not None:
             self.engine.close()
-        self._saved_dtype = self._saved_dtype or next(self.model.parameters()).dtype
         self._torch_optimizer = optimizer = TorchOptimizer(self.optimizer, self.model)
         optimizer.replace_step(self._update)
         config = _arguments.engine_config(self._config, self.args, optimizer.config_section())
@@ -150,28 +152,54 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             else super()._get_learning_rate(**options)
         )
 
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        """Collective. `resume_from_checkpoint=True` picks the latest checkpoint that is finished."""
+        run = Path(self.args.output_dir)
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = str(_checkpoints.latest_finished(run))
+        elif resume_from_checkpoint:
+            _checkpoints.require_finished(Path(resume_from_checkpoint))
+        if self.args.save_strategy != "no":
+            on_rank_0(lambda: _C.check_output_folder(run))
+        return super().train(resume_from_checkpoint, *arguments, **options)
+
+    def _save_processor(self, folder: Path) -> None:
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+
     def save_model(
         self, output_dir: str | None = None, _internal_call: bool = False, **_: Any
     ) -> None:
         """Collective. Writes a folder for `from_pretrained`, with the tokenizer or processor."""
         folder = Path(output_dir or self.args.output_dir)
-        save_pretrained(self.model, folder, dtype=self._saved_dtype)
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
 
-        def write_the_rest() -> None:
-            if processor is not None:
-                processor.save_pretrained(folder)
-            torch.save(self.args, folder / "training_args.bin")
+        def add_files(scratch: Path) -> None:
+            self._save_processor(scratch)
+            torch.save(self.args, scratch / "training_args.bin")
 
-        on_rank_0(write_the_rest)
+        publisher = Publisher(self.model, add_files=add_files, inherits_tokenizer=False, output=folder)
+        publish(publisher, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any, **options: Any) -> None:
+        run = require(self, "_get_output_dir")(trial=trial)
+        with _checkpoints.writing(Path(run, f"checkpoint-{self.state.global_step}")):
+            super()._save_checkpoint(model, trial, **options)
+
+    def _save_rng_state(self, output_dir: str, **options: Any) -> None:
+        """This is the last file before the one that marks the checkpoint as finished."""
+        super()._save_rng_state(output_dir, **options)
+        _checkpoints.flush(Path(output_dir))
 
     def _save_optimizer_and_scheduler(self, output_dir: str, **_: Any) -> None:
         assert self.engine is not None and self._torch_optimizer is not None
         rates = {"learning_rates": self._torch_optimizer.rates()}
         self.engine.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), user_state=rates, keep_last=1)
         schedule = self.lr_scheduler.state_dict()
+        # `consolidate` prefers a tokenizer that lies beside the engine's checkpoints.
+        on_rank_0(lambda: self._save_processor(Path(output_dir, _ENGINE_FOLDER)))
         on_rank_0(lambda: torch.save(schedule, Path(output_dir, _SCHEDULER_FILE)))
 
     def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
