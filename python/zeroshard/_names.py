@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ._error import Error
+from ._symbolic import Symbolic
 
 NamedTensors = list[tuple[str, torch.Tensor]]
 
@@ -40,7 +41,7 @@ def parameters(model: nn.Module) -> NamedTensors:
         if parameter is not None
     ]
     for name, parameter in found:
-        if type(parameter) is nn.Parameter:
+        if type(parameter) in (nn.Parameter, Symbolic):
             continue
         if nn.parameter.is_lazy(parameter):
             raise Error(f"{name} has no shape yet. Run one forward pass of the lazy module first.")

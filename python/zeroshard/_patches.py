@@ -68,7 +68,7 @@ class Call:
     def set(self, name: str, value: Any) -> None:
         self._home_of(name)[name] = value
 
-    def run(self, **changes: Any) -> Any:
+    def run(self, /, **changes: Any) -> Any:
         """Calls the library's own function, with all the arguments, known or not."""
         self._bound.arguments.update(changes)
         return self._function(*self._bound.args, **self._bound.kwargs)

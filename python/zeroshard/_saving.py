@@ -97,4 +97,5 @@ def patch_of(models: type) -> Patch:
 
 
 def peft_patches() -> list[Patch]:
-    return [patch_of(require(importlib.import_module("peft"), "PeftModel"))]
+    peft = importlib.import_module("peft")
+    return [patch_of(require(peft, "PeftModel"))]

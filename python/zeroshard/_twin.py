@@ -6,6 +6,7 @@ A library's own `save_pretrained`, `merge` or loader can run on the twin, and ch
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ def twin_of(model: nn.Module, *, with_own_adapters: bool = False) -> Any:
     def attribute(name: str, value: Any) -> Any:
         if name in ("config", "generation_config"):
             return copy.deepcopy(value, configs)
+        if type(value) in (dict, OrderedDict, set):  # A module has a dozen, so this must be fast.
+            return value.copy()
         if isinstance(value, torch.Tensor):
             return tensors.get(id(value), value)
         return copy.copy(value) if isinstance(value, (dict, list, set)) else value

@@ -10,11 +10,12 @@
 
 #include "base/fail.h"
 #include "base/hash.h"
+#include "base/notice.h"
 
 namespace zeroshard {
 namespace {
 
-// Byte 0 is locked by `run_alone`. A name or a job is hashed to one byte of its own span.
+// Byte 0 is locked by `run_alone` and `stay_alone`. A name or a job is hashed to one byte of its own span.
 constexpr int64_t kSpan = int64_t{1} << 29;
 constexpr int64_t kFirstMark = kSpan;
 constexpr int64_t kFirstJob = 2 * kSpan;
@@ -95,6 +96,13 @@ void FolderLock::mark(std::string_view name) const {
 
 bool FolderLock::is_marked(std::string_view name) const {
   return is_held_by_others(byte_of(name, kFirstMark), 1);
+}
+
+void FolderLock::stay_alone() const {
+  if (lock(F_OFD_SETLK, F_WRLCK, 0, 1) != 0 && is_held_by_others(0, 1)) {
+    print_notice("waiting until another process has written to ", folder_, ".");
+    lock(F_OFD_SETLKW, F_WRLCK, 0, 1);
+  }
 }
 
 void FolderLock::run_alone(const std::function<void()>& work) const {

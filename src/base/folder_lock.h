@@ -29,6 +29,8 @@ class FolderLock {
   bool is_marked(std::string_view name) const;
   /// Runs `work` while no other claim runs any.
   void run_alone(const std::function<void()>& work) const;
+  /// Like `run_alone`, for as long as this claim lasts.
+  void stay_alone() const;
 
  private:
   bool try_opening(int64_t job_byte);

@@ -4,7 +4,6 @@
 
 #include "base/failure_of.h"
 #include "base/json.h"
-#include "base/process.h"
 #include "base/remove_tree.h"
 
 namespace zeroshard {
@@ -34,10 +33,10 @@ void duplicate(const fs::path& from, const fs::path& to) {
 
 }  // namespace
 
-// Each switch counts as a job of its own. A training job may use the folder at the same time,
-// since its files are others.
+// A training job may use the folder at the same time, since its files are others.
 FileSwitch::FileSwitch(const fs::path& folder)
-    : lock_(folder, unique_name(), ".export.lock"), staging_(lock_.folder() / kStagingFolder) {
+    : lock_(folder, "any export", ".export.lock"), staging_(lock_.folder() / kStagingFolder) {
+  lock_.stay_alone();
   settle();
   remove_tree(staging_);
   fs::create_directory(staging_);

@@ -17,7 +17,7 @@ namespace zeroshard {
 /// reader then never finds a mixture, but a kill between those renames leaves no complete set.
 class FileSwitch {
  public:
-  /// Locks the folder against other switches, and completes or undoes one that was killed.
+  /// Waits for other switches in the folder, and completes or undoes one that was killed.
   explicit FileSwitch(const fs::path& folder);
   FileSwitch(const FileSwitch&) = delete;
   FileSwitch& operator=(const FileSwitch&) = delete;

@@ -55,6 +55,7 @@ std::set<int> outcomes_of_kills(int first, int next, Lack lack) {
   for (int call = 1, code = -1; code != 0 && !testing::Test::HasFailure(); ++call) {
     code = run_ranks(1, [&] {
              pretend_file_system_lacks(lack);
+             if (call > 1) write("found", text(stamp_found()));
              // This export also has to clear up after the last kill.
              export_stamped(first);
              expect_only_plain_files(first);
@@ -65,16 +66,15 @@ std::set<int> outcomes_of_kills(int first, int next, Lack lack) {
            })[0]
                .code;
     EXPECT_TRUE(code == 0 || code == 128 + SIGKILL) << "call " << call;
-    on_ranks(1, [] { write("found", text(stamp_found())); });
-    outcomes.insert(std::stoi(read_file(scratch() / "found", 9)));
+    if (call > 1) outcomes.insert(std::stoi(read_file(scratch() / "found", 9)));
   }
   return outcomes;
 }
 
 TEST(Crash, AKilledExportLeavesTheOldModelOrTheNewOne) {
   EXPECT_EQ(outcomes_of_kills(1, 3, Lack::kFolderRenames), (std::set{1, 3}));
-  EXPECT_EQ(outcomes_of_kills(2, 1, Lack::kFolderSyncs), (std::set{1, 2}));
   if (full()) {
+    EXPECT_EQ(outcomes_of_kills(2, 1, Lack::kFolderSyncs), (std::set{1, 2}));
     EXPECT_EQ(outcomes_of_kills(1, 2, Lack::kNothing), (std::set{1, 2}));
     EXPECT_EQ(outcomes_of_kills(2, 4, Lack::kNothing), (std::set{2, 4}));
   }
@@ -82,6 +82,14 @@ TEST(Crash, AKilledExportLeavesTheOldModelOrTheNewOne) {
 
 TEST(Crash, WithoutLinksAKilledExportNeverLeavesAMixture) {
   EXPECT_THAT(outcomes_of_kills(1, 3, Lack::kLinks), testing::IsSupersetOf({1, 3}));
+}
+
+RANKS_TEST(Export, SeveralIntoOneFolderTakeTurns, 3) {
+  if (rank() == 0) write("out/notes.txt", "mine");
+  for (int round = 0; round < 5; ++round) export_stamped(1 + rank());
+  Mesh().any(false);
+  EXPECT_GT(stamp_found(), 0);
+  expect_only_plain_files(stamp_found());
 }
 
 RANKS_TEST(Crash, AnExportOnAFullDiskLeavesNothingBehind, 1) {

@@ -20,6 +20,9 @@ struct IdleOwner : ParameterOwner {
   Stopwatch& stopwatch() override { return watch; }
   void after_guarded_write(ShardedParameter& /*parameter*/) override {}
   LocalVector master(const ShardedParameter& parameter) override { return parameter.shard(); }
+  at::ScalarType given_dtype(const ShardedParameter& parameter) const override {
+    return parameter.dtype();
+  }
   void refuse_if_half_loaded(std::string_view /*use*/) const override {}
   void refuse_if_model_changed() const override {}
   void before_write(std::string_view /*use*/) override {}

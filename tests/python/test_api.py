@@ -78,7 +78,6 @@ def use_a_sharded_model(folder):
             (weight.tolist, "GatheredParameters"),
             (weight.detach().numpy, "GatheredParameters"),
             (lambda: torch.save(model.state_dict(), io.BytesIO()), "save_weights"),
-            (lambda: model.save_pretrained(folder), "zeroshard.hf.save_pretrained"),
         ):
             with pytest.raises(zs.Error, match=remedy):
                 call()

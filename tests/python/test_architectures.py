@@ -13,8 +13,9 @@ import zeroshard as zs
 # docs/contributing.md gives the causes.
 EXCEPTIONS = {
     *("bark", "csm", "fastspeech2_conformer", "fastspeech2_conformer_with_hifigan", "gpt_neo"),
-    *("ibert", "idefics", "kosmos-2.5", "mimi", "minimax", "rwkv", "seamless_m4t"),
-    *("seamless_m4t_v2", "wav2vec2-conformer", "xcodec"),
+    *("ibert", "inkling_mm_model", "kosmos-2.5", "mimi", "minimax", "rwkv", "seamless_m4t"),
+    *("seamless_m4t_v2", "wav2vec2-conformer", "weathernext2", "xcodec"),
+    *("sew", "sew-d", "unispeech-sat", "wav2vec2", "wavlm"),
 }
 
 

@@ -1,8 +1,7 @@
 """`save_pretrained`, `full_tensors` and `consolidate` of whole models, beside the stock save."""
 
-import contextlib
-import io
 import json
+import os
 import time
 from pathlib import Path
 
@@ -63,15 +62,16 @@ def save_with_options(folder):
     plain = twin.plain_copy(families.mixtral, model)
     for each in (model, plain):
         each.generation_config.max_new_tokens = 17
-    for options in (
+    variants = (
         lambda _: {"max_shard_size": "9KB", "variant": "tuned"},
         lambda _: {"save_original_format": False},
         lambda m: {"state_dict": {k: v for k, v in m.state_dict().items() if "norm" not in k}},
-    ):
-        model.save_pretrained(folder / "ours", **options(model))
-        folders.first_rank(lambda: plain.save_pretrained(folder / "stock", **options(plain)))  # noqa: B023
-        folders.assert_same(folder / "ours", folder / "stock")
-        zs.Mesh().any(False)
+    )
+    for name, options in enumerate(variants):
+        model.save_pretrained(folder / f"ours-{name}", **options(model))
+        if zs.rank() == 0:
+            plain.save_pretrained(folder / f"stock-{name}", **options(plain))
+            folders.assert_same(folder / f"ours-{name}", folder / f"stock-{name}")
 
 
 def test_the_stock_methods_options_are_honoured(ranks, tmp_path):
@@ -208,12 +208,15 @@ def save_what_no_formula_expresses(folder):
         rule = core_model_loading.WeightConverter("head.weight", "lm_head.weight", [Exponential()])
         each._weight_conversions = [rule]
     model.save_pretrained(folder / "live")
-    with contextlib.redirect_stderr(io.StringIO()) as printed:
+    with (folder / f"printed-{zs.rank()}").open("w") as printed:
+        terminal = os.dup(2)
+        os.dup2(printed.fileno(), 2)
         zs.save_checkpoint(model, folder / "run")
+        os.dup2(terminal, 2)
     if zs.rank() == 0:
         plain.save_pretrained(folder / "stock")
         folders.assert_same(folder / "live", folder / "stock")
-        assert "zeroshard.hf.save_pretrained" in printed.getvalue()
+        assert "zeroshard.hf.save_pretrained" in (folder / "printed-0").read_text()
         with pytest.raises(zs.Error, match=r"head\.weight.*zeroshard\.hf\.save_pretrained"):
             zs.consolidate(folder / "run", folder / "later")
         assert not (folder / "later").exists()
@@ -267,7 +270,7 @@ def save_extra_state(folder):
     model[0].state, model[1].state = {"seen": [zs.rank(), 2**70]}, torch.arange(3.0)
     with zs.Engine(model, twin.config(3)) as engine:
         engine.save_checkpoint(folder / "run", user_state=NUMBERS)
-        assert engine.state_dict()["0._extra_state"] == {"seen": [0, 2**70]}
+        assert engine.state_dict()["0._extra_state"] == {"seen": [zs.rank(), 2**70]}
         model[0].state = Counting
         with pytest.raises(zs.Error, match=r"0\._extra_state.*add_safe_globals"):
             engine.save_checkpoint(folder / "run")

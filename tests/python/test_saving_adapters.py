@@ -1,6 +1,7 @@
 """Checkpoints and exports of models with adapters, beside PEFT's own."""
 
 import shutil
+from pathlib import Path
 
 import families
 import folders
@@ -107,7 +108,7 @@ def refuse_another_base(folder):
     write_base(folder / "other")
     with zs.ZeroInit():
         other = adapted(folder / "other", "experts")
-    with zs.Engine(other) as engine, pytest.raises(zs.Error, match=r"fp16.*other values"):
+    with zs.Engine(other, {}) as engine, pytest.raises(zs.Error, match=r"fp16.*other values"):
         engine.load_checkpoint(folder / "run")
     # The running job needs no files.
     folders.first_rank(lambda: shutil.rmtree(folder / "base"))
@@ -172,3 +173,26 @@ def keep_fp32_adapters(folder):
 
 def test_fp32_adapters_are_not_rounded_under_bf16(ranks, tmp_path):
     ranks(2, keep_fp32_adapters, tmp_path)
+
+
+def open_version_3(folder):
+    fixture = Path(__file__).parents[1] / "fixtures/checkpoint-v3"
+    with zs.ZeroInit():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+        model = peft.get_peft_model(load(fixture / "base"), config)
+    with zs.Engine(model, {"optimizer": {"type": "AdamW"}}) as engine:
+        loaded = engine.load_checkpoint(fixture / "run")
+        assert (loaded.steps, loaded.user_state) == (2, {"seed": 2**100})
+        trained = next(each for each in model.parameters() if each.requires_grad)
+        assert engine.optimizer_state(trained)["exp_avg_sq"].min() > 0
+        resumed = dict(zs.full_tensors(model, merge=True))
+    for name, file in (("adapters", "adapter_model.safetensors"), ("merged", "model.safetensors")):
+        options = {"merge": name == "merged", "base": fixture / "base"}
+        zs.consolidate(fixture / "run", folder / name, **options)
+        found, expected = (folders.tensors_in(each / name / file)[0] for each in (folder, fixture))
+        folders.assert_same_tensors(found, expected, 1e-6)
+    folders.assert_same_tensors(resumed, expected, 1e-6)
+
+
+def test_the_checkpoint_of_version_3_still_opens(ranks, tmp_path):
+    ranks(3, open_version_3, tmp_path)

@@ -16,16 +16,28 @@ _MAPPINGS = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task 
 _MAPPINGS.append(modeling_auto.MODEL_MAPPING_NAMES)
 ARCHITECTURES = sorted(set().union(*_MAPPINGS))
 
-_MOST_ELEMENTS = 30_000_000
+_MOST_ELEMENTS = 100_000_000
 # The largest value for a key, by the first pattern that it matches.
 _LIMITS = {
     r"token_(id|index)|^pad|_idx$": 3,
-    r"first_k_dense|dense_layers": 1,
-    r"heads?$|per_tok|top_?k|n_group": 2,
+    r"first_k_dense|dense_layers|expand$": 1,
+    r"head_(dim|size)|d_kv$|d_head$": 16,
+    r"heads?$|filters$|per_tok|top_?k|n_group": 2,
     r"layers?$|blocks$|depths?$": 2,
     r"experts": 4,
-    r"head_(dim|size)|^d_kv$|^d_head$": 16,
     r"": 32,
+}
+# Some default configs leave out what their models need.
+_GAPS = {
+    "head_dim": 16,
+    "num_key_value_heads": 2,
+    "vocab_size": 32,
+    "prediction_length": 3,
+    "context_length": 3,
+    "vocabulary_map": {"<image>": 1},
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
 }
 
 
@@ -49,6 +61,14 @@ def _changes(config, path=()):
                 lists = {k: v for k, v in entries.items() if isinstance(v, list) and len(v) == value}
                 group += [(path, k, _smaller(k, [v[0], v[-1]])) for k, v in lists.items()]
             yield group
+
+
+def _fill_gaps(config):
+    for key, value in vars(config).items():
+        if isinstance(value, transformers.PreTrainedConfig):
+            _fill_gaps(value)
+        elif value is None:
+            vars(config)[key] = _GAPS.get(key)
 
 
 def _with(config, groups):
@@ -85,18 +105,18 @@ def _accepted(kind, config, taken, groups):
 
 
 def build(name):
-    """Returns None if transformers cannot build the default config, or no small one."""
-    try:
-        found = next(mapping[name] for mapping in _MAPPINGS if name in mapping)
-        kind = getattr(transformers, found if isinstance(found, str) else found[0])
-        config = kind.config_class()
-    except Exception:
-        return None
+    found = next(mapping[name] for mapping in _MAPPINGS if name in mapping)
+    kind = getattr(transformers, found if isinstance(found, str) else found[0])
+    config = kind.config_class()
+    if _size(kind, config) is None:
+        _fill_gaps(config)
     groups = sorted(_changes(config), key=lambda group: not re.search("layer|expert", group[0][1]))
     config = _with(config, _accepted(kind, config, [], groups))
-    size = _size(kind, config)
-    if size is None or size > _MOST_ELEMENTS:
-        return None
+    if (size := _size(kind, config)) is None:
+        with torch.device("meta"):
+            kind(type(config).from_dict(config.to_dict()))
+    if size > _MOST_ELEMENTS:
+        raise ValueError(f"the smallest version that was found has {size} elements")
     model = kind(type(config).from_dict(config.to_dict()))
     with torch.no_grad():
         for tensor in model.state_dict().values():
