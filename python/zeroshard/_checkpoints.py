@@ -25,7 +25,6 @@ Progress = Callable[[int, int], object]
 ModelConfig = str | Mapping[str, Any]
 
 
-
 @dataclass(frozen=True)
 class LoadReport:
     """The tensors that `load_weights` did not load.

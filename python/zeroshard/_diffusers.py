@@ -42,7 +42,9 @@ def _load(call: Call) -> Any:
     with _loading.assigning():
         # The threads that would load in parallel are outside the scope.
         result = call.run(is_parallel_loading_enabled=False)
-    if files := [each for each in call["resolved_model_file"] if isinstance(each, (str, os.PathLike))]:
+    if files := [
+        each for each in call["resolved_model_file"] if isinstance(each, (str, os.PathLike))
+    ]:
         _origins.note_files(call["model"], files)
     _loading.declare_all(call["model"])
     _loading.finish(call["model"])

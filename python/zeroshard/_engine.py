@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from . import _C, _compile, _extra_state, _libraries
-from ._checkpoints import LoadedCheckpoint, ModelConfig, Progress, integers_of_any_size, save_options
+from ._checkpoints import (
+    LoadedCheckpoint,
+    ModelConfig,
+    Progress,
+    integers_of_any_size,
+    save_options,
+)
 from ._config import AutoValues, Config, ConfigLike, StrPath
 from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
 from ._error import Error

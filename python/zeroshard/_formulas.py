@@ -138,7 +138,11 @@ def _result(result: Result) -> Formula:
         target, name = arguments[0], name.removesuffix("_")
         if not target.is_whole():
             # Scaling every element gives the same storage through any view, as a transposed one.
-            if name != "mul" or not isinstance(arguments[1], (int, float)) or not _covers(target.meta):
+            if (
+                name != "mul"
+                or not isinstance(arguments[1], (int, float))
+                or not _covers(target.meta)
+            ):
                 raise _UnrecordableError
             flat = target.meta.as_strided([target.meta.numel()], [1], 0)
             arguments = (View(target.node, flat), *arguments[1:])

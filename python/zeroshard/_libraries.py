@@ -6,7 +6,11 @@ import sys
 
 from . import _diffusers, _saving, _transformers
 
-_waiting = {"transformers": _transformers.patches, "diffusers": _diffusers.patches, "peft": _saving.peft_patches}
+_waiting = {
+    "transformers": _transformers.patches,
+    "diffusers": _diffusers.patches,
+    "peft": _saving.peft_patches,
+}
 
 
 def install() -> None:

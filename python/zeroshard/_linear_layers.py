@@ -56,5 +56,3 @@ def find(model: nn.Module) -> list[_C.LinearLayer]:
             _C.LinearLayer(name, weight, transposed, is_head, add_weight, is_training, is_read)
         )
     return found
-
-

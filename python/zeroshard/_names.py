@@ -83,5 +83,3 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[str]:
         for name, _ in parameters(module) + buffers(module, saved=True)
         if re.search("|".join(pins), name)
     }
-
-

@@ -35,7 +35,9 @@ def _weights_of(model: Any) -> Path | None:
     if not name or Path(name).is_dir():
         return Path(name).absolute() if name else None
     try:
-        found = importlib.import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
+        found = importlib.import_module("huggingface_hub").try_to_load_from_cache(
+            name, "config.json"
+        )
     except ValueError:  # The name is that of a folder that has been deleted.
         return None
     return Path(found).parent if isinstance(found, str) else None
@@ -64,7 +66,9 @@ def _load(twin: Any, listed: str, *, as_loaded: bool) -> list[dict[str, Any]]:
     for entry in json.loads(listed):
         dtype = _C.dtype_named(entry["dtype"], entry["name"])
         if not entry["name"].endswith("_extra_state"):
-            stored[entry["name"]] = Symbolic.of(Source(entry["formula"], dtype), entry["shape"], dtype)
+            stored[entry["name"]] = Symbolic.of(
+                Source(entry["formula"], dtype), entry["shape"], dtype
+            )
 
     def tensors() -> dict[str, torch.Tensor]:
         named = (twin.named_parameters, twin.named_buffers)
@@ -88,7 +92,9 @@ def convert(model: nn.Module, stored: str) -> str:
     """For `load_weights`, which gives and takes JSON."""
     with Block(_C.pause), torch.no_grad():
         twin = _twin.twin_of(model)
-        return json.dumps([] if _stock.has_peft_adapters(twin) else _load(twin, stored, as_loaded=False))
+        return json.dumps(
+            [] if _stock.has_peft_adapters(twin) else _load(twin, stored, as_loaded=False)
+        )
 
 
 def find(base: nn.Module) -> dict[str, Any] | None:

@@ -115,7 +115,11 @@ class Publisher:
     output: Path | None = None
 
     def __call__(self, scratch: str, merged: bool) -> _C.Published | None:
-        if merged and _stock.is_peft_model(self.model) and self.model.active_peft_config.is_prompt_learning:
+        if (
+            merged
+            and _stock.is_peft_model(self.model)
+            and self.model.active_peft_config.is_prompt_learning
+        ):
             return None
         with (
             tempfile.TemporaryDirectory(prefix=".zeroshard-", dir=scratch or None) as name,

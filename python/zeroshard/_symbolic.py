@@ -155,7 +155,9 @@ def _run_on_meta(operator: Any, arguments: Sequence[Any], options: dict[str, Any
 
     arguments, options = tree_map_only(torch.Tensor, meta_of, (arguments, options))
     try:
-        return operator(*arguments, **{**options, **({"device": "meta"} if "device" in options else {})})
+        return operator(
+            *arguments, **{**options, **({"device": "meta"} if "device" in options else {})}
+        )
     except (NotImplementedError, RuntimeError) as error:
         # Other errors, as for shapes that do not fit, are those that real tensors would give.
         if "meta" not in str(error).lower():
@@ -188,7 +190,9 @@ def replay(view: View, read: Callable[[Source], torch.Tensor]) -> torch.Tensor:
 
     def run(result: Result) -> torch.Tensor:
         given = (result.arguments, result.options)
-        arguments, options = tree_map_only(View, lambda each: each.within(storage_of(each.node)), given)
+        arguments, options = tree_map_only(
+            View, lambda each: each.within(storage_of(each.node)), given
+        )
         if not result.operator._schema.is_mutable:
             outputs = tree_leaves(result.operator(*arguments, **options))
             return outputs[result.output].contiguous().view(-1)

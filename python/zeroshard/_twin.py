@@ -32,7 +32,9 @@ def _stand_ins(model: nn.Module) -> dict[int, Symbolic]:
             dtype = _C.saved_dtype(tensor)
             values = Symbolic.of(Source(name, dtype), tensor.shape, dtype)
             is_parameter = index < len(parameters)
-            by_memory[place] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+            by_memory[place] = (
+                nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+            )
         found[id(tensor)] = by_memory[place]
     return found
 

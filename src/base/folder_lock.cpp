@@ -15,7 +15,8 @@
 namespace zeroshard {
 namespace {
 
-// Byte 0 is locked by `run_alone` and `stay_alone`. A name or a job is hashed to one byte of its own span.
+// Byte 0 is locked by `run_alone` and `stay_alone`. A name or a job is hashed to one byte of its
+// own span.
 constexpr int64_t kSpan = int64_t{1} << 29;
 constexpr int64_t kFirstMark = kSpan;
 constexpr int64_t kFirstJob = 2 * kSpan;

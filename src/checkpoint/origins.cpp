@@ -72,7 +72,7 @@ bool may_expire(const fs::path& source) {
 }
 
 Elements OriginFiles::values_of(const fs::path& source, const Shape& shape,
-                              const json::value& formula) {
+                                const json::value& formula) {
   if (!opened_.contains(source))
     opened_[source] = lookup_in(WeightSource::open_base(source).tensors, source);
   return DerivedTensor{.name = "a frozen weight", .shape = shape, .formula = formula}.evaluate(

@@ -27,7 +27,7 @@ bool has_operation(const json::value& formula, const std::set<std::string_view>&
 }
 
 Elements evaluate_formula(const json::value& formula, const DerivedTensor::Lookup& lookup,
-                        const DerivedTensor::Call& call) {
+                          const DerivedTensor::Call& call) {
   if (formula.is_string()) return lookup(std::string(formula.get_string()));
   std::vector<Elements> operands;
   for (const json::value& operand : formula.at("of").as_array())

@@ -171,7 +171,7 @@ Elements product_values(const Shape& sizes, const Elements& left, const Elements
 
 /// The result is kept from the first read until its last element has been read.
 Elements call_values(const json::object& operation, const std::vector<Elements>& operands,
-                   const DerivedTensor::Call& call) {
+                     const DerivedTensor::Call& call) {
   require_that(call != nullptr, "only the program that described it can run it");
   const auto index = operation.at("index").to_number<int64_t>();
   const auto numel = operation.at("numel").to_number<int64_t>();
@@ -193,7 +193,7 @@ Elements call_values(const json::object& operation, const std::vector<Elements>&
 }  // namespace
 
 Elements apply_operation(const json::object& operation, const std::vector<Elements>& operands,
-                       const DerivedTensor::Call& call) {
+                         const DerivedTensor::Call& call) {
   const json::string& kind = operation.at("op").as_string();
   if (kind == "view") return view_values(operation, operands.at(0));
   if (kind == "join") return join_values(operation.at("rows").to_number<int64_t>(), operands);

@@ -8,6 +8,6 @@ namespace zeroshard {
 /// and only a "call" needs its operands whole. `operation` may come from a file, so this throws
 /// if it would read outside an operand.
 Elements apply_operation(const json::object& operation, const std::vector<Elements>& operands,
-                       const DerivedTensor::Call& call);
+                         const DerivedTensor::Call& call);
 
 }  // namespace zeroshard

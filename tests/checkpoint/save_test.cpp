@@ -122,9 +122,8 @@ RANKS_TEST(Checkpoint, IntegersOfAnySizeComeBack, 2) {
 }
 
 RANKS_TEST(Checkpoint, ATensorThatNoFileCanHoldIsNamedWithoutBlamingTheDisk, 2) {
-  const std::map<std::string, Tensor> buffers{
-      {"deep", torch::ones(std::vector<int64_t>(34, 1))},
-      {"wide", torch::ones({2}, torch::kComplexDouble)}};
+  const std::map<std::string, Tensor> buffers{{"deep", torch::ones(std::vector<int64_t>(34, 1))},
+                                              {"wide", torch::ones({2}, torch::kComplexDouble)}};
   const auto expect_refusal = [](const std::shared_ptr<Bag>& model, const std::string& name) {
     for (const std::string& error :
          {error_of([&] { save_checkpoint(model, scratch() / "run"); }),
@@ -142,9 +141,8 @@ RANKS_TEST(Checkpoint, ATensorThatNoFileCanHoldIsNamedWithoutBlamingTheDisk, 2) 
                    }),
                    entry.first);
   }
-  expect_refusal(
-      build([] { return bag([](Bag& m) { m.add("__metadata__", torch::ones({3})); }); }),
-      "__metadata__");
+  expect_refusal(build([] { return bag([](Bag& m) { m.add("__metadata__", torch::ones({3})); }); }),
+                 "__metadata__");
 }
 
 TEST(Checkpoint, AnAsynchronousSaveWhoseErrorNobodyTakesFailsTheProcess) {

@@ -70,7 +70,8 @@ RANKS_TEST(DerivedTensor, AnyRangeOfAnyFormulaHasLibTorchsValues, 1) {
     };
     const int64_t first = random.draw(0, expected.numel() - 1);
     const Tensor out = torch::empty({random.draw(1, expected.numel() - first)});
-    DerivedTensor{.name = "w", .shape = shape, .formula = formula}.evaluate(lookup).read(out, first);
+    DerivedTensor{.name = "w", .shape = shape, .formula = formula}.evaluate(lookup).read(out,
+                                                                                         first);
     ASSERT_TRUE(close(out, expected.flatten().narrow(0, first, out.numel()), 1e-4)) << formula;
   }
 }
@@ -79,13 +80,14 @@ RANKS_TEST(DerivedTensor, AFormulaFromAFileCannotReadOutsideItsSources, 1) {
   const auto lookup = [](const std::string& /*name*/) {
     return Elements::in(6, [] { return torch::ones({6}); });
   };
-  for (const char* formula :
-       {R"({"op": "view", "of": ["a"], "offset": 1, "sizes": [6], "strides": [1]})",
-        R"({"op": "view", "of": ["a"], "offset": 5, "sizes": [6], "strides": [-2]})",
-        R"({"op": "view", "of": ["a"], "offset": 0, "sizes": [6], "strides": [9223372036854775807]})",
-        R"({"op": "join", "of": ["a"], "rows": 4})", R"({"op": "add", "of": []})",
-        R"({"op": "product", "of": ["a", "a"], "sizes": [1, 2, 4, 3]})",
-        R"({"op": "call", "of": [], "index": 0, "numel": 6})", R"({"op": "eval", "of": []})"}) {
+  for (
+      const char* formula :
+      {R"({"op": "view", "of": ["a"], "offset": 1, "sizes": [6], "strides": [1]})",
+       R"({"op": "view", "of": ["a"], "offset": 5, "sizes": [6], "strides": [-2]})",
+       R"({"op": "view", "of": ["a"], "offset": 0, "sizes": [6], "strides": [9223372036854775807]})",
+       R"({"op": "join", "of": ["a"], "rows": 4})", R"({"op": "add", "of": []})",
+       R"({"op": "product", "of": ["a", "a"], "sizes": [1, 2, 4, 3]})",
+       R"({"op": "call", "of": [], "index": 0, "numel": 6})", R"({"op": "eval", "of": []})"}) {
     const DerivedTensor tensor{.name = "w", .shape = {6}, .formula = json::parse(formula)};
     EXPECT_ERROR(tensor.evaluate(lookup), "makes w", "does not fit") << formula;
   }

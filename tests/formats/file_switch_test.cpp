@@ -53,17 +53,18 @@ std::set<int> outcomes_of_kills(int first, int next, Lack lack) {
   std::set<int> outcomes;
   write("out/notes.txt", "mine");
   for (int call = 1, code = -1; code != 0 && !testing::Test::HasFailure(); ++call) {
-    code = run_ranks(1, [&] {
-             pretend_file_system_lacks(lack);
-             if (call > 1) write("found", text(stamp_found()));
-             // This export also has to clear up after the last kill.
-             export_stamped(first);
-             expect_only_plain_files(first);
-             if (testing::Test::HasFailure()) return;
-             arm_fault(Fault::kKill, call);
-             export_stamped(next);
-             arm_fault(Fault::kKill, 0);
-           })[0]
+    code = run_ranks(1,
+                     [&] {
+                       pretend_file_system_lacks(lack);
+                       if (call > 1) write("found", text(stamp_found()));
+                       // This export also has to clear up after the last kill.
+                       export_stamped(first);
+                       expect_only_plain_files(first);
+                       if (testing::Test::HasFailure()) return;
+                       arm_fault(Fault::kKill, call);
+                       export_stamped(next);
+                       arm_fault(Fault::kKill, 0);
+                     })[0]
                .code;
     EXPECT_TRUE(code == 0 || code == 128 + SIGKILL) << "call " << call;
     if (call > 1) outcomes.insert(std::stoi(read_file(scratch() / "found", 9)));

@@ -1,7 +1,7 @@
 #include "model/model_view.h"
 
-#include "checkpoint/save_weights.h"
 #include "checkpoint/load_weights.h"
+#include "checkpoint/save_weights.h"
 #include "engine/state.h"
 #include "support/common.h"
 

@@ -25,7 +25,9 @@ def _contents(path):
 
     def ordered(entries):
         sets = ("target_modules", "exclude_modules")
-        return {k: sorted(v) if k in sets and isinstance(v, list) else v for k, v in entries.items()}
+        return {
+            k: sorted(v) if k in sets and isinstance(v, list) else v for k, v in entries.items()
+        }
 
     data = path.read_bytes()
     is_json = path.suffix == ".json"

@@ -68,6 +68,8 @@ def test_no_architecture_differs(ranks, tmp_path):
         found = sweep(ranks, tmp_path / "models", tiny.ARCHITECTURES[first : first + 50])
         unbuilt, faults = unbuilt | found[0], faults | found[1]
         shutil.rmtree(tmp_path / "models")
-    print(f"Of {len(tiny.ARCHITECTURES)}, transformers could not make these {len(unbuilt)}: {unbuilt}")
+    print(
+        f"Of {len(tiny.ARCHITECTURES)}, transformers could not make these {len(unbuilt)}: {unbuilt}"
+    )
     assert faults == {}
     assert len(unbuilt) < 0.15 * len(tiny.ARCHITECTURES)

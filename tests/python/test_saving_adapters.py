@@ -144,7 +144,9 @@ def keep_a_new_head(folder, library):
     zs.consolidate(folder / "run", folder / "later")
     zs.consolidate(folder / "run", folder / "merged", merge=True)
     with zs.ZeroInit.Pause():
-        loaded = [kind.from_pretrained(folder / name, pad_token_id=0) for name in ("live", "merged")]
+        loaded = [
+            kind.from_pretrained(folder / name, pad_token_id=0) for name in ("live", "merged")
+        ]
         base = kind.from_pretrained(folder / "base", pad_token_id=0)
         loaded.append(peft.PeftModel.from_pretrained(base, folder / "later"))
     for each in loaded:

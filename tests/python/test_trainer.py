@@ -152,7 +152,9 @@ def train_with_frozen_layers(folder):
     trainer = zeroshard.hf.Trainer(model, arguments, train_dataset=samples(16))
     trainer.train()
     trainer.save_model()
-    start, saved = (folders.tensors_in(folder / f"{n}/model.safetensors")[0] for n in ("start", "out"))
+    start, saved = (
+        folders.tensors_in(folder / f"{n}/model.safetensors")[0] for n in ("start", "out")
+    )
     for name, before in start.items():
         assert torch.equal(saved[name], before) == (".h.0." in name), name
 

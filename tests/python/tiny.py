@@ -50,7 +50,7 @@ def _smaller(key, value):
 
 
 def _changes(config, path=()):
-    """Yields groups of (path, key, value). A list with an entry for each layer goes with that count."""
+    """Yields groups of (path, key, value). Lists by layer change with the number of layers."""
     entries = vars(config)
     for key, value in entries.items():
         if isinstance(value, transformers.PreTrainedConfig):
@@ -58,7 +58,9 @@ def _changes(config, path=()):
         elif (smaller := _smaller(key, value)) != value:
             group = [(path, key, smaller)]
             if key.endswith(("layers", "layer")) and type(value) is int:
-                lists = {k: v for k, v in entries.items() if isinstance(v, list) and len(v) == value}
+                lists = {
+                    k: v for k, v in entries.items() if isinstance(v, list) and len(v) == value
+                }
                 group += [(path, k, _smaller(k, [v[0], v[-1]])) for k, v in lists.items()]
             yield group
 

@@ -120,7 +120,9 @@ int fallocate(int file, int mode, off_t offset, off_t count) {
   return zeroshard::test::allocate_space(file, mode, offset, count);
 }
 int fsync(int file) { return zeroshard::test::sync_file(file); }
-int mkdir(const char* path, mode_t mode) noexcept { return intercept<int>("mkdir", false, path, mode); }
+int mkdir(const char* path, mode_t mode) noexcept {
+  return intercept<int>("mkdir", false, path, mode);
+}
 int rename(const char* from, const char* to) { return zeroshard::test::rename_file(from, to); }
 int link(const char* from, const char* to) { return zeroshard::test::link_file("link", from, to); }
 int symlink(const char* from, const char* to) {

@@ -7,8 +7,8 @@ namespace zeroshard::test {
 enum class Fault : uint8_t { kKill, kDiskFull };
 
 /// Injects `fault` into the `call`-th file system call that this process makes from now on. Writes,
-/// syncs, renames, links, creations and removals count. After kDiskFull the disk stays full. A `call` of
-/// zero turns the fault off.
+/// syncs, renames, links, creations and removals count. After kDiskFull the disk stays full. A
+/// `call` of zero turns the fault off.
 void arm_fault(Fault fault, int64_t call);
 
 /// What a cluster's file system may be unable to do.

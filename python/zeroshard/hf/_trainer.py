@@ -153,7 +153,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         )
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """Collective. `resume_from_checkpoint=True` picks the latest checkpoint that is finished."""
+        """Collective. `resume_from_checkpoint=True` picks the latest finished checkpoint."""
         run = Path(self.args.output_dir)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = str(_checkpoints.latest_finished(run))
@@ -178,7 +178,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._save_processor(scratch)
             torch.save(self.args, scratch / "training_args.bin")
 
-        publisher = Publisher(self.model, add_files=add_files, inherits_tokenizer=False, output=folder)
+        publisher = Publisher(
+            self.model, add_files=add_files, inherits_tokenizer=False, output=folder
+        )
         publish(publisher, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
