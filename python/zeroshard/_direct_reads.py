@@ -74,7 +74,8 @@ def is_read_directly(model: nn.Module, name: str, layer: nn.Module, has_trained:
     parts = name.split(".")
     for depth, part in enumerate(parts):
         above = _names.unwrapped(above)
-        if ".".join(["self", *parts[depth:], "weight"]) in _read_by_forward(type(above)):
+        kind: type = type(above)
+        if ".".join(["self", *parts[depth:], "weight"]) in _read_by_forward(kind):
             return True
         above = above.get_submodule(part)
     return False

@@ -88,7 +88,7 @@ def _index(source: Any, indices: list[Any]) -> Formula:
 
 def _convert(source: View, dtype: torch.dtype | None = None, **_: Any) -> Formula:
     """A change of precision is left out, so that the values are rounded only when written."""
-    if dtype not in (None, source.meta.dtype) and not dtype.is_floating_point:
+    if dtype is not None and dtype != source.meta.dtype and not dtype.is_floating_point:
         raise _UnrecordableError
     return _formula(source)
 

@@ -16,7 +16,7 @@ from ._block import Block
 from ._error import Error
 from ._formulas import Conversions
 from ._patches import Patch, require
-from ._symbolic import Source, Symbolic
+from ._symbolic import Source, Symbolic, sources_of
 
 
 def note_files(model: Any, files: list[Any]) -> None:
@@ -80,7 +80,7 @@ def _load(twin: Any, listed: str, *, as_loaded: bool) -> list[dict[str, Any]]:
     after = tensors() if _stock.is_transformer(twin) else stored
     conversions = Conversions()
     described = [
-        conversions.describe(old.now().node.name if as_loaded else name, new)
+        conversions.describe(next(sources_of(old.now())).name if as_loaded else name, new)
         for name, old in before.items()
         if isinstance(old, Symbolic) and (new := after.get(name, old)) is not old
         if new.shape == old.shape

@@ -59,7 +59,7 @@ class Call:
 
     def _home_of(self, name: str) -> dict[str, Any]:
         arguments = self._bound.arguments
-        return arguments if name in arguments else arguments.get("kwargs", {})  # type: ignore[no-any-return]
+        return arguments if name in arguments else arguments.get("kwargs", {})
 
     def get(self, name: str) -> Any:
         """For an argument that may also be among `**kwargs`, or be missing."""

@@ -130,7 +130,7 @@ class Symbolic(torch.Tensor):  # type: ignore[misc]
         numbers = itertools.count()
 
         def wrap(meta: torch.Tensor) -> Symbolic:
-            result = Result(operator, *seen, next(numbers))
+            result = Result(operator, seen[0], seen[1], next(numbers))
             is_alias = isinstance(first, Symbolic) and torch._C._is_alias_of(meta, first._meta)
             if is_alias and meta.dtype == first.dtype:
                 return cls._over(first._storage, meta)

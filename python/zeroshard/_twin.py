@@ -25,7 +25,7 @@ def _stand_ins(model: nn.Module) -> dict[int, Symbolic]:
     for index, (name, tensor) in enumerate(parameters + _names.buffers(model, saved=True)):
         # Two parameters may also be tied by their data.
         info = _C.info(tensor)
-        place = ("shard", info.id) if info else id(tensor)
+        place: object = ("shard", info.id) if info else id(tensor)
         if not info and tensor.numel() > 0 and not _C.is_intercepted(tensor):
             place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
         if place not in by_memory:
