@@ -169,7 +169,7 @@ at::ScalarType saved_dtype(const at::Tensor& tensor) {
 
 bool is_guarded(const at::Tensor& tensor) {
   const ShardedParameter* parameter = ShardedParameter::of(tensor);
-  return parameter != nullptr && parameter->is_guarded();
+  return parameter != nullptr && parameter->guards().any();
 }
 
 bool is_plain_model(const ModelView& model) { return is_plain(list_parameters(model)); }

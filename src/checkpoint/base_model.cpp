@@ -77,7 +77,7 @@ FineTuning describe_fine_tuning(const ModelView& model,
   check_origins(sharded_parameters(frozen), ranks, files);
   std::vector<ParameterPtr> left_out;
   for (const ModelParameter& parameter : frozen) {
-    const auto& origin = parameter.sharded->origin();
+    const auto& origin = parameter.sharded->provenance().origin;
     if (!origin) tuning.added.push_back(parameter.names.front());
     if (!origin || !origin->is_lasting) continue;
     left_out.push_back(parameter.sharded);

@@ -29,7 +29,7 @@ void read_into_ordinary(const StoredTensor& tensor, const at::Tensor& target) {
 
 void before_write(const std::vector<ModelParameter>& parameters) {
   for (const ModelParameter& parameter : parameters) {
-    if (!parameter.sharded->is_guarded()) continue;
+    if (!parameter.sharded->guards().any()) continue;
     fail("zs::load_weights would change ", parameter.sharded->label(),
          " inside a zs::GatheredParameters guard. End the guard first.");
   }

@@ -52,7 +52,7 @@ class WeightLoad {
   bool is_read_later(const ModelParameter& parameter) const;
   void record_reads(const LoadFailures& failures) const;
   json::value formula_of(const StoredTensor& match) const;
-  std::optional<ShardedParameter::Origin> origin_of(const StoredTensor& match) const;
+  std::optional<Origin> origin_of(const StoredTensor& match) const;
   void commit_parameter(const ModelParameter& parameter, const StoredTensor* match) const;
   void commit_buffers() const;
 

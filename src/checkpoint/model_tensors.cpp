@@ -131,9 +131,9 @@ void ModelTensors::gather(const json::array& list) {
   std::vector<ParameterPtr> rounded;
   for (const auto& [index, dtype] : missing) {
     if (!is_read_from_origin(index)) continue;
-    std::optional<Origin> origin = rounded.emplace_back(parameters_[index].sharded)->origin();
+    std::optional<Origin> origin = rounded.emplace_back(parameters_[index].sharded)->provenance().origin;
     if (origin) origin->is_checked = false;
-    rounded.back()->set_origin(origin);
+    rounded.back()->provenance().origin = origin;
   }
   check_origins(rounded, *group_, origin_files_);
 
@@ -149,10 +149,10 @@ void ModelTensors::gather(const json::array& list) {
       continue;
     }
     const ShardedParameter& parameter = *parameters_[index].sharded;
-    const bool has_origin = is_read_from_origin(index) && parameter.origin();
-    const bool is_stored = has_origin && parameter.origin()->is_lasting;
+    const bool has_origin = is_read_from_origin(index) && parameter.provenance().origin;
+    const bool is_stored = has_origin && parameter.provenance().origin->is_lasting;
     if (has_origin && !is_stored && !std::exchange(has_lost_origin_, true) && group_->rank() == 0) {
-      print_notice(parameter.origin()->source,
+      print_notice(parameter.provenance().origin->source,
                    " is no longer the model's base, so the frozen weights are "
                    "written with the rounding that they have in memory.");
     }

@@ -51,7 +51,7 @@ std::vector<uint64_t> sum_over_ranks(std::vector<uint64_t> terms, Group& ranks) 
 /// The ranks' results add up to zero if the parameter has the `stored` values.
 uint64_t difference_from(ShardedParameter& parameter, const LocalVector& stored) {
   // Only a checksum is left of the values that a quantized parameter was given.
-  if (parameter.spec().encoding) return parameter.checksum_of(stored) - parameter.checksum();
+  if (parameter.spec().encoding) return parameter.store().checksum_of(stored) - parameter.checksum();
   ParameterOwner* owner = parameter.owner();
   const LocalVector held = owner != nullptr ? owner->master(parameter) : parameter.shard();
   constexpr int64_t kCompared = int64_t{1} << 21;
@@ -80,7 +80,7 @@ Elements OriginFiles::values_of(const fs::path& source, const Shape& shape,
 }
 
 LocalVector OriginFiles::shard_of(const ShardedParameter& parameter) {
-  const Origin& origin = parameter.origin().value();
+  const Origin& origin = parameter.provenance().origin.value();
   const DerivedTensor whole{.shape = parameter.layout().slice().shape};
   const StoredTensor own =
       whole.stored(values_of(origin.source, whole.shape, json::parse(origin.formula)))
@@ -93,7 +93,10 @@ LocalVector OriginFiles::shard_of(const ShardedParameter& parameter) {
 }
 
 void note_origin(const ModelParameter& parameter, const std::optional<Origin>& origin) {
-  if (parameter.sharded) return parameter.sharded->set_origin(origin);
+  if (parameter.sharded) {
+    parameter.sharded->provenance().origin = origin;
+    return;
+  }
   EarlyOrigins& early = EarlyOrigins::get();
   const std::scoped_lock lock(early.mutex);
   const auto& tensor = parameter.leaves.front().getIntrusivePtr();
@@ -109,11 +112,11 @@ void note_origin(const ModelParameter& parameter, const std::optional<Origin>& o
 void find_origins(const ModelView& model, const std::vector<ModelParameter>& parameters) {
   std::map<std::string, const ModelParameter*> unknown;
   for (const ModelParameter& parameter : parameters) {
-    if (parameter.requires_grad() || parameter.sharded->origin()) continue;
+    if (parameter.requires_grad() || parameter.sharded->provenance().origin) continue;
     EarlyOrigins& early = EarlyOrigins::get();
     const std::scoped_lock lock(early.mutex);
     if (const auto found = early.entries.extract(parameter.leaves.front().unsafeGetTensorImpl())) {
-      parameter.sharded->set_origin(found.mapped().origin);
+      parameter.sharded->provenance().origin = found.mapped().origin;
       continue;
     }
     for (const std::string& name : parameter.names) unknown[name] = &parameter;
@@ -126,7 +129,7 @@ void find_origins(const ModelView& model, const std::vector<ModelParameter>& par
     for (const DerivedTensor& tensor : DerivedTensor::from_json(source.at("tensors"))) {
       const auto found = unknown.find(tensor.name);
       if (found != unknown.end() && found->second->slice().shape == tensor.shape)
-        found->second->sharded->set_origin({{path, json::serialize(tensor.formula), is_lasting}});
+        found->second->sharded->provenance().origin = Origin{path, json::serialize(tensor.formula), is_lasting};
     }
   }
 }
@@ -136,7 +139,7 @@ void check_origins(const std::vector<ParameterPtr>& parameters, Group& ranks, Or
   std::vector<uint64_t> terms(2 * parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     ShardedParameter& parameter = *parameters[i];
-    const auto& origin = parameter.origin();
+    const auto& origin = parameter.provenance().origin;
     const auto compare = [&] {
       const LocalVector stored = files.shard_of(parameter);
       if (counts_its_shard(parameter)) terms[2 * i + 1] = difference_from(parameter, stored);
@@ -146,10 +149,10 @@ void check_origins(const std::vector<ParameterPtr>& parameters, Group& ranks, Or
   }
   const std::vector<uint64_t> sums = sum_over_ranks(std::move(terms), ranks);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    std::optional<Origin> origin = parameters[i]->origin();
+    std::optional<Origin> origin = parameters[i]->provenance().origin;
     if (!origin) continue;
     origin->is_lasting = origin->is_checked = sums[2 * i] == 0;
-    parameters[i]->set_origin(origin->is_lasting && sums[2 * i + 1] != 0 ? std::nullopt : origin);
+    parameters[i]->provenance().origin = origin->is_lasting && sums[2 * i + 1] != 0 ? std::nullopt : origin;
   }
 }
 

@@ -31,9 +31,9 @@ using Kind = Operator::Kind;
 /// Throws if the call may not write to `parameter`.
 void check_write(const Call& call, ShardedParameter& parameter) {
   const std::string& op = call.op.schema().name();
-  if (parameter.has_writable_guard()) return;
-  if (parameter.is_guarded()) {
-    parameter.note_refused_write();
+  if (parameter.guards().any_writable()) return;
+  if (parameter.guards().any()) {
+    parameter.guards().note_refused_write();
     refuse_guarded_write(parameter.label());
   }
   if (parameter.owner() != nullptr) {
@@ -68,9 +68,9 @@ void move_host_arguments(const Call& call, at::Device device) {
 void note_guarded_copy(const Call& call) {
   const at::Tensor& target = call.named("self").toTensor();
   ShardedParameter* parameter = ShardedParameter::of(target);
-  if (parameter != nullptr && parameter->has_writable_guard() &&
-      parameter->storage().is_shown_by(target))
-    parameter->note_guarded_copy(target, call.named("src").toTensor());
+  if (parameter != nullptr && parameter->guards().any_writable() &&
+      parameter->keeps_unrounded() && parameter->storage().is_shown_by(target))
+    parameter->guards().note_copy(target, call.named("src").toTensor(), parameter->numel());
 }
 
 bool is_lazy_cast(const ManagedStorage& storage) {
@@ -101,7 +101,7 @@ void run_with_data(const Call& call) {
       continue;
     }
     parameters.push_back(parameter->share());
-    if (!parameter->is_guarded() && call.writes(argument)) written.push_back(parameter->share());
+    if (!parameter->guards().any() && call.writes(argument)) written.push_back(parameter->share());
   }
   if (parameters.empty()) return run_with_casts(call);
   for (const ParameterPtr& parameter : written) {

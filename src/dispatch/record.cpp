@@ -244,7 +244,7 @@ bool record_write(const Call& call) {
       storage.is_filled_by(target) &&
       (call.traits.fill == Fill::kUniform || call.traits.fill == Fill::kNormal);
   if ((has_local_data(target) && !small_and_random) ||
-      (parameter != nullptr && parameter->is_guarded()) || !region_of(target).regular() ||
+      (parameter != nullptr && parameter->guards().any()) || !region_of(target).regular() ||
       !is_recordable(storage.dtype())) {
     return false;
   }

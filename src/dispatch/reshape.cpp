@@ -25,7 +25,7 @@ void before_set_data(const at::Tensor& tensor, const at::Tensor& replacement) {
   const ShardedParameter* old = parameter_itself(tensor);
   if (old == nullptr || ShardedParameter::of(replacement) == old) return;
   // The guard takes the new values when it ends.
-  if (old->has_writable_guard() && tensor.is_same(old->storage().main_tensor()) &&
+  if (old->guards().any_writable() && tensor.is_same(old->storage().main_tensor()) &&
       replacement.sizes() == old->shape() && ShardedParameter::of(replacement) == nullptr)
     return;
   if (old->owner() != nullptr || old->is_open()) {

@@ -38,7 +38,7 @@ void backward_on_this_thread(const at::Tensor& loss, bool retain_graph) {
 void refuse_mistaken_inputs(const Graph& graph) {
   for (const Graph::Leaf& leaf : graph.leaves()) {
     const ShardedParameter* parameter = ShardedParameter::of(leaf.tensor);
-    if (parameter == nullptr || parameter->has_name() || !parameter->took_other_values()) continue;
+    if (parameter == nullptr || parameter->has_name() || !parameter->agreement().took_other_values) continue;
     fail(
         "a tensor of shape ", leaf.tensor.sizes(),
         " requires grad and was made in a zs::ZeroInit, so it was taken for a parameter and given "
@@ -115,7 +115,7 @@ void Engine::State::run_backward(const at::Tensor& scaled, const BackwardOptions
   // Ranks may use a parameter differently under a guard that is still open, so its reduction must
   // wait until backward has ended.
   for (ParameterState& state : parameters_) {
-    if (state.sharded->is_guarded()) reducer_.hold(state);
+    if (state.sharded->guards().any()) reducer_.hold(state);
   }
   BufferKeeper buffers(model_);  // NOLINT(misc-const-correctness): `rerun` changes it.
   in_backward_ = true;

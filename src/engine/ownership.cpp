@@ -22,10 +22,10 @@ void Engine::State::after_guarded_write(ShardedParameter& parameter) {
     master.copy_from(parameter.shard());
   } else if (master.defined()) {
     master.for_each_piece(Direction::kReadWrite, [&](const at::Tensor& piece, Range part) {
-      piece.copy_(parameter.unrounded(part, piece));
+      piece.copy_(parameter.unrounded().read(parameter.shard(), part, piece));
     });
   }
-  parameter.drop_unrounded();
+  parameter.unrounded().drop();
 }
 
 LocalVector Engine::State::master(const ShardedParameter& parameter) {
@@ -50,7 +50,7 @@ void Engine::State::refuse_if_half_loaded(std::string_view use) const {
 void Engine::State::release_weights(std::string_view use) {
   refuse_in_backward(use);
   for (const ParameterState& state : parameters_) {
-    if (!state.sharded->is_guarded()) continue;
+    if (!state.sharded->guards().any()) continue;
     fail(use, " would change ", state.sharded->label(),
          " while a zs::GatheredParameters guard holds it. End the guard first.");
   }

@@ -36,7 +36,7 @@ void refuse_training_if_fixed(const ModelParameter& parameter) {
          " has a LoRA adapter and requires grad, but only the adapter can be trained. Freeze the "
          "weight, or merge the adapter into it first.");
   }
-  if (parameter.sharded->spec().encoding && parameter.sharded->padded_shard().defined()) {
+  if (parameter.sharded->spec().encoding && parameter.sharded->store().padded().defined()) {
     fail(parameter.names.front(),
          " was frozen and so has been quantized, and cannot be trained now. Unfreeze it before its "
          "first use, or load its values again before you make the engine.");
@@ -199,7 +199,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
   record_ = ModelRecord(model_);
   for (ParameterState& state : parameters_) {
     follow_requires_grad(state);
-    state.sharded->drop_unrounded();
+    state.sharded->unrounded().drop();
   }
   // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
   // Only a sharded parameter can be quantized or have an adapter, so such a model stays sharded.
@@ -288,8 +288,8 @@ void Engine::State::require_disk_space() const {
   std::map<const SwapFile*, int64_t> needed;
   for (const ParameterState& state : parameters_) {
     const ShardedParameter& parameter = *state.sharded;
-    if (!parameter.padded_shard().defined())
-      needed[parameter.spec().swap.get()] += parameter.shard_bytes();
+    if (!parameter.store().padded().defined())
+      needed[parameter.spec().swap.get()] += parameter.store().bytes();
     if (!state.wants_training()) continue;
     const at::ScalarType gradient =
         plan_.accumulation > 1 ? plan_.master_dtype(parameter.dtype()) : parameter.dtype();

@@ -53,7 +53,7 @@ EngineStats Engine::State::stats() const {
   };
   for (const ParameterState& state : parameters_) {
     if (!state.sharded) continue;  // The constructor has failed before it came to this parameter.
-    const LocalVector& shard = state.sharded->padded_shard();
+    const LocalVector& shard = state.sharded->store().padded();
     const at::Tensor& unsharded = state.sharded->padded_unsharded();
     const bool persistent = state.sharded->residency() == ShardedParameter::Residency::kPersistent;
     const int64_t optimizer = state.optimizer.bytes();

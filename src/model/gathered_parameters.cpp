@@ -59,11 +59,11 @@ struct GatheredParameters::Impl {
     // What is computed under the guard may reach the user before the guard ends.
     parameters.front()->groups().all.confirm("enter the guard of " + names_of(parameters));
     if (!source) pointer_writes.emplace(parameters);
-    for (const ParameterPtr& parameter : parameters) parameter->begin_guard(source.has_value());
+    for (const ParameterPtr& parameter : parameters) parameter->guards().begin(source.has_value());
   }
 
   /// Collective. Gives every rank the values that the rank `root` has written.
-  /// `copies` holds this rank's `guarded_copies`, and `reports` says which of them each rank has.
+  /// `copies` holds this rank's `GuardState::copies`, and `reports` says which of them each rank has.
   void broadcast_writes(int root, const std::vector<at::Tensor>& copies,
                         const std::vector<std::string>& reports) const {
     const PlainTensors plain;
@@ -81,7 +81,7 @@ struct GatheredParameters::Impl {
         const at::Tensor given = allocate(parameter->numel(), at::kFloat, group.device());
         if (group.rank() == sender) given.copy_(copies[i]);
         group.broadcast(given, sender, label).wait();
-        parameter->offer_unrounded(slice(given, parameter->range()));
+        parameter->unrounded().offer(parameter->shard(), slice(given, parameter->range()));
       }
       if (ParameterOwner* owner = parameter->owner()) owner->after_guarded_write(*parameter);
     }
@@ -93,7 +93,7 @@ struct GatheredParameters::Impl {
     const PlainTensors plain;
     std::vector<ParameterPtr> undone;
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (parameters[i]->has_writable_guard()) continue;
+      if (parameters[i]->guards().any_writable()) continue;
       if (shards_before[i].defined()) parameters[i]->assign(shards_before[i]);
       undone.push_back(parameters[i]);
     }
@@ -131,11 +131,11 @@ struct GatheredParameters::Impl {
     std::vector<at::Tensor> copies;
     for (const ParameterPtr& parameter : parameters) {
       if (source && !take_assigned_data(*parameter)) reshaped = parameter->label();
-      marks += copies.emplace_back(source ? parameter->guarded_copies() : at::Tensor()).defined()
+      marks += copies.emplace_back(source ? parameter->guards().copies() : at::Tensor()).defined()
                    ? '\1'
                    : '\0';
-      parameter->end_guard(source.has_value());
-      if (parameter->take_refused_write()) refused = parameter->label();
+      parameter->guards().end(source.has_value());
+      if (parameter->guards().take_refused_write()) refused = parameter->label();
     }
     // A rank's report starts with one byte for each parameter. Under a writable guard it says if
     // the rank has copied fp32 values into the parameter, and otherwise if a pointer has written to

@@ -30,7 +30,7 @@ PointerWrites::PointerWrites(Parameters parameters) {
   const PlainTensors plain;
   for (const ParameterPtr& parameter : parameters) {
     checksums_.push_back(checksum_of(*parameter));
-    writable_guards_begun_.push_back(parameter->writable_guards_begun());
+    writable_guards_begun_.push_back(parameter->guards().writable_begun());
   }
 }
 
@@ -38,8 +38,8 @@ at::Tensor PointerWrites::find(Parameters parameters) const {
   const PlainTensors plain;
   std::vector<at::Tensor> now;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const bool may_change = parameters[i]->has_writable_guard() ||
-                            parameters[i]->writable_guards_begun() != writable_guards_begun_[i];
+    const bool may_change = parameters[i]->guards().any_writable() ||
+                            parameters[i]->guards().writable_begun() != writable_guards_begun_[i];
     now.push_back(may_change ? checksums_[i] : checksum_of(*parameters[i]));
   }
   return at::stack(now) != at::stack(checksums_);

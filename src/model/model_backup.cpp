@@ -18,7 +18,7 @@ void ModelBackup::add(const ModelParameter& parameter, const ShardingSpec& spec)
   if (sharded != nullptr && sharded->owner() != nullptr) return;
   if (sharded != nullptr) {
     // Recorded writes would change the shard's memory, which the backup shares.
-    if (sharded->padded_shard().defined()) materialize(std::array{sharded->share()});
+    if (sharded->store().padded().defined()) materialize(std::array{sharded->share()});
     sharded_.emplace_back(sharded->share(), sharded->backup());
   }
   const PlainTensors plain;

@@ -82,7 +82,7 @@ void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensor
     if (sharded) sharded->set_name(name);
     sharded = adopt(leaves.front(), spec);
     sharded->set_name(name);
-    if (viewed) sharded->note_former_storage(*viewed);
+    if (viewed) sharded->provenance().former_storage = viewed;
     change_spec(*sharded, spec);
     sharded->storage().refresh(leaves.front());
     const PlainTensors plain;
@@ -108,7 +108,7 @@ ProcessGroups& prepare_to_read(const ModelView& model, std::vector<ModelParamete
   agree_on_recipes(sharded_parameters(parameters));
   // A quantized parameter is read as it will be after its rounding.
   for (const ModelParameter& parameter : parameters) {
-    if (parameter.sharded->padded_shard().defined() || parameter.sharded->spec().encoding)
+    if (parameter.sharded->store().padded().defined() || parameter.sharded->spec().encoding)
       materialize(std::array{parameter.sharded});
   }
   place_buffers(list_all_buffers(model), groups.device(), std::nullopt);

@@ -85,7 +85,7 @@ void Optimizer::add_frozen_master(const ShardedParameter& parameter, OptimizerSt
   state.master = swap_ ? swap_->allocate(count, at::kFloat, parameter.device())
                        : allocate(count, at::kFloat, at::kCPU);
   state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
-    piece.copy_(parameter.unrounded(part));
+    piece.copy_(parameter.unrounded().read(parameter.shard(), part));
   });
 }
 
@@ -103,9 +103,9 @@ void Optimizer::prepare(const ShardedParameter& parameter, OptimizerState& state
                               : allocate_lasting_pinned(count, dtype, parameter.device());
     if (frozen.defined()) {
       state.master.copy_from(frozen);
-    } else if (is_wider && parameter.has_unrounded()) {
+    } else if (is_wider && parameter.unrounded().exist()) {
       state.master.for_each_piece(Direction::kWrite, [&](const at::Tensor& piece, Range part) {
-        piece.copy_(parameter.unrounded(part));
+        piece.copy_(parameter.unrounded().read(parameter.shard(), part));
       });
     } else {
       state.master.copy_from(parameter.shard());

@@ -8,7 +8,7 @@ namespace {
 
 at::Tensor buffer_for(const ShardedParameter& parameter, Buffers buffers) {
   if (parameter.padded_unsharded().defined()) return parameter.padded_unsharded();
-  const LocalVector& shard = parameter.padded_shard();
+  const LocalVector& shard = parameter.store().padded();
   // A shard that is the whole parameter, and is on the device, serves as the buffer itself.
   if (parameter.groups().shard.size() == 1 && !parameter.spec().offloaded) return shard.tensor();
   const int64_t numel = shard.numel() * parameter.groups().shard.size();
@@ -64,7 +64,7 @@ void AllGather::start_together(Parameters parameters, std::span<const at::Tensor
   gather->label_ = "gather " + label_of(parameters);
   gather->is_offloaded_ = first.spec().offloaded;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const LocalVector& shard = parameters[i]->padded_shard();
+    const LocalVector& shard = parameters[i]->store().padded();
     at::Tensor& place = gather->shards_.emplace_back(shard.tensor());
     if (!shard.is_on_disk()) continue;
     place = buffers[i].is_cpu() ? own_chunk(buffers[i], first.groups().shard)
@@ -92,7 +92,7 @@ void AllGather::start(Parameters parameters, Buffers buffers) {
   };
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterPtr& parameter = parameters[i];
-    if (parameter->numel() == 0 || allocated[i].is_same(parameter->padded_shard().tensor())) {
+    if (parameter->numel() == 0 || allocated[i].is_same(parameter->store().padded().tensor())) {
       parameter->begin_unshard(allocated[i], nullptr);
       continue;
     }

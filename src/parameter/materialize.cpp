@@ -86,7 +86,7 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
   groups.all.broadcast_coalesced(common_values, "take rank 0's initial values");
   groups.data.broadcast_coalesced(slice_values, "take the first rank's initial slices");
   for (const auto& [parameter, before] : unsure) {
-    if (fingerprint(*parameter) != before) parameter->note_other_values();
+    if (fingerprint(*parameter) != before) parameter->agreement().took_other_values = true;
   }
 }
 
@@ -101,7 +101,7 @@ Recipe recipe_reading(const ShardedParameter& parameter, const LocalVector& held
 
 /// This rank's elements, in fp32 if the parameter still has the values that it was rounded from.
 LocalVector own_values(const ShardedParameter& parameter) {
-  return parameter.has_unrounded() ? parameter.unrounded({0, parameter.range().size()})
+  return parameter.unrounded().exist() ? parameter.unrounded().read(parameter.shard(), {0, parameter.range().size()})
                                    : parameter.shard();
 }
 
@@ -125,7 +125,7 @@ void agree_on_recipes(Parameters parameters) {
   std::vector<ParameterPtr> waiting;
   std::set<const ShardedParameter*> seen;
   for (const ParameterPtr& parameter : parameters) {
-    if (!parameter->is_agreed() && seen.insert(parameter.get()).second)
+    if (!parameter->agreement().is_reached && seen.insert(parameter.get()).second)
       waiting.push_back(parameter);
   }
   // Each round handles the parameters that have the same process groups as the first one.
@@ -134,7 +134,7 @@ void agree_on_recipes(Parameters parameters) {
     const auto round = std::ranges::stable_partition(
         waiting, [&](const ParameterPtr& parameter) { return &parameter->groups() != &groups; });
     if (groups.all.size() > 1) agree_in(groups, round);
-    for (const ParameterPtr& parameter : round) parameter->mark_agreed();
+    for (const ParameterPtr& parameter : round) parameter->agreement().is_reached = true;
     waiting.erase(round.begin(), round.end());
   }
 }
@@ -165,7 +165,7 @@ void change_spec(ShardedParameter& parameter, const ShardingSpec& given) {
   // Decoded values are not those that were loaded, so only another encoding can stand for those.
   const bool was_encoded = parameter.spec().encoding.has_value();
   const uint64_t checksum = was_encoded ? checksum_of_slice(parameter) : 0;
-  if (was_encoded && !spec.encoding) parameter.set_origin(std::nullopt);
+  if (was_encoded && !spec.encoding) parameter.provenance().origin = std::nullopt;
   // If the rank keeps its range, its own shard has all the values that it needs.
   const bool keeps_range =
       spec.groups == &parameter.groups() &&

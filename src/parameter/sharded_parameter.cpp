@@ -37,7 +37,7 @@ ParameterPtr ShardedParameter::share() { return ParameterPtr(storage_.share()); 
 
 std::string ShardedParameter::label() const {
   if (!name_.empty()) return name_;
-  return text("parameter ", id_, " ", at::IntArrayRef(layout_.slice().shape));
+  return text("parameter ", id_, " ", at::IntArrayRef(layout().slice().shape));
 }
 
 void ShardedParameter::require(const char* action, bool condition, const char* otherwise) const {
@@ -64,23 +64,23 @@ void ShardedParameter::record(const Region& region, InitOpPtr op) {
   require("record a write to", owner_ == nullptr, "owned by an engine");
   reshard();  // An unsharded copy would miss the write.
   recipe_.append(region, std::move(op));
-  agreed_ = false;
+  agreement_.is_reached = false;
 }
 
 void ShardedParameter::materialize() {
-  require("materialize", agreed_, "not yet compared between the ranks");
+  require("materialize", agreement_.is_reached, "not yet compared between the ranks");
   const PlainTensors plain;
   const LocalVector given = keeps_unrounded() && recipe_.rounds()
-                                ? run_unrounded(spec_.offloaded ? at::kCPU : device())
+                                ? unrounded_.run(recipe_, store_, spec().offloaded ? at::kCPU : device())
                                 : LocalVector();
   const bool is_new = residency_ == Residency::kUnmaterialized;
-  const LocalVector padded = is_new ? allocate_shard() : shard_;
-  if (spec_.encoding) set_checksum(0);
+  const LocalVector padded = is_new ? store_.allocate() : store_.padded();
+  if (spec().encoding) set_checksum(0);
   if (given.defined() && recipe_.is_one_write()) {
-    values_in(padded).copy_from(given);  // Running the recipe again would read a file twice.
+    store_.values_in(padded).copy_from(given);  // Running the recipe again would read a file twice.
   } else {
     const bool from_zero = is_new || recipe_.is_one_write();
-    values_in(padded).for_each_piece(from_zero ? Direction::kWrite : Direction::kReadWrite,
+    store_.values_in(padded).for_each_piece(from_zero ? Direction::kWrite : Direction::kReadWrite,
                                      [&](const at::Tensor& piece, Range part) {
                                        const int64_t first = range().begin + part.begin;
                                        from_zero ? recipe_.evaluate(piece, first)
@@ -89,21 +89,14 @@ void ShardedParameter::materialize() {
   }
   if (is_new) {
     transition("materialize", {Residency::kUnmaterialized}, Residency::kSharded);
-    shard_ = padded;
+    store_.keep(padded);
   }
   recipe_ = Recipe(dtype(), numel());
 }
 
 bool ShardedParameter::try_keeping_shard(const ShardingSpec& spec) {
   require("change the spec of", owner_ == nullptr, "owned by an engine");
-  const bool fits = spec.groups == spec_.groups && spec.dtype.value_or(dtype()) == dtype() &&
-                    spec.offloaded == spec_.offloaded && spec.swap == spec_.swap &&
-                    spec.encoding == spec_.encoding && spec.split == spec_.split;
-  ShardLayout layout = ShardLayout::of(spec, shape());
-  if (!fits || layout.common_chunk() != layout_.common_chunk()) return false;
-  spec_ = spec;
-  layout_ = std::move(layout);
-  return true;
+  return store_.try_spec(spec);
 }
 
 void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& values) {
@@ -111,47 +104,57 @@ void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& value
   reshard();
   transition("reset", {Residency::kUnmaterialized, Residency::kSharded},
              Residency::kUnmaterialized);
-  shard_ = unrounded_ = {};
-  checksum_.reset();
+  unrounded_.drop();
   const at::ScalarType before = dtype();
   recipe_ = values.cast(spec.dtype.value_or(values.dtype()));
   if (dtype() != before) storage_.note_conversion_from(before);
-  spec_ = std::move(spec);
-  layout_ = ShardLayout::of(spec_, std::move(shape));
+  store_ = ShardStore(std::move(spec), std::move(shape), dtype());
   storage_.set_nbytes(numel() * at::elementSize(dtype()));
   storage_.hide(device());
 }
 
 ShardedParameter::Backup::Backup(const ShardedParameter& parameter)
-    : spec_(parameter.spec_),
-      shape_(parameter.shape()),
-      recipe_(parameter.recipe_),
-      agreed_(parameter.agreed_),
-      shard_(parameter.shard_),
+    : recipe_(parameter.recipe_),
+      agreed_(parameter.agreement_.is_reached),
+      store_(parameter.store_),
       unrounded_(parameter.unrounded_),
-      origin_(parameter.origin_),
-      checksum_(parameter.checksum_) {}
+      origin_(parameter.provenance_.origin) {}
 
 void ShardedParameter::restore(const Backup& backup) {
-  reset(backup.spec_, backup.shape_, backup.recipe_);
-  agreed_ = backup.agreed_;
-  shard_ = backup.shard_;
+  reset(backup.store_.spec(), backup.store_.layout().shape, backup.recipe_);
+  agreement_.is_reached = backup.agreed_;
+  store_ = backup.store_;
   unrounded_ = backup.unrounded_;
-  origin_ = backup.origin_;
-  checksum_ = backup.checksum_;
-  if (shard_.defined()) transition("restore", {Residency::kUnmaterialized}, Residency::kSharded);
+  provenance_.origin = backup.origin_;
+  if (store_.padded().defined())
+    transition("restore", {Residency::kUnmaterialized}, Residency::kSharded);
+}
+
+LocalVector ShardedParameter::shard() const {
+  if (store_.padded().defined()) return store_.values_in(store_.padded());
+  require("read", agreement_.is_reached, "not yet compared between the ranks");
+  return LocalVector::computed(
+      range().size(), dtype(),
+      [recipe = recipe_, begin = range().begin](const at::Tensor& out, int64_t first) {
+        recipe.evaluate(out, begin + first);
+      });
+}
+
+uint64_t ShardedParameter::checksum() {
+  if (store_.checksum() == nullptr) store_.set_checksum(store_.checksum_of(shard()));
+  return *store_.checksum();
+}
+
+bool ShardedParameter::keeps_unrounded() const {
+  // A frozen parameter usually gets no master weights, and the extra copy would triple its memory.
+  const at::Tensor tensor = storage_.main_tensor();
+  return at::isReducedFloatingType(dtype()) && spec().expects_masters && !spec().encoding &&
+         (spec().has_frozen_master || (tensor.defined() && tensor.requires_grad()));
 }
 
 void ShardedParameter::note_change() {
-  origin_.reset();
-  if (!spec_.encoding) checksum_.reset();
-  const auto former = std::exchange(former_storage_, std::nullopt);
-  const auto storage = former ? former->lock() : nullptr;
-  if (!storage) return;
-  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      text("zeroshard: this tensor is a view of ", label(),
-           " from before that parameter was sharded, and would keep the old values. Take the view "
-           "where it is used, keep a clone, or build the model under zs::ZeroInit."));
+  store_.forget_checksum();
+  provenance_.give_up([this] { return label(); });
 }
 
 void ShardedParameter::assign(const LocalVector& values) {
@@ -164,7 +167,7 @@ void ShardedParameter::begin_unshard(at::Tensor buffer, std::shared_ptr<AllGathe
   require("gather", is_up_to_date(), "not materialized");
   if (residency_ == Residency::kSharded) {
     // With one rank the buffer is the shard itself, which belongs to no stream in particular.
-    gathered_on_ = buffer.is_same(shard_.tensor()) ? HomeStream() : HomeStream(device());
+    gathered_on_ = buffer.is_same(store_.padded().tensor()) ? HomeStream() : HomeStream(device());
   }
   if (residency_ != Residency::kPersistent)
     transition("gather", {Residency::kSharded, Residency::kUnsharded}, Residency::kGathering);
@@ -197,11 +200,11 @@ void ShardedParameter::reshard() {
 
 void ShardedParameter::persist() {
   require("keep", owner_ != nullptr, "not owned by an engine");
-  require("keep", agreed_, "not yet compared between the ranks");
+  require("keep", agreement_.is_reached, "not yet compared between the ranks");
   const PlainTensors plain;
   if (residency_ == Residency::kUnmaterialized) {
-    if (keeps_unrounded() && recipe_.rounds()) run_unrounded(device());
-    const at::Tensor all = allocate(layout_.partition.padded(), dtype(), device());
+    if (keeps_unrounded() && recipe_.rounds()) unrounded_.run(recipe_, store_, device());
+    const at::Tensor all = allocate(layout().partition.padded(), dtype(), device());
     recipe_.evaluate(slice(all, {0, numel()}), 0);
     slice(all, {numel(), all.numel()}).zero_();
     recipe_ = Recipe(dtype(), numel());
@@ -209,8 +212,8 @@ void ShardedParameter::persist() {
   }
   transition("keep", {Residency::kUnmaterialized, Residency::kUnsharded}, Residency::kPersistent);
   const Group& group = groups().shard;
-  const int64_t chunk = layout_.partition.chunk;
-  shard_ = group.size() == 1 ? unsharded_ : unsharded_.narrow(0, group.rank() * chunk, chunk);
+  const int64_t chunk = layout().partition.chunk;
+  store_.keep(group.size() == 1 ? unsharded_ : unsharded_.narrow(0, group.rank() * chunk, chunk));
   open();
 }
 
@@ -218,13 +221,13 @@ void ShardedParameter::open() {
   require("open", {Residency::kUnsharded, Residency::kPersistent});
   if (decoded_.defined()) {
     decoded_on_.lend(decoded_);
-  } else if (spec_.encoding) {
+  } else if (spec().encoding) {
     const PlainTensors plain;
     decoded_ = groups().pool->take(numel(), dtype());
     decoded_on_ = HomeStream(device());
-    decode(*spec_.encoding, unsharded_, decoded_);
+    decode(*spec().encoding, unsharded_, decoded_);
   }
-  if (open_count_++ == 0) storage_.show((spec_.encoding ? decoded_ : unsharded_).data_ptr());
+  if (open_count_++ == 0) storage_.show((spec().encoding ? decoded_ : unsharded_).data_ptr());
 }
 
 void ShardedParameter::close() {
@@ -235,24 +238,11 @@ void ShardedParameter::close() {
 }
 
 at::Tensor ShardedParameter::give_up_unsharded() {
-  if (residency_ != Residency::kUnsharded || open_count_ != 1 || spec_.encoding ||
-      unsharded_.is_same(shard_.tensor()))
+  if (residency_ != Residency::kUnsharded || open_count_ != 1 || spec().encoding ||
+      unsharded_.is_same(store_.padded().tensor()))
     return {};
   transition("give up the buffer of", {Residency::kUnsharded}, Residency::kSharded);
   return std::exchange(unsharded_, {});
-}
-
-void ShardedParameter::begin_guard(bool writable) {
-  require("guard", is_open(), "not open");
-  ++guards_;
-  if (!writable) return;
-  ++writable_guards_;
-  ++writable_guards_begun_;
-}
-
-void ShardedParameter::end_guard(bool writable) {
-  --guards_;
-  if (writable && --writable_guards_ == 0) guarded_copies_.reset();
 }
 
 ShardedParameter::Attachment ShardedParameter::attach(ParameterOwner& owner) {
@@ -269,10 +259,10 @@ void ShardedParameter::detach(bool ends_ordinary) {
   if (residency_ == Residency::kPersistent) {
     if (ends_ordinary) note_change();
     // This call destroys the parameter, so nothing may follow it.
-    if (ends_ordinary && !is_guarded()) return storage_.dissolve_parameter(at::Tensor(unsharded_));
+    if (ends_ordinary && !guards_.any()) return storage_.dissolve_parameter(at::Tensor(unsharded_));
     // If there is no memory for the copy, the shard stays a view, and keeps the whole buffer alive.
-    if (!shard_.tensor().is_same(unsharded_))
-      std::ignore = failure_of([&] { shard_ = shard_.tensor().clone(); });
+    if (!store_.padded().tensor().is_same(unsharded_))
+      std::ignore = failure_of([&] { store_.keep(store_.padded().tensor().clone()); });
     transition("release", {Residency::kPersistent}, Residency::kUnsharded);
     gathered_on_ = HomeStream();
     close();

@@ -2,23 +2,31 @@
 
 #include <span>
 
-#include "device/local_vector.h"
+#include "parameter/guard_state.h"
 #include "parameter/managed_storage.h"
+#include "parameter/provenance.h"
+#include "parameter/unrounded.h"
 
 namespace zeroshard {
 
 class AllGather;
 class ParameterOwner;
 class ParameterPtr;
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
-/// All that this rank knows and holds of one parameter: its shard, the writes that the shard has
-/// yet to receive, and the unsharded copy while an operation needs one. The parameter's
-/// ManagedStorage owns this object.
+/// Whether the ranks have compared a parameter's recipes, and have all taken rank 0's inputs.
+/// `agree_on_recipes` sets both members, and recording a write clears the first.
+struct Agreement {
+  bool is_reached = false;
+  bool took_other_values = false;  // Whether this rank's own values were replaced with others.
+};
+
+/// One parameter's residency on this rank: whether the rank holds nothing, its shard, or all of it.
+/// The parameter's ManagedStorage owns this object. Its other concerns are members with their own
+/// headers: a Recipe, a ShardStore, UnroundedValues, a Provenance and a GuardState.
 ///
-/// The methods below are the only way to change that state, and each one checks the residency that
-/// it starts from. None of them starts a collective: materialize.h and unshard.h do that for many
-/// parameters at once, and then call these methods.
+/// The methods below are the only way to change the residency, the recipe and the store, and each
+/// checks the residency that it starts from. None of them starts a collective: materialize.h and
+/// unshard.h do that for many parameters at once, and then call these methods.
 ///
 ///   kUnmaterialized --materialize--> kSharded --begin_unshard--> kGathering
 ///          |                            ^                            |
@@ -41,28 +49,17 @@ class ShardedParameter {
     kPersistent,
   };
   class Attachment;
-  /// Where a parameter's values are stored.
-  struct Origin {
-    std::string source;   // An absolute path.
-    std::string formula;  // The JSON of a DerivedTensor's formula over the source's tensors.
-    /// False for files that a run may delete or replace, and for files that are gone.
-    bool is_lasting = true;
-    bool is_checked = false;  // Whether the stored values have been compared with the shards.
-  };
   /// The values of a parameter that has no owner, from which `restore` can bring the parameter
   /// back.
   class Backup {
     friend class ShardedParameter;
     explicit Backup(const ShardedParameter& parameter);
 
-    ShardingSpec spec_;
-    Shape shape_;
     Recipe recipe_;
     bool agreed_;
-    LocalVector shard_;
-    LocalVector unrounded_;
+    ShardStore store_;
+    UnroundedValues unrounded_;
     std::optional<Origin> origin_;
-    std::shared_ptr<uint64_t> checksum_;
   };
 
   /// Only ManagedStorage::make_sharded calls this.
@@ -87,22 +84,19 @@ class ShardedParameter {
   bool has_name() const { return !name_.empty(); }
   at::ScalarType dtype() const { return recipe_.dtype(); }
   int64_t numel() const { return recipe_.numel(); }
-  const Shape& shape() const { return layout_.shape; }
+  const Shape& shape() const { return layout().shape; }
   at::Device device() const { return groups().device(); }
-  const ShardingSpec& spec() const { return spec_; }
-  const ShardLayout& layout() const { return layout_; }
-  ProcessGroups& groups() const { return *spec_.groups; }
+  const ShardingSpec& spec() const { return store_.spec(); }
+  const ShardLayout& layout() const { return store_.layout(); }
+  ProcessGroups& groups() const { return *spec().groups; }
   /// The elements that belong to this rank.
-  Range range() const { return layout_.range(); }
+  Range range() const { return layout().range(); }
 
   // What the rank holds now.
 
   Residency residency() const { return residency_; }
-  /// One chunk, padded with zeros, and encoded if the spec says so. Undefined while the parameter
-  /// is kUnmaterialized.
-  const LocalVector& padded_shard() const { return shard_; }
-  /// The size of `padded_shard`, whether or not it exists yet.
-  int64_t shard_bytes() const;
+  /// The store has no shard while the parameter is kUnmaterialized.
+  const ShardStore& store() const { return store_; }
   /// This rank's elements, which the result shares with the shard. Encoded elements are shown in
   /// fp32. The elements of a parameter that is kUnmaterialized come from the agreed recipe.
   LocalVector shard() const;
@@ -118,19 +112,14 @@ class ShardedParameter {
   /// The writes that have been recorded and not yet performed.
   const Recipe& recipe() const { return recipe_; }
   /// Whether the shard exists and has received every recorded write.
-  bool is_up_to_date() const { return shard_.defined() && recipe_.empty(); }
+  bool is_up_to_date() const { return store_.padded().defined() && recipe_.empty(); }
   /// Adds a write to the recipe. The ranks must then agree on the recipe again before it runs.
   void record(const Region& region, InitOpPtr op);
-  /// Whether the ranks have compared their recipes, and have all taken rank 0's inputs.
-  bool is_agreed() const { return agreed_; }
-  void mark_agreed() { agreed_ = true; }
-  /// Whether that agreement has replaced this rank's own values with others.
-  bool took_other_values() const { return took_other_values_; }
-  void note_other_values() { took_other_values_ = true; }
+  Agreement& agreement() { return agreement_; }
+  const Agreement& agreement() const { return agreement_; }
   /// Allocates the shard unless it exists, and runs the agreed recipe on it.
   void materialize();
-  /// Applies another spec to a parameter that has no owner. Returns false, and changes nothing, if
-  /// the new spec needs another shard, because its groups, cuts, format or offload differ.
+  /// `ShardStore::try_spec`, for a parameter that has no owner.
   bool try_keeping_shard(const ShardingSpec& spec);
   /// Frees the shard, and starts again from `values`, under another spec or shape. The ranks must
   /// have agreed on `values` if they have agreed on the present recipe.
@@ -140,36 +129,19 @@ class ShardedParameter {
   void restore(const Backup& backup);
   /// Overwrites the shard. Does nothing if `values` is the shard's own memory.
   void assign(const LocalVector& values);
-
-  /// Notes the storage that the parameter had as an ordinary tensor. Views of that storage cannot
-  /// follow the parameter.
-  void note_former_storage(WeakStorage storage) { former_storage_ = std::move(storage); }
-  /// Call this when the values change. Any use of such a view is then an error, because the view
-  /// would show the old values. The parameter also forgets its origin.
+  /// Call this when the values change in any other way.
   void note_change();
 
-  // Where the values came from. A checkpoint of adapters names frozen weights by these two.
-
-  /// Empty unless the values have been loaded, and have not changed since.
-  const std::optional<Origin>& origin() const { return origin_; }
-  void set_origin(std::optional<Origin> origin) { origin_ = std::move(origin); }
-  /// The `additive_checksum` of this rank's elements, as they were before any encoding.
+  Provenance& provenance() { return provenance_; }
+  const Provenance& provenance() const { return provenance_; }
+  /// The store's checksum, which is computed if it is not known.
   uint64_t checksum();
-  /// The checksum that this rank's elements would have if they were those of `vector`.
-  uint64_t checksum_of(const LocalVector& vector) const;
-  void set_checksum(uint64_t checksum) { checksum_ = std::make_shared<uint64_t>(checksum); }
+  void set_checksum(uint64_t checksum) { store_.set_checksum(checksum); }
 
-  // Values that were given in fp32 to a 16-bit parameter. They are kept in host memory, or with the
-  // shard on disk, until an engine has made its master weights from them.
-
-  /// The elements `part` of this rank's shard, in fp32. An element is the first of these that
-  /// rounds to the shard's value: the value that was given, the element of `earlier` if that is
-  /// defined, or the shard's own value.
-  at::Tensor unrounded(Range part, const at::Tensor& earlier = {}) const;
-  bool has_unrounded() const { return unrounded_.defined(); }
-  /// Adds values for this rank's range. One that does not round to the shard's value is ignored.
-  void offer_unrounded(const at::Tensor& values);
-  void drop_unrounded() { unrounded_ = {}; }
+  UnroundedValues& unrounded() { return unrounded_; }
+  const UnroundedValues& unrounded() const { return unrounded_; }
+  /// Whether master weights will want the values that the parameter is given in fp32.
+  bool keeps_unrounded() const;
 
   // Unsharding.
 
@@ -195,23 +167,9 @@ class ShardedParameter {
   /// caller must keep the buffer alive until it has closed the parameter.
   at::Tensor give_up_unsharded();
 
-  // GatheredParameters guards.
-
-  void begin_guard(bool writable);
-  void end_guard(bool writable);
-  bool is_guarded() const { return guards_ > 0; }
-  bool has_writable_guard() const { return writable_guards_ > 0; }
-  int64_t writable_guards_begun() const { return writable_guards_begun_; }
-  /// Notes an attempt to write under a read-only guard, so that the guard can tell the other ranks.
-  void note_refused_write() { write_refused_ = true; }
-  /// Whether such an attempt has been made since the last call.
-  bool take_refused_write() { return std::exchange(write_refused_, false); }
-  /// Notes that `source` is being copied into `view` of this parameter, under a writable guard.
-  void note_guarded_copy(const at::Tensor& view, const at::Tensor& source);
-  /// What those copies would have written without rounding, as an fp32 vector of all elements with
-  /// NaN for the others. Undefined if no copy was rounded. The end of the last writable guard
-  /// clears it.
-  const at::Tensor& guarded_copies() const { return guarded_copies_; }
+  /// A guard keeps the parameter open for as long as it is noted here.
+  GuardState& guards() { return guards_; }
+  const GuardState& guards() const { return guards_; }
 
   // Engines.
 
@@ -228,43 +186,26 @@ class ShardedParameter {
   /// The only place where the residency changes.
   void transition(const char* action, std::initializer_list<Residency> from, Residency to);
   void detach(bool ends_ordinary);
-  bool keeps_unrounded() const;
-  /// Runs the recipe in fp32, keeps the result in `unrounded_`, and returns it. In memory, the
-  /// result is on `device`.
-  LocalVector run_unrounded(at::Device device);
-  /// Returns a new shard whose padding is zeros.
-  LocalVector allocate_shard() const;
-  /// This rank's elements within such a shard.
-  LocalVector values_in(const LocalVector& padded) const;
 
   ManagedStorage& storage_;
   int64_t id_;
   std::string name_;
-  ShardingSpec spec_;
-  ShardLayout layout_;
+  ParameterOwner* owner_ = nullptr;
+
+  Recipe recipe_;
+  Agreement agreement_;
+  ShardStore store_;
+  UnroundedValues unrounded_;
+  Provenance provenance_;
+  GuardState guards_;
 
   Residency residency_ = Residency::kUnmaterialized;
-  Recipe recipe_;
-  bool agreed_ = false;
-  bool took_other_values_ = false;
-  LocalVector shard_;
-  LocalVector unrounded_;
-  std::optional<Origin> origin_;
-  std::shared_ptr<uint64_t> checksum_;  // Null until it is needed, unless the shard is encoded.
   at::Tensor unsharded_;
   at::Tensor decoded_;                 // Defined while an encoded parameter is open.
   HomeStream decoded_on_;              // The stream on which `decoded_` was allocated.
   std::shared_ptr<AllGather> gather_;  // It is filling `unsharded_`, and perhaps other buffers.
   HomeStream gathered_on_;             // The stream on which `unsharded_` was allocated.
   int open_count_ = 0;
-
-  int guards_ = 0;
-  int writable_guards_ = 0;
-  int64_t writable_guards_begun_ = 0;
-  bool write_refused_ = false;
-  at::Tensor guarded_copies_;
-  ParameterOwner* owner_ = nullptr;
-  std::optional<WeakStorage> former_storage_;
 };
 
 /// A pointer to a parameter that keeps the parameter's storage alive.

@@ -11,7 +11,7 @@ RANKS_TEST(Init, AParameterKeepsItsShapeAndHasAnIdAndARange, 1, 3) {
   const ShardInfo weight = info(layer->weight).value();
   EXPECT_EQ(info(layer->bias).value().id, weight.id + 1);
   EXPECT_TRUE(agreed(torch::tensor(weight.id)));
-  EXPECT_FALSE(ShardedParameter::of(layer->weight)->padded_shard().defined());
+  EXPECT_FALSE(ShardedParameter::of(layer->weight)->store().padded().defined());
   EXPECT_NEAR(Mesh().mean(torch::tensor(weight.numel)).item<double>() * world_size(), 91, 1e-4);
   EXPECT_TRUE(same(local_shard(layer->weight),
                    whole(layer->weight).flatten().narrow(0, weight.offset, weight.numel)));

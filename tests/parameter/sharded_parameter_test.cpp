@@ -50,7 +50,6 @@ RANKS_TEST(Residency, EachTransitionRefusesTheWrongState, 1, 3) {
   EXPECT_ERROR(parameter.open(), "open", "is sharded");
   EXPECT_ERROR(parameter.wait_for_unshard(), "wait for", "is sharded");
   EXPECT_ERROR(parameter.close(), "close", "not open");
-  EXPECT_ERROR(parameter.begin_guard(false), "guard", "not open");
   EXPECT_ERROR(parameter.persist(), "keep", "not owned");
 
   start_unshard(list, Buffers::kOneOff);
@@ -76,7 +75,7 @@ RANKS_TEST(Residency, AWriteDropsTheUnshardedCopyAndTheAgreement, 3) {
   start_unshard(list, Buffers::kOneOff);
   parameter.record(Region({0, parameter.numel()}), constant_op(4));
   EXPECT_EQ(parameter.residency(), Residency::kSharded);
-  EXPECT_FALSE(parameter.is_agreed());
+  EXPECT_FALSE(parameter.agreement().is_reached);
   EXPECT_TRUE(same(whole(weight), torch::full({7, 5}, 4.0)));
 }
 

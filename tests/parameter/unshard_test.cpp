@@ -23,7 +23,7 @@ RANKS_TEST(RunTime, ASteadyStepAllocatesNoBuffers, 1, 3) {
   EXPECT_EQ(settled > 0, world_size() > 1 && device().is_cpu());
   const GatheredParameters guard(model);
   const Tensor weight = model->layers[0]->weight;
-  EXPECT_EQ(weight.data_ptr() == ShardedParameter::of(weight)->padded_shard().tensor().data_ptr(),
+  EXPECT_EQ(weight.data_ptr() == ShardedParameter::of(weight)->store().padded().tensor().data_ptr(),
             world_size() == 1);
 }
 
