@@ -13,6 +13,7 @@
 #include "device/random_state.h"
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
+#include "model/placement.h"
 #include "parameter/materialize.h"
 #include "parameter/unshard.h"
 
@@ -241,40 +242,21 @@ void Engine::State::start_training(ParameterState& state) {
 /// Gives each parameter the groups, the dtype and the offload that the plan asks for.
 void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
                                      const EngineOptions& options, ModelBackup& backup) {
-  const bool reduced_precision = plan_.compute_dtype != at::kFloat;
+  const Placement wanted = Placement::of_engine(plan_, groups_, weight_swap_);
   const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
   const bool has_base = is_fine_tuned(model_, parameters);
   int64_t kept_elements = 0;
   adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
-    ShardingSpec spec = present_spec(parameters[index], groups_);
-    backup.add(parameters[index], spec);
-    spec.groups = &groups_;
-    spec.expects_masters = plan_.master_weights;
-    spec.granule = plan_.optimizer.has_8bit_moments ? kMomentBlock : spec.granule;
-    spec.quantize_frozen = plan_.quantize_frozen.value_or(spec.quantize_frozen);
-    // A weight that is quantized or has an adapter cannot be persistent, because a pointer to it
-    // would not show the values that operations see. Below stage 3 it must still be usable without
-    // communication, so every rank keeps all of it as its shard.
-    const bool is_hidden = encoding_for(parameters[index], spec) || parameters[index].adapter();
-    if (!plan_.reshard_weights && is_hidden) spec.groups = &mesh_.impl().groups(device(), 1);
-    bool& is_persistent = parameters_[index].is_persistent;
-    is_persistent = !is_hidden && plan_.keeps_whole(parameters[index].slice().shape, kept_elements);
-    spec.offloaded = !is_persistent && plan_.weight_tier != Tier::kDevice;
-    spec.swap = is_persistent ? nullptr : weight_swap_;
-    if (stays_fp32[index] || parameters[index].stays_fp32(plan_.compute_dtype)) {
-      spec.dtype = at::kFloat;
-      spec.keeps_dtype = true;
-    } else if (reduced_precision && !spec.keeps_dtype) {
-      spec.dtype = plan_.compute_dtype;
-    }
-    if (parameters[index].beside_statistics && (plan_.buffer_dtype || reduced_precision))
-      spec.dtype = plan_.buffer_dtype.value_or(at::kFloat);
+    ParameterState& state = parameters_[index];
+    const ShardingSpec present = present_spec(parameters[index], groups_);
+    backup.add(parameters[index], present);
+    const auto is_persistent = [&] {
+      return state.is_persistent = plan_.keeps_whole(state.slice().shape, kept_elements);
+    };
     // Otherwise a save would round what was never trained. A base has its own files instead.
-    spec.has_frozen_master =
-        plan_.master_weights && !has_base && !encoding_for(parameters[index], spec) &&
-        !parameters_[index].wants_training() && parameters_[index].given_dtype == at::kFloat &&
-        at::isReducedFloatingType(spec.dtype.value_or(at::kFloat));
-    return spec;
+    const bool keeps_values = !has_base && !state.wants_training() && state.given_dtype == at::kFloat;
+    return place(present, wanted,
+                 {&parameters[index], stays_fp32[index].has_value(), keeps_values, is_persistent});
   });
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters_[i].sharded = parameters[i].sharded;

@@ -4,6 +4,7 @@
 #include "base/plain_tensors.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
+#include "model/placement.h"
 #include "parameter/materialize.h"
 #include "parameter/owner.h"
 
@@ -60,10 +61,7 @@ ShardingSpec present_spec(const ModelParameter& parameter, ProcessGroups& fallba
   } else if (scope != nullptr && &scope->groups->data == &fallback.data) {
     spec = *scope;
   }
-  if (spec.dtype && at::isReducedFloatingType(*spec.dtype) &&
-      (parameter.beside_statistics || parameter.stays_fp32(*spec.dtype)))
-    spec.dtype = at::kFloat;
-  return spec;
+  return place(spec, {}, {.parameter = &parameter});
 }
 
 void adopt_parameters(std::vector<ModelParameter>& parameters, const NamedTensors& buffers,
