@@ -64,6 +64,7 @@ void bind_checkpoints(py::module_& module) {
   module.def("dtype_name", dtype_name);
   module.def("dtype_named", dtype_named);
   module.def("saved_dtype", binding::saved_dtype);
+  module.def("differs_from_base", binding::differs_from_base);
   module.def("is_guarded", binding::is_guarded);
   module.def("is_plain", binding::is_plain_model, Blocks());
   module.def("meet", binding::meet, Blocks());

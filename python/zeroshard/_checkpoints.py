@@ -177,7 +177,8 @@ def save_weights(
     options = _C.ConsolidateOptions(
         "", dtype, nested, max_file_bytes, progress, merge, base, source_dtype
     )
-    _C.save_weights(view_of(module), output, _config_text(model_config), options)
+    publisher = Publisher(module, output=Path(output)) if _stock.saves_itself(module) else None
+    _C.save_weights(view_of(module, publisher), output, _config_text(model_config), options)
 
 
 def save_checkpoint(

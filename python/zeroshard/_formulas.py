@@ -124,6 +124,7 @@ _OPERATORS: dict[str, Callable[..., Formula]] = {
     "index_select": _select,
     "embedding": lambda weight, index, *_: _select(weight, 0, index),
     "new_zeros": lambda _, shape, **__: _formula(0, shape),
+    "zeros": lambda shape, **_: _formula(0, shape),
     "add": _add,
     "mul": lambda first, second: _elementwise("multiply", first, second),
     "mm": _product,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -116,5 +117,10 @@ def describe(model: nn.Module) -> str:
     if not _stock.pretrained_in(model):
         return "[]"
     with Block(_C.pause), torch.no_grad():
-        bases = _stock.pretrained_in(_twin.without_adapters(_twin.twin_of(model)))
-        return json.dumps([found for base in bases if (found := find(base))])
+        try:
+            bases = _stock.pretrained_in(_twin.without_adapters(_twin.twin_of(model)))
+            return json.dumps([found for base in bases if (found := find(base))])
+        except Exception as error:  # A larger checkpoint is better than none.
+            message = f"zeroshard cannot find the base's files ({error!r}), and saves it too."
+            warnings.warn(message, stacklevel=2)
+            return "[]"

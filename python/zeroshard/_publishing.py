@@ -23,7 +23,7 @@ from . import _C, _names, _origins, _stock, _tokenizers, _twin
 from ._block import Block
 from ._formulas import Conversions
 from ._patches import Call, Patch
-from ._symbolic import Symbolic, sources_of
+from ._symbolic import Symbolic, SymbolicZeros, sources_of
 
 # By each file's path: its tensors and its metadata.
 _Weights = dict[Path, tuple[dict[str, torch.Tensor], dict[str, str]]]
@@ -75,22 +75,26 @@ def _cast(twin: nn.Module, dtype: torch.dtype) -> None:
             tensor.data = tensor.to(dtype)
 
 
-def _add_what_the_base_lacks(model: nn.Module, weights: _Weights) -> None:
-    """PEFT leaves out a new head, or a trained layer, that its config does not name."""
-    bases = _stock.pretrained_in(_twin.without_adapters(_twin.twin_of(model)))
-    for base in bases[:1]:
+def what_the_base_lacks(model: nn.Module, saved: dict[str, Any]) -> dict[str, Symbolic]:
+    """What must be added to the tensors that PEFT has `saved` from a twin, by their keys.
+
+    PEFT leaves out a new head, and any trained or changed weight that its config does not name.
+    """
+    views = (each.now() for each in saved.values() if isinstance(each, Symbolic))
+    covered = {source.name for view in views for source in sources_of(view)}
+    changed = {name for name, each in _names.parameters(model) if _C.differs_from_base(each)}
+    prefix = "" if _stock.is_peft_model(model) else "base_model.model."
+    lacking = {}
+    for base in _stock.pretrained_in(_twin.without_adapters(_twin.twin_of(model)))[:1]:
         own = {each.now().node.name: each for each in base.parameters()}
         origin = _origins.find(base)
-        stored = {each["name"] for each in origin["tensors"]} if origin else set(own)
+        stored = {each["name"] for each in origin["tensors"]} - changed if origin else set(own)
         unsaved = tuple(getattr(base, "_keys_to_ignore_on_save", None) or ())
-        prefix = "" if _stock.is_peft_model(model) else "base_model.model."
-        for tensors, _ in weights.values():
-            views = (each.now() for each in tensors.values() if isinstance(each, Symbolic))
-            saved = {source.name for view in views for source in sources_of(view)}
-            for name, tensor in own.items():
-                is_covered = name in saved or ".original_module." in name or name.endswith(unsaved)
-                if not is_covered and (tensor.requires_grad or name not in stored):
-                    tensors[prefix + name] = tensor
+        for name, tensor in own.items():
+            is_covered = name in covered or ".original_module." in name or name.endswith(unsaved)
+            if not is_covered and (tensor.requires_grad or name not in stored):
+                lacking[prefix + name] = tensor
+    return lacking
 
 
 @dataclass(frozen=True)
@@ -155,7 +159,8 @@ class Publisher:
         twin = _twin.twin_of(self.model, with_own_adapters=self.with_own_adapters and not merged)
         has_adapters = _stock.has_peft_adapters(twin)
         if has_adapters and merged:
-            twin, has_adapters = _twin.merged(twin), False
+            with SymbolicZeros():
+                twin, has_adapters = _twin.merged(twin), False
         if self.dtype is not None and not has_adapters:
             _cast(twin, self.dtype)
         if not _stock.saves_itself(twin):
@@ -169,5 +174,6 @@ class Publisher:
         with _noting_weights(weights):
             self.save(twin, folder) if self.save else twin.save_pretrained(str(folder))
         if any(folder.glob("**/adapter_config.json")):
-            _add_what_the_base_lacks(self.model, weights)
+            for tensors, _ in weights.values():
+                tensors |= what_the_base_lacks(self.model, tensors)
         return weights

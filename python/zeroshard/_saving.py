@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C, _names, _stock
+from . import _C, _names, _stock, _twin
+from ._block import Block
 from ._config import StrPath
 from ._error import Error
 from ._job import enter_library
 from ._model import view_of
 from ._patches import Call, Patch, require
-from ._publishing import Publisher
+from ._publishing import Publisher, what_the_base_lacks
 from ._symbolic import Source, Symbolic
 
 _CALL = "model.save_pretrained, which every rank must call"
@@ -28,6 +29,8 @@ _REMEDY = (
 
 def save_folder(publisher: Publisher, folder: StrPath, *, merge: bool = False) -> None:
     """Collective if the model is sharded."""
+    if not os.fspath(folder):
+        raise Error('the folder to save into has an empty name. For this one, give ".".')
     options = _C.ConsolidateOptions("", None, False, None, None, merge, "", False)
     # The slash makes it a folder, even under a name such as "model.pt".
     _C.save_weights(view_of(publisher.model, publisher), os.path.join(folder, ""), "", options)
@@ -70,10 +73,29 @@ def _symbolic_state(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     return {name: replace(name, tensor) for name, tensor in state.items()}
 
 
+def _save_whole_adapters(call: Call) -> Any:
+    """Not collective. The stock save, with those weights that the base lacks and that are whole."""
+    model, peft = call["self"], importlib.import_module("peft")
+    with Block(_C.pause), torch.no_grad():
+        saved = peft.get_peft_model_state_dict(
+            _twin.twin_of(model), adapter_name=model.active_adapter
+        )
+        lacking = {key: model.get_parameter(key) for key in what_the_base_lacks(model, saved)}
+        added = {key: each.clone() for key, each in lacking.items() if not _is_sharded(each)}
+    safetensors = importlib.import_module("safetensors.torch")
+
+    def add(inner: Call) -> Any:
+        return inner.run(tensors=added | inner["tensors"])
+
+    with Patch(safetensors, "_flatten_as_ptr", ["tensors"], add).in_this_thread():
+        return call.run()
+
+
 def _save_pretrained(call: Call) -> Any:
     model, state = call["self"], call.get("state_dict")
     if not _needs_all_ranks(model, state):
-        return call.run()
+        is_managed = state is None and any(map(_C.is_intercepted, model.parameters()))
+        return _save_whole_adapters(call) if is_managed and _stock.is_peft_model(model) else call.run()
     if call.get("push_to_hub"):
         raise Error(
             "save_pretrained cannot push a sharded model. Save it without push_to_hub, and then "
@@ -87,8 +109,9 @@ def _save_pretrained(call: Call) -> Any:
 
     enter_library()
     _C.meet(view_of(model), _CALL, _REMEDY)
-    folder = Path(call["save_directory"])
-    return save_folder(Publisher(model, save, inherits_tokenizer=False, output=folder), folder)
+    folder = call["save_directory"]
+    publisher = Publisher(model, save, inherits_tokenizer=False, output=Path(folder))
+    return save_folder(publisher, folder)
 
 
 def patch_of(models: type) -> Patch:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._error import Error
@@ -139,10 +140,24 @@ class Symbolic(torch.Tensor):  # type: ignore[misc]
         return tree_map_only(torch.Tensor, wrap, outputs)
 
 
+class SymbolicZeros(TorchDispatchMode):  # type: ignore[misc]
+    """Makes `torch.zeros` symbolic in a block, so that symbolic values can be written into it."""
+
+    def __torch_dispatch__(
+        self, operator: Any, _: Any, arguments: Sequence[Any] = (), options: Any = None
+    ) -> Any:
+        options = options or {}
+        dtype = options.get("dtype") or torch.get_default_dtype()
+        if operator is not torch.ops.aten.zeros.default or not dtype.is_floating_point:
+            return operator(*arguments, **options)
+        return Symbolic.of(Result(operator, arguments, options), arguments[0], dtype)
+
+
 def _refusal(operator: Any) -> Error:
     return Error(
         f"the library's code for this save or load calls {operator} on the weights, which needs "
-        "their values. Make its own call inside `with zs.GatheredParameters(model):`."
+        "their values. Inside `with zs.GatheredParameters(model, source_rank=0):`, call the "
+        "library's own function in place of zeroshard's, such as merge_and_unload."
     )
 
 

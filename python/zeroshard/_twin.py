@@ -85,7 +85,9 @@ def without_adapters(twin: Any) -> Any:
         twin = twin.get_base_model()
     if _stock.is_peft_layer(twin):
         twin = twin.get_base_layer()
-    return _replace_children(twin._modules.get("original_module", twin), without_adapters)
+    if "original_module" in twin._modules:
+        twin = twin.original_module
+    return _replace_children(twin, without_adapters)
 
 
 def merged(twin: Any) -> Any:

@@ -167,6 +167,11 @@ at::ScalarType saved_dtype(const at::Tensor& tensor) {
   return is_owned ? parameter->owner()->given_dtype(*parameter) : tensor.scalar_type();
 }
 
+bool differs_from_base(const at::Tensor& tensor) {
+  const ShardedParameter* parameter = ShardedParameter::of(tensor);
+  return parameter != nullptr && parameter->provenance().differs_from_base;
+}
+
 bool is_guarded(const at::Tensor& tensor) {
   const ShardedParameter* parameter = ShardedParameter::of(tensor);
   return parameter != nullptr && parameter->guards().any();

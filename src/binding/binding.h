@@ -72,6 +72,8 @@ ZEROSHARD_API void check_output_folder(const std::filesystem::path& folder);
 
 /// The dtype in which a tensor is saved by default, which is the one that it had before any engine.
 ZEROSHARD_API at::ScalarType saved_dtype(const at::Tensor& tensor);
+/// See `Provenance::differs_from_base`.
+ZEROSHARD_API bool differs_from_base(const at::Tensor& tensor);
 /// Whether a GatheredParameters guard holds the tensor.
 ZEROSHARD_API bool is_guarded(const at::Tensor& tensor);
 /// Whether no parameter of the model is sharded, so that no call on it is collective.

@@ -78,6 +78,7 @@ FineTuning describe_fine_tuning(const ModelView& model,
   std::vector<ParameterPtr> left_out;
   for (const ModelParameter& parameter : frozen) {
     const auto& origin = parameter.sharded->provenance().origin;
+    parameter.sharded->provenance().differs_from_base = !origin;
     if (!origin) tuning.added.push_back(parameter.names.front());
     if (!origin || !origin->is_lasting) continue;
     left_out.push_back(parameter.sharded);

@@ -69,7 +69,12 @@ void consolidate(const fs::path& checkpoint, const fs::path& output,
     model.source = source.path;
   }
   model.tensors = copies_of(source.tensors);
-  model.publish = [&](const fs::path&, bool merged) { return record.folder(merged); };
+  model.publish = [&](const fs::path&, bool merged) {
+    std::optional<ModelFolder> folder = record.folder(merged);
+    // PEFT would add to the folder's own model card, and the recorded one is blank.
+    if (folder && fs::exists(output / "README.md")) folder->files.erase("README.md");
+    return folder;
+  };
   model.has_library_adapters = record.has_adapters();
   model.kept_in_fp32 = [&](at::ScalarType dtype) { return record.kept_in_fp32(dtype); };
   if (fs::is_directory(source.path)) model.root = model_root(source.path);

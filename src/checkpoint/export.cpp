@@ -158,6 +158,7 @@ void export_folder(const Exported& model, const fs::path& output,
 void export_model(const Exported& model, const fs::path& output,
                   const ConsolidateOptions& options) {
   const PlainTensors plain;
+  if (output.empty()) fail("the output has an empty name. Name a file or a folder.");
   if (options.nested && !names_torch_file(output))
     fail("only a .pt file can nest the weights beside other state, and ", output, " is not one.");
   const bool is_file =

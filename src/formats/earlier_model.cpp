@@ -79,8 +79,8 @@ EarlierModel::EarlierModel(const fs::path& folder, const ModelFolder& model, boo
     const bool differs = std::ranges::any_of(*model.tokenizer, [&](const auto& file) {
       return !holds_bytes(folder / file.first, file.second);
     });
-    const bool is_stale = !is_in_place && (is_another || (is_foreign && differs)) &&
-                          !is_newly_saved(folder, present, leaving.front());
+    const bool is_stale =
+        !is_in_place && is_another && !is_newly_saved(folder, present, leaving.front());
     if (is_stale) leaving.insert(leaving.end(), present.begin(), present.end());
     if (is_stale || present.empty()) {
       arriving.insert(model.tokenizer->begin(), model.tokenizer->end());
@@ -92,7 +92,9 @@ EarlierModel::EarlierModel(const fs::path& folder, const ModelFolder& model, boo
 
   std::erase_if(arriving, [&](const auto& file) {
     if (std::ranges::count(leaving, file.first) > 0) return false;
-    if (holds_bytes(folder / file.first, file.second)) return true;
+    // Weights that are set aside take their config with them.
+    if (holds_bytes(folder / file.first, file.second) && !(is_foreign && file.first == kConfigFile))
+      return true;
     if (fs::exists(fs::symlink_status(folder / file.first))) leaving.push_back(file.first);
     return false;
   });

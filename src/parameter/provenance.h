@@ -35,6 +35,8 @@ struct Provenance {
 
   /// The files that the values were loaded from.
   std::optional<Origin> origin;
+  /// Whether the last save of adapters found this frozen weight in none of its base's files.
+  bool differs_from_base = false;
   /// The storage that the parameter had as an ordinary tensor. Views of that storage cannot follow
   /// the parameter, so after `give_up` any use of one is an error.
   std::optional<WeakStorage> former_storage;

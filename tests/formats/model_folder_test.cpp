@@ -49,6 +49,7 @@ TEST(Export, AdditionalChatTemplatesTravelAndReplaceAnotherModels) {
   succeeds("consolidate start base");
   write("base" / tools, "the base's");
   write("merged/model.safetensors", "old");
+  write("merged/config.json", R"({"model_type": "llama"})");
   write("merged" / tools, "old");
   write("merged" / other, "old");
   succeeds("train --model base --data text.txt --steps 1 --lora 2 --out run");

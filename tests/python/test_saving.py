@@ -141,9 +141,13 @@ def keep_the_newest_tokenizer(folder):
     zeroshard.hf.save_pretrained(model, folder / "resized")
     if zs.rank() > 0:
         return
-    (folder / "start").rename(folder / "gone")
-    zs.consolidate(folder / "run", folder / "later")
-    for name, size in (("own", 3), ("inherited", 2), ("later", 2)):
+    (folder / "start").rename(folder / "stock")
+    tokenizer_of("old", "new").save_pretrained(folder / "stock")
+    os.utime(folder / "stock/model.safetensors", (time.time() + 9,) * 2)
+    for name in ("later", "stock"):
+        zs.consolidate(folder / "run", folder / name)
+    hf.AutoModel.from_pretrained(folder / "stock/.previous-model-1")
+    for name, size in (("own", 3), ("inherited", 2), ("later", 2), ("stock", 3)):
         assert len(hf.AutoTokenizer.from_pretrained(folder / name)) == size
     assert not (folder / "resized/tokenizer.json").exists()
 

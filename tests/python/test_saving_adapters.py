@@ -22,6 +22,8 @@ METHODS = {
     ),
     "embedding": lambda: peft.LoraConfig(**LORA, target_modules=["embed_tokens"]),
     "dora": lambda: peft.LoraConfig(**LORA, target_modules=["o_proj"], use_dora=True),
+    "tokens": lambda: peft.LoraConfig(**LORA, target_modules=["q_proj"], trainable_token_indices=[4]),
+    "oft": lambda: peft.OFTConfig(oft_block_size=4, target_modules=["q_proj"]),
     "ia3": lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]),
     "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
 }
@@ -68,9 +70,13 @@ def save_peft(folder, method):
     plain.load_state_dict(state)
     plain.save_pretrained(folder / "stock")
     zs.consolidate(saved, folder / "later")
+    (folder / "card").mkdir()
+    (folder / "card/README.md").write_text("mine")
+    zs.consolidate(saved, folder / "card")
+    assert (folder / "card/README.md").read_text() == "mine"
     for name in ("live", "later"):
         folders.assert_same(folder / name, folder / "stock")
-    if method in ("prompt", "dora"):
+    if method in ("prompt", "dora", "tokens", "oft"):
         with pytest.raises(zs.Error, match=r"cannot be merged|merge=True"):
             zs.consolidate(saved, folder / "later-merged", merge=True)
     else:
@@ -124,7 +130,7 @@ def labelled(draw):
     return {"input_ids": families.text(draw)["input_ids"], "labels": torch.tensor([0, 1])}
 
 
-def keep_a_new_head(folder, library):
+def keep_a_new_head(folder, library, stage):
     write_base(folder, families.llama)
     kind = hf.AutoModelForSequenceClassification
     with zs.ZeroInit():
@@ -133,12 +139,16 @@ def keep_a_new_head(folder, library):
             model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj"]))
     if library == "zeroshard":
         zs.add_lora(model, 3)
+    changed = next(each for name, each in model.named_parameters() if "up_proj" in name)
+    with zs.GatheredParameters(changed, source_rank=0), torch.no_grad():
+        changed[3] += 1
     batch = twin.batch_of(labelled, 9, 0)
-    with zs.Engine(model, twin.config(3)) as engine:
+    with zs.Engine(model, twin.config(stage)) as engine:
         train(engine, model, draw_batch=labelled)
         expected = model.eval()(**batch).logits.detach()
         engine.save_checkpoint(folder / "run")
-        zeroshard.hf.save_pretrained(model, folder / "live")
+        if stage == 3 or zs.rank() == 0:
+            model.save_pretrained(folder / "live")
     if zs.rank() > 0:
         return
     zs.consolidate(folder / "run", folder / "later")
@@ -153,9 +163,9 @@ def keep_a_new_head(folder, library):
         torch.testing.assert_close(each.eval()(**batch).logits, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("library", ["peft", "zeroshard"])
-def test_a_head_that_the_base_lacks_is_in_every_export(ranks, tmp_path, library):
-    ranks(2, keep_a_new_head, tmp_path, library)
+@pytest.mark.parametrize(("library", "stage"), [("peft", 3), ("peft", 2), ("zeroshard", 3)])
+def test_what_the_base_lacks_is_in_every_export(ranks, tmp_path, library, stage):
+    ranks(2, keep_a_new_head, tmp_path, library, stage)
 
 
 def keep_fp32_adapters(folder):

@@ -59,6 +59,8 @@ def save_pretrained(
         merge: Whether the adapters are added to their weights, so that the folder holds the whole
             model.
     """
+    if dtype is not None and not getattr(dtype, "is_floating_point", False):
+        raise Error(f"cannot save weights as {dtype!r}. Give a dtype such as torch.bfloat16.")
     publish(Publisher(model, dtype=dtype, output=Path(folder)), folder, merge=merge)
 
 
