@@ -2,6 +2,7 @@
 
 #include "checkpoint/base_model.h"
 #include "checkpoint/record.h"
+#include "comm/held_tensors.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
@@ -52,6 +53,11 @@ void CheckpointContents::add_optimizer_state(const ModelParameter& parameter,
          values,
          !values.is_scalar() ? std::optional(parameter.sharded->layout()) : std::nullopt});
   }
+}
+
+void CheckpointContents::add_own_optimizer_state(const NamedTensors& own, Group& ranks) {
+  for (const auto& [name, values, rank] : list_on_all_ranks(own, ranks, "list the optimizer's state"))
+    entries.push_back({.names = {name}, .role = Manifest::Role::kOptimizer, .values = values, .writer = rank});
 }
 
 }  // namespace zeroshard

@@ -15,6 +15,8 @@ struct CheckpointEntry {
   LocalVector values;
   std::optional<ShardLayout> layout;
   std::optional<BufferShape> buffer_shape;  // For a buffer, whose shape may differ between ranks.
+  /// Set if another rank's copy than rank 0's may be saved. The others give a meta tensor.
+  std::optional<int> writer;
 };
 
 /// A plain description of what to save. All ranks must list the same entries in the same order.
@@ -26,6 +28,8 @@ struct CheckpointContents {
   void add_buffers(const NamedTensors& buffers, const std::vector<BufferShape>& shapes);
   /// Adds the optimizer's vectors over this rank's range of the parameter, and its scalars.
   void add_optimizer_state(const ModelParameter& parameter, const NamedVectors& state);
+  /// Collective. Adds optimizer state that only this rank holds, under its full names.
+  void add_own_optimizer_state(const NamedTensors& own, Group& ranks);
 
   std::vector<CheckpointEntry> entries;
   /// Tensors that differ between ranks, such as the random state. Each rank saves its own, and gets

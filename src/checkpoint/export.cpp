@@ -133,6 +133,7 @@ void export_folder(const Exported& model, const fs::path& output,
   add_companions(model, base, contents);
   const EarlierModel earlier(output, contents, is_same_path(model.root, output));
   std::vector<fs::path> replaced;
+  replaced.reserve(earlier.leaving.size());
   for (const std::string& name : earlier.leaving) replaced.push_back(output / name);
   refuse_replacing_inputs(model, options, output, replaced);
 

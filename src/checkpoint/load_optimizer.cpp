@@ -28,13 +28,16 @@ OptimizerLoad::OptimizerLoad(const WeightSource& source, std::vector<OptimizerTa
     const ShardLayout& layout = target.layout;
     for (const auto& [key, tensor] : saved_for(target)) {
       bytes_ += tensor->bytes();
-      if (scalars_.contains(tensor->name)) {
+      if (target.owner) {
+        const bool reads = *target.owner == layout.groups->all.rank();
+        needs.push_back({tensor->name, {0, reads ? tensor->numel() : 0}, Split{tensor->shape}});
+      } else if (scalars_.contains(tensor->name)) {
         // Rank 0 checks the file's copy of a scalar too, so that damage there is also reported.
         needs.push_back({tensor->name, {0, layout.groups->all.rank() == 0 ? 1 : 0}});
       } else if (tensor->shape == layout.slice().shape) {
         needs.push_back({tensor->name, FileShare(layout).range, layout.slice()});
       } else {
-        fail(source.path, ": ", tensor->name, " has the wrong shape.");
+        fail(source.path, ": ", tensor->name, " has a shape that this optimizer does not keep. Use the same optimizer, or load with weights_only.");
       }
     }
   }
@@ -69,6 +72,11 @@ void OptimizerLoad::read_early(const OptimizerTarget& target) {
 NamedVectors OptimizerLoad::read(const OptimizerTarget& target) {
   NamedVectors state;
   for (const auto& [key, tensor] : saved_for(target)) {
+    if (target.owner) {
+      if (*target.owner == target.layout.groups->all.rank())
+        state.emplace_back(key, read_whole(*tensor));
+      continue;
+    }
     if (const auto scalar = scalars_.find(tensor->name); scalar != scalars_.end()) {
       state.emplace_back(key, at::scalar_tensor(scalar->second, tensor->dtype));
       continue;

@@ -16,6 +16,8 @@ struct OptimizerTarget {
   NamedVectors moments;
   at::Tensor weight;
   bool moments_are_zero = false;
+  /// If set, this rank of the mesh reads the state whole, whatever its shapes, and no other does.
+  std::optional<int> owner;
 };
 
 /// Loads optimizer state from a zeroshard checkpoint. If the object is destroyed before `commit`,

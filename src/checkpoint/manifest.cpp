@@ -56,6 +56,7 @@ Manifest::Tensor tensor_from_json(const std::string& name, const json::object& e
   if (const auto* value = entry.if_contains("value")) tensor.value = value->to_number<double>();
   if (const auto* resizable = entry.if_contains("resizable"))
     tensor.resizable = resizable->as_bool();
+  if (const auto* writer = entry.if_contains("writer")) tensor.writer = writer->to_number<int>();
   return tensor;
 }
 
@@ -111,6 +112,7 @@ Manifest::Part part_from_json(const json::value& value) {
 }
 
 std::vector<int64_t> Manifest::writers(const Tensor& tensor, Range range) const {
+  if (tensor.writer) return {*tensor.writer};
   std::vector<int64_t> ranks;
   for (int slice = 0; slice < (tensor.split ? tensor_size : 1); ++slice) {
     const Range own = tensor.split ? tensor.split->for_rank(slice).within(range) : range;
@@ -138,6 +140,7 @@ std::string Manifest::encode() const {
     if (!tensor.aliases.empty()) entry["aliases"] = json::value_from(tensor.aliases);
     if (tensor.value) entry["value"] = *tensor.value;
     if (tensor.resizable) entry["resizable"] = true;
+    if (tensor.writer) entry["writer"] = *tensor.writer;
     if (table.contains(tensor.name))
       fail("two tensors would be saved as ", tensor.name, ". Rename one.");
     table[tensor.name] = std::move(entry);

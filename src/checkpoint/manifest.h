@@ -43,6 +43,8 @@ struct Manifest {
     /// True for a buffer whose shape changed during training, or differed between the ranks. A load
     /// gives the model's buffer the saved shape.
     bool resizable = false;
+    /// The rank that wrote all of the tensor, which an optimizer keeps whole on one rank.
+    std::optional<int> writer;
   };
   /// Describes one data file of the checkpoint, and names the rank that wrote it.
   struct Part {

@@ -125,7 +125,8 @@ class Save {
       // looks the tag up is also the one that creates it. NFS caches failed lookups.
       const auto try_claiming = [&] {
         fs::create_directories(staging);
-        if (!(commits = fs::create_directory(claim))) return;
+        commits = fs::create_directory(claim);
+        if (!commits) return;
         check_tag(folder_, options_.tag);
         lock_->run_alone([&] { tidy_folder(*lock_, staging); });
       };

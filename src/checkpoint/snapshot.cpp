@@ -80,7 +80,7 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
   manifest.has_extra_state = contents.has_extra_state;
   manifest.version =
       manifest.has_record || manifest.has_extra_state ? 3 : contents.fine_tuning.version();
-  for (const auto& [names, role, values, layout, buffer_shape] : contents.entries) {
+  for (const auto& [names, role, values, layout, buffer_shape, writer] : contents.entries) {
     Manifest::Tensor tensor{.name = names.front(),
                             .role = role,
                             .dtype = values.dtype(),
@@ -91,7 +91,9 @@ Snapshot::Snapshot(const CheckpointContents& contents, const ProcessGroups& grou
       tensor.resizable = buffer_shape->varies;
     }
     for (const std::string& name : names) require_storable(name, tensor.dtype, tensor.shape);
-    if (!layout && role == Manifest::Role::kOptimizer)
+    tensor.writer = writer;
+    if (writer) manifest.version = 3;
+    if (!layout && !writer && role == Manifest::Role::kOptimizer)
       tensor.value = values.tensor().item<double>();
     if (layout && layout->partition.numel > 0) {
       add_sharded(std::move(tensor), *layout, values);
@@ -142,7 +144,8 @@ void Snapshot::add_sharded(Manifest::Tensor tensor, const ShardLayout& layout,
 
 void Snapshot::add_whole(Manifest::Tensor tensor, const at::Tensor& values) {
   tensor.chunk = tensor.share = element_count(tensor.shape);
-  if (rank_ == 0) add_piece(tensor, 0, {Shape(tensor.shape.size()), tensor.shape}, values);
+  if (rank_ == tensor.writer.value_or(0))
+    add_piece(tensor, 0, {Shape(tensor.shape.size()), tensor.shape}, values);
   manifest.tensors.push_back(std::move(tensor));
 }
 

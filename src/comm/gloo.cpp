@@ -83,6 +83,16 @@ class GlooTransport final : public HostTransport {
     }
   }
 
+  void all_to_all(uint64_t signature, const std::vector<at::Tensor>& received,
+                  const std::vector<at::Tensor>& sent) override {
+    Messages messages;
+    for (const int peer : peers()) {
+      post(messages, Way::kReceive, received[peer], peer, signature);
+      post(messages, Way::kSend, sent[peer], peer, signature);
+    }
+    finish(messages);
+  }
+
  private:
   static constexpr int64_t kScratchBytes = int64_t{8} << 20;
   enum class Way : uint8_t { kSend, kReceive };

@@ -173,6 +173,17 @@ Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) 
                [&] { return backend_->broadcast(tensors, options); });
 }
 
+Pending Group::all_to_all(at::Tensor output, at::Tensor input, std::vector<int64_t> received,
+                          std::vector<int64_t> sent, std::string label) {
+  if (!backend_) {
+    output.copy_(input);
+    return {};
+  }
+  // The sizes differ between the ranks, and so are no part of the signature.
+  return begin(std::move(label), {}, (input.numel() - sent[rank_]) * input.element_size(),
+               [&] { return backend_->alltoall_base(output, input, received, sent, {}); });
+}
+
 void Group::broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label) {
   // A group of several ranks has no watchdog only in a rehearsal. There the first rank is assumed
   // to hold the same values as this rank, so nothing needs to be copied.

@@ -79,6 +79,11 @@ class Group {
   /// Sums `tensor` over the ranks, in place.
   [[nodiscard]] Pending all_reduce(const at::Tensor& tensor, std::string label);
   [[nodiscard]] Pending broadcast(const at::Tensor& tensor, int root, std::string label);
+  /// Sends `sent[r]` elements of the vector `input` to each rank r in turn, and fills `output` with
+  /// the `received[r]` elements that each rank sends to this one.
+  [[nodiscard]] Pending all_to_all(at::Tensor output, at::Tensor input,
+                                   std::vector<int64_t> received, std::vector<int64_t> sent,
+                                   std::string label);
 
   /// Overwrites contiguous tensors, which may be on any device, with the first rank's values. Small
   /// tensors are packed into one broadcast, and large tensors are sent in pieces.

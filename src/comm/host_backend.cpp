@@ -208,4 +208,17 @@ WorkPtr HostBackend::broadcast(std::vector<at::Tensor>& tensors,
   return enqueue(std::move(task), {{tensors.front(), data}});
 }
 
+WorkPtr HostBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                   std::vector<int64_t>& received, std::vector<int64_t>& sent,
+                                   const c10d::AllToAllOptions& /*options*/) {
+  const at::Tensor on_host = host_output(output);
+  auto task = [outputs = on_host.split_with_sizes(received),
+               inputs = host_input(input).split_with_sizes(sent),
+               rank = rank_](HostTransport& transport, uint64_t signature) {
+    outputs[rank].copy_(inputs[rank]);
+    transport.all_to_all(signature, outputs, inputs);
+  };
+  return enqueue(std::move(task), {{output, on_host}});
+}
+
 }  // namespace zeroshard

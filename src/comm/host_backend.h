@@ -30,6 +30,9 @@ class HostTransport {
   virtual void reduce_scatter(uint64_t signature, const at::Tensor& own, const at::Tensor& whole,
                               int64_t chunk) = 0;
   virtual void broadcast(uint64_t signature, const at::Tensor& data, int root) = 0;
+  /// Each list has one vector for each rank. This rank's own are left alone.
+  virtual void all_to_all(uint64_t signature, const std::vector<at::Tensor>& received,
+                          const std::vector<at::Tensor>& sent) = 0;
 
  protected:
   /// Adds the terms in the order given. `out` may alias one of the terms.
@@ -66,6 +69,8 @@ class HostBackend final : public c10d::Backend {
                     const c10d::AllreduceOptions& options) override;
   WorkPtr broadcast(std::vector<at::Tensor>& tensors,
                     const c10d::BroadcastOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& received,
+                        std::vector<int64_t>& sent, const c10d::AllToAllOptions& options) override;
   void abort() override;
 
  private:

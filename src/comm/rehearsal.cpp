@@ -49,6 +49,11 @@ class RehearsalBackend final : public c10d::Backend {
                     const c10d::BroadcastOptions& /*options*/) override {
     return start([] {});
   }
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& /*input*/,
+                        std::vector<int64_t>& /*received*/, std::vector<int64_t>& /*sent*/,
+                        const c10d::AllToAllOptions& /*options*/) override {
+    return start([=] { output.zero_(); });
+  }
 
  private:
   struct Queued final : c10d::Work {

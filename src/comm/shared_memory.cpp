@@ -49,12 +49,7 @@ class SharedMemoryTransport final : public HostTransport {
                       int64_t chunk) override {
     if (suits_reading_in_place(whole, chunk))
       return reduce_scatter_in_place(signature, own, whole, chunk);
-    // Each slot is divided into one compartment for each peer, which holds a piece of that peer's
-    // chunk.
-    const Pieces pieces(whole, chunk, size_, segment_->slot_bytes() / (size_ - 1) / 64 * 64);
-    const auto compartment = [&](int from, int to) {
-      return (to - from - 1 + size_) % size_ * pieces.stride;
-    };
+    const Pieces pieces(whole, chunk, size_, compartment_bytes());
     const auto post = [&](int64_t index, char* slot) {
       for (int peer = 0; peer < size_; ++peer) {
         if (peer != rank_)
@@ -77,6 +72,40 @@ class SharedMemoryTransport final : public HostTransport {
     run(signature, pieces.count(), post, [&](int64_t index) {
       const std::span<char> place = pieces.of(0, index);
       if (rank_ != root) std::memcpy(place.data(), slot_of(root), place.size());
+    });
+  }
+
+  void all_to_all(uint64_t signature, const std::vector<at::Tensor>& received,
+                  const std::vector<at::Tensor>& sent) override {
+    // The longest message of any rank decides the number of rounds.
+    int64_t longest = 0;
+    for (int peer = 0; peer < size_; ++peer)
+      longest = std::max(longest, peer == rank_ ? 0 : std::ssize(bytes_of(sent[peer])));
+    run(
+        signature, 1, [&](int64_t, char* slot) { std::memcpy(slot, &longest, sizeof longest); },
+        [&](int64_t) {
+          for (int peer = 0; peer < size_; ++peer) {
+            int64_t theirs = 0;
+            std::memcpy(&theirs, slot_of(peer), sizeof theirs);
+            longest = std::max(longest, theirs);
+          }
+        });
+    const int64_t stride = compartment_bytes();
+    const auto piece = [&](const at::Tensor& message, int64_t index) {
+      return Pieces(message, message.numel(), 1, stride).of(0, index);
+    };
+    const auto post = [&](int64_t index, char* slot) {
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer != rank_)
+          std::ranges::copy(piece(sent[peer], index), slot + compartment(rank_, peer));
+      }
+    };
+    run(signature, ceil_div(longest, stride), post, [&](int64_t index) {
+      for (int peer = 0; peer < size_; ++peer) {
+        const std::span<char> place = piece(received[peer], index);
+        if (peer != rank_)
+          std::copy_n(slot_of(peer) + compartment(peer, rank_), place.size(), place.begin());
+      }
     });
   }
 
@@ -103,6 +132,12 @@ class SharedMemoryTransport final : public HostTransport {
     int64_t stride;
   };
   using Counter = std::atomic<int64_t> SharedSegment::Member::*;
+
+  /// If each peer gets other data, a slot is divided into one *compartment* for each.
+  int64_t compartment_bytes() const { return segment_->slot_bytes() / (size_ - 1) / 64 * 64; }
+  int64_t compartment(int from, int to) const {
+    return (to - from - 1 + size_) % size_ * compartment_bytes();
+  }
 
   /// Adds `mine` and each peer's term, which has the same length, and writes the sum to `out`.
   template <typename TermOf>

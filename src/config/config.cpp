@@ -107,10 +107,24 @@ void read_precision(ConfigReader& in, Settings& out) {
   assign(out.most_skips, in.integer("zeroshard.max_skipped_steps", 1));
 }
 
+void read_muon(ConfigReader& in, Settings& settings) {
+  OptimizerSettings& out = settings.optimizer;
+  const std::string params = "optimizer.params.";
+  out.kind = OptimizerSettings::Kind::kMuon;
+  out.momentum = in.number(params + "momentum", 0, 1).value_or(0.95);
+  out.nesterov = true;
+  out.betas = {0.9, 0.95};
+  out.epsilon = 1e-10;
+  settings.muon_rate = in.number(params + "muon_lr", 0);
+  settings.adam_rate = in.number(params + "adam_lr", 0);
+  // Both compute the same iteration, and differ only in their rounding.
+  in.choice(params + "ns_method", {"gram", "standard"});
+}
+
 void read_optimizer(ConfigReader& in, Settings& settings) {
   OptimizerSettings& out = settings.optimizer;
   const std::string params = "optimizer.params.";
-  const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "AdamW8bit", "SGD"});
+  const auto type = in.choice("optimizer.type", {"Adam", "AdamW", "AdamW8bit", "SGD", "Muon"});
   settings.learning_rate = in.number(params + "lr", 0);
   const auto decay = in.number(params + "weight_decay", 0);
   assign(out.weight_decay, decay);
@@ -126,6 +140,7 @@ void read_optimizer(ConfigReader& in, Settings& settings) {
     }
     return;
   }
+  if (type == "Muon") read_muon(in, settings);
   out.has_8bit_moments = type == "AdamW8bit";
   out.decoupled_decay =
       in.flag(params + "adam_w_mode").value_or(true) || type == "AdamW" || out.has_8bit_moments;
@@ -183,7 +198,7 @@ std::shared_ptr<const Settings> read_settings(const json::object& root, std::str
   settings->batch = in.integer("train_batch_size", 1, kLargestBatch);
   settings->micro_batch = in.integer("train_micro_batch_size_per_gpu", 1, kLargestBatch);
   settings->accumulation = in.integer("gradient_accumulation_steps", 1, kLargestBatch);
-  assign(settings->clipping, in.number("gradient_clipping", 0));
+  settings->clipping = in.number("gradient_clipping", 0);
   read_zero(in, *settings);
   read_precision(in, *settings);
   read_optimizer(in, *settings);

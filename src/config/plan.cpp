@@ -104,6 +104,13 @@ void resolve_learning_rate(Settings& s, std::optional<double> given) {
   supply(s, kRate, s.learning_rate, given, 0.0);
   if (!s.learning_rate && s.automatic.contains(kRate))
     unresolved(s, kRate, "learning_rate", "--lr");
+  if (s.optimizer.kind != OptimizerSettings::Kind::kMuon) return;
+  const double adam = s.adam_rate.value_or(s.learning_rate.value_or(3e-4));
+  const double muon = s.muon_rate.value_or(s.learning_rate.value_or(0.02));
+  if (muon == 0 && adam > 0)
+    fail(s.origin, ": Adam's rate follows Muon's, which is 0. Give muon_lr a value above 0.");
+  s.optimizer.muon.adam_factor = muon > 0 ? adam / muon : 1;
+  s.learning_rate = muon;
 }
 
 /// The default size of so many collectives. On a CPU, a collective should fit in the cache. On a
@@ -155,7 +162,7 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
           .loss_scale = s.fp16 == true ? s.loss_scale : LossScaleSettings{.fixed = 1},
           .micro_batch = s.micro_batch,
           .accumulation = s.accumulation.value_or(1),
-          .clipping = s.clipping,
+          .clipping = s.clipping.value_or(1),
           .most_skips = s.most_skips,
           .optimizer = s.optimizer,
           .learning_rate = s.learning_rate.value_or(1e-3),

@@ -23,8 +23,22 @@ struct DiskSettings {
   int64_t window_bytes = int64_t{256} << 20;
 };
 
+struct MuonSettings {
+  /// How the step grows with a matrix's shape. These are the values of PyTorch's `adjust_lr_fn`.
+  enum class Scale : uint8_t { kOriginal, kMatchAdam, kSpectral };
+
+  Scale scale = Scale::kOriginal;
+  std::array<double, 3> coefficients{3.4445, -4.775, 2.0315};
+  int64_t iterations = 5;
+  double least_norm = 1e-7;
+  /// If false, Adam trains the vectors, the embeddings and the head, at `adam_factor` times the
+  /// rate.
+  bool takes_all = false;
+  double adam_factor = 1;
+};
+
 struct OptimizerSettings {
-  enum class Kind : uint8_t { kAdam, kSgd };
+  enum class Kind : uint8_t { kAdam, kSgd, kMuon };
 
   Kind kind = Kind::kAdam;
   double weight_decay = 0;
@@ -37,6 +51,7 @@ struct OptimizerSettings {
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
+  MuonSettings muon;
 };
 
 struct ScheduleSettings {
@@ -105,9 +120,12 @@ struct Settings {
   std::optional<int64_t> batch;
   std::optional<int64_t> micro_batch;
   std::optional<int64_t> accumulation;
-  double clipping = 1;
+  std::optional<double> clipping;
   OptimizerSettings optimizer;
   std::optional<double> learning_rate;
+  // With Muon, these replace `learning_rate` for the matrices and for the other parameters.
+  std::optional<double> muon_rate;
+  std::optional<double> adam_rate;
   ScheduleSettings schedule;
   std::optional<int64_t> warmup_steps;
   std::optional<int64_t> total_steps;

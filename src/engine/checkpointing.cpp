@@ -56,20 +56,39 @@ void restore_rank_state(const std::map<std::string, at::Tensor>& state, const Na
   random.restore();
 }
 
-/// The keys, such as "exp_avg", under which the checkpoint has optimizer state for each parameter.
-std::map<std::string, std::set<std::string>> saved_state_keys(const Manifest& manifest,
-                                                              const ParameterStates& parameters) {
+/// Collective.
+void add_optimizer_states(CheckpointContents& contents, const ParameterStates& parameters,
+                          Group& ranks) {
+  const auto is_whole = [](const ParameterState& state) { return state.optimizer.owner.has_value(); };
+  for (const ParameterState& state : parameters) {
+    if (state.optimizer.prepared && !is_whole(state))
+      contents.add_optimizer_state(state, state.optimizer.by_name());
+  }
+  if (std::ranges::none_of(parameters, is_whole)) return;
+  NamedTensors own;
+  ranks.run_or_fail_all("read the optimizer's state", [&] {
+    for (const ParameterState& state : parameters) {
+      if (state.optimizer.owner != ranks.rank()) continue;
+      for (const auto& [key, values] : state.optimizer.by_name())
+        own.emplace_back(optimizer_prefix(state.names.front()) + key, values.tensor());
+    }
+  });
+  contents.add_own_optimizer_state(own, ranks);
+}
+
+/// The names of the parameters for which the checkpoint has optimizer state.
+std::set<std::string> with_saved_state(const Manifest& manifest, const ParameterStates& parameters) {
   std::set<std::string> saved;
   for (const Manifest::Tensor& tensor : manifest.tensors) {
     if (tensor.role == Manifest::Role::kOptimizer) saved.insert(tensor.name);
   }
-  std::map<std::string, std::set<std::string>> keys;
+  std::set<std::string> names;
   for (const ParameterState& state : parameters) {
     const std::string prefix = optimizer_prefix(state.names.front());
-    for (auto it = saved.lower_bound(prefix); it != saved.end() && it->starts_with(prefix); ++it)
-      keys[state.names.front()].insert(it->substr(prefix.size()));
+    if (const auto next = saved.lower_bound(prefix); next != saved.end() && next->starts_with(prefix))
+      names.insert(state.names.front());
   }
-  return keys;
+  return names;
 }
 
 LoadedCheckpoint describe_loaded(const WeightSource& source) {
@@ -100,14 +119,12 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
   const NamedTensors buffers = list_buffers(model_);
   CheckpointContents contents{
       .rank_state = describe_rank_state(buffers, device()),
-      .training = describe_training(training_state(), plan_, optimizer_.kind(), parameters_),
+      .training = describe_training(training_state(), plan_, parameters_),
       .steps = counters_.steps};
   contents.add_model(model_, {parameters_.begin(), parameters_.end()}, groups_.all);
   contents.add_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
                                                       groups_.all, "engine.save_checkpoint"));
-  for (const ParameterState& state : parameters_) {
-    if (state.optimizer.prepared) contents.add_optimizer_state(state, state.optimizer.by_name());
-  }
+  add_optimizer_states(contents, parameters_, groups_.all);
 
   fs::path path;
   // State on disk does not fit in memory, where a background save would have to copy it.
@@ -133,7 +150,7 @@ class Engine::State::TrainingLoad {
   TrainingLoad(State& engine, const WeightSource& source, const LoadOptions& options)
       : engine_(engine),
         training_(parse_training(source.checkpoint->manifest().training, source.path.string(),
-                                 engine.training_state(), engine.optimizer_.kind(),
+                                 engine.training_state(),
                                  engine.parameters_, options.keep_group_settings)),
         optimizer_(source, choose_targets(source)),
         rank_state_(read_rank_state(*source.checkpoint, engine.groups_)) {}
@@ -148,12 +165,12 @@ class Engine::State::TrainingLoad {
   void commit(const LoadFailures& failures, const Progress& progress) {
     engine_.counters_ = training_.counters;
     engine_.loss_scale_ = training_.loss_scale;
-    engine_.optimizer_.set_groups(training_.groups);
+    engine_.updater_.set_groups(training_.groups);
     engine_.accumulation_.set_unit(training_.weight_unit);
     // Gradients that have been accumulated belong to the weights that the load has replaced.
     engine_.restart_accumulation();
     const auto restore = [&](size_t index, const NamedVectors& saved) {
-      engine_.optimizer_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
+      engine_.updater_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
     };
     optimizer_.commit(failures, restore, progress);
     restore_rank_state(rank_state_, list_buffers(engine_.model_), engine_.device());
@@ -163,32 +180,19 @@ class Engine::State::TrainingLoad {
   /// A frozen parameter takes its saved state too, because the program may unfreeze it after the
   /// load.
   std::vector<OptimizerTarget> choose_targets(const WeightSource& source) {
-    const auto saved_keys = saved_state_keys(source.checkpoint->manifest(), engine_.parameters_);
-    std::set<size_t> checked_groups;
+    const auto saved = with_saved_state(source.checkpoint->manifest(), engine_.parameters_);
     std::vector<OptimizerTarget> targets;
     for (ParameterState& state : engine_.parameters_) {
-      const auto saved = saved_keys.find(state.names.front());
       OptimizerState* optimizer = &state.optimizer;
       if (!optimizer->prepared) {
-        if (saved == saved_keys.end() || state.is_excluded) continue;
-        optimizer = &(new_states_[&state] = {.group = optimizer->group});
-        engine_.optimizer_.prepare(*state.sharded, *optimizer);
+        if (!saved.contains(state.names.front()) || state.is_excluded) continue;
+        optimizer = &(new_states_[&state] = *optimizer);
+        engine_.updater_.prepare(*state.sharded, *optimizer);
       }
       const at::Tensor weight = optimizer->weight(*state.sharded).tensor();
-      if (saved != saved_keys.end() && checked_groups.insert(optimizer->group).second) {
-        const auto keys =
-            engine_.optimizer_
-                .plugin_keys(optimizer->group, weight.defined() ? weight.device() : at::kCPU)
-                .value_or(saved->second);
-        if (keys != saved->second) {
-          fail(source.path, " holds the state of another optimizer: ", saved->first, " has [",
-               listing(saved->second), "] there, and [", listing(keys),
-               "] in this engine. Use the same optimizer, or load with weights_only.");
-        }
-      }
       targets_.push_back(&state);
       targets.push_back({state.names.front(), state.sharded->layout(), optimizer->moments, weight,
-                         optimizer->moments_are_zero});
+                         optimizer->moments_are_zero, optimizer->owner});
     }
     return targets;
   }

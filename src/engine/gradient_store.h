@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/swap_file.h"
 #include "engine/parameter_state.h"
 
 namespace zeroshard {

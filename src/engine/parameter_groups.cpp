@@ -1,6 +1,7 @@
 #include "engine/parameter_groups.h"
 
 #include "base/fail.h"
+#include "optim/torch_plugin.h"
 
 namespace zeroshard {
 
@@ -29,22 +30,25 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
   return found;
 }
 
-std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
-                                            const EngineOptions& options,
-                                            const TrainingPlan& plan) {
+std::vector<GroupSettings> assign_groups(ParameterStates& parameters, const EngineOptions& options,
+                                         const TrainingPlan& plan, at::Device device) {
   const std::vector<ParameterGroup>& given = options.groups;
-  using Origin = Optimizer::Origin;
-  const Optimizer::Group standard{plan.learning_rate, plan.optimizer.weight_decay,
-                                  plan.states_rate ? Origin::kConfig : Origin::kDefault,
-                                  plan.optimizer.states_decay ? Origin::kConfig : Origin::kDefault};
-  std::vector<Optimizer::Group> groups;
+  using Source = GroupSettings::Source;
+  const GroupSettings standard{
+      .rate = plan.learning_rate,
+      .weight_decay = plan.optimizer.weight_decay,
+      .rule = plan.optimizer,
+      .rate_source = plan.states_rate ? Source::kConfig : Source::kDefault,
+      .decay_source = plan.optimizer.states_decay ? Source::kConfig : Source::kDefault};
+  std::vector<GroupSettings> groups;
   std::vector<std::vector<at::Tensor>> lists;
   for (const ParameterGroup& group : given) {
     lists.push_back(group.parameters);
-    groups.push_back({group.learning_rate.value_or(standard.rate),
-                      group.weight_decay.value_or(standard.weight_decay),
-                      group.learning_rate ? Origin::kGroup : standard.rate_origin,
-                      group.weight_decay ? Origin::kGroup : standard.decay_origin});
+    GroupSettings& own = groups.emplace_back(standard);
+    own.rate = group.learning_rate.value_or(own.rate);
+    own.weight_decay = group.weight_decay.value_or(own.weight_decay);
+    if (group.learning_rate) own.rate_source = Source::kGroup;
+    if (group.weight_decay) own.decay_source = Source::kGroup;
     if (!(groups.back().rate >= 0 && groups.back().weight_decay >= 0)) {
       fail("parameter group ", groups.size() - 1, " has a negative rate or decay. Give 0 or more.");
     }
@@ -59,6 +63,12 @@ std::vector<Optimizer::Group> assign_groups(ParameterStates& parameters,
     needs_standard = needs_standard || (parameters[i].wants_training() && !found[i]);
   }
   groups.push_back(standard);
+  const auto make = [factory = options.optimizer](const Plugin::Item& item) {
+    return factory({{item.weight}, item.rate, item.weight_decay});
+  };
+  for (GroupSettings& group : groups) {
+    if (options.optimizer) group.plugin = torch_plugins(make, group, device);
+  }
   check_rate_lists(plan, needs_standard ? groups.size() : given.size(), groups.size());
   return groups;
 }

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "engine/gradient_hook.h"
-#include "optim/optimizer.h"
+#include "optim/muon.h"
 
 namespace zeroshard {
 
@@ -25,7 +25,10 @@ struct GradientState {
 /// All that an engine keeps for one parameter.
 struct ParameterState : ModelParameter {
   explicit ParameterState(const ModelParameter& parameter)
-      : ModelParameter(parameter), given_dtype(leaves.front().scalar_type()) {}
+      : ModelParameter(parameter), given_dtype(leaves.front().scalar_type()) {
+    optimizer.listed = leaves.front();
+    optimizer.is_matrix = suits_muon(names, slice().shape);
+  }
 
   bool wants_training() const { return requires_grad() && !is_excluded; }
   /// Whether the parameter has wanted training at any time under this engine.

@@ -90,13 +90,6 @@ void print_notices(const TrainingPlan& plan, const std::vector<ModelParameter>& 
   }
 }
 
-Optimizer::PluginFactory plugin_factory(const EngineOptions& options) {
-  if (!options.optimizer) return nullptr;
-  return [make = options.optimizer](const at::Tensor& weight, const Optimizer::Group& group) {
-    return make({{weight}, group.rate, group.weight_decay});
-  };
-}
-
 bool has_fp16(const std::vector<ModelParameter>& parameters) {
   return std::ranges::any_of(parameters, [](const ModelParameter& parameter) {
     return parameter.leaves.front().scalar_type() == at::kHalf;
@@ -160,18 +153,17 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
       trims_pool_(groups_.pool.get()),
       schedule_(options.schedule),
       parameters_(setup.parameters.begin(), setup.parameters.end()),
-      optimizer_(plan_, assign_groups(parameters_, options, plan_), plugin_factory(options)),
+      updater_(plan_, assign_groups(parameters_, options, plan_, plan_.offloads_optimizer() ? at::kCPU : device())),
       weight_swap_(plan_.disk.weight_folder
                        ? SwapFile::in(*plan_.disk.weight_folder, plan_.disk.window_bytes)
                        : nullptr),
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
       monitor_(plan_.monitor, groups_.all),
-      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch(), optimizer_.swap()),
+      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch(), updater_.swap()),
       prefetcher_(plan_.gather_limits(sizes_of(parameters_), device().is_cpu()),
                   parameters_.size()),
       loss_scale_(plan_.loss_scale),
       accumulation_(plan_.accumulation) {
-  optimizer_.check_plugin(device());
   ModelBackup backup;
   try {
     shard_parameters(setup.parameters, options, backup);
@@ -179,9 +171,9 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
     attach_parameters();
     const PlainTensors plain;
     for (ParameterState& state : parameters_) {
-      if (state.wants_training()) optimizer_.prepare(*state.sharded, state.optimizer);
+      if (state.wants_training()) updater_.prepare(*state.sharded, state.optimizer);
       if (state.sharded->spec().has_frozen_master)
-        optimizer_.add_frozen_master(*state.sharded, state.optimizer);
+        updater_.add_frozen_master(*state.sharded, state.optimizer);
     }
     const NamedTensors buffers = list_all_buffers(model_);
     backup.add(buffers);
@@ -228,8 +220,8 @@ void Engine::State::start_training(ParameterState& state) {
   const PlainTensors plain;
   refuse_training_if_fixed(state);
   const size_t groups = std::max(groups_in_use_, state.optimizer.group + 1);
-  check_rate_lists(plan_, groups, optimizer_.groups().size());
-  if (!state.optimizer.prepared) optimizer_.prepare(*state.sharded, state.optimizer);
+  check_rate_lists(plan_, groups, updater_.groups().size());
+  if (!state.optimizer.prepared) updater_.prepare(*state.sharded, state.optimizer);
   state.hook.emplace(
       state, [this, &state](at::Tensor gradient) { post_backward(state, std::move(gradient)); });
   // Gradients may have been accumulated already, and a missing marker would then mean `zero_grad`.
@@ -275,8 +267,8 @@ void Engine::State::require_disk_space() const {
     if (!state.wants_training()) continue;
     const at::ScalarType gradient =
         plan_.accumulation > 1 ? plan_.master_dtype(parameter.dtype()) : parameter.dtype();
-    needed[optimizer_.swap().get()] +=
-        optimizer_.bytes_for(parameter) +
+    needed[updater_.swap().get()] +=
+        updater_.bytes_for(parameter, state.optimizer) +
         parameter.layout().partition.chunk * static_cast<int64_t>(at::elementSize(gradient));
   }
   // The ranks of one host that name the same folders share the disk.

@@ -14,6 +14,7 @@
 #include "engine/training_state.h"
 #include "model/model_record.h"
 #include "model/shard_model.h"
+#include "optim/updater.h"
 #include "parameter/guarded_region.h"
 #include "parameter/owner.h"
 
@@ -125,11 +126,11 @@ struct Engine::State final : private ParameterOwner {
   // checkpointing.cpp
   class TrainingLoad;
   TrainingState training_state() const {
-    return {counters_, loss_scale_, optimizer_.groups(), accumulation_.unit()};
+    return {counters_, loss_scale_, updater_.groups(), accumulation_.unit()};
   }
 
   std::set<SwapFile*> swap_files() const {
-    std::set files{weight_swap_.get(), optimizer_.swap().get()};
+    std::set files{weight_swap_.get(), updater_.swap().get()};
     files.erase(nullptr);
     return files;
   }
@@ -152,7 +153,7 @@ struct Engine::State final : private ParameterOwner {
   ParameterStates parameters_;
   ParameterIndex index_;
   std::vector<ParameterPtr> persistent_;
-  Optimizer optimizer_;
+  Updater updater_;
   std::shared_ptr<SwapFile> weight_swap_;  // Null unless the shards are on disk.
   size_t groups_in_use_;  // The last parameter group is unused until it has a trained parameter.
   bool trains_ = false;   // Whether any parameter is trained.

@@ -90,7 +90,7 @@ void Engine::State::restart_accumulation() {
 }
 
 double Engine::State::learning_rate(size_t group) const {
-  const double base = optimizer_.groups()[group].rate;
+  const double base = updater_.groups()[group].rate;
   const double rate = schedule_ ? base * schedule_(counters_.updates)
                                 : scheduled_rate(plan_, counters_.updates, group, base);
   if (!(rate >= 0 && std::isfinite(rate))) {
@@ -114,15 +114,16 @@ void Engine::State::update(const StepTotals& totals, const std::vector<double>& 
   result.clipped_norm = result.gradient_norm / divisor;
   if (result.skipped) return;
   totals.check_copies();
+  std::vector<ParameterUpdate> updates;
   for (ParameterState& state : parameters_) {
     // Like PyTorch's optimizers, leave a parameter alone if no rank had a gradient for it.
     if (!state.gradient.used) continue;
-    optimizer_.update(*state.sharded, state.optimizer, state.gradient.reduced,
-                      rates[state.optimizer.group], scale / divisor);
+    updates.push_back({state.sharded.get(), &state.optimizer, state.gradient.reduced,
+                       scale / divisor, rates[state.optimizer.group]});
     state.bump_version();
     state.sharded->note_change();
   }
-  optimizer_.finish_updates();
+  updater_.step(updates);
   // A step has succeeded only once its state is on the disk.
   flush_swap_files();
 }

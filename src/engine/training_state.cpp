@@ -1,10 +1,19 @@
 #include "engine/training_state.h"
 
+#include <set>
+
 #include "base/notice.h"
 #include "formats/safetensors.h"
 
 namespace zeroshard {
 namespace {
+
+/// The last group is for the parameters that are in no other, and may be of no use.
+std::string kinds_of(const std::vector<GroupSettings>& groups) {
+  std::set<std::string> kinds;
+  for (size_t g = 0; g == 0 || g + 1 < groups.size(); ++g) kinds.insert(groups[g].kind());
+  return listing(kinds);
+}
 
 /// For each of the engine's groups, whether the checkpoint has that group. Parameters that only one
 /// of the two runs trains may be in any group.
@@ -32,14 +41,14 @@ std::vector<bool> match_groups(const json::array& saved, const std::string& orig
 
 void restore_groups(const json::array& saved, const std::string& origin,
                     const ParameterStates& parameters, bool keep_group_settings,
-                    std::vector<Optimizer::Group>& groups) {
-  using Origin = Optimizer::Origin;
+                    std::vector<GroupSettings>& groups) {
+  using Source = GroupSettings::Source;
   const std::vector<bool> matched = match_groups(saved, origin, groups.size(), parameters);
   for (size_t g = 0; g < groups.size(); ++g) {
-    const auto restore = [&](const char* key, Origin from, double& value) {
-      if (from == Origin::kConfig || (from == Origin::kGroup && keep_group_settings)) return;
+    const auto restore = [&](const char* key, Source from, double& value) {
+      if (from == Source::kConfig || (from == Source::kGroup && keep_group_settings)) return;
       const auto earlier = saved[g].at(key).to_number<double>();
-      if (from == Origin::kGroup && earlier != value && rank() == 0) {
+      if (from == Source::kGroup && earlier != value && rank() == 0) {
         print_notice("parameter group ", g, " takes ", key, " ", earlier, " from ", origin,
                      ", and not its own ", value,
                      ". To keep its own, set LoadOptions::keep_group_settings.");
@@ -47,15 +56,19 @@ void restore_groups(const json::array& saved, const std::string& origin,
       value = earlier;
     };
     if (!matched[g]) continue;
-    restore("lr", groups[g].rate_origin, groups[g].rate);
-    restore("weight_decay", groups[g].decay_origin, groups[g].weight_decay);
+    const json::value* name = saved[g].as_object().if_contains("class");
+    if (name != nullptr && groups[g].plugin && name->as_string() != groups[g].plugin->traits.name) {
+      fail(origin, " holds the state of another optimizer: ", *name, ", and not ",
+           groups[g].plugin->traits.name, ". Use the same optimizer, or load with weights_only.");
+    }
+    restore("lr", groups[g].rate_source, groups[g].rate);
+    restore("weight_decay", groups[g].decay_source, groups[g].weight_decay);
   }
 }
 
 }  // namespace
 
 json::object describe_training(const TrainingState& training, const TrainingPlan& plan,
-                               const std::string& optimizer_kind,
                                const ParameterStates& parameters) {
   json::array groups;
   for (size_t g = 0; g < training.groups.size(); ++g) {
@@ -69,13 +82,15 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
     groups.push_back({{"lr", training.groups[g].rate},
                       {"weight_decay", training.groups[g].weight_decay},
                       {"parameters", names}});
+    if (const auto& plugin = training.groups[g].plugin)
+      groups.back().as_object()["class"] = plugin->traits.name;
   }
   json::object described{{"steps", training.counters.steps},
                          {"updates", training.counters.updates},
                          {"skips_in_a_row", training.counters.skips_in_a_row},
                          {"stage", plan.stage},
                          {"precision", dtype_name(plan.compute_dtype, "")},
-                         {"optimizer", optimizer_kind},
+                         {"optimizer", kinds_of(training.groups)},
                          {"groups", groups}};
   if (training.weight_unit > 0) described["weight_unit"] = training.weight_unit;
   if (const LossScale& scale = training.loss_scale; scale.dynamic) {
@@ -87,11 +102,12 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
 }
 
 TrainingState parse_training(const json::object& saved, const std::string& origin,
-                             const TrainingState& present, const std::string& optimizer_kind,
+                             const TrainingState& present,
                              const ParameterStates& parameters, bool keep_group_settings) {
   // A checkpoint that was saved without an engine starts training from the first step.
   if (saved.empty()) return {Counters(), present.loss_scale, present.groups};
   try {
+    const std::string optimizer_kind = kinds_of(present.groups);
     if (const json::string& kind = saved.at("optimizer").as_string(); kind != optimizer_kind) {
       fail(origin, " holds the state of the optimizer ", kind, ", but this engine's is ",
            optimizer_kind, ". Use the same optimizer, or load with weights_only.");

@@ -18,18 +18,17 @@ struct Counters {
 struct TrainingState {
   Counters counters;
   LossScale loss_scale;
-  std::vector<Optimizer::Group> groups;
+  std::vector<GroupSettings> groups;
   double weight_unit = 0;  // See `Accumulation::unit`.
 };
 
 json::object describe_training(const TrainingState& training, const TrainingPlan& plan,
-                               const std::string& optimizer_kind,
                                const ParameterStates& parameters);
 
-/// The inverse. Throws, naming the checkpoint `origin`, unless `saved` suits an engine with this
-/// optimizer and these parameters, whose state is now `present`.
+/// The inverse. Throws, naming the checkpoint `origin`, unless `saved` suits an engine with
+/// these parameters, whose state is now `present`.
 TrainingState parse_training(const json::object& saved, const std::string& origin,
-                             const TrainingState& present, const std::string& optimizer_kind,
+                             const TrainingState& present,
                              const ParameterStates& parameters, bool keep_group_settings);
 
 }  // namespace zeroshard

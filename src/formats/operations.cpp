@@ -125,7 +125,7 @@ Elements constant_values(const json::value& list) {
   const bool are_integers = std::ranges::all_of(list.as_array(), &json::value::is_int64);
   const at::Tensor all = are_integers ? at::tensor(json::value_to<std::vector<int64_t>>(list))
                                       : at::tensor(json::value_to<std::vector<double>>(list));
-  return {all.numel(), Elements::in(all.numel(), [all] { return all; }).read};
+  return {all.numel(), Elements::in(all.numel(), [all] { return all.alias(); }).read};
 }
 
 Elements combine_values(bool adds, double factor, const std::vector<Elements>& operands) {
@@ -179,6 +179,7 @@ Elements call_values(const json::object& operation, const std::vector<Elements>&
   return {numel, [=](const at::Tensor& out, int64_t first) {
             if (!result->defined()) {
               std::vector<at::Tensor> whole;
+              whole.reserve(operands.size());
               for (const Elements& each : operands) {
                 whole.push_back(each.memory ? each.memory()
                                             : read_range(each, {0, each.numel}, at::kFloat));

@@ -43,8 +43,28 @@ inline void expect_coalesced_conformance(Group& group) {
   }
 }
 
+/// Some messages are empty, and one takes several rounds.
+inline void expect_all_to_all_conformance(Group& group) {
+  const auto message = [](int from, int to) {
+    const int64_t count = from == 1 && to == 0 ? 1'300'001 : (from + 2 * to) % 3 * 7;
+    return torch::arange(count, device()).to(torch::kFloat) + 100 * from + 10 * to;
+  };
+  Tensors sent;
+  Tensors expected;
+  std::vector<int64_t> sent_counts;
+  std::vector<int64_t> expected_counts;
+  for (int peer = 0; peer < group.size(); ++peer) {
+    sent_counts.push_back(sent.emplace_back(message(group.rank(), peer)).numel());
+    expected_counts.push_back(expected.emplace_back(message(peer, group.rank())).numel());
+  }
+  const Tensor received = torch::zeros_like(torch::cat(expected));
+  group.all_to_all(received, torch::cat(sent), expected_counts, sent_counts, "deal").wait();
+  EXPECT_TRUE(same(received, torch::cat(expected)));
+}
+
 inline void expect_conformance(Group& group) {
   expect_coalesced_conformance(group);
+  expect_all_to_all_conformance(group);
   const int ranks = group.size();
   for (const auto dtype : {torch::kFloat, torch::kBFloat16, torch::kHalf, torch::kDouble}) {
     for (const int64_t chunk : {1, 7, dtype == torch::kDouble ? 540'001 : 1001}) {

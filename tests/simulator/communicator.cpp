@@ -36,6 +36,8 @@ Communicator::Communicator(c10d::Store& store, int rank, int size, c10::Device d
 }
 
 std::string Communicator::describe(const Collective& collective) const {
+  if (collective.kind == Collective::Kind::kAllToAll)
+    return text("all-to-all of ", collective.input.scalar_type(), " among ", size_, " ranks");
   constexpr std::array kNames{"all-gather", "reduce-scatter", "all-reduce", "broadcast"};
   const bool has_root = collective.kind == Collective::Kind::kBroadcast;
   return text(kNames.at(static_cast<size_t>(collective.kind)), " of ",
@@ -84,9 +86,36 @@ void Communicator::sum(const at::Tensor& out, int64_t offset, int last_member) c
   }
 }
 
+/// In step k, each member sends to the member k places on.
+bool Communicator::run_all_to_all(const Collective& collective) {
+  const auto inputs = collective.input.split_with_sizes(collective.sent);
+  const auto outputs = collective.output.split_with_sizes(collective.received);
+  for (int step = 0; step < size_; ++step) {
+    const int from = (rank_ - step + size_) % size_;
+    const std::span<char> in = bytes_of(inputs[(rank_ + step) % size_]);
+    const std::span<char> out = bytes_of(outputs[from]);
+    const size_t length = in.size();
+    if (!wire_->exchange({reinterpret_cast<const char*>(&length), sizeof length})) return false;
+    std::vector<size_t> lengths(size_);
+    for (int member = 0; member < size_; ++member)
+      std::memcpy(&lengths[member], wire_->piece_of(member), sizeof length);
+    if (lengths[from] != out.size()) return false;
+    const auto piece = [](std::span<char> all, size_t done) {
+      all = all.subspan(std::min(done, all.size()));
+      return all.first(std::min<size_t>(all.size(), Wire::kPieceBytes));
+    };
+    for (size_t done = 0; done < std::ranges::max(lengths); done += Wire::kPieceBytes) {
+      if (!wire_->exchange(piece(in, done))) return false;
+      std::copy_n(wire_->piece_of(from), piece(out, done).size(), piece(out, done).begin());
+    }
+  }
+  return true;
+}
+
 bool Communicator::run(const Launch& launch, const Collective& collective) {
   using Kind = Collective::Kind;
-  const auto& [kind, output, input, root] = collective;
+  const auto& [kind, output, input, root, received, sent] = collective;
+  if (kind == Kind::kAllToAll) return run_all_to_all(collective);
   const std::span<char> in = bytes_of(input);
   const std::span<char> out = bytes_of(output);
   const bool reduces = kind == Kind::kReduceScatter || kind == Kind::kAllReduce;

@@ -12,12 +12,15 @@
 namespace zeroshard::simulator {
 
 struct Collective {
-  enum class Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast };
+  enum class Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kAllToAll };
 
   Kind kind;
   at::Tensor output;
   at::Tensor input;
   int64_t root = 0;
+  // For an all-to-all: the elements from and for each member.
+  std::vector<int64_t> received;
+  std::vector<int64_t> sent;
 };
 
 /// NCCL's communicator. A thread stands in for its kernels, and runs them in the order of the
@@ -42,6 +45,7 @@ class Communicator {
   std::string describe(const Collective& collective) const;
   [[noreturn]] void serve();
   bool run(const Launch& launch, const Collective& collective);
+  bool run_all_to_all(const Collective& collective);
   void sum(const at::Tensor& out, int64_t offset, int last_member) const;
 
   int rank_;

@@ -99,6 +99,12 @@ Nccl::WorkPtr Nccl::broadcast(std::vector<at::Tensor>& tensors,
   return start({Collective::Kind::kBroadcast, tensors.at(0), tensors.at(0), options.rootRank});
 }
 
+Nccl::WorkPtr Nccl::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                  std::vector<int64_t>& received, std::vector<int64_t>& sent,
+                                  const c10d::AllToAllOptions& /*options*/) {
+  return start({Collective::Kind::kAllToAll, output, input, 0, received, sent});
+}
+
 Nccl::WorkPtr Nccl::allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
                                                     std::vector<at::Tensor>& owns,
                                                     const c10d::AllgatherOptions& options) {

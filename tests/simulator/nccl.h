@@ -39,6 +39,8 @@ class Nccl final : public c10d::Backend {
                     const c10d::AllreduceOptions& options) override;
   WorkPtr broadcast(std::vector<at::Tensor>& tensors,
                     const c10d::BroadcastOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& received,
+                        std::vector<int64_t>& sent, const c10d::AllToAllOptions& options) override;
 
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;

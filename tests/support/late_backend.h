@@ -51,6 +51,13 @@ class LateBackend final : public c10d::Backend {
   WorkPtr broadcast(std::vector<Tensor>& tensors, const c10d::BroadcastOptions& options) override {
     return defer([=, this]() mutable { return inner_->broadcast(tensors, options); });
   }
+  WorkPtr alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& received,
+                        std::vector<int64_t>& sent, const c10d::AllToAllOptions& options) override {
+    poison(output);
+    return defer([=, this]() mutable {
+      return inner_->alltoall_base(output, input, received, sent, options);
+    });
+  }
   void abort() override { inner_->abort(); }
 
  private:
