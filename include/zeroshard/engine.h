@@ -21,6 +21,7 @@ class Optimizer;
 
 namespace zeroshard {
 
+struct EngineUse;
 struct ModelView;
 
 using StateDict = torch::OrderedDict<std::string, torch::Tensor>;
@@ -46,9 +47,9 @@ struct EngineOptions {
   /// Parameters that stay in fp32 under 16-bit precision.
   std::vector<torch::Tensor> fp32_parameters;
   /// A factory that replaces the config's optimizer. The engine calls it once for each trained
-  /// parameter, passing that parameter's flat shard with its group's learning rate and weight
-  /// decay. An optimizer sees only that shard. The engine first tries a few optimizers from the
-  /// factory on small tensors, and throws unless they update every element independently.
+  /// parameter, passing a tensor that stands for it, with its group's learning rate and weight
+  /// decay. For LibTorch's own optimizers that is this rank's flat shard. Any other class gets the
+  /// whole tensor, on one rank. The engine also makes one optimizer at once, to learn its class.
   std::function<std::unique_ptr<torch::optim::Optimizer>(const ParameterGroup&)> optimizer;
   /// A function that replaces the config's scheduler. Given the number of updates applied so far,
   /// it returns the factor by which each group's learning rate is multiplied.
@@ -251,10 +252,12 @@ class ZEROSHARD_API Engine {
 
   /// Internal.
   struct State;
-  Engine(const ModelView& model, const Config& config, const EngineOptions& options);
+  Engine(const ModelView& model, const Config& config, const EngineOptions& options,
+         const EngineUse& use);
+  State& state() const;
 
  private:
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace zeroshard

@@ -1,6 +1,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "base/fail.h"
+#include "engine/client_optimizer.h"
 #include "extension.h"
 
 namespace zeroshard::python {
@@ -59,7 +60,7 @@ EngineHandle make_engine(const ModelView& model, const Config& config, std::opti
     };
   }
   const py::gil_scoped_release released;
-  return {make_blocking<Engine>(model, config, options)};
+  return {make_blocking<Engine>(model, config, options, EngineUse())};
 }
 
 void bind_engine_structs(py::module_& module) {

@@ -19,6 +19,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr uint64_t kFingerprints = uint64_t{1} << 18;
+
 // Wraps an intrusive_ptr in a shared_ptr, so that group.h can hold c10d's objects without including
 // c10d's headers.
 template <typename T>
@@ -281,6 +283,31 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
     if (needed <= width) return messages;
     width = needed;
   }
+}
+
+// Each rank adds a fingerprint of its calls, and the square of that. Both sums are as a rank expects
+// only if all fingerprints are equal. The numbers are small enough for the sums to be exact.
+Group::CheckedSum Group::start_checked_sum(const at::Tensor& terms, const std::string& label) {
+  const PlainTensors plain;
+  const auto own = static_cast<double>(hash_bytes(label, signature_) % kFingerprints);
+  const auto balance = static_cast<double>(subgroup_balance() % kFingerprints);
+  const at::Tensor checks = at::tensor({own, own * own, balance}, at::kDouble);
+  CheckedSum sum{at::cat({terms, upload(checks, device_)}), own, label};
+  all_reduce(sum.values, label).wait();
+  return sum;
+}
+
+std::vector<double> Group::read(const CheckedSum& sum, const at::Tensor& more) {
+  const PlainTensors plain;
+  const at::Tensor all = to_host(at::cat({sum.values, more}), sum.label);
+  std::vector<double> values(all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel());
+  const auto checks = values.begin() + sum.values.numel() - 3;
+  const double own = sum.fingerprint;
+  if (watchdog_ != nullptr && (checks[0] != own * size_ || checks[1] != own * own * size_ ||
+                               std::fmod(checks[2], kFingerprints) != 0))
+    fail_as_diverged("some ranks", sum.label);
+  values.erase(checks, checks + 3);
+  return values;
 }
 
 void Group::confirm(const std::string& label) {

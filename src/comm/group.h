@@ -98,6 +98,18 @@ class Group {
   std::vector<std::string> all_gather_object(std::string_view message, const std::string& label,
                                              int64_t usual_bytes = 48,
                                              const at::Tensor& opening = {});
+  /// A sum over the ranks that checks their calls as `all_gather_object` does, but for which the
+  /// host need not wait until it calls `read`.
+  struct CheckedSum {
+    at::Tensor values;  // The sums, followed by some numbers for the check.
+    double fingerprint = 0;
+    std::string label;
+  };
+  /// `terms` is an fp64 vector.
+  CheckedSum start_checked_sum(const at::Tensor& terms, const std::string& label);
+  /// Returns the sums, followed by the elements of `more`, an fp64 vector on the same device. The
+  /// host waits once.
+  std::vector<double> read(const CheckedSum& sum, const at::Tensor& more);
   /// Throws unless the collectives so far delivered valid data. With NCCL this check costs a
   /// collective, because NCCL also completes calls that were mismatched or aborted. A host backend
   /// never completes such calls, so it needs no check.

@@ -7,7 +7,6 @@
 #include <list>
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/library.h>
 
 #include "base/fail.h"
@@ -15,6 +14,7 @@
 #include "dispatch/adapted.h"
 #include "dispatch/autocast.h"
 #include "dispatch/combine.h"
+#include "dispatch/gradients.h"
 #include "dispatch/record.h"
 #include "dispatch/reshape.h"
 #include "dispatch/scope.h"
@@ -38,8 +38,8 @@ void check_write(const Call& call, ShardedParameter& parameter) {
   }
   if (parameter.owner() != nullptr) {
     fail(op, " writes to ", parameter.label(),
-         ", which an engine owns. The engine replaces torch::optim "
-         "optimizers. For other changes, use a writable zs::GatheredParameters guard.");
+         ", which an engine owns. Only that engine, or zeroshard's Optimizer around yours, may take "
+         "steps. For other changes, use a writable zs::GatheredParameters guard.");
   }
   // Look for a gradient on the parameter itself. An optimizer may write through `data()`, which is
   // another tensor and has no gradient.
@@ -47,7 +47,7 @@ void check_write(const Call& call, ShardedParameter& parameter) {
   if (leaf.defined() && leaf.is_leaf() && leaf.grad().defined()) {
     fail(op, " writes to ", parameter.label(),
          ", which is sharded and has a gradient that was not "
-         "averaged over the ranks. Train with zs::Engine, and not with a torch::optim optimizer. "
+         "averaged over the ranks. Wrap your optimizer in zeroshard's Optimizer, or use an Engine. "
          "To re-initialize it, reset its gradient first.");
   }
 }
@@ -79,7 +79,7 @@ bool is_lazy_cast(const ManagedStorage& storage) {
 
 /// Runs a call whose parameters are open.
 void run_with_casts(const Call& call) {
-  std::list<ManagedStorage::ShownCast> casts;
+  std::list<ManagedStorage::Shown> casts;
   for (const Call::Managed& managed : call.managed) {
     if (is_lazy_cast(*managed.storage)) casts.emplace_back(*managed.storage);
   }
@@ -130,25 +130,6 @@ void run_with_data(const Call& call) {
   materialize(written);
 }
 
-/// A gradient marker has no values, so only the operations that discard a gradient are allowed on
-/// it.
-void run_on_marker(const Call& call, const at::Tensor& marker, ManagedStorage& storage) {
-  const std::string& op = call.op.schema().name();
-  if (call.traits.kind == Kind::kInitializer && call.traits.fill == Operator::Fill::kZeros &&
-      storage.is_filled_by(marker)) {
-    storage.note_zeroed();  // As by `zero_grad(false)`. The engine acts on it in its next call.
-    return call.finish(marker);
-  }
-  // Autograd adds to a marker in any backward pass but that of the parameter's own engine. The
-  // engine's hook runs next, and decides whether that is an error.
-  if (op == "aten::add_" && dynamic_cast<torch::autograd::AccumulateGrad*>(
-                                torch::autograd::get_current_node().get()) != nullptr)
-    return call.finish(marker);
-  fail(op, " uses the gradient of ", storage.marked_name(),
-       ", which an engine holds in shards. The engine replaces torch::optim optimizers and "
-       "clip_grad_norm_. Call engine.backward(loss), and read it with engine.gradient().");
-}
-
 /// Once an engine is training, a tensor that is made in a scope and requires grad may be an input
 /// or an activation. It is taken for a parameter if it is initialized, as a module's parameters
 /// are. If it is read first, it stays this rank's own.
@@ -195,15 +176,16 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (kind == Kind::kResize && run_resize(call)) return;
   if (kind == Kind::kReinterpret) return run_reinterpret(call);
   if (run_with_adapters(call)) return;
-  if (kind == Kind::kJoin && defer_join(call)) return;
-  if (kind == Kind::kEqual && compare_recipes(call)) return;
+  const bool has_gradient = std::ranges::any_of(
+      call.managed, [](const Call::Managed& each) { return each.storage->gradient() != nullptr; });
+  if (!has_gradient && kind == Kind::kJoin && defer_join(call)) return;
+  if (!has_gradient && kind == Kind::kEqual && compare_recipes(call)) return;
 
   for (const auto& [tensor, storage, argument] : call.managed) {
-    if (storage->kind() == ManagedStorage::Kind::kGradientMarker)
-      return run_on_marker(call, tensor, *storage);
     if (storage->parameter() != nullptr && call.writes(argument))
       check_write(call, *storage->parameter());
   }
+  if (has_gradient) return run_on_gradients(call, run_with_data);
   if (run_under_autocast(call) || record_write(call) || defer_result(call)) return;
   run_with_data(call);
   watch_result(call);

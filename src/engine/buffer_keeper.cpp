@@ -19,11 +19,13 @@ BufferKeeper::BufferKeeper(const ModelView& model)
 BufferKeeper::~BufferKeeper() { current_keeper = outer_; }
 
 void BufferKeeper::rerun(const std::function<void()>& call) {
-  BufferKeeper* keeper = current_keeper;
-  if (keeper == nullptr) return call();
-  keeper->copy_buffers();
+  for (BufferKeeper* keeper = current_keeper; keeper != nullptr; keeper = keeper->outer_)
+    keeper->copy_buffers();
   call();
-  for (Kept& kept : *keeper->kept_) kept.version = kept.buffer._version();
+  for (BufferKeeper* keeper = current_keeper; keeper != nullptr; keeper = keeper->outer_) {
+    if (!keeper->kept_) continue;
+    for (Kept& kept : *keeper->kept_) kept.version = kept.buffer._version();
+  }
 }
 
 void BufferKeeper::copy_buffers() {

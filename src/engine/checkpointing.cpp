@@ -17,6 +17,8 @@ namespace {
 constexpr const char* kHostRandomKey = "random.cpu";
 constexpr const char* kDeviceRandomKey = "random.cuda";
 constexpr const char* kOwnBufferPrefix = "buffer.";
+// In the manifest's "training" object.
+constexpr const char* kClientKey = "client_settings";
 
 /// What differs between ranks: the random state, and buffers such as BatchNorm's statistics.
 NamedTensors describe_rank_state(const NamedTensors& buffers, at::Device device) {
@@ -105,35 +107,37 @@ LoadedCheckpoint describe_loaded(const WeightSource& source) {
 
 fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
   const PlainTensors plain;
-  refuse_if_half_loaded("engine.save_checkpoint");
-  refuse_in_backward("engine.save_checkpoint");
+  model_.refuse_if_half_loaded("engine.save_checkpoint");
+  model_.refuse_in_backward("engine.save_checkpoint");
   wait_for_checkpoint();
   follow_zero_grad();
-  record_.check(model_);
-  if (reducer_.has_gradients()) {
+  if (client_) follow_groups();
+  model_.refuse_if_model_changed();
+  if (gradients_.awaits_step()) {
     fail(
         "save_checkpoint was called between a backward pass and its update, and would lose those "
-        "gradients. Save after a step whose result is applied or skipped, or call "
-        "engine.end_accumulation() or engine.zero_grad() first.");
+        "gradients. Save after a step that has tried to update, or call zero_grad or "
+        "engine.end_accumulation() first.");
   }
-  const NamedTensors buffers = list_buffers(model_);
+  const NamedTensors buffers = list_buffers(model_.view());
   CheckpointContents contents{
-      .rank_state = describe_rank_state(buffers, device()),
-      .training = describe_training(training_state(), plan_, parameters_),
+      .rank_state = describe_rank_state(buffers, model_.groups().device()),
+      .training = describe_training(training_state(), plan_, model_.parameters()),
       .steps = counters_.steps};
-  contents.add_model(model_, {parameters_.begin(), parameters_.end()}, groups_.all);
-  contents.add_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
-                                                      groups_.all, "engine.save_checkpoint"));
-  add_optimizer_states(contents, parameters_, groups_.all);
+  if (client_) contents.training[kClientKey] = client_->save_settings();
+  contents.add_model(model_.view(), {model_.parameters().begin(), model_.parameters().end()}, model_.groups().all);
+  contents.add_buffers(buffers, compare_buffer_shapes(buffers, model_.record().resized(buffers),
+                                                      model_.groups().all, "engine.save_checkpoint"));
+  add_optimizer_states(contents, model_.parameters(), model_.groups().all);
 
   fs::path path;
   // State on disk does not fit in memory, where a background save would have to copy it.
-  if (options.asynchronous && swap_files().empty()) {
+  if (options.asynchronous && model_.swap_files().empty()) {
     background_save_ =
-        std::make_unique<BackgroundSave>(contents, groups_, folder, options, claims_);
+        std::make_unique<BackgroundSave>(contents, model_.groups(), folder, options, claims_);
     path = background_save_->path();
   } else {
-    path = write_checkpoint(contents, groups_, folder, options, claims_);
+    path = write_checkpoint(contents, model_.groups(), folder, options, claims_);
   }
   monitor_.restart();
   return path;
@@ -151,9 +155,13 @@ class Engine::State::TrainingLoad {
       : engine_(engine),
         training_(parse_training(source.checkpoint->manifest().training, source.path.string(),
                                  engine.training_state(),
-                                 engine.parameters_, options.keep_group_settings)),
+                                 engine.model_.parameters(), options.keep_group_settings)),
         optimizer_(source, choose_targets(source)),
-        rank_state_(read_rank_state(*source.checkpoint, engine.groups_)) {}
+        rank_state_(read_rank_state(*source.checkpoint, engine.model_.groups())) {
+    const json::value* saved = source.checkpoint->manifest().training.if_contains(kClientKey);
+    if (engine.client_ && saved != nullptr && !options.keep_group_settings)
+      client_settings_ = saved->as_string();
+  }
 
   int64_t bytes() const { return optimizer_.bytes(); }
 
@@ -164,25 +172,27 @@ class Engine::State::TrainingLoad {
 
   void commit(const LoadFailures& failures, const Progress& progress) {
     engine_.counters_ = training_.counters;
-    engine_.loss_scale_ = training_.loss_scale;
+    engine_.gradients_.loss_scale() = training_.loss_scale;
     engine_.updater_.set_groups(training_.groups);
     engine_.accumulation_.set_unit(training_.weight_unit);
     // Gradients that have been accumulated belong to the weights that the load has replaced.
-    engine_.restart_accumulation();
+    engine_.gradients_.clear();
+    engine_.restart_accumulation(training_.loss_scale.value);
+    if (client_settings_) engine_.client_->load_settings(*client_settings_);
     const auto restore = [&](size_t index, const NamedVectors& saved) {
       engine_.updater_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
     };
     optimizer_.commit(failures, restore, progress);
-    restore_rank_state(rank_state_, list_buffers(engine_.model_), engine_.device());
+    restore_rank_state(rank_state_, list_buffers(engine_.model_.view()), engine_.model_.groups().device());
   }
 
  private:
   /// A frozen parameter takes its saved state too, because the program may unfreeze it after the
   /// load.
   std::vector<OptimizerTarget> choose_targets(const WeightSource& source) {
-    const auto saved = with_saved_state(source.checkpoint->manifest(), engine_.parameters_);
+    const auto saved = with_saved_state(source.checkpoint->manifest(), engine_.model_.parameters());
     std::vector<OptimizerTarget> targets;
-    for (ParameterState& state : engine_.parameters_) {
+    for (ParameterState& state : engine_.model_.parameters()) {
       OptimizerState* optimizer = &state.optimizer;
       if (!optimizer->prepared) {
         if (!saved.contains(state.names.front()) || state.is_excluded) continue;
@@ -203,23 +213,25 @@ class Engine::State::TrainingLoad {
   std::map<ParameterState*, OptimizerState> new_states_;  // For the targets that have no state yet.
   OptimizerLoad optimizer_;
   std::map<std::string, at::Tensor> rank_state_;
+  std::optional<std::string> client_settings_;
 };
 
 LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
                                                 const LoadOptions& options) {
   const PlainTensors plain;
   wait_for_checkpoint();
-  before_write("engine.load_checkpoint");
+  model_.before_write("engine.load_checkpoint");
+  if (client_) follow_groups();
 
   // First every rank checks all that it will read. An error here leaves the engine as it was.
-  const NamedTensors buffers = list_buffers(model_);
-  WeightLoad weights(model_, {parameters_.begin(), parameters_.end()}, &groups_.all);
-  weights.allow_resizing(compare_buffer_shapes(buffers, record_.resized(buffers), groups_.all,
+  const NamedTensors buffers = list_buffers(model_.view());
+  WeightLoad weights(model_.view(), {model_.parameters().begin(), model_.parameters().end()}, &model_.groups().all);
+  weights.allow_resizing(compare_buffer_shapes(buffers, model_.record().resized(buffers), model_.groups().all,
                                                "engine.load_checkpoint"));
   weights.keep_base();
   std::optional<TrainingLoad> training;
-  groups_.all.run_or_fail_all("load_checkpoint", [&] {
-    record_.check(model_);
+  model_.groups().all.run_or_fail_all("load_checkpoint", [&] {
+    model_.refuse_if_model_changed();
     const bool any_source = options.weights_only && options.tag.empty();
     weights.prepare(any_source ? folder : require_checkpoint(folder, options.tag),
                     {.allow_unexpected = false});
@@ -228,7 +240,7 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
       fail(weights.source().path,
            " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
     }
-    require_same_quantization(weights.source(), {parameters_.begin(), parameters_.end()});
+    require_same_quantization(weights.source(), {model_.parameters().begin(), model_.parameters().end()});
     training.emplace(*this, weights.source(), options);
   });
   weights.compare_sources();
@@ -238,23 +250,23 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
   const Progress progress = failures.watch(options.progress);
   const int64_t optimizer_bytes = training ? training->bytes() : 0;
   int64_t weight_bytes = 0;
-  half_loaded_.weights = true;
+  model_.half_loaded.weights = true;
   if (training) training->begin();
-  for (const std::string& name : weights.resizable_buffers()) record_.note_resized(name);
+  for (const std::string& name : weights.resizable_buffers()) model_.record().note_resized(name);
   weights.commit(failures, [&](int64_t done, int64_t total) {
     weight_bytes = total;
     progress(done, weight_bytes + optimizer_bytes);
   });
   if (training) {
-    half_loaded_.optimizer = true;
+    model_.half_loaded.optimizer = true;
     training->commit(failures, [&](int64_t done, int64_t /*total*/) {
       progress(weight_bytes + done, weight_bytes + optimizer_bytes);
     });
   }
-  flush_swap_files();
-  failures.throw_read_error(&groups_.all);
-  half_loaded_.weights = false;
-  if (training) half_loaded_.optimizer = false;
+  model_.flush_swap_files();
+  failures.throw_read_error(&model_.groups().all);
+  model_.half_loaded.weights = false;
+  if (training) model_.half_loaded.optimizer = false;
   monitor_.restart();
   failures.throw_callback_error();
   return describe_loaded(weights.source());

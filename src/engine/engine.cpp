@@ -2,6 +2,8 @@
 
 #include "base/fail.h"
 #include "engine/state.h"
+#include "engine/state_dict.h"
+#include "engine/stats.h"
 
 namespace zeroshard {
 namespace {
@@ -9,7 +11,7 @@ namespace {
 /// Gives one call access to the state. Calls from several threads take turns.
 class Access {
  public:
-  explicit Access(const std::unique_ptr<Engine::State>& state) : state_(state.get()) {
+  explicit Access(const std::shared_ptr<Engine::State>& state) : state_(state.get()) {
     if (state_ == nullptr)
       fail("this zs::Engine has been moved from. Call the engine that it was moved to.");
     lock_ = std::unique_lock(state_->calls);
@@ -26,16 +28,19 @@ class Access {
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
                const EngineOptions& options) {
   if (!model) fail("zs::Engine was given a null model. Build the model first.");
-  state_ = std::make_unique<State>(view_of(std::move(model)), config, options);
+  state_ = State::make(view_of(std::move(model)), config, options, {});
 }
 
-Engine::Engine(const ModelView& model, const Config& config, const EngineOptions& options)
-    : state_(std::make_unique<State>(model, config, options)) {}
+Engine::Engine(const ModelView& model, const Config& config, const EngineOptions& options, const EngineUse& use)
+    : state_(State::make(model, config, options, use)) {}
+
+Engine::State& Engine::state() const { return *Access(state_).operator->(); }
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() {
-  if (state_ && state_->creator.is_forked()) std::ignore = state_.release();
+  // A forked child must not end what belongs to its parent.
+  if (state_ && state_->creator.is_forked()) std::ignore = new std::shared_ptr(std::move(state_));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
 }
 
 void Engine::backward(const torch::Tensor& loss) { backward(loss, {}); }
@@ -51,22 +56,22 @@ void Engine::request_stop() { Access(state_)->request_stop(); }
 StepResult Engine::step() { return Access(state_)->step(); }
 
 StateDict Engine::state_dict(const StateDictOptions& options) {
-  return Access(state_)->state_dict(options);
+  return zeroshard::state_dict(Access(state_)->model(), options);
 }
 void Engine::load_state_dict(const StateDict& state, const LoadStateDictOptions& options) {
-  Access(state_)->load_state_dict(state, options);
+  zeroshard::load_state_dict(Access(state_)->model(), state, options);
 }
 StateDict Engine::local_state_dict(const LocalStateDictOptions& options) const {
-  return Access(state_)->local_state_dict(options);
+  return zeroshard::local_state_dict(Access(state_)->model(), options);
 }
 void Engine::load_local_state_dict(const StateDict& state) {
-  Access(state_)->load_local_state_dict(state);
+  zeroshard::load_local_state_dict(Access(state_)->model(), state);
 }
 torch::Tensor Engine::gradient(const torch::Tensor& parameter) {
   return Access(state_)->gradient(parameter);
 }
 StateDict Engine::optimizer_state(const torch::Tensor& parameter) {
-  return Access(state_)->optimizer_state(parameter);
+  return zeroshard::optimizer_state(Access(state_)->model(), parameter);
 }
 
 fs::path Engine::save_checkpoint(const fs::path& folder, const SaveOptions& options) {
@@ -78,13 +83,13 @@ LoadedCheckpoint Engine::load_checkpoint(const fs::path& folder, const LoadOptio
 void Engine::wait_for_checkpoint() { Access(state_)->wait_for_checkpoint(); }
 
 const Mesh& Engine::mesh() const { return Access(state_)->mesh(); }
-torch::Device Engine::device() const { return Access(state_)->device(); }
+torch::Device Engine::device() const { return Access(state_)->model().groups().device(); }
 int64_t Engine::steps() const { return Access(state_)->steps(); }
 int64_t Engine::accumulation_steps() const { return Access(state_)->plan().accumulation; }
 std::optional<int64_t> Engine::micro_batch_size() const {
   return Access(state_)->plan().micro_batch;
 }
-EngineStats Engine::stats() const { return Access(state_)->stats(); }
+EngineStats Engine::stats() const { return stats_of(Access(state_)->model()); }
 void Engine::log(const std::string& name, double value) { Access(state_)->log(name, value); }
 
 }  // namespace zeroshard

@@ -111,6 +111,7 @@ StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
       if ((messages[rank][byte_of_flag(i)] >> i % 8 & 1) != 0) parameters[i].gradient.used = true;
     }
   }
+  totals.are_calls_alike = !totals.odd_rank;
   totals.weight /= groups.all.size();
   totals.loss_weight /= groups.all.size();
   totals.norm = std::sqrt(split_squares + unsplit_squares);

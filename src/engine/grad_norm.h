@@ -24,7 +24,9 @@ struct StepTotals {
   double weight = 0;
   double loss_weight = 0;
   double largest_weight = 0;
-  /// A rank whose `Summary::history` is not rank 0's, if there is one.
+  /// Whether the ranks have dropped gradients and used weights alike, and if it is known, a rank
+  /// that differs from rank 0.
+  bool are_calls_alike = true;
   std::optional<int> odd_rank;
   Votes votes;
   /// For each tensor-parallel rank: the sum of squares of the gradients that are not split.

@@ -3,8 +3,6 @@
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include "base/fail.h"
-
 namespace zeroshard {
 namespace {
 
@@ -32,9 +30,7 @@ struct TakeGradient final : torch::autograd::PostAccumulateGradHook {
 GradientHook::GradientHook(const ModelParameter& parameter,
                            const std::function<void(at::Tensor)>& receive)
     : leaves_(parameter.leaves),
-      receive_(receive),
-      marker_(ManagedStorage::make_gradient_marker(*parameter.sharded)) {
-  hide_marker();
+      receive_(receive) {
   reinstall();
 }
 
@@ -49,35 +45,10 @@ void GradientHook::reinstall() const {
 }
 
 GradientHook::~GradientHook() {
-  hide_marker();
   for (const at::Tensor& leaf : leaves_) {
     if (auto* own = dynamic_cast<TakeGradient*>(post_acc_grad_hooks(leaf).get()))
       set_post_acc_grad_hooks(leaf, std::move(own->earlier));
   }
-}
-
-void GradientHook::show_marker() const {
-  for (const at::Tensor& leaf : leaves_) leaf.mutable_grad() = marker_;
-}
-
-void GradientHook::hide_marker() const {
-  for (const at::Tensor& leaf : leaves_) leaf.mutable_grad().reset();
-}
-
-GradientHook::Change GradientHook::take_change() const {
-  ManagedStorage& marker = *ManagedStorage::of(marker_);
-  Change change = marker.take_zeroed() ? Change::kZeroed : Change::kNone;
-  for (const at::Tensor& leaf : leaves_) {
-    if (!leaf.grad().defined()) {
-      change = Change::kReset;
-    } else if (!is_marker(leaf.grad())) {
-      show_marker();
-      fail("a tensor was assigned to the gradient of ", marker.marked_name(),
-           ", which an engine holds in shards. Add a term to the loss, or change the gradient with "
-           "register_hook.");
-    }
-  }
-  return change;
 }
 
 }  // namespace zeroshard

@@ -23,12 +23,29 @@ struct Action final : torch::autograd::FunctionPreHook {
 }  // namespace
 
 Graph::Graph(const std::vector<at::Tensor>& roots, uint64_t oldest) {
+  std::vector<Node*> nodes;
+  for (const at::Tensor& root : roots) {
+    if (!root.defined() || !root.requires_grad()) continue;
+    if (root.is_leaf()) add_leaf(root, UINT64_MAX, nullptr);
+    nodes.push_back(root.grad_fn().get());
+  }
+  walk(nodes, oldest);
+}
+
+Graph::Graph(const std::vector<torch::autograd::Edge>& roots) {
+  std::vector<Node*> nodes;
+  nodes.reserve(roots.size());
+  for (const torch::autograd::Edge& root : roots) nodes.push_back(root.function.get());
+  walk(nodes, 0);
+}
+
+void Graph::walk(const std::vector<Node*>& roots, uint64_t oldest) {
   std::unordered_set<Node*> seen;
   const auto reach = [&](Node* node, uint64_t from) {
     if (node == nullptr) return;
     if (node->sequence_nr() == UINT64_MAX) {
       if (const auto* sink = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) {
-        return add_leaf(sink->variable, from);
+        return add_leaf(sink->variable, from, node);
       }
     }
     if (node->sequence_nr() < oldest) {
@@ -37,11 +54,7 @@ Graph::Graph(const std::vector<at::Tensor>& roots, uint64_t oldest) {
       nodes_.push_back(node);
     }
   };
-  for (const at::Tensor& root : roots) {
-    if (!root.defined() || !root.requires_grad()) continue;
-    if (root.is_leaf()) add_leaf(root, UINT64_MAX);
-    reach(root.grad_fn().get(), UINT64_MAX);
-  }
+  for (Node* root : roots) reach(root, UINT64_MAX);
   // NOLINTNEXTLINE(modernize-loop-convert): the loop appends to the vector.
   for (size_t i = 0; i < nodes_.size(); ++i) {
     const Node* node = nodes_[i];
@@ -50,9 +63,9 @@ Graph::Graph(const std::vector<at::Tensor>& roots, uint64_t oldest) {
   std::ranges::sort(nodes_, {}, [](const Node* node) { return node->sequence_nr(); });
 }
 
-void Graph::add_leaf(const at::Tensor& tensor, uint64_t used_by) {
+void Graph::add_leaf(const at::Tensor& tensor, uint64_t used_by, Node* sink) {
   const auto [entry, added] = leaf_index_.try_emplace(tensor.unsafeGetTensorImpl(), leaves_.size());
-  if (added) leaves_.push_back({tensor, used_by});
+  if (added) leaves_.push_back({tensor, used_by, sink});
   uint64_t& last_use = leaves_[entry->second].last_use;
   last_use = std::min(last_use, used_by);
 }
@@ -60,6 +73,11 @@ void Graph::add_leaf(const at::Tensor& tensor, uint64_t used_by) {
 const Graph::Leaf* Graph::find(const at::Tensor& leaf) const {
   const auto found = leaf_index_.find(leaf.unsafeGetTensorImpl());
   return found == leaf_index_.end() ? nullptr : &leaves_[found->second];
+}
+
+bool Graph::hides_nested_pass() const {
+  return std::ranges::any_of(
+      nodes_, [](const Node* node) { return node->name().find("Checkpoint") != std::string::npos; });
 }
 
 bool Graph::has_node_in(uint64_t begin, uint64_t end) const {

@@ -7,8 +7,9 @@
 #include <ATen/core/Tensor.h>
 
 namespace torch::autograd {
+struct Edge;
 struct Node;
-}
+}  // namespace torch::autograd
 
 namespace zeroshard {
 
@@ -19,22 +20,27 @@ class Graph {
   struct Leaf {
     at::Tensor tensor;
     uint64_t last_use;  // The sequence number of the node after which its gradient is complete.
+    torch::autograd::Node* sink;  // It accumulates the gradient. Null if the leaf is a root.
   };
 
   /// Walks the graph from `roots`, and stops at nodes whose sequence number is below `oldest`.
   explicit Graph(const std::vector<at::Tensor>& roots, uint64_t oldest = 0);
+  explicit Graph(const std::vector<torch::autograd::Edge>& roots);
 
   /// The tensors that receive gradients, in an order that depends only on the graph's structure.
   const std::vector<Leaf>& leaves() const { return leaves_; }
   const Leaf* find(const at::Tensor& leaf) const;
   /// The name of a node at which the walk stopped. Empty if the walk met no older node.
   const std::string& older_node() const { return older_node_; }
+  /// Whether a node runs a backward pass of its own, as PyTorch's reentrant checkpointing does.
+  bool hides_nested_pass() const;
   bool has_node_in(uint64_t begin, uint64_t end) const;
   /// Calls `action` just before backward runs its first node below `sequence`, if there is one.
   void before_passing(uint64_t sequence, std::function<void()> action) const;
 
  private:
-  void add_leaf(const at::Tensor& tensor, uint64_t used_by);
+  void walk(const std::vector<torch::autograd::Node*>& roots, uint64_t oldest);
+  void add_leaf(const at::Tensor& tensor, uint64_t used_by, torch::autograd::Node* sink);
 
   std::vector<torch::autograd::Node*> nodes_;
   std::vector<Leaf> leaves_;

@@ -33,7 +33,7 @@ std::vector<ParameterState*> own_among(Parameters parameters, const ParameterInd
 }  // namespace
 
 GuardReplay::GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& candidates,
-                         const Graph& graph, Group& group, Reducer& reducer,
+                         const Graph& graph, Group& group, Reducer* reducer,
                          const ParameterIndex& index)
     : reducer_(reducer),
       index_(index),
@@ -46,7 +46,8 @@ GuardReplay::GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& cand
     const GuardedRegion& region = *regions_[i];
     by_time[region.closed_at] = {region.end, i, /*enters=*/true};
     by_time[region.opened_at] = {region.begin, i, /*enters=*/false};
-    for (ParameterState* state : own_among(region.parameters, index)) reducer.hold(*state);
+    if (reducer == nullptr) continue;
+    for (ParameterState* state : own_among(region.parameters, index)) reducer->hold(*state);
   }
   for (const auto& [time, boundary] : by_time) {
     boundaries_.push_back(boundary);
@@ -67,7 +68,8 @@ void GuardReplay::pass_boundaries(uint64_t sequence) {
       unsharded_[boundary.region].emplace(UnshardGuard::for_region(parameters, Buffers::kRecycled));
     } else {
       unsharded_[boundary.region].reset();
-      for (ParameterState* state : own_among(parameters, index_)) reducer_.release(*state);
+      if (reducer_ == nullptr) continue;
+      for (ParameterState* state : own_among(parameters, index_)) reducer_->release(*state);
     }
   }
 }

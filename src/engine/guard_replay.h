@@ -13,9 +13,9 @@ namespace zeroshard {
 class GuardReplay {
  public:
   /// Collective if `candidates` is not empty. A region is replayed if any rank's graph passes
-  /// through it.
+  /// through it. `reducer` is null for a pass that accumulates no gradients.
   GuardReplay(const std::vector<std::shared_ptr<GuardedRegion>>& candidates, const Graph& graph,
-              Group& group, Reducer& reducer, const ParameterIndex& index);
+              Group& group, Reducer* reducer, const ParameterIndex& index);
   GuardReplay(const GuardReplay&) = delete;
   GuardReplay& operator=(const GuardReplay&) = delete;
 
@@ -33,7 +33,7 @@ class GuardReplay {
   /// Passes every boundary at or above `sequence` that has not been passed yet.
   void pass_boundaries(uint64_t sequence);
 
-  Reducer& reducer_;
+  Reducer* reducer_;
   const ParameterIndex& index_;
   std::vector<std::shared_ptr<GuardedRegion>> regions_;
   std::vector<std::optional<UnshardGuard>> unsharded_;  // For each region, while backward is in it.

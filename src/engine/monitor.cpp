@@ -38,7 +38,7 @@ void Monitor::print_times() {
   unprinted_steps_ = 0;
 }
 
-void Monitor::record(int64_t step, StepResult& result) {
+void Monitor::record(int64_t step, StepResult& result, bool knows_loss) {
   if (settings_.wall_clock_breakdown) {
     const Stopwatch& watch = stopwatch_;
     const double total = std::chrono::duration<double>(watch.now() - began_).count();
@@ -51,7 +51,10 @@ void Monitor::record(int64_t step, StepResult& result) {
     if (++unprinted_steps_ >= settings_.steps_per_print) print_times();
     restart();
   }
-  if (events_) log(step, step_scalars(result, group_.device()));
+  if (!events_) return;
+  EventFile::Scalars scalars = step_scalars(result, group_.device());
+  if (!knows_loss) std::erase_if(scalars, [](const auto& each) { return each.first == "loss"; });
+  log(step, scalars);
 }
 
 void Monitor::log(int64_t step, const EventFile::Scalars& scalars) {

@@ -23,7 +23,7 @@ class Monitor {
   /// Starts timing the next step from now, so that a save or a load does not count as part of it.
   void restart();
   /// Adds the times to the result of a finished step, and logs the result.
-  void record(int64_t step, StepResult& result);
+  void record(int64_t step, StepResult& result, bool knows_loss);
   void log(int64_t step, const EventFile::Scalars& scalars);
 
  private:

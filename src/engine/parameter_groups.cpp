@@ -15,10 +15,10 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
   std::vector<std::optional<size_t>> found(parameters.size());
   for (size_t list = 0; list < lists.size(); ++list) {
     for (const at::Tensor& tensor : lists[list]) {
-      if (!tensor.defined()) continue;
+      if (!tensor.defined() || !tensor.is_floating_point()) continue;
       const auto entry = index.find(tensor.unsafeGetTensorImpl());
       if (entry == index.end()) {
-        fail("EngineOptions::", option, " lists a tensor of shape ", tensor.sizes(),
+        fail("there is a tensor in ", option, " of shape ", tensor.sizes(),
              " that is not a parameter of the model. List only its parameters.");
       }
       if (std::exchange(found[entry->second], list).value_or(list) != list) {
@@ -70,6 +70,32 @@ std::vector<GroupSettings> assign_groups(ParameterStates& parameters, const Engi
     if (options.optimizer) group.plugin = torch_plugins(make, group, device);
   }
   check_rate_lists(plan, needs_standard ? groups.size() : given.size(), groups.size());
+  return groups;
+}
+
+std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
+                                         const std::vector<ClientOptimizer::Group>& given) {
+  std::vector<GroupSettings> groups;
+  std::vector<std::vector<at::Tensor>> lists;
+  for (const auto& [members, settings] : given) {
+    if (members.empty()) continue;
+    lists.push_back(members);
+    groups.push_back(settings);
+    // The client restores its own settings from a checkpoint.
+    groups.back().rate_source = groups.back().decay_source = GroupSettings::Source::kConfig;
+  }
+  const auto found = find_in_lists(parameters, lists, "the optimizer's groups");
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    ParameterState& state = parameters[i];
+    state.optimizer.group = found[i].value_or(groups.size());
+    state.is_excluded = !found[i];
+    if (!found[i] || state.leaves.size() == 1) continue;
+    const auto is_listed = [&](const at::Tensor& leaf) {
+      return std::ranges::any_of(lists[*found[i]], [&](const auto& each) { return each.is_same(leaf); });
+    };
+    state.optimizer.listed = *std::ranges::find_if(state.leaves, is_listed);
+  }
+  groups.emplace_back();
   return groups;
 }
 

@@ -4,6 +4,7 @@
 
 #include <zeroshard/engine.h>
 
+#include "engine/client_optimizer.h"
 #include "engine/parameter_state.h"
 
 namespace zeroshard {
@@ -20,6 +21,9 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 /// exists even if it is empty.
 std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
                                             const EngineOptions& options, const TrainingPlan& plan, at::Device device);
+/// The same for a client's groups. The parameters that are in none of them are excluded.
+std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
+                                         const std::vector<ClientOptimizer::Group>& given);
 
 /// Throws unless the schedule's lists of rates suit `count` groups, of which the first `in_use` are
 /// trained.

@@ -20,9 +20,14 @@ struct GradientState {
   /// Whether the parameter has had a gradient since the last update. Until `reduce_grad_norm` has
   /// run, this covers only this rank's gradients.
   bool used = false;
+  /// What the program has multiplied the gradient by, and `reduced` has yet to be. The second is a
+  /// factor that the host has not read from the GPU.
+  double factor = 1;
+  at::Tensor device_factor;
 };
 
-/// All that an engine keeps for one parameter.
+/// All that an engine keeps for one parameter. The OwnedModel makes it. GradientSync changes the
+/// hooks and `gradient`, and the Updater changes `optimizer`.
 struct ParameterState : ModelParameter {
   explicit ParameterState(const ModelParameter& parameter)
       : ModelParameter(parameter), given_dtype(leaves.front().scalar_type()) {
@@ -31,7 +36,7 @@ struct ParameterState : ModelParameter {
   }
 
   bool wants_training() const { return requires_grad() && !is_excluded; }
-  /// Whether the parameter has wanted training at any time under this engine.
+  /// Whether the parameter's gradients have been wanted at any time under this engine.
   bool is_trained() const { return hook.has_value(); }
 
   /// The most precise copy of this rank's range: the master weights, or else the shard.
@@ -44,7 +49,7 @@ struct ParameterState : ModelParameter {
   }
 
   at::ScalarType given_dtype;  // Before the config's precision was applied.
-  bool is_excluded = false;    // Whether EngineOptions::excluded_parameters lists the parameter.
+  bool is_excluded = false;    // Whether the optimizer leaves the parameter out.
   bool is_persistent = false;
   std::optional<GradientHook> hook;
   std::optional<GradientHook> dropping_hook;  // For an excluded parameter that requires grad.

@@ -56,7 +56,7 @@ void Reducer::make_buckets(std::span<const Delivery> deliveries) {
 
 void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
   const PlainTensors plain;
-  if (buckets_.empty()) plan_from_graph(graph);
+  if (std::exchange(lacks_plan_, false) || buckets_.empty()) plan_from_graph(graph);
   stream_ = HomeStream(ranks_.device());
   // With one rank, a reduction only hands the gradient to the store, so there is no reason to wait.
   reduces_ = plan_.reduce_every_micro_batch || last_micro_batch || ranks_.size() == 1;
@@ -210,6 +210,11 @@ void Reducer::reduce_remaining() {
 
 void Reducer::flush() {
   if (!has_unreduced_) return;
+  if (buckets_.empty()) {
+    // A gradient has been assigned before any backward pass. The first pass will plan again.
+    make_buckets(std::vector<Delivery>(parameters_.size()));
+    lacks_plan_ = true;
+  }
   next_bucket_ = 0;
   reduce_remaining();
 }
@@ -222,6 +227,8 @@ void Reducer::zero(ParameterState& state) const {
   const PlainTensors plain;
   GradientState& gradient = state.gradient;
   gradient.unreduced.reset();
+  gradient.factor = 1;
+  gradient.device_factor.reset();
   if (!gradient.has_reduced) return;
   if (store_.offloaded()) {
     wait_for_downloads();
@@ -234,17 +241,38 @@ void Reducer::zero(ParameterState& state) const {
   gradient.reduced = sum.storage().use_count() == 1 ? sum.zero_() : at::zeros_like(sum);
 }
 
+bool Reducer::has_lasting_buffer(const ParameterState& state) const {
+  const auto found = readiness_.find(&state);
+  return !buckets_.empty() && found != readiness_.end() &&
+         has_lasting_buffers(buckets_[found->second.bucket]);
+}
+
+void Reducer::assign(ParameterState& state, const at::Tensor& gradient) {
+  drop(state);
+  state.gradient.unreduced = gradient.reshape(-1).contiguous();
+  state.gradient.used = has_unreduced_ = has_gradients_ = true;
+}
+
+void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
+  const PlainTensors plain;
+  GradientState& gradient = state.gradient;
+  // A sum on the device may share its memory with autograd, and so is not written to.
+  gradient = {.reduced = store_.offloaded() ? gradient.reduced : LocalVector(), .used = gradient.used};
+  const int64_t padding = state.sharded->layout().partition.chunk - values.numel();
+  const at::Tensor piece = padding > 0 ? at::constant_pad_nd(values, {0, padding}) : values;
+  if (const auto arrival = store_.expect(state, piece, /*lasting=*/false)) store_.store({*arrival});
+}
+
+void Reducer::drop(ParameterState& state) const {
+  state.gradient = {.reduced = has_lasting_buffer(state) ? state.gradient.reduced : LocalVector()};
+}
+
 void Reducer::clear() {
   const PlainTensors plain;
   // No buffer lasts if an abandoned reduction may still write to it.
   const bool abandons = !reductions_.empty();
   reductions_.clear();
-  for (ParameterState& state : parameters_) {
-    const auto found = readiness_.find(&state);
-    const bool lasts = !abandons && !buckets_.empty() && found != readiness_.end() &&
-                       has_lasting_buffers(buckets_[found->second.bucket]);
-    state.gradient = {.reduced = lasts ? state.gradient.reduced : LocalVector()};
-  }
+  for (ParameterState& state : parameters_) abandons ? void(state.gradient = {}) : drop(state);
   reduces_ = has_unreduced_ = has_gradients_ = false;
 }
 

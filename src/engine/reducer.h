@@ -42,6 +42,12 @@ class Reducer {
   void end_backward();
   /// Reduces the gradients that have only been added up on this rank, if there are any.
   void flush();
+  /// Makes `gradient` this rank's only term of the parameter's sum. All ranks must do that alike.
+  void assign(ParameterState& state, const at::Tensor& gradient);
+  /// Overwrites this rank's range of the reduced gradient.
+  void replace(ParameterState& state, const at::Tensor& values) const;
+  /// Forgets the parameter's gradient so far.
+  void drop(ParameterState& state) const;
   /// Replaces the parameter's gradient so far with zeros.
   void zero(ParameterState& state) const;
   /// Blocks until the host may use the offloaded gradients.
@@ -79,6 +85,7 @@ class Reducer {
   at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
   /// Whether the bucket's members keep their gradient buffers from one update to the next.
   bool has_lasting_buffers(const Bucket& bucket) const;
+  bool has_lasting_buffer(const ParameterState& state) const;
   /// Ends one more stage of each reduction in flight.
   void advance_reductions();
   void finish_reductions();
@@ -90,6 +97,7 @@ class Reducer {
   GradientStore store_;
   std::vector<Bucket> buckets_;
   double divisor_ = 1;
+  bool lacks_plan_ = false;  // Whether the buckets were made with no graph to go by.
   bool watches_ = false;    // Whether the buckets will be planned again after this pass.
   int64_t deliveries_ = 0;  // In all passes so far.
 

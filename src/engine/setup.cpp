@@ -13,9 +13,8 @@
 #include "device/random_state.h"
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
-#include "model/placement.h"
-#include "parameter/materialize.h"
-#include "parameter/unshard.h"
+#include "engine/stats.h"
+#include "model/shard_model.h"
 
 namespace zeroshard {
 namespace {
@@ -29,19 +28,6 @@ ProcessGroups& groups_before_engine(const std::vector<ModelParameter>& parameter
   return options.mesh && !built_in_scope
              ? options.mesh->impl().groups(resolve_device(options.device))
              : groups_of_model(parameters);
-}
-
-void refuse_training_if_fixed(const ModelParameter& parameter) {
-  if (parameter.adapter() != nullptr) {
-    fail(parameter.names.front(),
-         " has a LoRA adapter and requires grad, but only the adapter can be trained. Freeze the "
-         "weight, or merge the adapter into it first.");
-  }
-  if (parameter.sharded->spec().encoding && parameter.sharded->store().padded().defined()) {
-    fail(parameter.names.front(),
-         " was frozen and so has been quantized, and cannot be trained now. Unfreeze it before its "
-         "first use, or load its values again before you make the engine.");
-  }
 }
 
 void check_available(const std::vector<ModelParameter>& parameters, const Mesh& mesh) {
@@ -96,15 +82,49 @@ bool has_fp16(const std::vector<ModelParameter>& parameters) {
   });
 }
 
-ModelSizes sizes_of(const ParameterStates& parameters) {
-  ModelSizes sizes;
-  for (const ParameterState& state : parameters) {
-    const int64_t numel = state.leaves.front().numel();
-    int64_t& largest = state.names.size() > 1 ? sizes.largest_tied : sizes.largest_untied;
-    largest = std::max(largest, numel);
-    sizes.total += numel;
+/// Collective. Checks the room for the state that is not on disk yet, before any of it is written.
+void require_disk_space(const OwnedModel& model, const Updater& updater) {
+  const TrainingPlan& plan = model.plan();
+  Group& all = model.groups().all;
+  if (model.swap_files().empty()) return;
+  std::map<const SwapFile*, int64_t> needed;
+  for (const ParameterState& state : model.parameters()) {
+    const ShardedParameter& parameter = *state.sharded;
+    if (!parameter.store().padded().defined())
+      needed[parameter.spec().swap.get()] += parameter.store().bytes();
+    if (!state.wants_training()) continue;
+    const at::ScalarType gradient =
+        plan.accumulation > 1 ? plan.master_dtype(parameter.dtype()) : parameter.dtype();
+    needed[model.optimizer_swap().get()] +=
+        updater.bytes_for(parameter, state.optimizer) +
+        parameter.layout().partition.chunk * static_cast<int64_t>(at::elementSize(gradient));
   }
-  return sizes;
+  // The ranks of one host that name the same folders share the disk.
+  const std::string host = text(boost::asio::ip::host_name(), plan.disk.weight_folder.value_or(""),
+                                plan.disk.optimizer_folder.value_or(""));
+  const int64_t ranks =
+      Job::get().environment().rehearses
+          ? 1
+          : std::ranges::count(all.all_gather_object(host, "find the hosts", 64), host);
+  all.run_or_fail_all("check the disk's space", [&] {
+    for (const SwapFile* file : model.swap_files()) {
+      require_space(file->folder(), ranks * needed[file], "the offloaded state",
+                    "Free some space, choose another nvme_path, or use AdamW8bit or LoRA.");
+    }
+  });
+}
+
+/// Makes the state that is not sharded equal on the ranks that need it equal.
+void synchronize_ranks(const OwnedModel& model) {
+  ProcessGroups& groups = model.groups();
+  broadcast_buffers(list_all_buffers(model.view()), groups.all);
+
+  // Tensor-parallel ranks compute one model on one batch, so their dropout masks must be the same.
+  RandomState random(groups.device());
+  std::vector<at::Tensor> states{random.host};
+  if (random.accelerator.defined()) states.push_back(random.accelerator);
+  groups.tensor.broadcast_coalesced(states, "take the first tensor-parallel rank's random state");
+  random.restore();
 }
 
 }  // namespace
@@ -113,7 +133,7 @@ ModelSizes sizes_of(const ParameterStates& parameters) {
 /// model.
 struct Engine::State::Setup {
   /// Collective.
-  static Setup resolve(const ModelView& model, const Config& config, const EngineOptions& options) {
+  static Setup resolve(const ModelView& model, const Config& config, const EngineOptions& options, const EngineUse& use) {
     std::vector<ModelParameter> parameters = list_parameters(model);
     ProcessGroups& before = groups_before_engine(parameters, options);
     const Mesh mesh = options.mesh.value_or(before.mesh.handle());
@@ -124,7 +144,14 @@ struct Engine::State::Setup {
       settings.set_stage(is_plain(parameters) ? 0 : 3);
       settings.lines.push_back(text("no stage, and so stage ", *settings.stage));
     }
+    // A plain loop clips for itself.
+    if (use.has_plain_loop) settings.clipping = settings.clipping.value_or(0);
     TrainingPlan plan = make_plan(settings, options.automatic, mesh.data_size());
+    if (use.has_plain_loop && plan.accumulation > 1) {
+      fail(plan.origin, " asks for ", plan.accumulation,
+           " accumulation steps, but an Optimizer updates at every step. Remove the batch sizes and "
+           "gradient_accumulation_steps, and call backward several times before each step.");
+    }
     // With no precision named, the model computes in its own.
     if (!settings.precision() && !options.automatic.precision && has_fp16(parameters))
       plan.loss_scale = settings.loss_scale;
@@ -142,175 +169,77 @@ struct Engine::State::Setup {
   ProcessGroups& groups;
 };
 
-Engine::State::State(const ModelView& model, const Config& config, const EngineOptions& options)
-    : State(model, Setup::resolve(model, config, options), options) {}
+std::shared_ptr<Engine::State> Engine::State::make(const ModelView& model, const Config& config,
+                                                   const EngineOptions& options, const EngineUse& use) {
+  std::shared_ptr<State> state(new State(model, Setup::resolve(model, config, options, use), options, use));
+  state->gradients_.start(state);
+  state->monitor_.restart();
+  return state;
+}
 
-Engine::State::State(ModelView model, Setup setup, const EngineOptions& options)
-    : model_(std::move(model)),
-      mesh_(setup.mesh),
+Engine::State::State(ModelView model, Setup setup, const EngineOptions& options, const EngineUse& use)
+    : mesh_(setup.mesh),
       plan_(std::move(setup.plan)),
-      groups_(setup.groups),
-      trims_pool_(groups_.pool.get()),
+      trims_pool_(setup.groups.pool.get()),
       schedule_(options.schedule),
-      parameters_(setup.parameters.begin(), setup.parameters.end()),
-      updater_(plan_, assign_groups(parameters_, options, plan_, plan_.offloads_optimizer() ? at::kCPU : device())),
-      weight_swap_(plan_.disk.weight_folder
-                       ? SwapFile::in(*plan_.disk.weight_folder, plan_.disk.window_bytes)
-                       : nullptr),
+      client_(use.client),
+      monitor_(plan_.monitor, setup.groups.all),
+      model_(std::move(model), setup.parameters, plan_, setup.groups, monitor_.stopwatch(),
+             [this] { return has_plain_loop() ? gradients_.reduces() : accumulation_.at_last_micro_batch(); }),
+      updater_(plan_, model_.optimizer_swap()),
+      gradients_(model_, use.has_plain_loop ? GradientSync::Driver::kAutograd : GradientSync::Driver::kEngine,
+                 [this] { return has_failed_save(); }),
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
-      monitor_(plan_.monitor, groups_.all),
-      reducer_(parameters_, plan_, groups_.data, monitor_.stopwatch(), updater_.swap()),
-      prefetcher_(plan_.gather_limits(sizes_of(parameters_), device().is_cpu()),
-                  parameters_.size()),
-      loss_scale_(plan_.loss_scale),
       accumulation_(plan_.accumulation) {
+  const at::Device device = setup.groups.device();
+  updater_.set_groups(client_ ? assign_groups(model_.parameters(), client_->groups(plan_))
+                              : assign_groups(model_.parameters(), options, plan_,
+                                              plan_.offloads_optimizer() ? at::kCPU : device));
   ModelBackup backup;
   try {
-    shard_parameters(setup.parameters, options, backup);
-    require_disk_space();
-    attach_parameters();
+    model_.shard(setup.parameters, options.fp32_parameters, backup);
+    require_disk_space(model_, updater_);
+    model_.attach();
+    prepare_optimizer_states();
     const PlainTensors plain;
-    for (ParameterState& state : parameters_) {
-      if (state.wants_training()) updater_.prepare(*state.sharded, state.optimizer);
+    for (ParameterState& state : model_.parameters()) {
       if (state.sharded->spec().has_frozen_master)
         updater_.add_frozen_master(*state.sharded, state.optimizer);
     }
-    const NamedTensors buffers = list_all_buffers(model_);
+    const NamedTensors buffers = list_all_buffers(model_.view());
     backup.add(buffers);
-    place_buffers(buffers, device(), plan_.buffer_dtype);
-    synchronize_ranks();
-    flush_swap_files();
+    place_buffers(buffers, device, plan_.buffer_dtype);
+    synchronize_ranks(model_);
+    model_.flush_swap_files();
   } catch (...) {
     const auto undo = c10::make_scope_exit([&] {
-      attachments_.clear();
+      model_.abandon();
       std::ignore = failure_of([&] { backup.restore(); });
     });
-    explain_if_out_of_memory();
+    explain_if_out_of_memory(model_);
     throw;
   }
-  // What follows cannot be undone, and does not fail.
-  record_ = ModelRecord(model_);
-  for (ParameterState& state : parameters_) {
-    follow_requires_grad(state);
-    state.sharded->unrounded().drop();
-  }
-  // When the engine ends, a model that was never resharded or split becomes an ordinary one again.
-  // Only a sharded parameter can be quantized or have an adapter, so such a model stays sharded.
-  const auto must_stay_sharded = [](const ParameterState& state) {
-    return state.sharded->spec().encoding || state.adapter() != nullptr;
-  };
-  if (!plan_.reshard_weights && mesh_.tensor_size() == 1 &&
-      std::ranges::none_of(parameters_, must_stay_sharded)) {
-    for (ShardedParameter::Attachment& attachment : attachments_) attachment.end_as_ordinary();
-  }
-  guarded_regions_.emplace([this](const GuardedRegion& region) { return replays(region); });
-  monitor_.restart();
+  model_.keep();
 }
 
-/// Starts taking the parameter's gradients if it has come to require them.
-void Engine::State::follow_requires_grad(ParameterState& state) {
-  if (state.is_trained() || !state.requires_grad()) return;
-  if (!state.is_excluded) return start_training(state);
-  if (!state.dropping_hook) state.dropping_hook.emplace(state, [](const at::Tensor&) {});
+void Engine::State::follow_groups() {
+  if (client_) updater_.set_groups(assign_groups(model_.parameters(), client_->groups(plan_)));
+  prepare_optimizer_states();
 }
 
-/// Gives a parameter its optimizer state, unless it has that already, and takes its gradients from
-/// now on.
-void Engine::State::start_training(ParameterState& state) {
+void Engine::State::prepare_optimizer_states() {
   const PlainTensors plain;
-  refuse_training_if_fixed(state);
-  const size_t groups = std::max(groups_in_use_, state.optimizer.group + 1);
-  check_rate_lists(plan_, groups, updater_.groups().size());
-  if (!state.optimizer.prepared) updater_.prepare(*state.sharded, state.optimizer);
-  state.hook.emplace(
-      state, [this, &state](at::Tensor gradient) { post_backward(state, std::move(gradient)); });
-  // Gradients may have been accumulated already, and a missing marker would then mean `zero_grad`.
-  if (reducer_.has_gradients()) state.hook->show_marker();
-  reducer_.forget_buckets();
-  groups_in_use_ = groups;
-  trains_ = true;
-}
-
-/// Gives each parameter the groups, the dtype and the offload that the plan asks for.
-void Engine::State::shard_parameters(std::vector<ModelParameter>& parameters,
-                                     const EngineOptions& options, ModelBackup& backup) {
-  const Placement wanted = Placement::of_engine(plan_, groups_, weight_swap_);
-  const auto stays_fp32 = find_in_lists(parameters_, {options.fp32_parameters}, "fp32_parameters");
-  const bool has_base = is_fine_tuned(model_, parameters);
-  int64_t kept_elements = 0;
-  adopt_parameters(parameters, list_buffers(model_), groups_.all, [&](size_t index) {
-    ParameterState& state = parameters_[index];
-    const ShardingSpec present = present_spec(parameters[index], groups_);
-    backup.add(parameters[index], present);
-    const auto is_persistent = [&] {
-      return state.is_persistent = plan_.keeps_whole(state.slice().shape, kept_elements);
-    };
-    // Otherwise a save would round what was never trained. A base has its own files instead.
-    const bool keeps_values = !has_base && !state.wants_training() && state.given_dtype == at::kFloat;
-    return place(present, wanted,
-                 {&parameters[index], stays_fp32[index].has_value(), keeps_values, is_persistent});
-  });
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    parameters_[i].sharded = parameters[i].sharded;
-    index_[parameters[i].sharded.get()] = &parameters_[i];
-  }
-}
-
-/// Collective. Checks the room for the state that is not on disk yet, before any of it is written.
-void Engine::State::require_disk_space() const {
-  if (swap_files().empty()) return;
-  std::map<const SwapFile*, int64_t> needed;
-  for (const ParameterState& state : parameters_) {
-    const ShardedParameter& parameter = *state.sharded;
-    if (!parameter.store().padded().defined())
-      needed[parameter.spec().swap.get()] += parameter.store().bytes();
-    if (!state.wants_training()) continue;
-    const at::ScalarType gradient =
-        plan_.accumulation > 1 ? plan_.master_dtype(parameter.dtype()) : parameter.dtype();
-    needed[updater_.swap().get()] +=
-        updater_.bytes_for(parameter, state.optimizer) +
-        parameter.layout().partition.chunk * static_cast<int64_t>(at::elementSize(gradient));
-  }
-  // The ranks of one host that name the same folders share the disk.
-  const std::string host = text(boost::asio::ip::host_name(), plan_.disk.weight_folder.value_or(""),
-                                plan_.disk.optimizer_folder.value_or(""));
-  const int64_t ranks =
-      Job::get().environment().rehearses
-          ? 1
-          : std::ranges::count(groups_.all.all_gather_object(host, "find the hosts", 64), host);
-  groups_.all.run_or_fail_all("check the disk's space", [&] {
-    for (const SwapFile* file : swap_files()) {
-      require_space(file->folder(), ranks * needed[file], "the offloaded state",
-                    "Free some space, choose another nvme_path, or use AdamW8bit or LoRA.");
+  for (ParameterState& state : model_.parameters()) {
+    // A parameter may have been frozen since its backward pass.
+    if (state.is_excluded || !(state.requires_grad() || state.is_trained())) continue;
+    if (state.optimizer.group >= groups_in_use_) {
+      check_rate_lists(plan_, state.optimizer.group + 1, updater_.groups().size());
+      groups_in_use_ = state.optimizer.group + 1;
     }
-  });
-}
-
-/// Makes this engine the owner of every parameter, and materializes each one, either as a shard or
-/// as a persistent copy.
-void Engine::State::attach_parameters() {
-  std::vector<ParameterPtr> all;
-  std::vector<ParameterPtr> resharded;
-  for (const ParameterState& state : parameters_) {
-    const ParameterPtr& parameter = all.emplace_back(state.sharded);
-    attachments_.push_back(parameter->attach(*this));
-    (state.is_persistent ? persistent_ : resharded).push_back(parameter);
+    if (state.optimizer.prepared) continue;
+    refuse_training_if_fixed(state);
+    updater_.prepare(*state.sharded, state.optimizer);
   }
-  agree_on_recipes(all);
-  materialize(resharded);
-  make_persistent(persistent_);
-}
-
-/// Makes the state that is not sharded equal on the ranks that need it equal.
-void Engine::State::synchronize_ranks() {
-  broadcast_buffers(list_all_buffers(model_), groups_.all);
-
-  // Tensor-parallel ranks compute one model on one batch, so their dropout masks must be the same.
-  RandomState random(device());
-  std::vector<at::Tensor> states{random.host};
-  if (random.accelerator.defined()) states.push_back(random.accelerator);
-  groups_.tensor.broadcast_coalesced(states, "take the first tensor-parallel rank's random state");
-  random.restore();
 }
 
 }  // namespace zeroshard

@@ -1,13 +1,12 @@
-// Copies of an engine's tensors, in full or by shard, and loading such copies back.
+#include "engine/state_dict.h"
 
-#include <numeric>
 #include <set>
 
 #include "base/json.h"
 #include "base/plain_tensors.h"
 #include "checkpoint/full_tensors.h"
+#include "comm/held_tensors.h"
 #include "dispatch/scope.h"
-#include "engine/state.h"
 #include "model/buffers.h"
 #include "parameter/full_tensor.h"
 
@@ -96,51 +95,51 @@ std::vector<Expected> expected_buffers(const NamedTensors& buffers,
   return expected;
 }
 
-}  // namespace
-
-at::Device Engine::State::state_dict_device() const {
-  return plan_.offloads_optimizer() ? at::kCPU : device();
+at::Device state_dict_device(const OwnedModel& model) {
+  return model.plan().offloads_optimizer() ? at::kCPU : model.groups().device();
 }
 
-StateDict Engine::State::state_dict(const StateDictOptions& options) const {
-  FullTensors::State all(model_, "engine.state_dict");
+}  // namespace
+
+StateDict state_dict(const OwnedModel& model, const StateDictOptions& options) {
+  FullTensors::State all(model.view(), "engine.state_dict");
   DerivedTensors tensors = all.model.tensors();
   for (size_t i = 0; i < tensors.size(); ++i) {
     at::ScalarType& dtype = tensors[i].dtype;
-    if (i < parameters_.size()) {
-      dtype = dtype_in_dict(plan_, parameters_[i]);
-    } else if (plan_.buffer_dtype && plan_.master_weights && at::isReducedFloatingType(dtype)) {
+    if (i < model.parameters().size()) {
+      dtype = dtype_in_dict(model.plan(), model.parameters()[i]);
+    } else if (model.plan().buffer_dtype && model.plan().master_weights && at::isReducedFloatingType(dtype)) {
       dtype = at::kFloat;
     }
   }
   all.start(
       tensors, nullptr,
-      {.device = options.device.value_or(state_dict_device()), .rank0_only = options.rank0_only});
+      {.device = options.device.value_or(state_dict_device(model)), .rank0_only = options.rank0_only});
   std::unordered_map<std::string, at::Tensor> values;
   while (const auto tensor = all.next()) values.insert(*tensor);
 
   StateDict dict;
   if (values.empty()) return dict;
-  for (const auto& named : {model_.parameters(), model_.buffers()}) {
+  for (const auto& named : {model.view().parameters(), model.view().buffers()}) {
     for (const auto& [name, tensor] : named) dict.insert(name, values.at(name));
   }
   return dict;
 }
 
-void Engine::State::load_state_dict(const StateDict& given, const LoadStateDictOptions& options) {
-  Group& group = groups_.all;
+void load_state_dict(OwnedModel& model, const StateDict& given, const LoadStateDictOptions& options) {
+  Group& group = model.groups().all;
   const bool reads = !options.rank0_only || group.rank() == 0;
-  const NamedTensors buffers = list_buffers(model_);
+  const NamedTensors buffers = list_buffers(model.view());
   std::vector<Expected> expected = expected_buffers(
       buffers,
-      compare_buffer_shapes(buffers, record_.resized(buffers), group, "engine.load_state_dict"));
-  for (const ParameterState& state : parameters_)
+      compare_buffer_shapes(buffers, model.record().resized(buffers), group, "engine.load_state_dict"));
+  for (const ParameterState& state : model.parameters())
     expected.push_back({state.names, state.slice().shape});
   StateDict dict;
   group.run_or_fail_all("engine.load_state_dict", [&] {
-    record_.check(model_);
+    model.refuse_if_model_changed();
     if (reads) check_keys(dict = plain_values(given), expected, options.strict);
-    before_write("engine.load_state_dict");
+    model.before_write("engine.load_state_dict");
   });
 
   const PlainTensors plain;
@@ -172,110 +171,126 @@ void Engine::State::load_state_dict(const StateDict& given, const LoadStateDictO
     if (const at::Tensor value = next_value(buffer.scalar_type()); value.defined())
       assign_buffer(buffer, value);
   }
-  for (const ParameterState& state : parameters_) {
-    const at::Tensor value = next_value(plan_.master_dtype(state.sharded->dtype()));
+  for (const ParameterState& state : model.parameters()) {
+    const at::Tensor value = next_value(model.plan().master_dtype(state.sharded->dtype()));
     if (!value.defined()) continue;
     const at::Tensor own = view_of_slice(state.slice(), value.contiguous());
     state.assign(slice(own.reshape(-1), state.sharded->range()));
   }
-  after_write();
+  model.after_write();
 }
 
-StateDict Engine::State::local_state_dict(const LocalStateDictOptions& options) const {
-  record_.check(model_);
+StateDict local_state_dict(const OwnedModel& model, const LocalStateDictOptions& options) {
+  model.refuse_if_model_changed();
   const PlainTensors plain;
-  const at::Device place = state_dict_device();
+  const at::Device place = state_dict_device(model);
   StateDict dict;
   std::vector<at::Tensor> shards;
-  for (const ParameterState& state : parameters_) {
-    shards.push_back(copy_to(state.weight().load(), place, dtype_in_dict(plan_, state)));
+  for (const ParameterState& state : model.parameters()) {
+    shards.push_back(copy_to(state.weight().load(), place, dtype_in_dict(model.plan(), state)));
     if (options.flat) continue;
     for (const std::string& name : state.names) dict.insert(name, shards.back());
   }
   if (options.flat) dict.insert(kFlatKey, shards.empty() ? at::empty({0}) : at::cat(shards));
-  for (const auto& [name, buffer] : list_buffers(model_)) {
+  for (const auto& [name, buffer] : list_buffers(model.view())) {
     dict.insert(name, copy_to(buffer, place, buffer.scalar_type()));
   }
   return dict;
 }
 
-void Engine::State::load_local_state_dict(const StateDict& given) {
-  const NamedTensors buffers = list_buffers(model_);
+void load_local_state_dict(OwnedModel& model, const StateDict& given) {
+  const NamedTensors buffers = list_buffers(model.view());
   const bool flat = given.contains(kFlatKey);
   std::vector<Expected> expected =
-      expected_buffers(buffers, compare_buffer_shapes(buffers, record_.resized(buffers),
-                                                      groups_.all, "engine.load_local_state_dict"));
+      expected_buffers(buffers, compare_buffer_shapes(buffers, model.record().resized(buffers),
+                                                      model.groups().all, "engine.load_local_state_dict"));
   int64_t total = 0;
-  for (const ParameterState& state : parameters_) {
+  for (const ParameterState& state : model.parameters()) {
     if (!flat) expected.push_back({state.names, {state.sharded->range().size()}});
     total += state.sharded->range().size();
   }
   if (flat) expected.push_back({{kFlatKey}, {total}});
   StateDict dict;
-  groups_.all.run_or_fail_all("engine.load_local_state_dict", [&] {
-    record_.check(model_);
+  model.groups().all.run_or_fail_all("engine.load_local_state_dict", [&] {
+    model.refuse_if_model_changed();
     check_keys(dict = plain_values(given), expected, /*strict=*/true);
-    before_write("engine.load_local_state_dict");
+    model.before_write("engine.load_local_state_dict");
   });
 
   const PlainTensors plain;
   int64_t offset = 0;
-  for (const ParameterState& state : parameters_) {
+  for (const ParameterState& state : model.parameters()) {
     const int64_t count = state.sharded->range().size();
     state.assign(flat ? dict[kFlatKey].narrow(0, offset, count) : *find_any(dict, state.names));
     offset += count;
   }
   for (const auto& [name, buffer] : buffers) assign_buffer(buffer, dict[name]);
-  after_write();
+  model.after_write();
 }
 
-const ParameterState& Engine::State::trained_state_of(const at::Tensor& parameter,
-                                                      std::string_view use) const {
-  const auto found = index_.find(ShardedParameter::of(parameter));
-  if (found == index_.end() ||
+ParameterState& trained_state_of(const OwnedModel& model, const at::Tensor& parameter,
+                                                      std::string_view use) {
+  const auto found = model.index().find(ShardedParameter::of(parameter));
+  if (found == model.index().end() ||
       !(found->second->optimizer.prepared || found->second->requires_grad())) {
     fail(use, " needs a parameter that this engine trains, but this tensor is ",
-         found == index_.end() ? "not in its model." : "frozen.");
+         found == model.index().end() ? "not in its model." : "frozen.");
   }
   return *found->second;
 }
 
-at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
-  refuse_in_backward("engine.gradient");
-  follow_zero_grad();
+StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter) {
   const PlainTensors plain;
-  const ParameterState& state = trained_state_of(parameter, "engine.gradient");
-  reducer_.flush();
-  reducer_.wait_for_downloads();
-  const int64_t count = state.sharded->range().size();
-  const at::ScalarType dtype =
-      at::promote_types(plan_.master_dtype(state.sharded->dtype()), at::kFloat);
-  const at::Tensor local = state.gradient.has_reduced
-                               ? state.gradient.reduced[{0, count}].load().to(dtype)
-                               : at::zeros({count}, dtype);
-  at::Tensor whole = gather_full_tensor(state.sharded->layout(), local,
-                                        "the gradient of " + state.sharded->label());
-  groups_.all.confirm("engine.gradient");
-  if (!accumulation_.is_weighted())
-    return whole.mul_(gradient_scale(static_cast<double>(plan_.accumulation)));
-  const std::vector<double> weights =
-      all_gather_number(accumulation_.summary(0, true).weight, groups_.all, "add up the weights");
-  const double weight = std::accumulate(weights.begin(), weights.end(), 0.0) / groups_.all.size();
-  return weight > 0 ? whole.mul_(gradient_scale(weight)) : whole;
+  const ParameterState& state = trained_state_of(model, parameter, "engine.optimizer_state");
+  const std::string& label = state.sharded->label();
+  Group& all = model.groups().all;
+  StateDict dict;
+  NamedTensors own;
+  for (const auto& [name, local] : state.optimizer.by_name()) {
+    if (state.optimizer.owner) {
+      own.emplace_back(name, local.tensor());
+    } else {
+      dict.insert(name, local.is_scalar() ? local.tensor().clone()
+                                          : gather_full_tensor(state.sharded->layout(), local,
+                                                               text(name, " of ", label)));
+    }
+  }
+  if (state.optimizer.owner) {
+    for (const auto& [name, values, rank] : list_on_all_ranks(own, all, "list the state of " + label)) {
+      const at::Tensor& copy = dict.insert(name, at::empty(values.sizes(), values.options().device(all.device())));
+      if (rank == all.rank()) copy.copy_(values);
+      all.broadcast(copy.view(-1).view(at::kByte), rank, text(name, " of ", label)).wait();
+    }
+  }
+  all.confirm("engine.optimizer_state");
+  return dict;
 }
 
-StateDict Engine::State::optimizer_state(const at::Tensor& parameter) const {
+NamedVectors own_part_of_state(const ParameterState& state, const NamedTensors& whole) {
+  // PyTorch's optimizers keep these for each parameter, and not for each element.
+  const std::set<std::string> numbers{"step", "mu", "mu_product", "eta"};
+  const ShardedParameter& parameter = *state.sharded;
+  const OptimizerState& optimizer = state.optimizer;
+  StateDict given;
+  for (const auto& [name, values] : whole) given.insert(name, values);
+  given = plain_values(given);
   const PlainTensors plain;
-  const ParameterState& state = trained_state_of(parameter, "engine.optimizer_state");
-  StateDict dict;
-  for (const auto& [name, local] : state.optimizer.by_name()) {
-    dict.insert(name, local.is_scalar()
-                          ? local.tensor()
-                          : gather_full_tensor(state.sharded->layout(), local,
-                                               text(name, " of ", state.sharded->label())));
+  NamedVectors own;
+  if (optimizer.owner && optimizer.owner != parameter.groups().all.rank()) return own;
+  for (const auto& item : given) {
+    const at::Tensor& values = item.value();
+    const bool has_shape = values.sizes() == state.slice().shape;
+    if (optimizer.owner || (values.dim() == 0 && (!has_shape || numbers.contains(item.key())))) {
+      own.emplace_back(item.key(), values.clone());
+    } else if (has_shape) {
+      const at::Tensor all = view_of_slice(state.slice(), values.contiguous()).reshape(-1);
+      own.emplace_back(item.key(), slice(all, parameter.range()).clone());
+    } else {
+      fail("the optimizer's ", item.key(), " for ", parameter.label(), " has the shape ", values.sizes(),
+           ", which is not the parameter's. Check that the state is for this model.");
+    }
   }
-  groups_.all.confirm("engine.optimizer_state");
-  return dict;
+  return own;
 }
 
 }  // namespace zeroshard

@@ -1,4 +1,4 @@
-// What an engine holds and has sent, measured on its tensors and groups.
+#include "engine/stats.h"
 
 #include <set>
 
@@ -6,7 +6,6 @@
 #include "base/plain_tensors.h"
 #include "device/out_of_memory.h"
 #include "device/peak_memory.h"
-#include "engine/state.h"
 
 namespace zeroshard {
 namespace {
@@ -23,15 +22,15 @@ const char* next_setting(const TrainingPlan& plan, bool on_cpu, int data_ranks) 
 
 }  // namespace
 
-void Engine::State::explain_if_out_of_memory() const {
-  const auto advice = [this] {
-    const EngineStats held = stats();
+void explain_if_out_of_memory(const OwnedModel& model) {
+  const auto advice = [&] {
+    const EngineStats held = stats_of(model);
     return text("Rank ", rank(), " has peaked at ", held.peak_memory_bytes >> 20,
                 " MiB, and holds ", held.weight_bytes >> 20, " MiB of weights, ",
                 held.gradient_bytes >> 20, " of gradients and ", held.optimizer_bytes >> 20,
                 " of optimizer state, of which ", held.offloaded_bytes >> 20,
                 " are offloaded. Try a smaller micro-batch, activation checkpointing, or ",
-                next_setting(plan_, device().is_cpu(), mesh_.data_size()), ".");
+                next_setting(model.plan(), model.groups().device().is_cpu(), model.groups().data.size()), ".");
   };
   try {
     throw;
@@ -43,15 +42,15 @@ void Engine::State::explain_if_out_of_memory() const {
   }
 }
 
-EngineStats Engine::State::stats() const {
+EngineStats stats_of(const OwnedModel& model) {
   const auto bytes = [](const at::Tensor& tensor) { return LocalVector(tensor).bytes(); };
   const PlainTensors plain;
-  EngineStats stats{.peak_memory_bytes = peak_memory_bytes(device())};
+  EngineStats stats{.peak_memory_bytes = peak_memory_bytes(model.groups().device())};
   const auto add_offloaded = [&](Tier tier, int64_t size) {
     if (tier != Tier::kDevice) stats.offloaded_bytes += size;
     if (tier == Tier::kDisk) stats.disk.bytes += size;
   };
-  for (const ParameterState& state : parameters_) {
+  for (const ParameterState& state : model.parameters()) {
     if (!state.sharded) continue;  // The constructor has failed before it came to this parameter.
     const LocalVector& shard = state.sharded->store().padded();
     const at::Tensor& unsharded = state.sharded->padded_unsharded();
@@ -61,18 +60,18 @@ EngineStats Engine::State::stats() const {
     stats.gradient_bytes += state.gradient.reduced.bytes() + bytes(state.gradient.unreduced);
     stats.optimizer_bytes += optimizer;
     add_offloaded(state.sharded->spec().tier(), shard.bytes());
-    add_offloaded(plan_.optimizer_tier, optimizer + state.gradient.reduced.bytes());
+    add_offloaded(model.plan().optimizer_tier, optimizer + state.gradient.reduced.bytes());
     if (!persistent && !unsharded.is_same(shard.tensor())) stats.gathered_bytes += bytes(unsharded);
   }
-  for (const SwapFile* file : swap_files()) {
+  for (const SwapFile* file : model.swap_files()) {
     stats.disk.bytes_read += file->traffic().bytes_read;
     stats.disk.bytes_written += file->traffic().bytes_written;
     stats.disk.busy_seconds += file->traffic().busy_seconds;
     stats.disk.waiting_seconds += file->traffic().waiting_seconds;
   }
   // Several of these may be the same group, which must count once.
-  for (const Group* group : std::set<const Group*>{&groups_.all, &groups_.tensor, &groups_.data,
-                                                   &groups_.shard, &groups_.replica}) {
+  for (const Group* group : std::set<const Group*>{&model.groups().all, &model.groups().tensor, &model.groups().data,
+                                                   &model.groups().shard, &model.groups().replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }

@@ -1,92 +1,180 @@
-// An engine's step.
+// An engine's backward pass and its step.
+
+#include <numeric>
 
 #include "base/plain_tensors.h"
+#include "dispatch/scope.h"
+#include "engine/backward_pass.h"
 #include "engine/state.h"
+#include "engine/state_dict.h"
+#include "engine/stats.h"
 #include "optim/schedule.h"
-#include "parameter/unshard.h"
+#include "parameter/full_tensor.h"
 
 namespace zeroshard {
 
-StepResult Engine::State::step() {
-  refuse_if_half_loaded("engine.step");
-  refuse_in_backward("engine.step");
+void Engine::State::backward(const at::Tensor& loss, std::optional<double> weight,
+                             const BackwardOptions& options) {
+  model_.refuse_in_backward("engine.backward");
+  if (has_plain_loop()) fail("this engine belongs to an Optimizer. Call loss.backward().");
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
+    fail(
+        "engine.backward needs a loss with one element that requires grad. Take the mean, and "
+        "check that grad mode is on and that some parameter is not frozen.");
+  }
+  // If the caller has a ZeroInit scope open, the tensors made here must not be deferred.
+  const Scope pause(std::nullopt);
   follow_zero_grad();
-  if (accumulation_.at_last_micro_batch()) return finish_accumulation(plan_.accumulation);
-  const StepResult result{.learning_rate = learning_rate(0), .loss_scale = loss_scale_.value};
+  model_.refuse_if_model_changed();
+  follow_groups();
+  gradients_.follow_requires_grad();
+  const at::AutoGradMode record(true);
+  const double units = accumulation_.add(loss, weight, model_.groups().all);
+  const at::Tensor scaled =
+      (loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat)) *
+      (gradients_.loss_scale().value / static_cast<double>(plan_.accumulation) * units);
+  gradients_.set_reduces(accumulation_.at_last_micro_batch());
+  gradients_.set_ignores(accumulation_.ignores_gradients());
+  try {
+    BackwardPass::run_for_engine(gradients_, scaled, options.retain_graph);
+  } catch (...) {
+    gradients_.clear();
+    accumulation_.restart();
+    explain_if_out_of_memory(model_);
+    throw;
+  }
+}
+
+void Engine::State::zero_grad() {
+  model_.refuse_in_backward("zero_grad");
+  gradients_.reset_grads();
+  follow_zero_grad();
+}
+
+void Engine::State::follow_zero_grad() {
+  if (has_plain_loop()) gradients_.follow_requires_grad();
+  const GradientSync::Changes changes = gradients_.follow_grads();
+  for (const size_t index : changes.dropped) accumulation_.note_dropped(index);
+  if (changes.are_all_dropped) accumulation_.forget_losses();
+}
+
+StepResult Engine::State::step() {
+  model_.refuse_if_half_loaded("step");
+  model_.refuse_in_backward("step");
+  follow_zero_grad();
+  if (accumulation_.at_last_micro_batch()) return update(plan_.accumulation);
+  const StepResult result{.learning_rate = learning_rate(0),
+                          .loss_scale = gradients_.loss_scale().value};
   accumulation_.end_micro_batch();
   return result;
 }
 
 StepResult Engine::State::end_accumulation() {
-  refuse_if_half_loaded("engine.end_accumulation");
-  refuse_in_backward("engine.end_accumulation");
+  model_.refuse_if_half_loaded("engine.end_accumulation");
+  model_.refuse_in_backward("engine.end_accumulation");
   follow_zero_grad();
-  if (accumulation_.micro_batches() > 0) return finish_accumulation(accumulation_.micro_batches());
-  return {.learning_rate = learning_rate(0), .loss_scale = loss_scale_.value};
+  if (accumulation_.micro_batches() > 0) return update(accumulation_.micro_batches());
+  return {.learning_rate = learning_rate(0), .loss_scale = gradients_.loss_scale().value};
 }
 
-StepResult Engine::State::finish_accumulation(int64_t micro_batches) {
-  std::vector<double> rates;
-  while (rates.size() < groups_in_use_) rates.push_back(learning_rate(rates.size()));
-  StepResult result{.learning_rate = rates.front(), .loss_scale = loss_scale_.value};
+StepResult Engine::State::update(int64_t micro_batches) {
+  if (client_) follow_groups();
+  LossScale& loss_scale = gradients_.loss_scale();
+  std::vector<double> rates(std::min(groups_in_use_, updater_.groups().size()));
+  for (size_t group = 0; group < rates.size(); ++group) rates[group] = learning_rate(group);
+  StepResult result{.skipped = true, .learning_rate = rates.front(), .loss_scale = loss_scale.value};
 
   const PlainTensors plain;
-  release_weights("engine.step");
-  reducer_.flush();
-  std::optional<Stopwatch::Section> timed(std::in_place, &stopwatch(), &Stopwatch::updating);
+  model_.release_weights("step");
+  gradients_.flush();
+  std::optional<Stopwatch::Section> timed(std::in_place, &model_.stopwatch(), &Stopwatch::updating);
   // This is the step's only wait for a GPU. It also ends all copies to and from offloaded state.
-  const StepTotals totals = reduce_grad_norm(
-      parameters_, accumulation_.loss(),
-      accumulation_.summary(micro_batches, reducer_.has_gradients()),
-      {.save_failed = background_save_ && background_save_->failed(), .stop = stop_requested_},
-      groups_);
-  if (totals.votes.save_failed)
-    wait_for_checkpoint();  // This throws the save's error on every rank.
+  const StepTotals totals =
+      has_plain_loop()
+          ? gradients_.values().totals()
+          : reduce_grad_norm(model_.parameters(), accumulation_.loss(),
+                             accumulation_.summary(micro_batches, gradients_.has_gradients()),
+                             {.save_failed = has_failed_save(), .stop = stop_requested_},
+                             model_.groups());
+  // This throws the save's error on every rank.
+  if (totals.votes.save_failed) wait_for_checkpoint();
   result.stop_requested = totals.votes.stop;
   stop_requested_ = false;
-  if (totals.odd_rank || totals.weight == 0) {
-    const bool expected_gradients = passed_through_ && !reducer_.has_gradients();
-    restart_accumulation();
-    if (totals.odd_rank) {
-      fail("ranks 0 and ", *totals.odd_rank,
-           " differ in their calls of zero_grad, or in whether their losses have weights, so this "
-           "update was dropped. Make the same calls on every rank. To leave out one rank's "
-           "micro-batch, give its loss the weight 0.");
-    }
-    if (expected_gradients) {
-      fail(
-          "this engine has no gradients, because another engine's backward pass trains only that "
-          "engine's model. Call this engine's backward too, after the other with {.retain_graph = "
-          "true}, or train both models with one engine.");
-    }
-    result.skipped = true;
-    return result;
-  }
-  update(totals, rates, result);
-  timed.reset();
+  if (!accept(totals)) return result;
+
+  const auto length = static_cast<double>(plan_.accumulation);
+  const double scale = gradients_.values().unit() * (has_plain_loop() ? 1 : length / totals.weight);
+  if (totals.loss_weight > 0) result.loss = totals.loss * (length / totals.loss_weight);
+  result.gradient_norm = totals.norm * scale;
+  result.applied = std::isfinite(result.gradient_norm);
+  result.skipped = !result.applied;
+  const double divisor =
+      plan_.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / plan_.clipping) : 1;
+  result.clipped_norm = result.gradient_norm / divisor;
+  bool is_curable = false;
   if (result.applied) {
-    std::vector<ParameterPtr> changed;
-    for (const ParameterPtr& parameter : persistent_) {
-      if (index_.at(parameter.get())->gradient.used) changed.push_back(parameter);
-    }
-    all_gather_weights(changed);
-    loss_scale_.succeeded();
+    totals.check_copies();
+    const std::vector<ParameterState*> changed = update_shards(scale / divisor, rates);
+    timed.reset();
+    model_.after_update(changed);
+    loss_scale.succeeded();
     ++counters_.updates;
     counters_.skips_in_a_row = 0;
+  } else {
+    timed.reset();
+    is_curable = loss_scale.overflowed();
   }
-  restart_accumulation();
+  restart_accumulation(result.loss_scale);
   accumulation_.set_unit(std::max(accumulation_.unit(), totals.largest_weight));
   ++counters_.steps;
-  monitor_.record(counters_.steps, result);
-  if (result.skipped) skip_step(result.gradient_norm);
+  monitor_.record(counters_.steps, result, /*knows_loss=*/!has_plain_loop());
+  if (result.skipped) skip_step(result.gradient_norm, is_curable);
   return result;
 }
 
-void Engine::State::restart_accumulation() {
-  reducer_.clear();
-  guarded_regions_->clear();
+bool Engine::State::accept(const StepTotals& totals) {
+  const bool has_gradients = has_plain_loop() ? gradients_.has_gradients() : totals.weight != 0;
+  if (totals.are_calls_alike && has_gradients) return true;
+  const bool expected_gradients = gradients_.was_passed_through() && !gradients_.has_gradients();
+  gradients_.clear();
+  restart_accumulation(gradients_.loss_scale().value);
+  if (!totals.are_calls_alike) {
+    fail(totals.odd_rank ? text("ranks 0 and ", *totals.odd_rank) : "the ranks",
+         " differ in their calls of zero_grad, or in whether their losses have weights, so this "
+         "update was dropped. Make the same calls on every rank. To leave out one rank's "
+         "micro-batch, give its loss the weight 0.");
+  }
+  if (expected_gradients) {
+    fail(
+        "this engine has no gradients, because another engine's backward pass trains only that "
+        "engine's model. Call this engine's backward too, after the other with retain_graph, or "
+        "train both models with one engine.");
+  }
+  return false;
+}
+
+std::vector<ParameterState*> Engine::State::update_shards(double scale,
+                                                          const std::vector<double>& rates) {
+  std::vector<ParameterState*> changed;
+  std::vector<ParameterUpdate> updates;
+  for (ParameterState& state : model_.parameters()) {
+    // Like PyTorch's optimizers, leave a parameter alone if no rank had a gradient for it.
+    if (!state.gradient.used || state.is_excluded) continue;
+    updates.push_back({state.sharded.get(), &state.optimizer, state.gradient.reduced,
+                       scale * state.gradient.factor, rates[state.optimizer.group]});
+    changed.push_back(&state);
+    state.bump_version();
+    state.sharded->note_change();
+  }
+  updater_.step(updates);
+  // A step has succeeded only once its state is on the disk.
+  model_.flush_swap_files();
+  return changed;
+}
+
+void Engine::State::restart_accumulation(double earlier_scale) {
+  gradients_.after_step(earlier_scale);
   accumulation_.restart();
-  passed_through_ = false;
 }
 
 double Engine::State::learning_rate(size_t group) const {
@@ -95,51 +183,17 @@ double Engine::State::learning_rate(size_t group) const {
                                 : scheduled_rate(plan_, counters_.updates, group, base);
   if (!(rate >= 0 && std::isfinite(rate))) {
     fail("the schedule gives the rate ", rate, " after ", counters_.updates,
-         " updates. Return a finite factor of 0 or more.");
+         " updates. Give a finite number of 0 or more.");
   }
   return rate;
 }
 
-/// If the gradient norm is finite, clips the gradients and updates the shards.
-void Engine::State::update(const StepTotals& totals, const std::vector<double>& rates,
-                           StepResult& result) {
-  const double scale = gradient_scale(totals.weight);
-  if (totals.loss_weight > 0)
-    result.loss = totals.loss * (static_cast<double>(plan_.accumulation) / totals.loss_weight);
-  result.gradient_norm = totals.norm * scale;
-  result.applied = std::isfinite(result.gradient_norm);
-  result.skipped = !result.applied;
-  const double divisor =
-      plan_.clipping > 0 ? std::max(1.0, (result.gradient_norm + 1e-6) / plan_.clipping) : 1;
-  result.clipped_norm = result.gradient_norm / divisor;
-  if (result.skipped) return;
-  totals.check_copies();
-  std::vector<ParameterUpdate> updates;
-  for (ParameterState& state : parameters_) {
-    // Like PyTorch's optimizers, leave a parameter alone if no rank had a gradient for it.
-    if (!state.gradient.used) continue;
-    updates.push_back({state.sharded.get(), &state.optimizer, state.gradient.reduced,
-                       scale / divisor, rates[state.optimizer.group]});
-    state.bump_version();
-    state.sharded->note_change();
-  }
-  updater_.step(updates);
-  // A step has succeeded only once its state is on the disk.
-  flush_swap_files();
-}
-
-/// Collective. Each rank has changed only its own shard of these persistent parameters.
-void Engine::State::all_gather_weights(Parameters parameters) {
-  const Stopwatch::Section timed(&stopwatch(), &Stopwatch::gathering);
-  refresh_unsharded(parameters);
-}
-
-/// Lowers a dynamic loss scale, and throws if skipping steps has no prospect of ending.
-void Engine::State::skip_step(double norm) {
-  const bool curable = loss_scale_.overflowed();
-  counters_.skips_in_a_row = curable ? 0 : counters_.skips_in_a_row + 1;
-  if (loss_scale_.dynamic && !curable) {
-    fail("the gradient norm is ", norm, " even at the lowest loss scale, ", loss_scale_.value,
+/// Throws if skipping steps has no prospect of ending.
+void Engine::State::skip_step(double norm, bool is_curable) {
+  const LossScale& loss_scale = gradients_.loss_scale();
+  counters_.skips_in_a_row = is_curable ? 0 : counters_.skips_in_a_row + 1;
+  if (loss_scale.dynamic && !is_curable) {
+    fail("the gradient norm is ", norm, " even at the lowest loss scale, ", loss_scale.value,
          ". Check the data and the rate, or use bf16.");
   }
   if (counters_.skips_in_a_row >= plan_.most_skips) {
@@ -147,6 +201,31 @@ void Engine::State::skip_step(double norm) {
          norm,
          ". Check the data, the rate and the loss scale, or raise zeroshard.max_skipped_steps.");
   }
+}
+
+at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
+  model_.refuse_in_backward("engine.gradient");
+  follow_zero_grad();
+  const PlainTensors plain;
+  const ParameterState& state = trained_state_of(model_, parameter, "engine.gradient");
+  Group& all = model_.groups().all;
+  at::Tensor whole = gather_full_tensor(state.sharded->layout(), gradients_.values().own(state),
+                                        "the gradient of " + state.sharded->label());
+  all.confirm("engine.gradient");
+  if (!accumulation_.is_weighted()) return whole;
+  const std::vector<double> weights =
+      all_gather_number(accumulation_.summary(0, true).weight, all, "add up the weights");
+  const double weight = std::accumulate(weights.begin(), weights.end(), 0.0) / all.size();
+  return weight > 0 ? whole.mul_(static_cast<double>(plan_.accumulation) / weight) : whole;
+}
+
+void Engine::State::load_optimizer_state(const at::Tensor& parameter, const NamedTensors& whole) {
+  ParameterState& state = trained_state_of(model_, parameter, "loading an optimizer's state");
+  if (!state.optimizer.prepared) follow_groups();
+  const NamedVectors own = own_part_of_state(state, whole);
+  const PlainTensors plain;
+  if (!state.optimizer.prepared) updater_.prepare(*state.sharded, state.optimizer);
+  updater_.restore(*state.sharded, state.optimizer, own);
 }
 
 }  // namespace zeroshard

@@ -22,12 +22,6 @@ void copy_unrounded(const ShardedParameter& parameter, const LocalVector& master
 
 }  // namespace
 
-Updater::Updater(const TrainingPlan& plan, std::vector<GroupSettings> groups) : plan_(plan) {
-  set_groups(std::move(groups));
-  if (plan.disk.optimizer_folder)
-    swap_ = SwapFile::in(*plan.disk.optimizer_folder, plan.disk.window_bytes);
-}
-
 void Updater::set_groups(std::vector<GroupSettings> groups) {
   for (const GroupSettings& group : groups) {
     if (!group.plugin || !plan_.disk.optimizer_folder) continue;

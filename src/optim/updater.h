@@ -10,13 +10,13 @@ namespace zeroshard {
 /// each parameter's OptimizerState. A group is updated by a fused kernel, by Muon or by a Plugin.
 class Updater {
  public:
-  Updater(const TrainingPlan& plan, std::vector<GroupSettings> groups);
+  /// `swap` is null unless the state is on disk.
+  Updater(const TrainingPlan& plan, std::shared_ptr<SwapFile> swap)
+      : plan_(plan), swap_(std::move(swap)) {}
 
   const std::vector<GroupSettings>& groups() const { return groups_; }
   void set_groups(std::vector<GroupSettings> groups);
 
-  /// The file that holds the state and the gradients. Null unless they are on disk.
-  const std::shared_ptr<SwapFile>& swap() const { return swap_; }
   /// What `prepare` will allocate for the parameter.
   int64_t bytes_for(const ShardedParameter& parameter, const OptimizerState& state) const;
   /// Allocates the moments, and the master weights if the parameter needs them. All ranks must

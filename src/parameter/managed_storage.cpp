@@ -43,12 +43,15 @@ ManagedStorage::ManagedStorage(Recipe recipe, Shape shape, at::Device device, Sh
 
 ManagedStorage::~ManagedStorage() = default;
 
-at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& parameter) {
+at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& parameter, std::shared_ptr<GradientView> gradient) {
   const auto marker =
       c10::make_intrusive<ManagedStorage>(Recipe(parameter.dtype(), parameter.numel()),
                                           parameter.shape(), parameter.device(), parameter.spec());
   marker->kind_ = Kind::kGradientMarker;
-  marker->marked_name_ = parameter.label();
+  marker->gradient_ = std::move(gradient);
+  marker->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "zeroshard: this gradient is sharded, so it has no data pointer. Use a clone of it.");
+  marker->hide(parameter.device());
   marker->rule_out_parameter();
   return marker->make_tensor();
 }
@@ -70,13 +73,13 @@ at::Tensor ManagedStorage::make_lazy_cast(const at::Tensor& view, at::ScalarType
   return tensor;
 }
 
-ManagedStorage::ShownCast::ShownCast(ManagedStorage& storage) : storage_(storage.share()) {
+ManagedStorage::Shown::Shown(ManagedStorage& storage) : storage_(storage.share()) {
   const PlainTensors plain;
-  values_ = storage.cast_source_.to(storage.dtype());
+  values_ = storage.gradient_ ? storage.gradient_->gather() : storage.cast_source_.to(storage.dtype());
   storage.show(values_.data_ptr());
 }
 
-ManagedStorage::ShownCast::~ShownCast() { storage_->hide(storage_->device()); }
+ManagedStorage::Shown::~Shown() { storage_->hide(storage_->device()); }
 
 ManagedStorage* ManagedStorage::of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.key_set().has(kDispatchKey) || !tensor.has_storage()) {
@@ -172,6 +175,7 @@ void ManagedStorage::release_resources() {
   parameter_.reset();
   adapter_.reset();
   cast_source_.reset();
+  gradient_.reset();
   spec_.swap.reset();
   recipe_ = Recipe(dtype(), numel());
   main_tensor_.reset();

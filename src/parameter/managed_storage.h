@@ -8,6 +8,7 @@
 #include <c10/core/StorageImpl.h>
 
 #include "parameter/adapter.h"
+#include "parameter/gradient_view.h"
 #include "parameter/recipe.h"
 #include "parameter/sharding_spec.h"
 
@@ -32,18 +33,22 @@ class ManagedStorage final : public c10::StorageImpl {
     kOrdinary,
     /// The storage belongs to a parameter, and `parameter()` manages the data.
     kSharded,
-    /// The tensor stands in for a gradient that an engine holds in shards. Any use is an error.
+    /// The tensor stands in for a gradient that an engine holds in shards. It has values only during
+    /// an operation.
     kGradientMarker,
     /// The tensor is a parameter's values in another dtype. It has them only during an operation.
     kLazyCast,
   };
-  /// Gives a kLazyCast storage its values while it lives. The parameter must be open.
-  class ShownCast {
+  /// Gives a kLazyCast or kGradientMarker storage its values while it lives. The parameter of a
+  /// cast must be open.
+  class Shown {
    public:
-    explicit ShownCast(ManagedStorage& storage);
-    ShownCast(const ShownCast&) = delete;
-    ShownCast& operator=(const ShownCast&) = delete;
-    ~ShownCast();
+    explicit Shown(ManagedStorage& storage);
+    Shown(const Shown&) = delete;
+    Shown& operator=(const Shown&) = delete;
+    ~Shown();
+
+    const at::Tensor& values() const { return values_; }
 
    private:
     StoragePtr storage_;
@@ -57,7 +62,7 @@ class ManagedStorage final : public c10::StorageImpl {
   ~ManagedStorage() override;
 
   /// A tensor of the parameter's shape, whose storage has the kind kGradientMarker.
-  static at::Tensor make_gradient_marker(const ShardedParameter& parameter);
+  static at::Tensor make_gradient_marker(const ShardedParameter& parameter, std::shared_ptr<GradientView> gradient);
   /// A tensor like `view`, which is on a parameter's storage, whose storage has the kind kLazyCast.
   static at::Tensor make_lazy_cast(const at::Tensor& view, at::ScalarType dtype);
   /// The tensor's storage, or null if zeroshard does not manage it.
@@ -72,11 +77,8 @@ class ManagedStorage final : public c10::StorageImpl {
   void set_adapter(Adapter adapter) { adapter_ = std::make_unique<Adapter>(std::move(adapter)); }
   /// For a lazy cast: the elements of the parameter that it shows.
   const at::Tensor& cast_source() const { return cast_source_; }
-  /// For a gradient marker: the name of the parameter whose gradient the marker stands in for.
-  const std::string& marked_name() const { return marked_name_; }
-  /// For a gradient marker: notes a call of `zero_`, and reports one since the last report.
-  void note_zeroed() { zeroed_ = true; }
-  bool take_zeroed() { return std::exchange(zeroed_, false); }
+  /// Null unless the kind is kGradientMarker.
+  GradientView* gradient() const { return gradient_.get(); }
 
   // For a sharded storage, these four report the parameter's own values.
   const Recipe& recipe() const;
@@ -150,8 +152,7 @@ class ManagedStorage final : public c10::StorageImpl {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> main_tensor_;
   std::vector<at::ScalarType> former_dtypes_;
   at::Tensor cast_source_;
-  std::string marked_name_;
-  bool zeroed_ = false;
+  std::shared_ptr<GradientView> gradient_;
 };
 
 }  // namespace zeroshard

@@ -31,7 +31,7 @@ RANKS_TEST(Buckets, EachParameterIsReducedInItsOwnGroups, 4) {
                        [&](Tensor gradient) { reducer.post_backward(state, std::move(gradient)); });
     loss = loss + (state.leaves.front() * data({7, 3}, 10 * i++ + rank())).sum();
   }
-  const Graph graph({loss});
+  const Graph graph(Tensors{loss});
   const std::vector<Bucket> buckets =
       plan_buckets(parameters, std::vector<Delivery>(parameters.size()), plan, ranks);
   ASSERT_EQ(buckets.size(), 3);

@@ -2,7 +2,7 @@
 
 #include "checkpoint/load_weights.h"
 #include "checkpoint/save_weights.h"
-#include "engine/state.h"
+#include "engine/client_optimizer.h"
 #include "support/common.h"
 
 namespace zeroshard::test {
@@ -28,14 +28,14 @@ RANKS_TEST(ModelView, NamedTensorsTrainSaveAndLoadWithoutAModule, 1, 3) {
   const auto make = [] { return std::make_unique<LooseTensors>(); };
   const Config config = config_of(3, kSgd + R"("gradient_clipping": 0,)");
   const auto model = build(make, config);
-  Engine::State engine(model->view(), config, {});
+  Engine engine(model->view(), config, {}, {});
   LooseTensors twin;
   twin.weight = whole(model->weight).to(device()).requires_grad_();
   twin.bias = whole(model->bias).to(device()).requires_grad_();
   torch::optim::SGD sgd({twin.weight, twin.bias},
                         torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
   for (int step = 0; step < 3; ++step) {
-    engine.backward(model->loss(step, rank()), std::nullopt, {});
+    engine.backward(model->loss(step, rank()));
     engine.step();
     sgd.zero_grad();
     for (int r = 0; r < world_size(); ++r) (twin.loss(step, r) / world_size()).backward();
