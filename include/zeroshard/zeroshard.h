@@ -6,6 +6,7 @@
 #include <zeroshard/error.h>
 #include <zeroshard/lora.h>
 #include <zeroshard/mesh.h>
+#include <zeroshard/optimizer.h>
 #include <zeroshard/parameters.h>
 #include <zeroshard/recompute.h>
 #include <zeroshard/tensor_parallel.h>

@@ -1,13 +1,10 @@
-#include <torch/optim/optimizer.h>
-
 #include "base/fail.h"
+#include "binding/binding.h"
 #include "engine/client_optimizer.h"
 #include "extension.h"
 
 namespace zeroshard::python {
 namespace {
-
-using OptimizerFactory = std::function<py::object(const ParameterGroup&)>;
 
 /// An engine that can be closed. A call that another thread is making keeps the engine alive.
 struct EngineHandle {
@@ -18,7 +15,7 @@ struct EngineHandle {
 template <typename Result, typename... Arguments>
 auto method(const std::function<Result(Engine&, Arguments...)>& function) {
   return [function](const EngineHandle& handle, Arguments... arguments) -> Result {
-    if (!handle.engine) fail("this zs::Engine has been closed. Make a new one.");
+    if (!handle.engine) fail("this Engine or Optimizer has been closed. Make a new one.");
     const std::shared_ptr<Engine> engine = handle.engine;
     const py::gil_scoped_release released;
     return function(*engine, arguments...);
@@ -42,10 +39,10 @@ StateDict as_state_dict(const NamedTensors& tensors) {
 EngineHandle make_engine(const ModelView& model, const Config& config, std::optional<Mesh> mesh,
                          std::optional<at::Device> device, const AutoValues& automatic,
                          std::vector<ParameterGroup> groups,
-                         std::vector<at::Tensor> fp32_parameters, const OptimizerFactory& optimizer,
+                         std::vector<at::Tensor> fp32_parameters,
                          std::function<double(int64_t)> schedule,
-                         std::vector<at::Tensor> excluded) {
-  EngineOptions options{std::move(mesh),
+                         std::vector<at::Tensor> excluded, const EngineUse& use) {
+  const EngineOptions options{std::move(mesh),
                         device,
                         automatic,
                         std::move(groups),
@@ -53,14 +50,8 @@ EngineHandle make_engine(const ModelView& model, const Config& config, std::opti
                         nullptr,
                         std::move(schedule),
                         std::move(excluded)};
-  if (optimizer) {
-    options.optimizer = [optimizer](const ParameterGroup& group) {
-      const py::gil_scoped_acquire held;
-      return adapt_optimizer(optimizer(group), group.parameters.front());
-    };
-  }
   const py::gil_scoped_release released;
-  return {make_blocking<Engine>(model, config, options, EngineUse())};
+  return {make_blocking<Engine>(model, config, options, use)};
 }
 
 void bind_engine_structs(py::module_& module) {
@@ -69,10 +60,7 @@ void bind_engine_structs(py::module_& module) {
   py::class_<AutoValues>(module, "AutoValues")
       .def(py::init<Number, Count, Count, Count, Count, Count, std::optional<at::ScalarType>>());
   py::class_<ParameterGroup>(module, "ParameterGroup")
-      .def(py::init<std::vector<at::Tensor>, Number, Number>())
-      .def_readonly("parameters", &ParameterGroup::parameters)
-      .def_readonly("learning_rate", &ParameterGroup::learning_rate)
-      .def_readonly("weight_decay", &ParameterGroup::weight_decay);
+      .def(py::init<std::vector<at::Tensor>, Number, Number>());
   py::class_<StepTimes>(module, "StepTimes")
       .def_readonly("compute", &StepTimes::compute)
       .def_readonly("gather", &StepTimes::gather)
@@ -144,6 +132,8 @@ void bind_engine(py::module_& module) {
       .def("load_local_state_dict", method(std::function(load_local_state_dict)))
       .def("gradient", method(&Engine::gradient))
       .def("optimizer_state", method(std::function(optimizer_state)))
+      .def("load_optimizer_state", method(std::function(binding::load_optimizer_state)))
+      .def("set_reduces", method(std::function(binding::set_reduces)))
       .def("save_checkpoint", method(&Engine::save_checkpoint))
       .def("load_checkpoint", method(&Engine::load_checkpoint))
       .def("wait_for_checkpoint", method(&Engine::wait_for_checkpoint))

@@ -36,11 +36,7 @@ void bind_errors(py::module_& module);
 void bind_job(py::module_& module);
 void bind_parameters(py::module_& module);
 void bind_checkpoints(py::module_& module);
+void bind_optimizer(py::module_& module);
 void bind_engine(py::module_& module);
-
-/// Wraps a `zeroshard._plugin.Plugin` whose optimizer has one parameter, `weight`. The caller must
-/// hold the GIL.
-std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer,
-                                                         const at::Tensor& weight);
 
 }  // namespace zeroshard::python

@@ -12,15 +12,10 @@ void bind_job(py::module_& module) {
   module.def("take_part_in", binding::take_part_in, Blocks());
 
   py::class_<Mesh>(module, "Mesh")
-      .def(py::init([](int tensor_size) {
-        const py::gil_scoped_release released;
-        return Mesh({.tensor_size = tensor_size});
-      }))
+      .def(py::init(), Blocks())
       .def_static("solo", Mesh::solo, Blocks())
       .def("data_rank", &Mesh::data_rank)
       .def("data_size", &Mesh::data_size)
-      .def("tensor_rank", &Mesh::tensor_rank)
-      .def("tensor_size", &Mesh::tensor_size)
       .def("mean", &Mesh::mean, Blocks())
       .def("all_gather", &Mesh::all_gather, Blocks())
       .def("any", &Mesh::any, Blocks());

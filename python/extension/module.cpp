@@ -6,5 +6,6 @@ PYBIND11_MODULE(_C, module) {
   bind_job(module);
   bind_parameters(module);
   bind_checkpoints(module);
+  bind_optimizer(module);
   bind_engine(module);
 }

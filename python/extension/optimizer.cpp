@@ -1,74 +1,115 @@
-// Lets an engine use an optimizer of torch.optim as its plug-in.
+// Lets an engine read the groups of a torch.optim optimizer, and run one as a plug-in.
 
-#include <torch/optim/optimizer.h>
-#include <torch/serialize/archive.h>
-
+#include "binding/binding.h"
+#include "engine/client_optimizer.h"
 #include "extension.h"
 
 namespace zeroshard::python {
 namespace {
 
-/// A `zeroshard._plugin.Plugin`, which any thread may call and release.
-using Plugin = std::shared_ptr<py::object>;
-
-struct RateOption final : torch::optim::OptimizerCloneableOptions<RateOption> {
-  double get_lr() const override { return rate; }
-  void set_lr(double given) override { rate = given; }
-  double rate = 0;
-};
-
-/// The engine reads and writes a plug-in's state through LibTorch's archives.
-struct PluginState final : torch::optim::OptimizerCloneableParamState<PluginState> {
-  explicit PluginState(Plugin plugin) : plugin(std::move(plugin)) {}
-
-  void serialize(torch::serialize::OutputArchive& archive) const override {
-    const py::gil_scoped_acquire held;
-    for (const auto& [key, values] : plugin->attr("read_state")().cast<NamedTensors>())
-      archive.write(key, c10::IValue(values));
-  }
-  void serialize(torch::serialize::InputArchive& archive) override {
-    const py::gil_scoped_acquire held;
-    for (const std::string& key : archive.keys()) {
-      c10::IValue value;
-      archive.read(key, value);
-      plugin->attr("write_state")(key, value.isTensor()
-                                           ? value.toTensor()
-                                           : at::scalar_tensor(value.toScalar(), at::kDouble));
-    }
-  }
-
-  Plugin plugin;
-};
-
-class AdaptedOptimizer final : public torch::optim::Optimizer {
+/// An object that any thread may call and release.
+class Held {
  public:
-  AdaptedOptimizer(Plugin plugin, const at::Tensor& weight)
-      : Optimizer(std::vector{weight}, std::make_unique<RateOption>()),
-        plugin_(std::move(plugin)) {}
-
-  at::Tensor step(LossClosure /*closure*/) override {
-    const torch::optim::OptimizerParamGroup& group = param_groups_.front();
+  explicit Held(py::object object) : object_(std::move(object)) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() {
     const py::gil_scoped_acquire held;
-    plugin_->attr("step")(group.options().get_lr());
-    if (state_.empty())
-      state_[group.params().front().unsafeGetTensorImpl()] = std::make_unique<PluginState>(plugin_);
-    return {};
+    object_ = {};
+  }
+
+  template <typename Result, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    const py::gil_scoped_acquire held;
+    return object_.attr(method)(arguments...).template cast<Result>();
   }
 
  private:
-  Plugin plugin_;
+  py::object object_;
 };
+
+class PythonPlugin final : public Plugin {
+ public:
+  PythonPlugin(py::object plugin, const Traits& traits) : Plugin(traits), plugin_(std::move(plugin)) {}
+
+  void step(std::span<const Item> items, bool is_first_turn) override {
+    std::vector<std::tuple<at::Tensor, at::Tensor, at::Tensor, double, double, std::optional<NamedTensors>>> tuples;
+    for (const auto& [parameter, weight, gradient, rate, decay, loaded] : items)
+      tuples.emplace_back(parameter, weight, gradient, rate, decay, loaded);
+    plugin_.call<void>("step", tuples, is_first_turn);
+  }
+  NamedTensors state(const at::Tensor& parameter) override {
+    return plugin_.call<NamedTensors>("state", parameter);
+  }
+
+ private:
+  Held plugin_;
+};
+
+class PythonClient final : public ClientOptimizer {
+ public:
+  explicit PythonClient(py::object client) : client_(std::move(client)) {}
+
+  std::vector<Group> groups(const TrainingPlan& /*plan*/) override {
+    using Given = std::vector<std::pair<std::vector<at::Tensor>, GroupSettings>>;
+    std::vector<Group> all;
+    for (auto& [parameters, settings] : client_.call<Given>("groups"))
+      all.push_back({std::move(parameters), std::move(settings)});
+    return all;
+  }
+  std::string save_settings() override { return client_.call<std::string>("save_settings"); }
+  void load_settings(const std::string& saved) override { client_.call<void>("load_settings", saved); }
+
+ private:
+  Held client_;
+};
+
+void bind_settings(py::module_& module) {
+  using Kind = OptimizerSettings::Kind;
+  const auto adam = [](double rate, double decay, bool decouples, std::array<double, 2> betas, double epsilon) {
+    return GroupSettings{rate, decay, {.decoupled_decay = decouples, .betas = betas, .epsilon = epsilon}};
+  };
+  const auto sgd = [](double rate, double decay, double momentum, double dampening, bool nesterov) {
+    return GroupSettings{rate, decay,
+                         {.kind = Kind::kSgd, .decoupled_decay = false, .momentum = momentum,
+                          .dampening = dampening, .nesterov = nesterov}};
+  };
+  const auto muon = [](double rate, double decay, double momentum, bool nesterov, int scale,
+                       std::array<double, 3> coefficients, int64_t iterations, double least_norm) {
+    const MuonSettings own{static_cast<MuonSettings::Scale>(scale), coefficients, iterations,
+                           least_norm, /*takes_all=*/true};
+    return GroupSettings{rate, decay, {.kind = Kind::kMuon, .momentum = momentum, .nesterov = nesterov, .muon = own}};
+  };
+  const auto plugged = [](double rate, std::shared_ptr<Plugin> plugin) {
+    return GroupSettings{.rate = rate, .plugin = std::move(plugin)};
+  };
+  py::class_<GroupSettings>(module, "GroupSettings")
+      .def_static("adam", adam)
+      .def_static("sgd", sgd)
+      .def_static("muon", muon)
+      .def_static("plugged", plugged)
+      .def_readonly("rate", &GroupSettings::rate)
+      .def_readonly("weight_decay", &GroupSettings::weight_decay);
+}
 
 }  // namespace
 
-std::unique_ptr<torch::optim::Optimizer> adapt_optimizer(py::object optimizer,
-                                                         const at::Tensor& weight) {
-  const auto release = [](py::object* object) {
-    const py::gil_scoped_acquire held;
-    delete object;
-  };
-  return std::make_unique<AdaptedOptimizer>(Plugin(new py::object(std::move(optimizer)), release),
-                                            weight);
+void bind_optimizer(py::module_& module) {
+  py::class_<Plugin, std::shared_ptr<Plugin>>(module, "Plugin")
+      .def(py::init([](py::object plugin, const std::string& name, int reach) -> std::shared_ptr<Plugin> {
+        return std::make_shared<PythonPlugin>(std::move(plugin),
+                                              Plugin::Traits{name, static_cast<Plugin::Reach>(reach)});
+      }));
+  py::class_<ClientOptimizer, std::shared_ptr<ClientOptimizer>>(module, "ClientOptimizer")
+      .def(py::init([](py::object client) -> std::shared_ptr<ClientOptimizer> {
+        return std::make_shared<PythonClient>(std::move(client));
+      }));
+  bind_settings(module);
+  py::class_<EngineUse>(module, "EngineUse")
+      .def(py::init<std::shared_ptr<ClientOptimizer>, decltype(EngineUse::make_plugin), bool>());
+  module.def("has_plain_loop", binding::has_plain_loop);
+  module.def("run_backward", binding::run_backward, Blocks());
+  module.def("has_engine", binding::has_engine);
 }
 
 }  // namespace zeroshard::python

@@ -1,7 +1,7 @@
 """ZeRO for any PyTorch model.
 
 A model that is built or loaded inside a `ZeroInit` scope comes out sharded over the job's ranks,
-and an `Engine` trains it. The names are those of the C++ library, which does all the work.
+and an `Optimizer` or an `Engine` trains it. The names are those of the C++ library, which does all the work.
 
 A call is *collective* if every rank must make it, in the same order as its other collective calls.
 """
@@ -26,6 +26,7 @@ from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, S
 from ._error import Error
 from ._job import Mesh, device, rank, world_size
 from ._lora import add_lora, load_lora
+from ._optimizer import Optimizer
 from ._parameters import GatheredParameters, ShardInfo, hold_weights, info, local_shard, shard
 from ._scope import ZeroInit
 
@@ -42,6 +43,7 @@ __all__ = [
     "LoadReport",
     "LoadedCheckpoint",
     "Mesh",
+    "Optimizer",
     "ParameterGroup",
     "ShardInfo",
     "StepResult",

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _compile, _extra_state, _libraries
+from . import _C, _compile, _extra_state, _libraries, _plugin
 from ._checkpoints import (
     LoadedCheckpoint,
     ModelConfig,
@@ -20,12 +20,12 @@ from ._checkpoints import (
     integers_of_any_size,
     save_options,
 )
+from ._client import Client
 from ._config import AutoValues, Config, ConfigLike, StrPath
 from ._engine_types import DiskStats, EngineStats, ParameterGroup, StepResult, StepTimes
 from ._error import Error
 from ._job import Mesh, enter_library
 from ._model import view_of
-from ._plugin import Plugin
 
 _Record = TypeVar("_Record", StepResult, StepTimes, DiskStats, EngineStats)
 
@@ -37,6 +37,28 @@ def _copy(kind: type[_Record], native: Any, **given: Any) -> _Record:
 
 def _step_result(native: Any) -> StepResult:
     return _copy(StepResult, native, times=native.times and _copy(StepTimes, native.times))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Internal. Optimizers whose groups an engine reads, and whether autograd drives the engine."""
+
+    client: Client
+    is_plain: bool
+
+
+def _use_of(optimizer: Any) -> _C.EngineUse:
+    if isinstance(optimizer, Loop):
+        return _C.EngineUse(_C.ClientOptimizer(optimizer.client), None, optimizer.is_plain)
+    if optimizer is None:
+        return _C.EngineUse(None, None, False)
+    if not callable(optimizer):
+        raise Error(
+            "`optimizer` must be a function that makes an optimizer, such as `lambda group: "
+            "torch.optim.RMSprop(group.parameters, group.learning_rate)`. To use an optimizer that "
+            "you have made, call zs.Optimizer(model, optimizer)."
+        )
+    return _C.EngineUse(None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False)
 
 
 class Engine:
@@ -56,9 +78,8 @@ class Engine:
         fp32_parameters: Parameters that stay in fp32 under 16-bit precision.
         excluded_parameters: Parameters that are never updated, even if they require grad.
         optimizer: A function that replaces the config's optimizer. It is called for each trained
-            parameter, with a group that holds this rank's flat shard. The optimizer that it
-            returns is first tried on small tensors, and is refused unless it updates every element
-            independently.
+            parameter, with a group that holds a stand-in for it. For PyTorch's element-wise
+            optimizers that is this rank's flat shard. Any other gets the whole tensor, on one rank.
         schedule: A function that replaces the config's scheduler. Given the number of updates so
             far, it returns the factor by which each group's learning rate is multiplied.
     """
@@ -74,23 +95,13 @@ class Engine:
         groups: Iterable[ParameterGroup] = (),
         fp32_parameters: Iterable[Tensor] = (),
         excluded_parameters: Iterable[Tensor] = (),
-        optimizer: Callable[[ParameterGroup], torch.optim.Optimizer] | None = None,
+        optimizer: Callable[[ParameterGroup], torch.optim.Optimizer] | Loop | None = None,
         schedule: Callable[[int], float] | None = None,
     ) -> None:
-        def make_plugin(native: _C.ParameterGroup) -> Plugin:
-            assert optimizer is not None
-            weights = native.parameters
-            group = ParameterGroup(weights, native.learning_rate, native.weight_decay)
-            return Plugin(optimizer(group), weights[0])
-
         groups = list(groups)
         if not all(isinstance(each, ParameterGroup) for each in groups):
             raise Error("each of `groups` must be a zs.ParameterGroup(parameters, learning_rate).")
-        if optimizer is not None and not callable(optimizer):
-            raise Error(
-                "`optimizer` must be a function that makes an optimizer, such as `lambda group: "
-                "torch.optim.RMSprop(group.parameters, group.learning_rate)`."
-            )
+        use = _use_of(optimizer)
         enter_library()
         _libraries.install()
         self._native = _C.Engine(
@@ -104,12 +115,14 @@ class Engine:
                 for each in groups
             ],
             list(fp32_parameters),
-            make_plugin if optimizer else None,
             schedule,
             list(excluded_parameters),
+            use,
         )
         # This also runs when Python exits, so that an asynchronous save ends first.
         self._release = weakref.finalize(self, self._native.close)
+        if isinstance(optimizer, Loop):
+            optimizer.client.hand_over_state(self._native)
         _compile.note_trained(model)
         self._stateful = weakref.WeakValueDictionary(_extra_state.owners(model))
 

@@ -25,19 +25,19 @@ def owners(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _unpickle(values: torch.Tensor) -> Any:
+def unpickled(values: torch.Tensor) -> Any:
     return torch.load(io.BytesIO(bytes(values.tolist())), weights_only=True)
 
 
-def _pickle(key: str, state: Any) -> torch.Tensor:
+def pickled(key: str, state: Any) -> torch.Tensor:
     stream = io.BytesIO()
     try:
         torch.save(state, stream)
         torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
     except Exception as error:
         raise Error(
-            f"{key} could not be loaded again safely ({type(error).__name__}). Return only tensors "
-            "and Python's own types from get_extra_state, or allow the class with "
+            f"{key} could not be loaded again safely ({type(error).__name__}). Keep only tensors "
+            "and Python's own types there, or allow the class with "
             "torch.serialization.add_safe_globals."
         ) from error
     return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
@@ -51,7 +51,7 @@ def encode(model: nn.Module) -> _names.NamedTensors:
             if isinstance(state, torch.Tensor) and state.layout == torch.strided:
                 encoded.append((key, state.detach().clone().contiguous()))
             else:
-                encoded.append((key + _PICKLED, _pickle(key, state)))
+                encoded.append((key + _PICKLED, pickled(key, state)))
     return encoded
 
 
@@ -62,10 +62,10 @@ def restore(model: nn.Module, encoded: _names.NamedTensors) -> None:
             if key in given:
                 module.set_extra_state(given[key])
             elif key + _PICKLED in given:
-                module.set_extra_state(_unpickle(given[key + _PICKLED]))
+                module.set_extra_state(unpickled(given[key + _PICKLED]))
 
 
 def take_rank_0s(state: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
     """Collective."""
-    own = _pickle("the extra state", state if mesh.data_rank() == 0 else {})
-    return dict(_unpickle(mesh.all_gather(own)[0]))
+    own = pickled("the extra state", state if mesh.data_rank() == 0 else {})
+    return dict(unpickled(mesh.all_gather(own)[0]))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from . import _C
+from ._error import Error
 from ._patches import require
 
 
@@ -43,15 +44,16 @@ def device() -> torch.device:
 
 
 class Mesh:
-    """The ranks that share a model. `Mesh()` is all the ranks of the job.
-
-    Each run of `tensor_size` consecutive ranks forms a tensor-parallel group, whose ranks must be
-    given the same batch.
-    """
+    """The ranks that share a model. `Mesh()` is all the ranks of the job."""
 
     def __init__(self, *, tensor_size: int = 1) -> None:
+        if tensor_size != 1:
+            raise Error(
+                "Python has no tensor parallelism, so the ranks of a `tensor_size` above 1 would "
+                "only repeat each other's work. Use Mesh()."
+            )
         enter_library()
-        self._native = _C.Mesh(tensor_size)
+        self._native = _C.Mesh()
 
     @classmethod
     def _of(cls, native: _C.Mesh) -> Mesh:
@@ -72,14 +74,6 @@ class Mesh:
     def data_size(self) -> int:
         """Returns the number of ranks that train on different data."""
         return self._native.data_size()
-
-    def tensor_rank(self) -> int:
-        """Returns this rank's index in its tensor-parallel group."""
-        return self._native.tensor_rank()
-
-    def tensor_size(self) -> int:
-        """Returns the number of ranks in a tensor-parallel group."""
-        return self._native.tensor_size()
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
         """Collective. Returns the mean of `value` over the ranks, detached."""

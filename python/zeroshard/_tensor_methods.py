@@ -23,12 +23,10 @@ Method = Callable[..., Any]
 def _readable(tensor: Tensor, action: str, remedy: str) -> Tensor:
     """Returns a tensor with the same values, whose memory stays valid."""
     access = _C.prepare_access(tensor)
-    if access == _C.Access.GRADIENT:
-        raise Error(f"{action} cannot read a gradient that an engine holds. Use engine.gradient().")
     if access == _C.Access.SHARDED:
         raise Error(f"{action} needs all of a sharded parameter's values. {remedy}")
     with Block(_C.pause):
-        return tensor.clone() if access == _C.Access.GATHERED else tensor
+        return tensor if access == _C.Access.ORDINARY else tensor.clone()
 
 
 _GUARD = "Make the call inside `with zs.GatheredParameters(parameter):`, on every rank."
@@ -66,7 +64,7 @@ def _repr(original: Method, tensor: Tensor, **options: Any) -> Any:
     if access == _C.Access.ORDINARY:
         with Block(_C.pause):
             return original(tensor, **options)
-    what = "held by an engine" if access == _C.Access.GRADIENT else "sharded"
+    what = "sharded gradient" if access == _C.Access.GRADIENT else "sharded"
     if access == _C.Access.GATHERED:
         with Block(_C.pause):
             return original(tensor.detach().clone().requires_grad_(tensor.requires_grad), **options)

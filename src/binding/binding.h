@@ -9,6 +9,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <zeroshard/engine.h>
 #include <zeroshard/parameters.h>
 #include <zeroshard/zero_init.h>
 
@@ -93,5 +94,18 @@ ZEROSHARD_API void take_part_in(const c10::intrusive_ptr<c10d::Store>& store, in
 
 /// See Interrupt::note.
 ZEROSHARD_API void note_interrupt();
+
+// For PyTorch's own loop.
+
+/// Whether a backward pass that began now could give a model its gradients.
+ZEROSHARD_API bool has_plain_loop();
+/// Call this around each of those passes. `run` multiplies the roots' gradients by its argument.
+ZEROSHARD_API void run_backward(const std::vector<at::Tensor>& roots, bool accumulates,
+                                const std::function<void(double scale)>& run);
+/// Returns the earlier setting. See `GradientSync::set_reduces`.
+ZEROSHARD_API bool set_reduces(Engine& engine, bool reduces);
+ZEROSHARD_API void load_optimizer_state(Engine& engine, const at::Tensor& parameter,
+                                        const NamedTensors& whole);
+ZEROSHARD_API bool has_engine(const at::Tensor& parameter);
 
 }  // namespace zeroshard::binding

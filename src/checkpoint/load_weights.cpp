@@ -30,10 +30,10 @@ void read_into_ordinary(const StoredTensor& tensor, const at::Tensor& target) {
 void before_write(const std::vector<ModelParameter>& parameters) {
   for (const ModelParameter& parameter : parameters) {
     if (!parameter.sharded->guards().any()) continue;
-    fail("zs::load_weights would change ", parameter.sharded->label(),
-         " inside a zs::GatheredParameters guard. End the guard first.");
+    fail("load_weights would change ", parameter.sharded->label(),
+         " inside a GatheredParameters guard. End the guard first.");
   }
-  for (ParameterOwner* owner : owners_of(parameters)) owner->before_write("zs::load_weights");
+  for (ParameterOwner* owner : owners_of(parameters)) owner->before_write("load_weights");
 }
 
 }  // namespace

@@ -86,10 +86,10 @@ class Save {
         fail("keep_last is ", *options_.keep_last, ". Keep 1 or more.");
       // The manifest nests the user's state one level deeper, and must stay within the parser's
       // limit.
-      parse_json(options_.user_state, "SaveOptions::user_state");
-      parse_json("[" + wrap_long_integers(options_.user_state) + "]", "SaveOptions::user_state");
+      parse_json(options_.user_state, "the option user_state");
+      parse_json("[" + wrap_long_integers(options_.user_state) + "]", "the option user_state");
       if (!options_.model_config.empty())
-        parse_relaxed_json(options_.model_config, "SaveOptions::model_config");
+        parse_relaxed_json(options_.model_config, "the option model_config");
       lock_ = std::make_unique<FolderLock>(folder_, job);
       lock_->mark(staging_folder(folder_, name_).filename().string());
       if (group.rank() != 0) return;
@@ -102,7 +102,7 @@ class Save {
                                   .front();
     const std::string wrapped = wrap_long_integers(state);
     if (wrapped != state) snapshot_.manifest.version = 3;
-    snapshot_.manifest.user_state = parse_json(wrapped, "SaveOptions::user_state");
+    snapshot_.manifest.user_state = parse_json(wrapped, "the option user_state");
     snapshot_.manifest.model_config = options_.model_config;
     snapshot_.manifest.tag = options_.tag;
     snapshot_.manifest.permanent = options_.permanent;

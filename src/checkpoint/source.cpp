@@ -110,7 +110,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
       if (match != node.mapped() && !have_same_values(*match, *node.mapped())) {
         fail(source.path, " has different values for ", match->name, " and ", node.mapped()->name,
              ", which are one tied weight in the model. Untie them, as with "
-             "\"tie_word_embeddings\": false, or skip one with zs::load_weights' rename.");
+             "\"tie_word_embeddings\": false, or skip one with load_weights' rename.");
       }
     }
     if (match == nullptr) {
@@ -135,7 +135,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
 
   if (!differences.empty() && !options.allow_mismatched) {
     fail(source.path, " does not fit the model: ", listing(differences),
-         ". Build the model that was saved, or call zs::load_weights with allow_mismatched.");
+         ". Build the model that was saved, or call load_weights with allow_mismatched.");
   }
   const bool nothing_fits = recognized.empty() && !wanted.empty();
   if (nothing_fits || (!report.missing.empty() && !options.allow_missing) ||
@@ -143,7 +143,7 @@ std::vector<const StoredTensor*> match_tensors(const WeightSource& source,
     fail(source.path, " does not fit the model. Missing from it: [", listing(report.missing),
          "]. Not in the model: [", listing(report.unexpected),
          "]. Build the model that was saved, or "
-         "call zs::load_weights with rename, allow_missing or allow_unexpected.");
+         "call load_weights with rename, allow_missing or allow_unexpected.");
   }
   return matches;
 }

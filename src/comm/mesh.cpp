@@ -101,13 +101,13 @@ at::Tensor Mesh::mean(const at::Tensor& value) const {
     sum = at::empty(value.sizes(), at::TensorOptions(dtype).device(group.device()));
   }
   sum.copy_(value.detach());
-  group.all_reduce(sum, "Mesh::mean").wait();
+  group.all_reduce(sum, "mesh.mean").wait();
   sum.div_(group.size());
-  return value.is_cpu() ? group.to_host(sum, "Mesh::mean") : sum.to(value.device());
+  return value.is_cpu() ? group.to_host(sum, "mesh.mean") : sum.to(value.device());
 }
 
 std::vector<at::Tensor> Mesh::all_gather(const at::Tensor& value) const {
-  constexpr const char* kLabel = "Mesh::all_gather";
+  constexpr const char* kLabel = "mesh.all_gather";
   Group& group = impl_->groups(device()).data;
   const bool dense = value.defined() && value.layout() == at::kStrided && !value.is_meta();
   const json::array own{dense ? c10::toString(value.scalar_type()) : "",
@@ -149,7 +149,7 @@ std::vector<at::Tensor> Mesh::all_gather(const at::Tensor& value) const {
 }
 
 bool Mesh::any(bool value) const {
-  const auto votes = impl_->groups(device()).all.all_gather_object(value ? "1" : "", "Mesh::any");
+  const auto votes = impl_->groups(device()).all.all_gather_object(value ? "1" : "", "mesh.any");
   return std::ranges::find(votes, "1") != votes.end();
 }
 

@@ -33,7 +33,7 @@ std::optional<std::string> first_difference(int rank, const CollectiveLog::Histo
                 mine.at(i).label, "\" while rank ", peer, " began \"", theirs.at(i).label,
                 "\". All ranks must make collective calls, and use sharded parameters, in the same "
                 "order and with the same sizes. Put code that differs by rank inside a "
-                "zs::GatheredParameters guard.");
+                "GatheredParameters guard.");
   }
   return std::nullopt;
 }

@@ -33,7 +33,7 @@ void supply(Settings& settings, const char* key, std::optional<T>& field,
                              const char* flag) {
   fail(settings.origin, ": \"", key, "\" is ",
        settings.automatic.contains(key) ? "\"auto\"" : "missing",
-       " and nothing gives its value. Write a number there, set EngineOptions::automatic.", option,
+       " and nothing gives its value. Write a number there, set the option automatic.", option,
        ", or pass ", flag, " to `zeroshard train`.");
 }
 

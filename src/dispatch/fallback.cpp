@@ -39,7 +39,7 @@ void check_write(const Call& call, ShardedParameter& parameter) {
   if (parameter.owner() != nullptr) {
     fail(op, " writes to ", parameter.label(),
          ", which an engine owns. Only that engine, or zeroshard's Optimizer around yours, may take "
-         "steps. For other changes, use a writable zs::GatheredParameters guard.");
+         "steps. For other changes, use a writable GatheredParameters guard.");
   }
   // Look for a gradient on the parameter itself. An optimizer may write through `data()`, which is
   // another tensor and has no gradient.
@@ -108,7 +108,7 @@ void run_with_data(const Call& call) {
     if (!parameter->spec().split) continue;
     fail(call.op.schema().name(), " would write to one slice of ", parameter->label(),
          " as if it were the whole. Initialize it before it is split, or write the slice inside a "
-         "writable zs::GatheredParameters guard.");
+         "writable GatheredParameters guard.");
   }
   if (!written.empty()) move_host_arguments(call, written.front()->device());
   // Ranks may have inputs of different shapes. If that changes how often backward reads the

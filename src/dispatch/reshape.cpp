@@ -41,7 +41,7 @@ void before_set_data(const at::Tensor& tensor, const at::Tensor& replacement) {
       (replacement.device() != old->device() && !replacement.is_cpu())) {
     fail(old->label(), " is sharded on ", old->device(), " and cannot become a ",
          replacement.scalar_type(), " tensor on ", replacement.device(),
-         ". Choose the device when you open the zs::ZeroInit scope.");
+         ". Choose the device when you open the ZeroInit scope.");
   }
   if (old->spec().split && replacement.sizes() != old->shape()) {
     fail(old->label(), " is split, and set_data cannot give it another shape. Do that first.");

@@ -26,6 +26,8 @@ class ClientOptimizer {
 /// How a program uses an engine, beyond what EngineOptions says.
 struct EngineUse {
   std::shared_ptr<ClientOptimizer> client;  // If set, it replaces the config's optimizer.
+  /// If set, it makes the plug-in for each group of EngineOptions, in place of their `optimizer`.
+  std::function<std::shared_ptr<Plugin>(const GroupSettings&)> make_plugin;
   /// Whether the program runs PyTorch's own loop: it calls `loss.backward()`, clips, and drops the
   /// gradients itself, and every `step` is an update.
   bool has_plain_loop = false;

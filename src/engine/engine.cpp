@@ -13,7 +13,7 @@ class Access {
  public:
   explicit Access(const std::shared_ptr<Engine::State>& state) : state_(state.get()) {
     if (state_ == nullptr)
-      fail("this zs::Engine has been moved from. Call the engine that it was moved to.");
+      fail("this Engine has been moved from. Call the engine that it was moved to.");
     lock_ = std::unique_lock(state_->calls);
   }
   Engine::State* operator->() const { return state_; }
@@ -27,7 +27,7 @@ class Access {
 
 Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
                const EngineOptions& options) {
-  if (!model) fail("zs::Engine was given a null model. Build the model first.");
+  if (!model) fail("Engine was given a null model. Build the model first.");
   state_ = State::make(view_of(std::move(model)), config, options, {});
 }
 

@@ -127,7 +127,7 @@ void StepTotals::check_copies() const {
     fail(
         "tensor-parallel ranks 0 and ", rank,
         " have different gradients for the parameters that are not split. Give them the same batch "
-        "and the same seed: choose both by mesh.data_rank(), and not by zs::rank().");
+        "and the same seed: choose both by mesh.data_rank(), and not by rank().");
   }
 }
 

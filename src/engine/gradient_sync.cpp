@@ -13,9 +13,9 @@ void refuse_mistaken_inputs(const Graph& graph) {
     if (parameter == nullptr || parameter->has_name() || !parameter->agreement().took_other_values) continue;
     fail(
         "a tensor of shape ", leaf.tensor.sizes(),
-        " requires grad and was made in a zs::ZeroInit, so it was taken for a parameter and given "
-        "rank 0's values. If it is an input, make it under zs::ZeroInit::Pause. If it belongs to a "
-        "model with no engine, freeze that model or give it to zs::shard.");
+        " requires grad and was made in a ZeroInit, so it was taken for a parameter and given "
+        "rank 0's values. If it is an input, make it under ZeroInit's Pause. If it belongs to a "
+        "model with no engine, freeze that model or give it to shard().");
   }
 }
 

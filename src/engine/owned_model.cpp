@@ -180,7 +180,7 @@ void OwnedModel::release_weights(std::string_view use) {
   for (const ParameterState& state : parameters_) {
     if (!state.sharded->guards().any()) continue;
     fail(use, " would change ", state.sharded->label(),
-         " while a zs::GatheredParameters guard holds it. End the guard first.");
+         " while a GatheredParameters guard holds it. End the guard first.");
   }
   // A prefetched copy would keep the old values.
   prefetcher_.drop();

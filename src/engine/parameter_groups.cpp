@@ -1,7 +1,6 @@
 #include "engine/parameter_groups.h"
 
 #include "base/fail.h"
-#include "optim/torch_plugin.h"
 
 namespace zeroshard {
 
@@ -31,7 +30,7 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 }
 
 std::vector<GroupSettings> assign_groups(ParameterStates& parameters, const EngineOptions& options,
-                                         const TrainingPlan& plan, at::Device device) {
+                                         const TrainingPlan& plan) {
   const std::vector<ParameterGroup>& given = options.groups;
   using Source = GroupSettings::Source;
   const GroupSettings standard{
@@ -63,12 +62,6 @@ std::vector<GroupSettings> assign_groups(ParameterStates& parameters, const Engi
     needs_standard = needs_standard || (parameters[i].wants_training() && !found[i]);
   }
   groups.push_back(standard);
-  const auto make = [factory = options.optimizer](const Plugin::Item& item) {
-    return factory({{item.weight}, item.rate, item.weight_decay});
-  };
-  for (GroupSettings& group : groups) {
-    if (options.optimizer) group.plugin = torch_plugins(make, group, device);
-  }
   check_rate_lists(plan, needs_standard ? groups.size() : given.size(), groups.size());
   return groups;
 }

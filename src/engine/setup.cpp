@@ -15,6 +15,7 @@
 #include "engine/state.h"
 #include "engine/stats.h"
 #include "model/shard_model.h"
+#include "optim/torch_plugin.h"
 
 namespace zeroshard {
 namespace {
@@ -36,13 +37,13 @@ void check_available(const std::vector<ModelParameter>& parameters, const Mesh& 
     if (parameter.requires_grad()) refuse_training_if_fixed(parameter);
     if (parameter.sharded->owner() != nullptr || parameter.sharded->is_open()) {
       fail(parameter.names.front(),
-           " is held by another engine or by a zs::GatheredParameters "
+           " is held by another engine or by a GatheredParameters "
            "guard. Destroy that first.");
     }
     if (&parameter.sharded->groups().mesh != &mesh.impl()) {
       fail(parameter.names.front(),
            " was built for another mesh than the engine's. Give "
-           "zs::ZeroInit and zs::Engine the same one.");
+           "ZeroInit and Engine the same one.");
     }
   }
 }
@@ -71,9 +72,17 @@ void print_notices(const TrainingPlan& plan, const std::vector<ModelParameter>& 
   }
   if (plan.reshard_weights && is_plain(parameters)) {
     print_once(
-        "this model was built outside zs::ZeroInit, so every rank held all of it until "
+        "this model was built outside ZeroInit, so every rank held all of it until "
         "now. Build it inside a scope to avoid that.");
   }
+}
+
+std::shared_ptr<Plugin> factory_plugin(const EngineOptions& options, const GroupSettings& group,
+                                       at::Device device) {
+  const auto make = [factory = options.optimizer](const Plugin::Item& item) {
+    return factory({{item.weight}, item.rate, item.weight_decay});
+  };
+  return torch_plugins(make, group, device);
 }
 
 bool has_fp16(const std::vector<ModelParameter>& parameters) {
@@ -192,9 +201,15 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options,
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
       accumulation_(plan_.accumulation) {
   const at::Device device = setup.groups.device();
-  updater_.set_groups(client_ ? assign_groups(model_.parameters(), client_->groups(plan_))
-                              : assign_groups(model_.parameters(), options, plan_,
-                                              plan_.offloads_optimizer() ? at::kCPU : device));
+  std::vector<GroupSettings> groups =
+      client_ ? assign_groups(model_.parameters(), client_->groups(plan_))
+              : assign_groups(model_.parameters(), options, plan_);
+  for (GroupSettings& group : groups) {
+    if (use.make_plugin) group.plugin = use.make_plugin(group);
+    if (options.optimizer)
+      group.plugin = factory_plugin(options, group, plan_.offloads_optimizer() ? at::kCPU : device);
+  }
+  updater_.set_groups(std::move(groups));
   ModelBackup backup;
   try {
     model_.shard(setup.parameters, options.fp32_parameters, backup);

@@ -241,6 +241,10 @@ ParameterState& trained_state_of(const OwnedModel& model, const at::Tensor& para
 
 StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter) {
   const PlainTensors plain;
+  // The optimizer of a plain loop may list frozen parameters.
+  const auto found = model.index().find(ShardedParameter::of(parameter));
+  const bool is_listed = found != model.index().end() && !found->second->is_excluded;
+  if (is_listed && !found->second->optimizer.prepared) return StateDict();  // NOLINT(modernize-return-braced-init-list)
   const ParameterState& state = trained_state_of(model, parameter, "engine.optimizer_state");
   const std::string& label = state.sharded->label();
   Group& all = model.groups().all;

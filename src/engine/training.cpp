@@ -220,11 +220,17 @@ at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
 }
 
 void Engine::State::load_optimizer_state(const at::Tensor& parameter, const NamedTensors& whole) {
-  ParameterState& state = trained_state_of(model_, parameter, "loading an optimizer's state");
-  if (!state.optimizer.prepared) follow_groups();
+  const ShardedParameter* sharded = ShardedParameter::of(parameter);
+  if (!model_.index().contains(sharded) || model_.index().at(sharded)->is_excluded) follow_groups();
+  if (sharded == nullptr) return;
+  ParameterState& state = *model_.index().at(sharded);
+  if (!state.optimizer.prepared) {
+    if (whole.empty()) return;
+    const PlainTensors plain;
+    updater_.prepare(*state.sharded, state.optimizer);
+  }
   const NamedVectors own = own_part_of_state(state, whole);
   const PlainTensors plain;
-  if (!state.optimizer.prepared) updater_.prepare(*state.sharded, state.optimizer);
   updater_.restore(*state.sharded, state.optimizer, own);
 }
 

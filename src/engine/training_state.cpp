@@ -51,7 +51,7 @@ void restore_groups(const json::array& saved, const std::string& origin,
       if (from == Source::kGroup && earlier != value && rank() == 0) {
         print_notice("parameter group ", g, " takes ", key, " ", earlier, " from ", origin,
                      ", and not its own ", value,
-                     ". To keep its own, set LoadOptions::keep_group_settings.");
+                     ". To keep its own, set the option keep_group_settings.");
       }
       value = earlier;
     };

@@ -70,7 +70,7 @@ StoredTensors read_model_folder(const fs::path& folder) {
   if (fs::exists(folder / "adapter_config.json")) {
     fail(folder,
          " holds only LoRA adapters. Load their base model, and then give this folder to "
-         "zs::load_lora or to --adapter.");
+         "load_lora or to --adapter.");
   }
   fail(folder,
        " holds no weights: it has no checkpoint, model.safetensors or pytorch_model.bin, and "

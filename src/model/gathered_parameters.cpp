@@ -23,7 +23,7 @@ std::vector<ParameterPtr> parameters_among(const std::vector<at::Tensor>& tensor
     if (&parameter->groups().all != &parameters.front()->groups().all) {
       fail(parameters.front()->label(), " and ", parameter->label(),
            " belong to different meshes or devices. "
-           "Give each its own zs::GatheredParameters guard.");
+           "Give each its own GatheredParameters guard.");
     }
   }
   return parameters;
@@ -37,7 +37,7 @@ std::vector<at::Tensor> copy_exposed_shards(Parameters parameters) {
   for (const ParameterPtr& parameter : parameters) {
     if (parameter->spec().encoding) {
       fail(parameter->label(),
-           " is quantized, and a writable zs::GatheredParameters guard would round it again. Leave "
+           " is quantized, and a writable GatheredParameters guard would round it again. Leave "
            "it out of the guard, or change it before it is quantized.");
     }
     const at::Tensor shard = parameter->shard().tensor();
@@ -152,7 +152,7 @@ struct GatheredParameters::Impl {
       if (!reshaped.empty())
         fail("the data that was assigned to ", reshaped, " has another shape. Keep its shape.");
       fail("rank ", rank,
-           " threw an exception inside the writable zs::GatheredParameters guard of ",
+           " threw an exception inside the writable GatheredParameters guard of ",
            names_of(parameters),
            ", so its writes were undone. Look in that rank's output for the cause.");
     }
@@ -184,7 +184,7 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
   if (parameters.empty()) return;
   const int ranks = parameters.front()->groups().all.size();
   if (source_rank && (*source_rank < 0 || *source_rank >= ranks)) {
-    fail("the source rank of a zs::GatheredParameters guard is ", *source_rank,
+    fail("the source rank of a GatheredParameters guard is ", *source_rank,
          ". Give one from 0 to ", ranks - 1, ".");
   }
   impl_ = std::make_unique<Impl>(std::move(parameters), source_rank);

@@ -30,8 +30,8 @@ std::optional<ShardInfo> info(const at::Tensor& tensor) {
 at::Tensor local_shard(const at::Tensor& parameter) {
   if (!info(parameter)) {
     fail(
-        "zs::local_shard needs a sharded parameter, but this tensor is ordinary. Build it under "
-        "zs::ZeroInit, or call zs::shard(module).");
+        "local_shard needs a sharded parameter, but this tensor is ordinary. Build it under "
+        "ZeroInit, or call shard()(module).");
   }
   const ParameterPtr sharded = ShardedParameter::of(parameter)->share();
   materialize(std::array{sharded});

@@ -48,6 +48,11 @@ class TorchPlugin final : public Plugin {
         optimizer_(std::move(optimizer)),
         groups_(groups != nullptr ? *groups : own_groups_) {
     if (groups == nullptr) own_groups_ = std::move(optimizer_->param_groups());
+    // The state of whole parameters comes back through `Item::loaded`, and here gives only its class.
+    if (groups != nullptr && !optimizer_->state().empty()) {
+      prototype_ = optimizer_->state().begin()->second->clone();
+      optimizer_->state().clear();
+    }
     optimizer_->param_groups().clear();
   }
 
@@ -125,7 +130,6 @@ class TorchPlugin final : public Plugin {
     }
     if (!prototype_ && !states.empty()) prototype_ = states.begin()->second->clone();
     if (!prototype_) return;
-    states.erase(item.parameter.unsafeGetTensorImpl());
     torch::serialize::OutputArchive written;
     for (const auto& [name, value] : *item.loaded) {
       const bool is_number = value.dim() == 0 && (value.scalar_type() == at::kLong ||

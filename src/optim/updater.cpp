@@ -165,7 +165,7 @@ void Updater::step(std::span<const ParameterUpdate> updates) {
     if (state.plugin == groups_[state.group].plugin && state.kind == kind_of(state)) continue;
     fail(update.parameter->label(),
          " now has another kind of optimizer than the one whose state it has, as after a change of "
-         "amsgrad or maximize. Make a new zs::Optimizer.");
+         "amsgrad or maximize. Make a new Optimizer.");
   }
   std::vector<ParameterUpdate> matrices;
   // The plug-ins are in the order of their parameters, which is the same on all ranks.

@@ -164,7 +164,7 @@ at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const
         join_slices(at::cat({summary, own}, 1).unsqueeze(2), mesh.tensor_size(), mesh);
     at::_assert_async((all.select(1, 2) == own).all(),
                       "the tensor-parallel ranks have different targets. Give them the same "
-                      "batch: choose it by mesh.data_rank(), and not by zs::rank()");
+                      "batch: choose it by mesh.data_rank(), and not by rank()");
     losses = all.select(1, 0).logsumexp(1) - all.select(1, 1).sum(1);
   }
   const at::Tensor skipped = targets == kSkipped;

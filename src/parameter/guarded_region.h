@@ -99,7 +99,7 @@ class GuardedRegionLog {
 /// Throws the error for a write to the parameter `label` under a read-only guard.
 [[noreturn]] inline void refuse_guarded_write(const std::string& label) {
   fail(label,
-       " was written inside a read-only zs::GatheredParameters guard. Give the guard a "
+       " was written inside a read-only GatheredParameters guard. Give the guard a "
        "source rank to make it writable.");
 }
 

@@ -75,7 +75,7 @@ void agree_in(ProcessGroups& groups, Parameters parameters) {
       parameters.size() == 1 ? "initialize " + parameters[0]->label() : "initialize parameters",
       "Build and initialize the model alike on every rank, and from one thread at a time. For a "
       "write on one rank alone, "
-      "use a writable zs::GatheredParameters guard.");
+      "use a writable GatheredParameters guard.");
   // A tensor that was only taken for a parameter may be an input, which must keep its own values.
   std::vector<std::pair<ParameterPtr, std::string>> unsure;
   for (const ParameterPtr& parameter : parameters) {

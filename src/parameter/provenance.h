@@ -30,7 +30,7 @@ struct Provenance {
     storage->release_data_and_set_meta_custom_data_ptr_error_msg_(text(
         "zeroshard: this tensor is a view of ", label(),
         " from before that parameter was sharded, and would keep the old values. Take the view "
-        "where it is used, keep a clone, or build the model under zs::ZeroInit."));
+        "where it is used, keep a clone, or build the model under ZeroInit."));
   }
 
   /// The files that the values were loaded from.

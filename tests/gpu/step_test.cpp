@@ -220,5 +220,38 @@ TEST_F(SimulatedStep, TheTrainCommandWaitsOnceInEachStep) {
   EXPECT_EQ(waits(8) - before, 5);
 }
 
+TEST_F(SimulatedStep, APlainLoopWithClippingCostsWhatAnEnginesStepDoes) {
+  on_ranks(2, [] {
+    const Config config = Sizes().config("");
+    Counts usual{};
+    {
+      Job job(config, 4);
+      usual = cost_of([&] { job.step(); });
+    }
+    const auto model =
+        models::as<models::LanguageModel>(models::from_config(small_llama(4), {.config = config}));
+    Optimizer optimizer(model, torch::optim::AdamW(model->parameters()), config);
+    const Tensor tokens = torch::arange(16).view({1, 16});
+    const auto step = [&] {
+      model->loss(tokens, tokens).backward();
+      // This is what Python's clip_grad_norm_ does. LibTorch's also reads the norm on the host.
+      Tensors gradients;
+      for (const Tensor& parameter : model->parameters()) gradients.push_back(parameter.grad());
+      const Tensor norm = torch::stack(at::_foreach_norm(gradients)).norm();
+      at::_foreach_mul_(gradients, (0.1 / norm).clamp_max(1));
+      optimizer.step();
+      optimizer.zero_grad();
+    };
+    step(), step();
+    const Counts plain = cost_of(step);
+    EXPECT_NEAR(optimizer.last_step().gradient_norm, 0.1, 1e-3);
+    if (rank() != 0) return;
+    EXPECT_EQ(plain.collectives, usual.collectives);
+    EXPECT_EQ(plain.host_syncs, 1);
+    EXPECT_LT(plain.launches, usual.launches + 25);
+    EXPECT_LT(plain.peak_bytes, usual.peak_bytes * 1.01);
+  });
+}
+
 }  // namespace
 }  // namespace zeroshard::test

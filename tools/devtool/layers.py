@@ -37,6 +37,7 @@ _PUBLIC_HEADERS = {
     "weights.h": "checkpoint",
     "lora.h": "adapters",
     "engine.h": "engine",
+    "optimizer.h": "engine",
     "recompute.h": "engine",
     "zeroshard.h": "binding",
     "models.h": "models",

@@ -14,12 +14,12 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from .._checkpoints import list_checkpoints
+from .._client import Client
 from .._config import Config, ConfigLike, StrPath
-from .._engine import Engine
+from .._engine import Engine, Loop
 from .._engine_types import ParameterGroup, StepResult
 from .._error import Error
 from .._job import rank, world_size
-from .._torch_optimizer import TorchOptimizer, left_out_of
 from ._setup import init_distributed, missing_name, refuse
 
 
@@ -44,7 +44,7 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
     """
 
     def __init__(
-        self, module: nn.Module, engine: Engine, optimizer: TorchOptimizer | None, scheduler: Any
+        self, module: nn.Module, engine: Engine, optimizer: torch.optim.Optimizer | None, scheduler: Any
     ) -> None:
         super().__init__()
         self.module, self.engine, self.lr_scheduler = module, engine, scheduler
@@ -84,7 +84,7 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         if result.applied or result.skipped:
             self._update, self._micro_steps = result, 0
         if result.applied and self._optimizer and self.lr_scheduler is not None:
-            self._optimizer.optimizer._opt_called = True
+            self._optimizer._opt_called = True
             self.lr_scheduler.step()
 
     def is_gradient_accumulation_boundary(self) -> bool:
@@ -114,8 +114,6 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         """Saves a zeroshard checkpoint, which loads at any world size."""
         refuse("save_checkpoint", save_latest=not save_latest, **others)
         state: dict[str, Any] = {"client": client_state or {}}
-        if self._optimizer:
-            state["rates"] = self._optimizer.rates()
         if self.lr_scheduler is not None:
             state["scheduler"] = self.lr_scheduler.state_dict()
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -154,14 +152,15 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
             folder,
             tag="" if tag is None else str(tag),
             weights_only=weights_only,
-            keep_group_settings=self._optimizer is not None,
         )
         self._micro_steps = 0
         saved = loaded.user_state
         ours = isinstance(saved, dict) and "deepspeed" in saved
         state = _decode(saved["deepspeed"]) if ours else {"client": saved}
-        if not weights_only and self._optimizer and "rates" in state:
-            self._optimizer.set_rates(state["rates"])
+        # A checkpoint of format 1 or 2 has the optimizer's rates here.
+        if not weights_only and self._optimizer:
+            for group, rate in zip(self._optimizer.param_groups, state.get("rates", ()), strict=False):
+                group["lr"] = rate
         if not weights_only and self.lr_scheduler is not None:
             if "scheduler" not in state:
                 raise Error(f"{loaded.path} has no state for lr_scheduler. Pass load_module_only.")
@@ -214,35 +213,20 @@ def initialize(
             raise Error(
                 "deepspeed.initialize has no optimizer. Pass one, or name one in the config."
             )
-        client, groups = None, _groups(model, model_parameters)
-        engine = Engine(
-            model, source, groups=groups, excluded_parameters=left_out_of(groups, model)
-        )
+        groups = _groups(model, model_parameters)
+        listed = {id(each) for group in groups for each in group.parameters}
+        excluded = [each for each in model.parameters() if id(each) not in listed]
+        engine = Engine(model, source, groups=groups, excluded_parameters=excluded)
     else:
         if callable(lr_scheduler):
             lr_scheduler = lr_scheduler(optimizer)
-        client = TorchOptimizer(optimizer, model)
-        client.replace_step(_refuse_step)
         settings.pop("optimizer", None)
-        if section := client.config_section():
-            settings["optimizer"] = section
-        follows_config = lr_scheduler is None and "scheduler" in settings
-        schedule = None if follows_config else client.schedule
-        engine = Engine(
-            model,
-            settings,
-            groups=client.groups,
-            excluded_parameters=client.excluded,
-            optimizer=client.factory(),
-            schedule=schedule,
-        )
+        if lr_scheduler is not None:
+            settings.pop("scheduler", None)
+        engine = Engine(model, settings, optimizer=Loop(Client([optimizer]), is_plain=False))
     loader = None
     if training_data is not None:
         sampler = DistributedSampler(training_data, world_size(), rank())
         size = engine.micro_batch_size()
         loader = DataLoader(training_data, size or 1, sampler=sampler, collate_fn=collate_fn)
-    return DeepSpeedEngine(model, engine, client, lr_scheduler), optimizer, loader, lr_scheduler
-
-
-def _refuse_step() -> None:
-    raise Error("the engine has taken this optimizer's place. Call engine.step().")
+    return DeepSpeedEngine(model, engine, optimizer, lr_scheduler), optimizer, loader, lr_scheduler

@@ -67,24 +67,29 @@ def _plain(value: Any) -> Any:
         return value.lower()
 
 
+def _section_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What a config's `optimizer` may say of the Trainer's."""
+    defaults = optimizer.defaults
+    params = {key: defaults[key] for key in ("eps", "momentum") if key in defaults}
+    if "betas" in defaults:
+        params["betas"] = [float(each) for each in defaults["betas"]]
+    return {"type": type(optimizer).__name__, "params": params}
+
+
 def engine_config(
-    config: Config, args: TrainingArguments, optimizer: dict[str, Any] | None
+    config: Config, args: TrainingArguments, optimizer: torch.optim.Optimizer
 ) -> dict[str, Any]:
-    """`optimizer` is the section that describes the Trainer's optimizer, if any does."""
+    """The Trainer itself accumulates, clips and makes the optimizer, so those keys are removed."""
     settled = config._as_dict()
-    batch = {
+    limit = args.max_grad_norm or 0
+    section = _section_of(optimizer)
+    section["params"] |= {"lr": args.learning_rate, "weight_decay": args.weight_decay}
+    wanted = {
         "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
         "train_batch_size": args.train_batch_size * args.gradient_accumulation_steps * world_size(),
+        "gradient_clipping": limit if 0 < limit < math.inf else 0,
+        "optimizer": section,
     }
-    limit = args.max_grad_norm or 0
-    _settle(settled, {**batch, "gradient_clipping": limit if 0 < limit < math.inf else 0})
-    # The Trainer counts the micro-batches. To the engine, their backward passes just add up.
-    for key in batch:
-        del settled[key]
-    if optimizer is not None:
-        rates = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-        _settle(settled, {"optimizer": {**optimizer, "params": {**optimizer["params"], **rates}}})
-    elif "optimizer" in settled:
-        raise Error("the config's optimizer is not the Trainer's. Remove it from the config.")
-    return settled
+    _settle(settled, wanted)
+    return {key: value for key, value in settled.items() if key not in wanted}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from .. import _C
 from .._config import AutoValues, Config, ConfigLike
 from .._engine import Engine
 from .._error import Error
+from .._optimizer import Optimizer
 from .._patches import require
 from .._publishing import Publisher
 from .._scope import ZeroInit
-from .._torch_optimizer import TorchOptimizer
 from . import _arguments, _checkpoints
 from ._saving import load_saved, on_rank_0, publish
 
@@ -30,8 +29,6 @@ _OVERRIDDEN = {
     "call_model_init": [],
     "_move_model_to_device": [],
     "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
-    "_clip_grad_norm": [],
-    "_get_grad_norm": [],
     "_get_learning_rate": [],
     "_save_checkpoint": ["model", "trial"],
     "_save_rng_state": ["output_dir"],
@@ -43,7 +40,7 @@ _OVERRIDDEN = {
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """transformers' `Trainer`, with an `Engine` in place of its optimizer and of DDP.
+    """transformers' `Trainer`, with a `zs.Optimizer` around its optimizer, in place of DDP.
 
     It takes the same arguments, and one more. `train`, `evaluate` and `save_model` are collective.
 
@@ -61,19 +58,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             require(transformers.Trainer, name, read)
         self.engine: Engine | None = None
         self._config = Config(config)
-        self._torch_optimizer: TorchOptimizer | None = None
-        self._last_update = SimpleNamespace(step_was_skipped=False, learning_rate=None)
-        # The training loop asks for the norm before the step, and reads its value afterwards.
-        self._gradient_norm = torch.zeros((), dtype=torch.float64)
-        self._has_own_schedule = False
+        self._has_own_schedule = "scheduler" in self._config._as_dict()
         super().__init__(*arguments, **options)
 
     def create_accelerator_and_postprocess(self, **options: Any) -> None:
         _arguments.check_arguments(self.args)
         super().create_accelerator_and_postprocess(**options)
-        require(self.accelerator, "backward")
+        require(self.accelerator, "no_sync")
         require(self.accelerator, "_optimizers")
-        self.accelerator.backward = self._backward
+        self.accelerator.no_sync = lambda *_, **__: self.optimizer.no_sync()
+        # The optimizer scales the loss itself.
+        if require(self.accelerator, "scaler") is not None:
+            self.accelerator.scaler = torch.amp.GradScaler(enabled=False)
 
     def call_model_init(self, *arguments: Any, **options: Any) -> nn.Module:
         if self.engine is not None:
@@ -84,28 +80,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _move_model_to_device(self, *_: Any, **__: Any) -> None:
         """The engine moves only this rank's shards."""
 
-    def _make_engine(self, max_steps: int) -> Engine:
+    def _shard_optimizer(self, max_steps: int) -> Optimizer:
         if self.engine is not None:
             self.engine.close()
-        self._torch_optimizer = optimizer = TorchOptimizer(self.optimizer, self.model)
-        optimizer.replace_step(self._update)
-        config = _arguments.engine_config(self._config, self.args, optimizer.config_section())
-        self._has_own_schedule = "scheduler" in config
-        return Engine(
-            self.model,
-            config,
-            automatic=AutoValues(
-                precision=_arguments.precision(self.args),
-                total_steps=max_steps if self._has_own_schedule else None,
-                warmup_steps=self.args.get_warmup_steps(max_steps)
-                if self._has_own_schedule
-                else None,
-            ),
-            groups=optimizer.groups,
-            excluded_parameters=optimizer.excluded,
-            optimizer=optimizer.factory(),
-            schedule=None if self._has_own_schedule else optimizer.schedule,
+        lengths = {"total_steps": max_steps, "warmup_steps": self.args.get_warmup_steps(max_steps)}
+        automatic = AutoValues(
+            precision=_arguments.precision(self.args), **(lengths if self._has_own_schedule else {})
         )
+        config = _arguments.engine_config(self._config, self.args, self.optimizer)
+        return Optimizer(self.model, self.optimizer, config, automatic=automatic)
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None, **_: Any
@@ -113,44 +96,25 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self._created_lr_scheduler:
             self.lr_scheduler: Any = None
         self.create_optimizer()
-        self.create_scheduler(num_training_steps=max_steps)
         # As in the stock Trainer, a second call of `train` keeps the optimizer's state.
-        if self._torch_optimizer is None or self._torch_optimizer.optimizer is not self.optimizer:
-            self.engine = self._make_engine(max_steps)
+        if not isinstance(self.optimizer, Optimizer):
+            self.optimizer: Any = self._shard_optimizer(max_steps)
+        self.engine = self.optimizer.engine
+        if self._has_own_schedule:
+            self.lr_scheduler = transformers.get_constant_schedule(self.optimizer)
+        self.create_scheduler(num_training_steps=max_steps)
         # In evaluation mode this adds autocast, and no DDP.
         self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
-        self.accelerator._optimizers.append(self._last_update)
+        self.accelerator._optimizers[:] = [self.optimizer]
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         for name in ("model", "optimizer", "lr_scheduler"):
             setattr(self.callback_handler, name, getattr(self, name))
         self.callback_handler.train_dataloader = train_dataloader
         return self.model, train_dataloader
 
-    def _backward(self, loss: torch.Tensor, **_: Any) -> None:
-        """The Trainer has already divided the loss by the whole update's number of tokens."""
-        assert self.engine is not None
-        self.engine.backward(loss)
-
-    def _update(self) -> None:
-        assert self.engine is not None
-        result = self.engine.step()
-        self._gradient_norm.fill_(result.gradient_norm)
-        self._last_update.step_was_skipped = result.skipped
-        self._last_update.learning_rate = result.learning_rate
-
-    def _clip_grad_norm(self, *_: Any, **__: Any) -> torch.Tensor:
-        return self._gradient_norm
-
-    def _get_grad_norm(self, *_: Any, **__: Any) -> torch.Tensor:
-        return self._gradient_norm
-
     def _get_learning_rate(self, **options: Any) -> float:
-        rate = self._last_update.learning_rate
-        return float(
-            rate
-            if rate is not None and self._has_own_schedule
-            else super()._get_learning_rate(**options)
-        )
+        last = self._has_own_schedule and getattr(self.optimizer, "last_step", None)
+        return float(last.learning_rate if last else super()._get_learning_rate(**options))
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Collective. `resume_from_checkpoint=True` picks the latest finished checkpoint."""
@@ -196,9 +160,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         _checkpoints.flush(Path(output_dir))
 
     def _save_optimizer_and_scheduler(self, output_dir: str, **_: Any) -> None:
-        assert self.engine is not None and self._torch_optimizer is not None
-        rates = {"learning_rates": self._torch_optimizer.rates()}
-        self.engine.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), user_state=rates, keep_last=1)
+        self.optimizer.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), keep_last=1)
         schedule = self.lr_scheduler.state_dict()
         # `consolidate` prefers a tokenizer that lies beside the engine's checkpoints.
         on_rank_0(lambda: self._save_processor(Path(output_dir, _ENGINE_FOLDER)))
@@ -208,13 +170,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """The weights are loaded with the optimizer's state, once the engine exists."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None, **_: Any) -> None:
-        assert self.engine is not None and self._torch_optimizer is not None
         if checkpoint is None:
             return
         folder = Path(checkpoint)
         if (folder / _ENGINE_FOLDER).exists():
-            loaded = self.engine.load_checkpoint(folder / _ENGINE_FOLDER, keep_group_settings=True)
-            self._torch_optimizer.set_rates(loaded.user_state["learning_rates"])
+            loaded = self.optimizer.load_checkpoint(folder / _ENGINE_FOLDER)
+            # A checkpoint of format 1 or 2 has the rates here.
+            rates = () if self._has_own_schedule else loaded.user_state.get("learning_rates", ())
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
             self.lr_scheduler.load_state_dict(
                 torch.load(folder / _SCHEDULER_FILE, weights_only=True)
             )
