@@ -40,16 +40,16 @@ EngineHandle make_engine(const ModelView& model, const Config& config, std::opti
                          std::optional<at::Device> device, const AutoValues& automatic,
                          std::vector<ParameterGroup> groups,
                          std::vector<at::Tensor> fp32_parameters,
-                         std::function<double(int64_t)> schedule,
-                         std::vector<at::Tensor> excluded, const EngineUse& use) {
+                         std::function<double(int64_t)> schedule, std::vector<at::Tensor> excluded,
+                         const EngineUse& use) {
   const EngineOptions options{std::move(mesh),
-                        device,
-                        automatic,
-                        std::move(groups),
-                        std::move(fp32_parameters),
-                        nullptr,
-                        std::move(schedule),
-                        std::move(excluded)};
+                              device,
+                              automatic,
+                              std::move(groups),
+                              std::move(fp32_parameters),
+                              nullptr,
+                              std::move(schedule),
+                              std::move(excluded)};
   const py::gil_scoped_release released;
   return {make_blocking<Engine>(model, config, options, use)};
 }

@@ -30,10 +30,13 @@ class Held {
 
 class PythonPlugin final : public Plugin {
  public:
-  PythonPlugin(py::object plugin, const Traits& traits) : Plugin(traits), plugin_(std::move(plugin)) {}
+  PythonPlugin(py::object plugin, const Traits& traits)
+      : Plugin(traits), plugin_(std::move(plugin)) {}
 
   void step(std::span<const Item> items, bool is_first_turn) override {
-    std::vector<std::tuple<at::Tensor, at::Tensor, at::Tensor, double, double, std::optional<NamedTensors>>> tuples;
+    std::vector<
+        std::tuple<at::Tensor, at::Tensor, at::Tensor, double, double, std::optional<NamedTensors>>>
+        tuples;
     for (const auto& [parameter, weight, gradient, rate, decay, loaded] : items)
       tuples.emplace_back(parameter, weight, gradient, rate, decay, loaded);
     plugin_.call<void>("step", tuples, is_first_turn);
@@ -58,7 +61,9 @@ class PythonClient final : public ClientOptimizer {
     return all;
   }
   std::string save_settings() override { return client_.call<std::string>("save_settings"); }
-  void load_settings(const std::string& saved) override { client_.call<void>("load_settings", saved); }
+  void load_settings(const std::string& saved) override {
+    client_.call<void>("load_settings", saved);
+  }
 
  private:
   Held client_;
@@ -66,19 +71,28 @@ class PythonClient final : public ClientOptimizer {
 
 void bind_settings(py::module_& module) {
   using Kind = OptimizerSettings::Kind;
-  const auto adam = [](double rate, double decay, bool decouples, std::array<double, 2> betas, double epsilon) {
-    return GroupSettings{rate, decay, {.decoupled_decay = decouples, .betas = betas, .epsilon = epsilon}};
+  const auto adam = [](double rate, double decay, bool decouples, std::array<double, 2> betas,
+                       double epsilon) {
+    return GroupSettings{
+        rate, decay, {.decoupled_decay = decouples, .betas = betas, .epsilon = epsilon}};
   };
   const auto sgd = [](double rate, double decay, double momentum, double dampening, bool nesterov) {
-    return GroupSettings{rate, decay,
-                         {.kind = Kind::kSgd, .decoupled_decay = false, .momentum = momentum,
-                          .dampening = dampening, .nesterov = nesterov}};
+    return GroupSettings{rate,
+                         decay,
+                         {.kind = Kind::kSgd,
+                          .decoupled_decay = false,
+                          .momentum = momentum,
+                          .dampening = dampening,
+                          .nesterov = nesterov}};
   };
   const auto muon = [](double rate, double decay, double momentum, bool nesterov, int scale,
                        std::array<double, 3> coefficients, int64_t iterations, double least_norm) {
     const MuonSettings own{static_cast<MuonSettings::Scale>(scale), coefficients, iterations,
                            least_norm, /*takes_all=*/true};
-    return GroupSettings{rate, decay, {.kind = Kind::kMuon, .momentum = momentum, .nesterov = nesterov, .muon = own}};
+    return GroupSettings{
+        rate,
+        decay,
+        {.kind = Kind::kMuon, .momentum = momentum, .nesterov = nesterov, .muon = own}};
   };
   const auto plugged = [](double rate, std::shared_ptr<Plugin> plugin) {
     return GroupSettings{.rate = rate, .plugin = std::move(plugin)};
@@ -96,10 +110,11 @@ void bind_settings(py::module_& module) {
 
 void bind_optimizer(py::module_& module) {
   py::class_<Plugin, std::shared_ptr<Plugin>>(module, "Plugin")
-      .def(py::init([](py::object plugin, const std::string& name, int reach) -> std::shared_ptr<Plugin> {
-        return std::make_shared<PythonPlugin>(std::move(plugin),
-                                              Plugin::Traits{name, static_cast<Plugin::Reach>(reach)});
-      }));
+      .def(py::init(
+          [](py::object plugin, const std::string& name, int reach) -> std::shared_ptr<Plugin> {
+            return std::make_shared<PythonPlugin>(
+                std::move(plugin), Plugin::Traits{name, static_cast<Plugin::Reach>(reach)});
+          }));
   py::class_<ClientOptimizer, std::shared_ptr<ClientOptimizer>>(module, "ClientOptimizer")
       .def(py::init([](py::object client) -> std::shared_ptr<ClientOptimizer> {
         return std::make_shared<PythonClient>(std::move(client));

@@ -56,6 +56,7 @@ void bind_parameters(py::module_& module) {
   py::class_<LinearLayer>(module, "LinearLayer")
       .def(py::init<std::string, at::Tensor, bool, bool, decltype(LinearLayer::add_weight),
                     decltype(LinearLayer::is_training), decltype(LinearLayer::is_read_directly)>());
+  module.def("names_a_head", &names_a_head);
   py::class_<Published>(module, "Published")
       .def(py::init<std::string, decltype(Published::files), decltype(Published::tokenizer),
                     decltype(Published::call)>());

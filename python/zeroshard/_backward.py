@@ -22,7 +22,9 @@ def install() -> None:
         results = []
 
         def run(scale: float) -> None:
-            scaled = tuple(each if scale == 1 or each is None else each * scale for each in gradients)
+            scaled = tuple(
+                each if scale == 1 or each is None else each * scale for each in gradients
+            )
             results.append(original(roots, scaled, *arguments, **options))
 
         tensors = [each for each in roots if isinstance(each, torch.Tensor)]

@@ -27,11 +27,15 @@ def _fused(kind: type, group: Group) -> _C.GroupSettings | None:
         return None
     rates = (float(group["lr"]), float(group["weight_decay"]))
     if kind is optim.SGD:
-        return _C.GroupSettings.sgd(*rates, group["momentum"], group["dampening"], group["nesterov"])
+        return _C.GroupSettings.sgd(
+            *rates, group["momentum"], group["dampening"], group["nesterov"]
+        )
     if kind is _MUON:
         iteration = (group["ns_coefficients"], group["ns_steps"], group["eps"])
         scale = _MUON_SCALES[group["adjust_lr_fn"]]
-        return _C.GroupSettings.muon(*rates, group["momentum"], group["nesterov"], scale, *iteration)
+        return _C.GroupSettings.muon(
+            *rates, group["momentum"], group["nesterov"], scale, *iteration
+        )
     betas = [float(each) for each in group["betas"]]
     return _C.GroupSettings.adam(*rates, group["decoupled_weight_decay"], betas, group["eps"])
 
@@ -60,7 +64,9 @@ class Client:
             (
                 group["params"],
                 _fused(type(optimizer), group)
-                or _C.GroupSettings.plugged(float(group.get("lr") or 0), self._plugin_of(optimizer)[1]),
+                or _C.GroupSettings.plugged(
+                    float(group.get("lr") or 0), self._plugin_of(optimizer)[1]
+                ),
             )
             for optimizer in self.optimizers
             for group in optimizer.param_groups
@@ -68,7 +74,9 @@ class Client:
 
     def save_settings(self) -> str:
         settings = [_plugin.read_settings(each) for each in self.optimizers]
-        return base64.b64encode(bytes(pickled("the optimizer's settings", settings).tolist())).decode()
+        return base64.b64encode(
+            bytes(pickled("the optimizer's settings", settings).tolist())
+        ).decode()
 
     def load_settings(self, saved: str) -> None:
         if saved.startswith("["):  # A C++ program saves only its rates.

@@ -58,7 +58,9 @@ def _use_of(optimizer: Any) -> _C.EngineUse:
             "torch.optim.RMSprop(group.parameters, group.learning_rate)`. To use an optimizer that "
             "you have made, call zs.Optimizer(model, optimizer)."
         )
-    return _C.EngineUse(None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False)
+    return _C.EngineUse(
+        None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False
+    )
 
 
 class Engine:

@@ -48,7 +48,7 @@ def find(model: nn.Module) -> list[_C.LinearLayer]:
         is_linear = isinstance(module, nn.Linear) or transposed
         if weight is None or not name or not is_linear or ".lora_" in name:
             continue
-        is_head = module is head or name.rpartition(".")[2] in ("lm_head", "classifier", "score")
+        is_head = module is head or _C.names_a_head(name.rpartition(".")[2])
         add_weight = functools.partial(_add_weight, module)
         is_training = functools.partial(_is_training, weakref.ref(module))
         is_read = functools.partial(_direct_reads.is_read_directly, model, name, module)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from . import _backward, _C
+from . import _C, _backward
 from ._checkpoints import LoadedCheckpoint
 from ._client import Client, Group
 from ._config import AutoValues, Config, ConfigLike, StrPath
@@ -114,7 +114,9 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         """The groups of the optimizers that were given. Each step reads all their keys."""
         first, *others = self._client.optimizers
         groups: list[Group] = first.param_groups
-        return groups + [group for each in others for group in each.param_groups] if others else groups
+        return (
+            groups + [group for each in others for group in each.param_groups] if others else groups
+        )
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
@@ -178,7 +180,9 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         for own, group in zip(self.param_groups, saved, strict=True):
             own.update({key: value for key, value in group.items() if key != "params"})
         indices = [index for group in saved for index in group["params"]]
-        for index, (parameter, optimizer, group) in zip(indices, _members(self._client), strict=True):
+        for index, (parameter, optimizer, group) in zip(
+            indices, _members(self._client), strict=True
+        ):
             state = self._client.encode(optimizer, group, state_dict["state"].get(index, {}))
             self.engine._native.load_optimizer_state(parameter, state)
 

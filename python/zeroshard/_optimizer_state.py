@@ -21,7 +21,10 @@ def encode(state: Mapping[str, Any], owner: str, *, is_whole: bool) -> NamedTens
     tensors = {key: each for key, each in state.items() if isinstance(each, Tensor)}
     rest = {key: each for key, each in state.items() if key not in tensors}
     if is_whole:
-        return [*((k, v.detach()) for k, v in tensors.items()), (_REST, pickled(f"the state of {owner}", rest))]
+        return [
+            *((k, v.detach()) for k, v in tensors.items()),
+            (_REST, pickled(f"the state of {owner}", rest)),
+        ]
     for key, value in rest.items():
         if isinstance(value, (int, float)):
             tensors[key] = torch.tensor(value, dtype=torch.float64)

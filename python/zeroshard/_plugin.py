@@ -77,7 +77,9 @@ def read_settings(optimizer: optim.Optimizer) -> Settings:
         {
             key: _copy(value)
             for key, value in place.items()
-            if key not in _MEMBERS and key not in ("_opt_called", "param_groups") and _is_setting(value)
+            if key not in _MEMBERS
+            and key not in ("_opt_called", "param_groups")
+            and _is_setting(value)
         }
         for place in _places_of_settings(optimizer)
     ]
@@ -184,12 +186,16 @@ class Plugin:
 class Plugins:
     """One optimizer for each parameter, from the function that an engine was given."""
 
-    def __init__(self, make: Callable[[ParameterGroup], optim.Optimizer], group: _C.GroupSettings) -> None:
+    def __init__(
+        self, make: Callable[[ParameterGroup], optim.Optimizer], group: _C.GroupSettings
+    ) -> None:
         self._make = make
         self._plugins: dict[int, Plugin] = {}
         self.reach = Reach.TENSOR
         weight = torch.zeros(2, 2)
-        sample = self._plugin_for(Item(weight, weight, weight, group.rate, group.weight_decay, None))
+        sample = self._plugin_for(
+            Item(weight, weight, weight, group.rate, group.weight_decay, None)
+        )
         self.name = sample.name
         self.reach = Reach.ELEMENT if is_elementwise(sample.optimizer) else Reach.TENSOR
 
@@ -214,7 +220,9 @@ class Plugins:
         for item in (Item(*each) for each in given):
             if item.loaded is not None or id(item.parameter) not in self._plugins:
                 self._plugins[id(item.parameter)] = self._plugin_for(item)
-            self._plugins[id(item.parameter)].step([item._replace(loaded=item.loaded or None)], True)
+            self._plugins[id(item.parameter)].step(
+                [item._replace(loaded=item.loaded or None)], True
+            )
 
     def state(self, parameter: Tensor) -> NamedTensors:
         plugin = self._plugins.get(id(parameter))

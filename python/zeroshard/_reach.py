@@ -102,7 +102,9 @@ def _why_not_in_turns(optimizer: optim.Optimizer) -> str:
     with Block(_C.pause), torch.no_grad(), torch.random.fork_rng(gpus):
         try:
             moved, (settings,) = _trial(optimizer, [[slice(None)]])
-            in_turns, apart = _trial(optimizer, [[slice(1), slice(1, 2)], [slice(2, None), slice(0)]])
+            in_turns, apart = _trial(
+                optimizer, [[slice(1), slice(1, 2)], [slice(2, None), slice(0)]]
+            )
         except Exception as error:
             return f"could not be tried on a few small tensors at a time ({error!r})"
     if _are_alike(moved, in_turns) and _are_alike([settings, settings], apart):

@@ -95,7 +95,9 @@ def _save_pretrained(call: Call) -> Any:
     model, state = call["self"], call.get("state_dict")
     if not _needs_all_ranks(model, state):
         is_managed = state is None and any(map(_C.is_intercepted, model.parameters()))
-        return _save_whole_adapters(call) if is_managed and _stock.is_peft_model(model) else call.run()
+        return (
+            _save_whole_adapters(call) if is_managed and _stock.is_peft_model(model) else call.run()
+        )
     if call.get("push_to_hub"):
         raise Error(
             "save_pretrained cannot push a sharded model. Save it without push_to_hub, and then "

@@ -56,8 +56,10 @@ void CheckpointContents::add_optimizer_state(const ModelParameter& parameter,
 }
 
 void CheckpointContents::add_own_optimizer_state(const NamedTensors& own, Group& ranks) {
-  for (const auto& [name, values, rank] : list_on_all_ranks(own, ranks, "list the optimizer's state"))
-    entries.push_back({.names = {name}, .role = Manifest::Role::kOptimizer, .values = values, .writer = rank});
+  for (const auto& [name, values, rank] :
+       list_on_all_ranks(own, ranks, "list the optimizer's state"))
+    entries.push_back(
+        {.names = {name}, .role = Manifest::Role::kOptimizer, .values = values, .writer = rank});
 }
 
 }  // namespace zeroshard

@@ -37,7 +37,9 @@ OptimizerLoad::OptimizerLoad(const WeightSource& source, std::vector<OptimizerTa
       } else if (tensor->shape == layout.slice().shape) {
         needs.push_back({tensor->name, FileShare(layout).range, layout.slice()});
       } else {
-        fail(source.path, ": ", tensor->name, " has a shape that this optimizer does not keep. Use the same optimizer, or load with weights_only.");
+        fail(source.path, ": ", tensor->name,
+             " has a shape that this optimizer does not keep. Use the same optimizer, or load with "
+             "weights_only.");
       }
     }
   }

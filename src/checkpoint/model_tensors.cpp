@@ -131,7 +131,8 @@ void ModelTensors::gather(const json::array& list) {
   std::vector<ParameterPtr> rounded;
   for (const auto& [index, dtype] : missing) {
     if (!is_read_from_origin(index)) continue;
-    std::optional<Origin> origin = rounded.emplace_back(parameters_[index].sharded)->provenance().origin;
+    std::optional<Origin> origin =
+        rounded.emplace_back(parameters_[index].sharded)->provenance().origin;
     if (origin) origin->is_checked = false;
     rounded.back()->provenance().origin = origin;
   }

@@ -51,7 +51,8 @@ std::vector<uint64_t> sum_over_ranks(std::vector<uint64_t> terms, Group& ranks) 
 /// The ranks' results add up to zero if the parameter has the `stored` values.
 uint64_t difference_from(ShardedParameter& parameter, const LocalVector& stored) {
   // Only a checksum is left of the values that a quantized parameter was given.
-  if (parameter.spec().encoding) return parameter.store().checksum_of(stored) - parameter.checksum();
+  if (parameter.spec().encoding)
+    return parameter.store().checksum_of(stored) - parameter.checksum();
   ParameterOwner* owner = parameter.owner();
   const LocalVector held = owner != nullptr ? owner->master(parameter) : parameter.shard();
   constexpr int64_t kCompared = int64_t{1} << 21;
@@ -129,7 +130,8 @@ void find_origins(const ModelView& model, const std::vector<ModelParameter>& par
     for (const DerivedTensor& tensor : DerivedTensor::from_json(source.at("tensors"))) {
       const auto found = unknown.find(tensor.name);
       if (found != unknown.end() && found->second->slice().shape == tensor.shape)
-        found->second->sharded->provenance().origin = Origin{path, json::serialize(tensor.formula), is_lasting};
+        found->second->sharded->provenance().origin =
+            Origin{path, json::serialize(tensor.formula), is_lasting};
     }
   }
 }
@@ -152,7 +154,8 @@ void check_origins(const std::vector<ParameterPtr>& parameters, Group& ranks, Or
     std::optional<Origin> origin = parameters[i]->provenance().origin;
     if (!origin) continue;
     origin->is_lasting = origin->is_checked = sums[2 * i] == 0;
-    parameters[i]->provenance().origin = origin->is_lasting && sums[2 * i + 1] != 0 ? std::nullopt : origin;
+    parameters[i]->provenance().origin =
+        origin->is_lasting && sums[2 * i + 1] != 0 ? std::nullopt : origin;
   }
 }
 

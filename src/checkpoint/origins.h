@@ -8,7 +8,6 @@
 
 namespace zeroshard {
 
-
 /// Whether a run may delete or replace the weights at this path, to make room for newer ones.
 bool may_expire(const fs::path& source);
 

@@ -285,8 +285,9 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
   }
 }
 
-// Each rank adds a fingerprint of its calls, and the square of that. Both sums are as a rank expects
-// only if all fingerprints are equal. The numbers are small enough for the sums to be exact.
+// Each rank adds a fingerprint of its calls, and the square of that. Both sums are as a rank
+// expects only if all fingerprints are equal. The numbers are small enough for the sums to be
+// exact.
 Group::CheckedSum Group::start_checked_sum(const at::Tensor& terms, const std::string& label) {
   const PlainTensors plain;
   const auto own = static_cast<double>(hash_bytes(label, signature_) % kFingerprints);
@@ -300,7 +301,8 @@ Group::CheckedSum Group::start_checked_sum(const at::Tensor& terms, const std::s
 std::vector<double> Group::read(const CheckedSum& sum, const at::Tensor& more) {
   const PlainTensors plain;
   const at::Tensor all = to_host(at::cat({sum.values, more}), sum.label);
-  std::vector<double> values(all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel());
+  std::vector<double> values(all.const_data_ptr<double>(),
+                             all.const_data_ptr<double>() + all.numel());
   const auto checks = values.begin() + sum.values.numel() - 3;
   const double own = sum.fingerprint;
   if (watchdog_ != nullptr && (checks[0] != own * size_ || checks[1] != own * own * size_ ||

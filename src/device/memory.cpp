@@ -2,8 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <chrono>
-
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
@@ -19,33 +17,9 @@ constexpr int64_t kSmallestMapped = int64_t{128} << 10;
 // Smaller buffers bypass the pool, because malloc already recycles them well.
 constexpr int64_t kSmallestPooled = int64_t{64} << 10;
 
-/// Faults in the huge page at `page`, and returns whether that took less time than ordinary pages
-/// would have. A huge page is slow if the kernel must first compact memory for it, or if a virtual
-/// machine has handed the page back to its host.
-bool comes_quickly(void* page) {
-  const auto began = std::chrono::steady_clock::now();
-  ::madvise(page, kHugePage, MADV_HUGEPAGE);
-  ::madvise(page, kHugePage, kPopulateWrite);
-  return std::chrono::steady_clock::now() - began < std::chrono::microseconds(1500);
-}
+}  // namespace
 
-/// Gives the memory ordinary pages if huge pages are slow at present.
-void populate_if_huge_pages_are_slow(char* start, int64_t bytes) {
-  // After a slow huge page, some memory is allocated before the next one is tried. That amount
-  // doubles with each slow page in a row, so that a single delay costs little.
-  constexpr int64_t kLongestPause = int64_t{64} << 20;
-  thread_local int64_t next_pause = 0;
-  thread_local int64_t pause = 0;
-  if (pause <= 0) {
-    next_pause = comes_quickly(start) ? 0 : std::clamp(2 * next_pause, kHugePage, kLongestPause);
-    if (next_pause <= kHugePage) return;
-    pause = next_pause;
-  }
-  pause -= bytes;
-  ::madvise(start, bytes, kPopulateWrite);
-}
-
-at::Tensor allocate_vector(int64_t numel, at::ScalarType dtype, at::Device device, bool promptly) {
+at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
   const auto options = at::TensorOptions(dtype).device(device);
   const int64_t bytes = numel * static_cast<int64_t>(at::elementSize(dtype));
   if (!device.is_cpu() || bytes < kSmallestMapped) return at::empty({numel}, options);
@@ -59,7 +33,6 @@ at::Tensor allocate_vector(int64_t numel, at::ScalarType dtype, at::Device devic
   const int64_t in_huge_pages = bytes / kHugePage * kHugePage;
   if (size_t room = mapped; bytes >= kHugePage) {
     std::align(kHugePage, bytes, start, room);
-    if (promptly) populate_if_huge_pages_are_slow(static_cast<char*>(start), in_huge_pages);
     // Request huge pages only for the part that fills them completely. A partly used huge page at
     // the end would waste memory.
     ::madvise(start, in_huge_pages, MADV_HUGEPAGE);
@@ -67,16 +40,6 @@ at::Tensor allocate_vector(int64_t numel, at::ScalarType dtype, at::Device devic
   // Populate the remaining ordinary pages in one call, which is cheaper than a page fault for each.
   ::madvise(static_cast<char*>(start) + in_huge_pages, bytes - in_huge_pages, kPopulateWrite);
   return at::from_blob(start, {numel}, [base, mapped](void*) { ::munmap(base, mapped); }, options);
-}
-
-}  // namespace
-
-at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device) {
-  return allocate_vector(numel, dtype, device, /*promptly=*/false);
-}
-
-at::Tensor allocate_promptly(int64_t numel, at::ScalarType dtype, at::Device device) {
-  return allocate_vector(numel, dtype, device, /*promptly=*/true);
 }
 
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device) {

@@ -16,10 +16,6 @@ namespace zeroshard {
 /// for huge pages, which make the first write to the memory cheaper.
 at::Tensor allocate(int64_t numel, at::ScalarType dtype, at::Device device);
 
-/// Like `allocate`, for a vector that the user is waiting to have filled. While huge pages are slow
-/// to get, it takes ordinary pages, which the kernel merges into huge ones in the background.
-at::Tensor allocate_promptly(int64_t numel, at::ScalarType dtype, at::Device device);
-
 /// Allocates an uninitialized host vector that `device` can copy to and from without blocking. It
 /// is for temporary use: kernels/pinned.h has the same for a vector that lasts.
 at::Tensor allocate_pinned(int64_t numel, at::ScalarType dtype, at::Device device);

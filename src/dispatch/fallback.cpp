@@ -37,9 +37,10 @@ void check_write(const Call& call, ShardedParameter& parameter) {
     refuse_guarded_write(parameter.label());
   }
   if (parameter.owner() != nullptr) {
-    fail(op, " writes to ", parameter.label(),
-         ", which an engine owns. Only that engine, or zeroshard's Optimizer around yours, may take "
-         "steps. For other changes, use a writable GatheredParameters guard.");
+    fail(
+        op, " writes to ", parameter.label(),
+        ", which an engine owns. Only that engine, or zeroshard's Optimizer around yours, may take "
+        "steps. For other changes, use a writable GatheredParameters guard.");
   }
   // Look for a gradient on the parameter itself. An optimizer may write through `data()`, which is
   // another tensor and has no gradient.
@@ -68,8 +69,8 @@ void move_host_arguments(const Call& call, at::Device device) {
 void note_guarded_copy(const Call& call) {
   const at::Tensor& target = call.named("self").toTensor();
   ShardedParameter* parameter = ShardedParameter::of(target);
-  if (parameter != nullptr && parameter->guards().any_writable() &&
-      parameter->keeps_unrounded() && parameter->storage().is_shown_by(target))
+  if (parameter != nullptr && parameter->guards().any_writable() && parameter->keeps_unrounded() &&
+      parameter->storage().is_shown_by(target))
     parameter->guards().note_copy(target, call.named("src").toTensor(), parameter->numel());
 }
 

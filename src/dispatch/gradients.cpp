@@ -18,7 +18,8 @@ bool is_foreach(const Call& call) {
 /// The operator's name, without the prefix that its `_foreach_` form has.
 std::string_view short_name(const Call& call) {
   const std::string_view name = call.op.schema().name();
-  return name.substr(std::strlen(name.starts_with("aten::_foreach_") ? "aten::_foreach_" : "aten::"));
+  return name.substr(
+      std::strlen(name.starts_with("aten::_foreach_") ? "aten::_foreach_" : "aten::"));
 }
 
 /// What stands in an argument for the one tensor that a `_foreach_` call has.
@@ -58,8 +59,8 @@ void finish_with(const Call& call, const at::Tensor& result) {
 std::optional<double> order_of_norm(const Call& call, const at::Tensor& marker) {
   const std::string_view name = short_name(call);
   const c10::IValue& order = call.named("p").isNone() ? call.named("ord") : call.named("p");
-  const bool is_norm = name == "norm" || name == "linalg_vector_norm" ||
-                       (name == "linalg_norm" && order.isNone());
+  const bool is_norm =
+      name == "norm" || name == "linalg_vector_norm" || (name == "linalg_norm" && order.isNone());
   if (!is_norm || call.traits.written != 0 || call.named("keepdim") == true) return std::nullopt;
   const c10::IValue& dims = call.named("dim");
   const auto count = dims.isNone() ? 0 : std::ssize(dims.toListRef());
@@ -124,7 +125,8 @@ void run_on_gradients(const Call& call, void (*run_with_data)(const Call&)) {
                                         torch::autograd::get_current_node().get()) != nullptr)
     return call.finish(first.tensor);
   if (run_one_by_one(call)) return;
-  if (call.managed.size() == 1 && first.argument == 0 && first.storage->is_filled_by(first.tensor) &&
+  if (call.managed.size() == 1 && first.argument == 0 &&
+      first.storage->is_filled_by(first.tensor) &&
       run_on_shards(call, first.tensor, *first.storage->gradient()))
     return;
 

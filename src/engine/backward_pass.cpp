@@ -68,7 +68,8 @@ struct WatchedEngine final : autograd::Engine {
       for (at::Tensor& gradient : scaled) {
         if (scale != 1 && gradient.defined()) gradient = gradient * scale;
       }
-      results = get_base_engine().execute(roots, scaled, keep_graph, create_graph, accumulates, outputs);
+      results =
+          get_base_engine().execute(roots, scaled, keep_graph, create_graph, accumulates, outputs);
     });
     return results;
   }
@@ -114,8 +115,9 @@ void BackwardPass::execute(const std::vector<GradientSync*>& candidates,
                            const std::vector<GradientSync*>& reached, const Run& run) {
   // If the caller has a ZeroInit scope open, backward's tensors must not be deferred.
   const Scope pause(std::nullopt);
-  // Autograd would run a GPU's nodes on one thread and the CPU's on another. The order of the nodes,
-  // and with it the order of the collectives, would then depend on the speed of the two threads.
+  // Autograd would run a GPU's nodes on one thread and the CPU's on another. The order of the
+  // nodes, and with it the order of the collectives, would then depend on the speed of the two
+  // threads.
   c10::AutogradState& threads = c10::AutogradState::get_tls_state();
   bool has_failed = true;
   const auto end = c10::make_scope_exit([&, outer = std::exchange(current_pass, this),
@@ -143,9 +145,10 @@ void BackwardPass::run_for_engine(GradientSync& sync, const at::Tensor& loss, bo
           loss.backward({}, retain_graph);
         } catch (const c10::Error& error) {
           if (error.msg().find("through the graph a second time") == std::string::npos) throw;
-          fail("this loss shares a part of its graph with an earlier backward pass, which has freed "
-               "that part. Call engine.backward with retain_graph for all passes but the last, or "
-               "detach the shared tensor. The gradients since the last update have been dropped.");
+          fail(
+              "this loss shares a part of its graph with an earlier backward pass, which has freed "
+              "that part. Call engine.backward with retain_graph for all passes but the last, or "
+              "detach the shared tensor. The gradients since the last update have been dropped.");
         }
       });
 }

@@ -19,7 +19,8 @@ class BackwardPass {
   static void run_for_engine(GradientSync& sync, const at::Tensor& loss, bool retain_graph);
   /// For any backward pass of the program. Each model that autograd drives takes part if the graph
   /// reaches it. `accumulates` is false for `autograd::grad`.
-  static void run(const std::vector<torch::autograd::Edge>& roots, bool accumulates, const Run& run);
+  static void run(const std::vector<torch::autograd::Edge>& roots, bool accumulates,
+                  const Run& run);
   /// Makes LibTorch call `run` for every backward pass that C++ code starts. Python has its own
   /// autograd engine, and the package calls `run` around that.
   static void watch_libtorch();

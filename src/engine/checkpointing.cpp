@@ -61,7 +61,9 @@ void restore_rank_state(const std::map<std::string, at::Tensor>& state, const Na
 /// Collective.
 void add_optimizer_states(CheckpointContents& contents, const ParameterStates& parameters,
                           Group& ranks) {
-  const auto is_whole = [](const ParameterState& state) { return state.optimizer.owner.has_value(); };
+  const auto is_whole = [](const ParameterState& state) {
+    return state.optimizer.owner.has_value();
+  };
   for (const ParameterState& state : parameters) {
     if (state.optimizer.prepared && !is_whole(state))
       contents.add_optimizer_state(state, state.optimizer.by_name());
@@ -79,7 +81,8 @@ void add_optimizer_states(CheckpointContents& contents, const ParameterStates& p
 }
 
 /// The names of the parameters for which the checkpoint has optimizer state.
-std::set<std::string> with_saved_state(const Manifest& manifest, const ParameterStates& parameters) {
+std::set<std::string> with_saved_state(const Manifest& manifest,
+                                       const ParameterStates& parameters) {
   std::set<std::string> saved;
   for (const Manifest::Tensor& tensor : manifest.tensors) {
     if (tensor.role == Manifest::Role::kOptimizer) saved.insert(tensor.name);
@@ -87,7 +90,8 @@ std::set<std::string> with_saved_state(const Manifest& manifest, const Parameter
   std::set<std::string> names;
   for (const ParameterState& state : parameters) {
     const std::string prefix = optimizer_prefix(state.names.front());
-    if (const auto next = saved.lower_bound(prefix); next != saved.end() && next->starts_with(prefix))
+    if (const auto next = saved.lower_bound(prefix);
+        next != saved.end() && next->starts_with(prefix))
       names.insert(state.names.front());
   }
   return names;
@@ -125,9 +129,11 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
       .training = describe_training(training_state(), plan_, model_.parameters()),
       .steps = counters_.steps};
   if (client_) contents.training[kClientKey] = client_->save_settings();
-  contents.add_model(model_.view(), {model_.parameters().begin(), model_.parameters().end()}, model_.groups().all);
-  contents.add_buffers(buffers, compare_buffer_shapes(buffers, model_.record().resized(buffers),
-                                                      model_.groups().all, "engine.save_checkpoint"));
+  contents.add_model(model_.view(), {model_.parameters().begin(), model_.parameters().end()},
+                     model_.groups().all);
+  contents.add_buffers(
+      buffers, compare_buffer_shapes(buffers, model_.record().resized(buffers), model_.groups().all,
+                                     "engine.save_checkpoint"));
   add_optimizer_states(contents, model_.parameters(), model_.groups().all);
 
   fs::path path;
@@ -154,8 +160,8 @@ class Engine::State::TrainingLoad {
   TrainingLoad(State& engine, const WeightSource& source, const LoadOptions& options)
       : engine_(engine),
         training_(parse_training(source.checkpoint->manifest().training, source.path.string(),
-                                 engine.training_state(),
-                                 engine.model_.parameters(), options.keep_group_settings)),
+                                 engine.training_state(), engine.model_.parameters(),
+                                 options.keep_group_settings)),
         optimizer_(source, choose_targets(source)),
         rank_state_(read_rank_state(*source.checkpoint, engine.model_.groups())) {
     const json::value* saved = source.checkpoint->manifest().training.if_contains(kClientKey);
@@ -183,7 +189,8 @@ class Engine::State::TrainingLoad {
       engine_.updater_.restore(*targets_[index]->sharded, targets_[index]->optimizer, saved);
     };
     optimizer_.commit(failures, restore, progress);
-    restore_rank_state(rank_state_, list_buffers(engine_.model_.view()), engine_.model_.groups().device());
+    restore_rank_state(rank_state_, list_buffers(engine_.model_.view()),
+                       engine_.model_.groups().device());
   }
 
  private:
@@ -225,9 +232,10 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
 
   // First every rank checks all that it will read. An error here leaves the engine as it was.
   const NamedTensors buffers = list_buffers(model_.view());
-  WeightLoad weights(model_.view(), {model_.parameters().begin(), model_.parameters().end()}, &model_.groups().all);
-  weights.allow_resizing(compare_buffer_shapes(buffers, model_.record().resized(buffers), model_.groups().all,
-                                               "engine.load_checkpoint"));
+  WeightLoad weights(model_.view(), {model_.parameters().begin(), model_.parameters().end()},
+                     &model_.groups().all);
+  weights.allow_resizing(compare_buffer_shapes(buffers, model_.record().resized(buffers),
+                                               model_.groups().all, "engine.load_checkpoint"));
   weights.keep_base();
   std::optional<TrainingLoad> training;
   model_.groups().all.run_or_fail_all("load_checkpoint", [&] {
@@ -240,7 +248,8 @@ LoadedCheckpoint Engine::State::load_checkpoint(const fs::path& folder,
       fail(weights.source().path,
            " is not a zeroshard checkpoint, so only its weights can be loaded. Set weights_only.");
     }
-    require_same_quantization(weights.source(), {model_.parameters().begin(), model_.parameters().end()});
+    require_same_quantization(weights.source(),
+                              {model_.parameters().begin(), model_.parameters().end()});
     training.emplace(*this, weights.source(), options);
   });
   weights.compare_sources();

@@ -31,7 +31,8 @@ Engine::Engine(std::shared_ptr<torch::nn::Module> model, const Config& config,
   state_ = State::make(view_of(std::move(model)), config, options, {});
 }
 
-Engine::Engine(const ModelView& model, const Config& config, const EngineOptions& options, const EngineUse& use)
+Engine::Engine(const ModelView& model, const Config& config, const EngineOptions& options,
+               const EngineUse& use)
     : state_(State::make(model, config, options, use)) {}
 
 Engine::State& Engine::state() const { return *Access(state_).operator->(); }
@@ -40,7 +41,9 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() {
   // A forked child must not end what belongs to its parent.
-  if (state_ && state_->creator.is_forked()) std::ignore = new std::shared_ptr(std::move(state_));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+  if (state_ && state_->creator.is_forked())
+    std::ignore =
+        new std::shared_ptr(std::move(state_));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
 }
 
 void Engine::backward(const torch::Tensor& loss) { backward(loss, {}); }

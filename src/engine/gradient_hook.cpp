@@ -29,8 +29,7 @@ struct TakeGradient final : torch::autograd::PostAccumulateGradHook {
 
 GradientHook::GradientHook(const ModelParameter& parameter,
                            const std::function<void(at::Tensor)>& receive)
-    : leaves_(parameter.leaves),
-      receive_(receive) {
+    : leaves_(parameter.leaves), receive_(receive) {
   reinstall();
 }
 

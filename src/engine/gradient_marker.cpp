@@ -7,7 +7,8 @@ namespace zeroshard {
 
 class GradientMarker::View final : public GradientView {
  public:
-  explicit View(GradientMarker& marker) : marker(&marker), parameter_(marker.state_.sharded->label()) {}
+  explicit View(GradientMarker& marker)
+      : marker(&marker), parameter_(marker.state_.sharded->label()) {}
   View(const View&) = delete;
   View& operator=(const View&) = delete;
   ~View() override {
@@ -43,12 +44,14 @@ class GradientMarker::View final : public GradientView {
   at::Tensor gather() override {
     const ShardedParameter& parameter = *state().sharded;
     const std::string what = "the gradient of " + parameter_;
-    at::Tensor all = gather_slice(parameter.layout(), values().own(state()).to(parameter.dtype()), what);
+    at::Tensor all =
+        gather_slice(parameter.layout(), values().own(state()).to(parameter.dtype()), what);
     parameter.groups().shard.confirm(what);
     return all;
   }
   void assign(const at::Tensor& all) override {
-    change_elements([&](const at::Tensor& own) { own.copy_(slice(all, state().sharded->range())); });
+    change_elements(
+        [&](const at::Tensor& own) { own.copy_(slice(all, state().sharded->range())); });
     state().gradient.used = true;
   }
 

@@ -10,12 +10,12 @@ namespace {
 void refuse_mistaken_inputs(const Graph& graph) {
   for (const Graph::Leaf& leaf : graph.leaves()) {
     const ShardedParameter* parameter = ShardedParameter::of(leaf.tensor);
-    if (parameter == nullptr || parameter->has_name() || !parameter->agreement().took_other_values) continue;
-    fail(
-        "a tensor of shape ", leaf.tensor.sizes(),
-        " requires grad and was made in a ZeroInit, so it was taken for a parameter and given "
-        "rank 0's values. If it is an input, make it under ZeroInit's Pause. If it belongs to a "
-        "model with no engine, freeze that model or give it to shard().");
+    if (parameter == nullptr || parameter->has_name() || !parameter->agreement().took_other_values)
+      continue;
+    fail("a tensor of shape ", leaf.tensor.sizes(),
+         " requires grad and was made in a ZeroInit, so it was taken for a parameter and given "
+         "rank 0's values. If it is an input, make it under ZeroInit's Pause. If it belongs to a "
+         "model with no engine, freeze that model or give it to shard().");
   }
 }
 
@@ -37,7 +37,9 @@ void refuse_bypassed_adapter(const ModelParameter& parameter, const Graph& graph
 at::Tensor scaled_copy(const at::Tensor& gradient, double scale) {
   const c10::NoGradGuard no_grad;
   const at::Tensor dense = gradient.is_sparse() ? gradient.to_dense() : gradient;
-  return dense.to(scale != 1 ? at::promote_types(dense.scalar_type(), at::kFloat) : dense.scalar_type()) * scale;
+  return dense.to(scale != 1 ? at::promote_types(dense.scalar_type(), at::kFloat)
+                             : dense.scalar_type()) *
+         scale;
 }
 
 }  // namespace
@@ -80,10 +82,12 @@ void GradientSync::follow_requires_grad() {
     }
     refuse_training_if_fixed(state);
     state.dropping_hook.reset();
-    state.hook.emplace(state, [this, &state](at::Tensor gradient) { receive(state, std::move(gradient)); });
+    state.hook.emplace(
+        state, [this, &state](at::Tensor gradient) { receive(state, std::move(gradient)); });
     GradientValues* values = driver_ == Driver::kAutograd ? &values_ : nullptr;
     GradientMarker& marker = markers_.try_emplace(i, state, reducer_, values).first->second;
-    // Gradients may have been accumulated already, and a missing marker would then mean `zero_grad`.
+    // Gradients may have been accumulated already, and a missing marker would then mean
+    // `zero_grad`.
     if (driver_ == Driver::kEngine && has_gradients()) marker.show();
     reducer_.forget_buckets();
   }
@@ -115,7 +119,7 @@ GradientSync::Changes GradientSync::follow_grads() {
     } else if (change == Change::kReset) {
       reducer_.drop(state);
     }
-    change == Change::kReset && driver_ == Driver::kAutograd ? marker.remove() : marker.show();
+    change == Change::kReset&& driver_ == Driver::kAutograd ? marker.remove() : marker.show();
   }
   if (are_all_reset) {
     reducer_.clear();
@@ -155,7 +159,8 @@ bool GradientSync::is_reached_by(const Graph& graph) const {
     return region->parameters.front() && region->parameters.front()->owner() == &model_ &&
            graph.has_node_in(region->begin, region->end);
   };
-  return std::ranges::any_of(graph.leaves(), [&](const Graph::Leaf& leaf) { return owns(leaf.tensor); }) ||
+  return std::ranges::any_of(graph.leaves(),
+                             [&](const Graph::Leaf& leaf) { return owns(leaf.tensor); }) ||
          std::ranges::any_of(guarded_regions_->regions(), has_node);
 }
 
@@ -230,7 +235,8 @@ void GradientSync::receive(ParameterState& state, at::Tensor gradient) {
   if (!pass_ && driver_ == Driver::kEngine) {
     fail(state.sharded->label(),
          " got a gradient outside its engine's backward pass. Call engine.backward(loss) in place "
-         "of loss.backward(), freeze the model, or use zeroshard's Optimizer in place of the Engine.");
+         "of loss.backward(), freeze the model, or use zeroshard's Optimizer in place of the "
+         "Engine.");
   }
   if (!pass_ || !pass_->accumulates) {
     fail(state.sharded->label(),
@@ -239,7 +245,8 @@ void GradientSync::receive(ParameterState& state, at::Tensor gradient) {
   }
   if (!gradient.defined()) return;
   if (ignores_) return reducer_.note_delivered(state);
-  reducer_.post_backward(state, pass_->factor != 1 ? gradient * pass_->factor : std::move(gradient));
+  reducer_.post_backward(state,
+                         pass_->factor != 1 ? gradient * pass_->factor : std::move(gradient));
 }
 
 bool GradientSync::replays(const GuardedRegion& region) const {

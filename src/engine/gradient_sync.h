@@ -62,7 +62,9 @@ class GradientSync {
   friend class BackwardPass;
 
   bool is_reached_by(const Graph& graph) const;
-  bool owns(const at::Tensor& leaf) const { return model_.index().contains(ShardedParameter::of(leaf)); }
+  bool owns(const at::Tensor& leaf) const {
+    return model_.index().contains(ShardedParameter::of(leaf));
+  }
   /// Before a pass that may give the model gradients: makes room for them in `grad()`.
   void expect_gradients();
   /// Collective. `scale` is what the pass's loss has been multiplied by.

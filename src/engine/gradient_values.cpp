@@ -76,8 +76,8 @@ void GradientValues::apply_factors() {
     const GradientState& gradient = state.gradient;
     if (gradient.factor == 1 && !gradient.device_factor.defined()) continue;
     const at::Tensor values = reduced_times(state, gradient.factor);
-    reducer_.replace(state,
-                     gradient.device_factor.defined() ? values.mul_(gradient.device_factor) : values);
+    reducer_.replace(
+        state, gradient.device_factor.defined() ? values.mul_(gradient.device_factor) : values);
   }
   forget_norms();
 }
@@ -109,11 +109,12 @@ at::Tensor GradientValues::own_squares() const {
   std::vector<int64_t> lengths;
   for (auto next = found.begin(); const ParameterState& state : parameters_) {
     const at::Tensor& known = state.gradient.squares;
-    lengths.push_back(counts_here(state) ? terms.emplace_back(known.defined() ? known : *next++).numel() : 0);
+    lengths.push_back(
+        counts_here(state) ? terms.emplace_back(known.defined() ? known : *next++).numel() : 0);
   }
   if (terms.size() == 1) return terms.front().new_zeros({std::ssize(lengths)});
-  return at::segment_reduce(at::cat(terms), "sum", upload(at::tensor(lengths), groups_.device()), {},
-                            {}, 0, /*unsafe=*/true);
+  return at::segment_reduce(at::cat(terms), "sum", upload(at::tensor(lengths), groups_.device()),
+                            {}, {}, 0, /*unsafe=*/true);
 }
 
 const Group::CheckedSum& GradientValues::sum() {
@@ -166,7 +167,9 @@ at::Tensor GradientValues::norm(const ParameterState& state, double order, at::S
   const GradientState& gradient = state.gradient;
   if (gradient.factor != 1 || gradient.device_factor.defined()) {
     const at::Tensor scaled = norms_[order][place] * gradient.factor;
-    return (gradient.device_factor.defined() ? scaled * gradient.device_factor : scaled).abs().to(dtype);
+    return (gradient.device_factor.defined() ? scaled * gradient.device_factor : scaled)
+        .abs()
+        .to(dtype);
   }
   std::vector<at::Tensor>& unused = unused_norms_[{order, dtype}];
   if (unused.empty()) unused = norms_[order].to(dtype, false, /*copy=*/true).unbind();
@@ -181,7 +184,8 @@ StepTotals GradientValues::totals() {
   std::vector factors{summed.values.new_zeros({0})};
   for (const ParameterState& state : parameters_) {
     const at::Tensor& factor = state.gradient.device_factor;
-    if (factor.defined() && factor_places.emplace(factor.unsafeGetTensorImpl(), factor_places.size()).second)
+    if (factor.defined() &&
+        factor_places.emplace(factor.unsafeGetTensorImpl(), factor_places.size()).second)
       factors.push_back(factor.reshape({1}));
   }
   const std::vector<double> read = groups_.all.read(summed, at::cat(factors));
@@ -199,7 +203,8 @@ StepTotals GradientValues::totals() {
   for (int64_t i = 0; ParameterState& state : parameters_) {
     GradientState& gradient = state.gradient;
     if (const at::Tensor factor = std::exchange(gradient.device_factor, {}); factor.defined())
-      gradient.factor *= read_factors[static_cast<int64_t>(factor_places.at(factor.unsafeGetTensorImpl()))];
+      gradient.factor *=
+          read_factors[static_cast<int64_t>(factor_places.at(factor.unsafeGetTensorImpl()))];
     gradient.used = used[i] > 0;
     if (gradient.used && !state.is_excluded) squares += read[i] * gradient.factor * gradient.factor;
     ++i;

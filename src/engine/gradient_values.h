@@ -11,8 +11,8 @@ namespace zeroshard {
 /// Reads and changes the reduced gradients as what they stand for: the mean over the ranks, of the
 /// unscaled loss. A multiplication is only noted, and becomes part of the update's own pass.
 ///
-/// The norms of all gradients are summed in one collective, with all else that a step must agree on.
-/// So clipping before a step costs no further collective, and no wait for the GPU.
+/// The norms of all gradients are summed in one collective, with all else that a step must agree
+/// on. So clipping before a step costs no further collective, and no wait for the GPU.
 class GradientValues {
  public:
   /// `save_failed` gives this rank's vote.

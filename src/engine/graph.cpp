@@ -76,8 +76,9 @@ const Graph::Leaf* Graph::find(const at::Tensor& leaf) const {
 }
 
 bool Graph::hides_nested_pass() const {
-  return std::ranges::any_of(
-      nodes_, [](const Node* node) { return node->name().find("Checkpoint") != std::string::npos; });
+  return std::ranges::any_of(nodes_, [](const Node* node) {
+    return node->name().find("Checkpoint") != std::string::npos;
+  });
 }
 
 bool Graph::has_node_in(uint64_t begin, uint64_t end) const {

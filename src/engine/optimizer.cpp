@@ -48,7 +48,8 @@ class TorchClient final : public ClientOptimizer {
   }
 
  private:
-  GroupSettings settings_of(torch::optim::OptimizerOptions& options, const TrainingPlan& plan) const {
+  GroupSettings settings_of(torch::optim::OptimizerOptions& options,
+                            const TrainingPlan& plan) const {
     if (optimizer_ != nullptr) {
       return fused_settings(*optimizer_, options)
           .value_or(GroupSettings{.rate = options.get_lr(), .plugin = plugin_});
@@ -85,7 +86,8 @@ Engine plain_engine(const Optimizer::Model& model, const Config& config,
 
 Optimizer::Optimizer(const Model& model, std::unique_ptr<torch::optim::Optimizer> optimizer,
                      const Config& config, const OptimizerOptions& options)
-    : torch::optim::Optimizer(present(optimizer).param_groups(), present(optimizer).defaults().clone()) {
+    : torch::optim::Optimizer(present(optimizer).param_groups(),
+                              present(optimizer).defaults().clone()) {
   std::vector<std::pair<at::Tensor, NamedTensors>> states;
   for (const auto& group : param_groups_) {
     for (const at::Tensor& parameter : group.params()) {
@@ -102,9 +104,10 @@ Optimizer::Optimizer(const Model& model, std::unique_ptr<torch::optim::Optimizer
 }
 
 Optimizer::Optimizer(const Model& model, const Config& config, const OptimizerOptions& options)
-    : torch::optim::Optimizer(ModuleRef(model.module).get().parameters(), std::make_unique<RateOptions>()) {
-  engine_.emplace(plain_engine(model, config, options,
-                               std::make_shared<TorchClient>(param_groups_, nullptr, std::nullopt)));
+    : torch::optim::Optimizer(ModuleRef(model.module).get().parameters(),
+                              std::make_unique<RateOptions>()) {
+  engine_.emplace(plain_engine(
+      model, config, options, std::make_shared<TorchClient>(param_groups_, nullptr, std::nullopt)));
 }
 
 Optimizer::~Optimizer() = default;
@@ -139,8 +142,9 @@ void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const {
 }
 
 void Optimizer::load(torch::serialize::InputArchive& /*archive*/) {
-  fail("a zs::Optimizer loads no archive. Load that into your own optimizer before you wrap it, or "
-       "call load_checkpoint.");
+  fail(
+      "a zs::Optimizer loads no archive. Load that into your own optimizer before you wrap it, or "
+      "call load_checkpoint.");
 }
 
 }  // namespace zeroshard

@@ -68,7 +68,8 @@ void OwnedModel::shard(std::vector<ModelParameter>& parameters,
       return state.is_persistent = plan_.keeps_whole(state.slice().shape, kept_elements);
     };
     // Otherwise a save would round what was never trained. A base has its own files instead.
-    const bool keeps_values = !has_base && !state.wants_training() && state.given_dtype == at::kFloat;
+    const bool keeps_values =
+        !has_base && !state.wants_training() && state.given_dtype == at::kFloat;
     return place(present, wanted,
                  {&parameters[index], stays_fp32[index].has_value(), keeps_values, is_persistent});
   });
@@ -123,7 +124,8 @@ void OwnedModel::end_backward(bool update_follows) {
 
 void OwnedModel::refuse_in_backward(std::string_view use) const {
   if (in_backward_)
-    fail(use, " was called from a hook, during a backward pass. Call it after backward has returned.");
+    fail(use,
+         " was called from a hook, during a backward pass. Call it after backward has returned.");
 }
 
 void OwnedModel::after_update(std::span<ParameterState* const> changed) {

@@ -18,14 +18,15 @@ class OwnedModel final : public ParameterOwner {
  public:
   /// Changes nothing in the model yet. `update_follows` says whether the weights will change after
   /// the present micro-batch.
-  OwnedModel(ModelView view, const std::vector<ModelParameter>& parameters, const TrainingPlan& plan,
-             ProcessGroups& groups, Stopwatch& stopwatch, std::function<bool()> update_follows);
+  OwnedModel(ModelView view, const std::vector<ModelParameter>& parameters,
+             const TrainingPlan& plan, ProcessGroups& groups, Stopwatch& stopwatch,
+             std::function<bool()> update_follows);
 
   // Taking the model over, in this order. The first two are collective.
 
   /// Gives each parameter the groups, the dtype and the offload that the plan asks for.
-  void shard(std::vector<ModelParameter>& parameters, const std::vector<at::Tensor>& fp32_parameters,
-             ModelBackup& backup);
+  void shard(std::vector<ModelParameter>& parameters,
+             const std::vector<at::Tensor>& fp32_parameters, ModelBackup& backup);
   /// Becomes each parameter's owner, and materializes it as a shard or as a persistent copy.
   void attach();
   /// Call one of these two last.

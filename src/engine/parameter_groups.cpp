@@ -84,7 +84,8 @@ std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
     state.is_excluded = !found[i];
     if (!found[i] || state.leaves.size() == 1) continue;
     const auto is_listed = [&](const at::Tensor& leaf) {
-      return std::ranges::any_of(lists[*found[i]], [&](const auto& each) { return each.is_same(leaf); });
+      return std::ranges::any_of(lists[*found[i]],
+                                 [&](const auto& each) { return each.is_same(leaf); });
     };
     state.optimizer.listed = *std::ranges::find_if(state.leaves, is_listed);
   }

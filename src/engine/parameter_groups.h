@@ -19,8 +19,8 @@ std::vector<std::optional<size_t>> find_in_lists(const ParameterStates& paramete
 /// Puts each parameter in its group, and returns the settings of the groups. The parameters that
 /// are in none of the `given` groups form one more group, with the plan's settings. That group
 /// exists even if it is empty.
-std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
-                                            const EngineOptions& options, const TrainingPlan& plan);
+std::vector<GroupSettings> assign_groups(ParameterStates& parameters, const EngineOptions& options,
+                                         const TrainingPlan& plan);
 /// The same for a client's groups. The parameters that are in none of them are excluded.
 std::vector<GroupSettings> assign_groups(ParameterStates& parameters,
                                          const std::vector<ClientOptimizer::Group>& given);

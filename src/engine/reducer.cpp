@@ -257,7 +257,8 @@ void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
   const PlainTensors plain;
   GradientState& gradient = state.gradient;
   // A sum on the device may share its memory with autograd, and so is not written to.
-  gradient = {.reduced = store_.offloaded() ? gradient.reduced : LocalVector(), .used = gradient.used};
+  gradient = {.reduced = store_.offloaded() ? gradient.reduced : LocalVector(),
+              .used = gradient.used};
   const int64_t padding = state.sharded->layout().partition.chunk - values.numel();
   const at::Tensor piece = padding > 0 ? at::constant_pad_nd(values, {0, padding}) : values;
   if (const auto arrival = store_.expect(state, piece, /*lasting=*/false)) store_.store({*arrival});

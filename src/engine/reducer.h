@@ -98,8 +98,8 @@ class Reducer {
   std::vector<Bucket> buckets_;
   double divisor_ = 1;
   bool lacks_plan_ = false;  // Whether the buckets were made with no graph to go by.
-  bool watches_ = false;    // Whether the buckets will be planned again after this pass.
-  int64_t deliveries_ = 0;  // In all passes so far.
+  bool watches_ = false;     // Whether the buckets will be planned again after this pass.
+  int64_t deliveries_ = 0;   // In all passes so far.
 
   // The state of the present backward pass.
   std::unordered_map<const ParameterState*, Readiness> readiness_;

@@ -142,7 +142,8 @@ void synchronize_ranks(const OwnedModel& model) {
 /// model.
 struct Engine::State::Setup {
   /// Collective.
-  static Setup resolve(const ModelView& model, const Config& config, const EngineOptions& options, const EngineUse& use) {
+  static Setup resolve(const ModelView& model, const Config& config, const EngineOptions& options,
+                       const EngineUse& use) {
     std::vector<ModelParameter> parameters = list_parameters(model);
     ProcessGroups& before = groups_before_engine(parameters, options);
     const Mesh mesh = options.mesh.value_or(before.mesh.handle());
@@ -157,9 +158,10 @@ struct Engine::State::Setup {
     if (use.has_plain_loop) settings.clipping = settings.clipping.value_or(0);
     TrainingPlan plan = make_plan(settings, options.automatic, mesh.data_size());
     if (use.has_plain_loop && plan.accumulation > 1) {
-      fail(plan.origin, " asks for ", plan.accumulation,
-           " accumulation steps, but an Optimizer updates at every step. Remove the batch sizes and "
-           "gradient_accumulation_steps, and call backward several times before each step.");
+      fail(
+          plan.origin, " asks for ", plan.accumulation,
+          " accumulation steps, but an Optimizer updates at every step. Remove the batch sizes and "
+          "gradient_accumulation_steps, and call backward several times before each step.");
     }
     // With no precision named, the model computes in its own.
     if (!settings.precision() && !options.automatic.precision && has_fp16(parameters))
@@ -179,14 +181,17 @@ struct Engine::State::Setup {
 };
 
 std::shared_ptr<Engine::State> Engine::State::make(const ModelView& model, const Config& config,
-                                                   const EngineOptions& options, const EngineUse& use) {
-  std::shared_ptr<State> state(new State(model, Setup::resolve(model, config, options, use), options, use));
+                                                   const EngineOptions& options,
+                                                   const EngineUse& use) {
+  std::shared_ptr<State> state(
+      new State(model, Setup::resolve(model, config, options, use), options, use));
   state->gradients_.start(state);
   state->monitor_.restart();
   return state;
 }
 
-Engine::State::State(ModelView model, Setup setup, const EngineOptions& options, const EngineUse& use)
+Engine::State::State(ModelView model, Setup setup, const EngineOptions& options,
+                     const EngineUse& use)
     : mesh_(setup.mesh),
       plan_(std::move(setup.plan)),
       trims_pool_(setup.groups.pool.get()),
@@ -194,10 +199,14 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options,
       client_(use.client),
       monitor_(plan_.monitor, setup.groups.all),
       model_(std::move(model), setup.parameters, plan_, setup.groups, monitor_.stopwatch(),
-             [this] { return has_plain_loop() ? gradients_.reduces() : accumulation_.at_last_micro_batch(); }),
+             [this] {
+               return has_plain_loop() ? gradients_.reduces() : accumulation_.at_last_micro_batch();
+             }),
       updater_(plan_, model_.optimizer_swap()),
-      gradients_(model_, use.has_plain_loop ? GradientSync::Driver::kAutograd : GradientSync::Driver::kEngine,
-                 [this] { return has_failed_save(); }),
+      gradients_(
+          model_,
+          use.has_plain_loop ? GradientSync::Driver::kAutograd : GradientSync::Driver::kEngine,
+          [this] { return has_failed_save(); }),
       groups_in_use_(std::max<size_t>(1, options.groups.size())),
       accumulation_(plan_.accumulation) {
   const at::Device device = setup.groups.device();

@@ -96,7 +96,8 @@ struct Engine::State final {
   Updater updater_;
   GradientSync gradients_;
 
-  size_t groups_in_use_ = 1;  // The last parameter group is unused until it has a trained parameter.
+  size_t groups_in_use_ =
+      1;  // The last parameter group is unused until it has a trained parameter.
   Counters counters_;
   Accumulation accumulation_;
   bool stop_requested_ = false;

@@ -108,13 +108,14 @@ StateDict state_dict(const OwnedModel& model, const StateDictOptions& options) {
     at::ScalarType& dtype = tensors[i].dtype;
     if (i < model.parameters().size()) {
       dtype = dtype_in_dict(model.plan(), model.parameters()[i]);
-    } else if (model.plan().buffer_dtype && model.plan().master_weights && at::isReducedFloatingType(dtype)) {
+    } else if (model.plan().buffer_dtype && model.plan().master_weights &&
+               at::isReducedFloatingType(dtype)) {
       dtype = at::kFloat;
     }
   }
-  all.start(
-      tensors, nullptr,
-      {.device = options.device.value_or(state_dict_device(model)), .rank0_only = options.rank0_only});
+  all.start(tensors, nullptr,
+            {.device = options.device.value_or(state_dict_device(model)),
+             .rank0_only = options.rank0_only});
   std::unordered_map<std::string, at::Tensor> values;
   while (const auto tensor = all.next()) values.insert(*tensor);
 
@@ -126,13 +127,14 @@ StateDict state_dict(const OwnedModel& model, const StateDictOptions& options) {
   return dict;
 }
 
-void load_state_dict(OwnedModel& model, const StateDict& given, const LoadStateDictOptions& options) {
+void load_state_dict(OwnedModel& model, const StateDict& given,
+                     const LoadStateDictOptions& options) {
   Group& group = model.groups().all;
   const bool reads = !options.rank0_only || group.rank() == 0;
   const NamedTensors buffers = list_buffers(model.view());
-  std::vector<Expected> expected = expected_buffers(
-      buffers,
-      compare_buffer_shapes(buffers, model.record().resized(buffers), group, "engine.load_state_dict"));
+  std::vector<Expected> expected =
+      expected_buffers(buffers, compare_buffer_shapes(buffers, model.record().resized(buffers),
+                                                      group, "engine.load_state_dict"));
   for (const ParameterState& state : model.parameters())
     expected.push_back({state.names, state.slice().shape});
   StateDict dict;
@@ -201,9 +203,9 @@ StateDict local_state_dict(const OwnedModel& model, const LocalStateDictOptions&
 void load_local_state_dict(OwnedModel& model, const StateDict& given) {
   const NamedTensors buffers = list_buffers(model.view());
   const bool flat = given.contains(kFlatKey);
-  std::vector<Expected> expected =
-      expected_buffers(buffers, compare_buffer_shapes(buffers, model.record().resized(buffers),
-                                                      model.groups().all, "engine.load_local_state_dict"));
+  std::vector<Expected> expected = expected_buffers(
+      buffers, compare_buffer_shapes(buffers, model.record().resized(buffers), model.groups().all,
+                                     "engine.load_local_state_dict"));
   int64_t total = 0;
   for (const ParameterState& state : model.parameters()) {
     if (!flat) expected.push_back({state.names, {state.sharded->range().size()}});
@@ -229,7 +231,7 @@ void load_local_state_dict(OwnedModel& model, const StateDict& given) {
 }
 
 ParameterState& trained_state_of(const OwnedModel& model, const at::Tensor& parameter,
-                                                      std::string_view use) {
+                                 std::string_view use) {
   const auto found = model.index().find(ShardedParameter::of(parameter));
   if (found == model.index().end() ||
       !(found->second->optimizer.prepared || found->second->requires_grad())) {
@@ -244,7 +246,8 @@ StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter) 
   // The optimizer of a plain loop may list frozen parameters.
   const auto found = model.index().find(ShardedParameter::of(parameter));
   const bool is_listed = found != model.index().end() && !found->second->is_excluded;
-  if (is_listed && !found->second->optimizer.prepared) return StateDict();  // NOLINT(modernize-return-braced-init-list)
+  if (is_listed && !found->second->optimizer.prepared)
+    return StateDict();  // NOLINT(modernize-return-braced-init-list)
   const ParameterState& state = trained_state_of(model, parameter, "engine.optimizer_state");
   const std::string& label = state.sharded->label();
   Group& all = model.groups().all;
@@ -260,8 +263,10 @@ StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter) 
     }
   }
   if (state.optimizer.owner) {
-    for (const auto& [name, values, rank] : list_on_all_ranks(own, all, "list the state of " + label)) {
-      const at::Tensor& copy = dict.insert(name, at::empty(values.sizes(), values.options().device(all.device())));
+    for (const auto& [name, values, rank] :
+         list_on_all_ranks(own, all, "list the state of " + label)) {
+      const at::Tensor& copy =
+          dict.insert(name, at::empty(values.sizes(), values.options().device(all.device())));
       if (rank == all.rank()) copy.copy_(values);
       all.broadcast(copy.view(-1).view(at::kByte), rank, text(name, " of ", label)).wait();
     }
@@ -290,7 +295,8 @@ NamedVectors own_part_of_state(const ParameterState& state, const NamedTensors& 
       const at::Tensor all = view_of_slice(state.slice(), values.contiguous()).reshape(-1);
       own.emplace_back(item.key(), slice(all, parameter.range()).clone());
     } else {
-      fail("the optimizer's ", item.key(), " for ", parameter.label(), " has the shape ", values.sizes(),
+      fail("the optimizer's ", item.key(), " for ", parameter.label(), " has the shape ",
+           values.sizes(),
            ", which is not the parameter's. Check that the state is for this model.");
     }
   }

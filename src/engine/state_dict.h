@@ -10,7 +10,8 @@
 namespace zeroshard {
 
 StateDict state_dict(const OwnedModel& model, const StateDictOptions& options);
-void load_state_dict(OwnedModel& model, const StateDict& given, const LoadStateDictOptions& options);
+void load_state_dict(OwnedModel& model, const StateDict& given,
+                     const LoadStateDictOptions& options);
 StateDict local_state_dict(const OwnedModel& model, const LocalStateDictOptions& options);
 void load_local_state_dict(OwnedModel& model, const StateDict& given);
 StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter);

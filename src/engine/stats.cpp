@@ -25,12 +25,14 @@ const char* next_setting(const TrainingPlan& plan, bool on_cpu, int data_ranks) 
 void explain_if_out_of_memory(const OwnedModel& model) {
   const auto advice = [&] {
     const EngineStats held = stats_of(model);
-    return text("Rank ", rank(), " has peaked at ", held.peak_memory_bytes >> 20,
-                " MiB, and holds ", held.weight_bytes >> 20, " MiB of weights, ",
-                held.gradient_bytes >> 20, " of gradients and ", held.optimizer_bytes >> 20,
-                " of optimizer state, of which ", held.offloaded_bytes >> 20,
-                " are offloaded. Try a smaller micro-batch, activation checkpointing, or ",
-                next_setting(model.plan(), model.groups().device().is_cpu(), model.groups().data.size()), ".");
+    return text(
+        "Rank ", rank(), " has peaked at ", held.peak_memory_bytes >> 20, " MiB, and holds ",
+        held.weight_bytes >> 20, " MiB of weights, ", held.gradient_bytes >> 20,
+        " of gradients and ", held.optimizer_bytes >> 20, " of optimizer state, of which ",
+        held.offloaded_bytes >> 20,
+        " are offloaded. Try a smaller micro-batch, activation checkpointing, or ",
+        next_setting(model.plan(), model.groups().device().is_cpu(), model.groups().data.size()),
+        ".");
   };
   try {
     throw;
@@ -70,8 +72,9 @@ EngineStats stats_of(const OwnedModel& model) {
     stats.disk.waiting_seconds += file->traffic().waiting_seconds;
   }
   // Several of these may be the same group, which must count once.
-  for (const Group* group : std::set<const Group*>{&model.groups().all, &model.groups().tensor, &model.groups().data,
-                                                   &model.groups().shard, &model.groups().replica}) {
+  for (const Group* group :
+       std::set<const Group*>{&model.groups().all, &model.groups().tensor, &model.groups().data,
+                              &model.groups().shard, &model.groups().replica}) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }

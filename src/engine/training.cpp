@@ -82,7 +82,8 @@ StepResult Engine::State::update(int64_t micro_batches) {
   LossScale& loss_scale = gradients_.loss_scale();
   std::vector<double> rates(std::min(groups_in_use_, updater_.groups().size()));
   for (size_t group = 0; group < rates.size(); ++group) rates[group] = learning_rate(group);
-  StepResult result{.skipped = true, .learning_rate = rates.front(), .loss_scale = loss_scale.value};
+  StepResult result{
+      .skipped = true, .learning_rate = rates.front(), .loss_scale = loss_scale.value};
 
   const PlainTensors plain;
   model_.release_weights("step");

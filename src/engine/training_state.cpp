@@ -102,8 +102,8 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
 }
 
 TrainingState parse_training(const json::object& saved, const std::string& origin,
-                             const TrainingState& present,
-                             const ParameterStates& parameters, bool keep_group_settings) {
+                             const TrainingState& present, const ParameterStates& parameters,
+                             bool keep_group_settings) {
   // A checkpoint that was saved without an engine starts training from the first step.
   if (saved.empty()) return {Counters(), present.loss_scale, present.groups};
   try {

@@ -28,7 +28,7 @@ json::object describe_training(const TrainingState& training, const TrainingPlan
 /// The inverse. Throws, naming the checkpoint `origin`, unless `saved` suits an engine with
 /// these parameters, whose state is now `present`.
 TrainingState parse_training(const json::object& saved, const std::string& origin,
-                             const TrainingState& present,
-                             const ParameterStates& parameters, bool keep_group_settings);
+                             const TrainingState& present, const ParameterStates& parameters,
+                             bool keep_group_settings);
 
 }  // namespace zeroshard

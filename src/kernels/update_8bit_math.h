@@ -57,16 +57,26 @@ ZEROSHARD_INLINE void finish_element(const UpdateItem& data, const MomentBlock& 
                                      MomentPair moments, MomentPair scales) {
   using Kind = Encoding::Kind;
   const int64_t i = block.start + j;
+  const float change = adam_change(data.rule, moments.first, moments.second);
   store_weight<Weight, Rounded, RealOf<Weight>>(
-      data, i, widen(static_cast<const Weight*>(data.weight)[i]),
-      adam_change(data.rule, moments.first, moments.second));
+      data, i, widen(static_cast<const Weight*>(data.weight)[i]), change);
   // A step changes the second moment by far less than the distance between two codes. Rounding to
   // the nearest code would undo every such change, so the rounding is random.
   const uint32_t noise = mix_bits(data.rule.noise + static_cast<uint32_t>(i));
-  block.first[j] = encode_value<Kind::kFirstMoment>(
-      moments.first, scales.first, static_cast<float>(static_cast<int>(noise >> 16)) / 65536);
   block.second[j] = encode_value<Kind::kSecondMoment>(
       moments.second, scales.second, static_cast<float>(static_cast<int>(noise & 0xFFFFU)) / 65536);
+  // The codes are coarse for an element that is much smaller than the others of its block, and two
+  // moments that were rounded apart would make its next steps huge. So the first moment is scaled
+  // to give the same step beside the rounded second one, and is not rounded up past a full step.
+  const float root = std::sqrt(decode_value<Kind::kSecondMoment>(block.second[j], scales.second));
+  const float divisor = root * static_cast<float>(data.rule.second_correction) +
+                        static_cast<float>(data.rule.epsilon);
+  const float first = change * divisor;
+  const uint8_t code = encode_value<Kind::kFirstMoment>(
+      first, scales.first, static_cast<float>(static_cast<int>(noise >> 16)) / 65536);
+  const float kept = std::fabs(decode_value<Kind::kFirstMoment>(code, scales.first));
+  const int excess = kept > std::fabs(first) && kept > data.rule.full_step * divisor ? 1 : 0;
+  block.first[j] = static_cast<uint8_t>(first < 0 ? code + excess : code - excess);
 }
 
 }  // namespace zeroshard

@@ -35,6 +35,8 @@ struct UpdateRule {
   bool nesterov = false;
   /// For 8-bit Adam: this plus an element's index seeds the rounding of the element's moments.
   uint32_t noise = 0;
+  /// For 8-bit Adam: the change that moves a weight by the learning rate.
+  float full_step = 1;
 };
 
 /// What selects the code of an update. Parameters of the same form can share a launch.

@@ -63,7 +63,8 @@ struct GatheredParameters::Impl {
   }
 
   /// Collective. Gives every rank the values that the rank `root` has written.
-  /// `copies` holds this rank's `GuardState::copies`, and `reports` says which of them each rank has.
+  /// `copies` holds this rank's `GuardState::copies`, and `reports` says which of them each rank
+  /// has.
   void broadcast_writes(int root, const std::vector<at::Tensor>& copies,
                         const std::vector<std::string>& reports) const {
     const PlainTensors plain;
@@ -151,8 +152,7 @@ struct GatheredParameters::Impl {
       undo_writes();
       if (!reshaped.empty())
         fail("the data that was assigned to ", reshaped, " has another shape. Keep its shape.");
-      fail("rank ", rank,
-           " threw an exception inside the writable GatheredParameters guard of ",
+      fail("rank ", rank, " threw an exception inside the writable GatheredParameters guard of ",
            names_of(parameters),
            ", so its writes were undone. Look in that rank's output for the cause.");
     }
@@ -184,8 +184,8 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
   if (parameters.empty()) return;
   const int ranks = parameters.front()->groups().all.size();
   if (source_rank && (*source_rank < 0 || *source_rank >= ranks)) {
-    fail("the source rank of a GatheredParameters guard is ", *source_rank,
-         ". Give one from 0 to ", ranks - 1, ".");
+    fail("the source rank of a GatheredParameters guard is ", *source_rank, ". Give one from 0 to ",
+         ranks - 1, ".");
   }
   impl_ = std::make_unique<Impl>(std::move(parameters), source_rank);
 }

@@ -41,7 +41,7 @@ struct ModelParameter {
 
 /// The model's floating-point parameters, with tied weights merged. Throws if a parameter cannot be
 /// sharded, or if two parameters overlap in memory without being tied.
-std::vector<ModelParameter> list_parameters(const ModelView& model);
+ZEROSHARD_API std::vector<ModelParameter> list_parameters(const ModelView& model);
 
 /// The encoding in which `spec` asks to keep the parameter, if any.
 std::optional<Encoding> encoding_for(const ModelParameter& parameter, const ShardingSpec& spec);

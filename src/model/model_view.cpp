@@ -28,8 +28,7 @@ void find_linear_layers(const torch::nn::Module& parent, const std::string& pref
         return layer && layer->is_training();
       };
       found.push_back({prefix + child.key(), *weight, layout != nullptr && layout->is_transposed,
-                       child.key() == "lm_head" || child.key() == "classifier", add_weight,
-                       is_training});
+                       names_a_head(child.key()), add_weight, is_training});
     }
     find_linear_layers(*module, prefix + child.key() + ".", found);
   }

@@ -10,6 +10,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <zeroshard/export.h>
+
 namespace torch::nn {
 class Module;
 }
@@ -31,6 +33,11 @@ struct LinearLayer {
   /// known to have computed with the weight.
   std::function<bool(bool has_run)> is_read_directly = [](bool) { return false; };
 };
+
+/// Whether a layer with this name, which has no dots, makes its model's output.
+inline bool names_a_head(std::string_view name) {
+  return name == "lm_head" || name == "classifier" || name == "score";
+}
 
 /// What a model's own library, such as transformers, would save.
 struct Published {
@@ -81,7 +88,7 @@ struct ModelView {
 inline constexpr std::string_view kPickleSuffix = "_extra_state.pickle";
 
 /// The view does not keep `module` alive.
-ModelView view_of(const torch::nn::Module& module);
+ZEROSHARD_API ModelView view_of(const torch::nn::Module& module);
 /// The view keeps `module` alive.
 ModelView view_of(const std::shared_ptr<const torch::nn::Module>& module);
 

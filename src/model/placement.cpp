@@ -55,16 +55,17 @@ Placement Placement::of_scope(const Settings& settings, const InitOptions& optio
 
 Placement Placement::of_engine(const TrainingPlan& plan, ProcessGroups& groups,
                                std::shared_ptr<SwapFile> swap) {
-  return {.groups = &groups,
-          .reshards = plan.reshard_weights,
-          .offloaded = plan.weight_tier != Tier::kDevice,
-          .swap = std::move(swap),
-          .dtype = plan.compute_dtype != at::kFloat ? std::optional(plan.compute_dtype) : std::nullopt,
-          .respects_pins = true,
-          .statistics_dtype = plan.buffer_dtype,
-          .quantize_frozen = plan.quantize_frozen,
-          .expects_masters = plan.master_weights,
-          .has_8bit_moments = plan.optimizer.has_8bit_moments};
+  return {
+      .groups = &groups,
+      .reshards = plan.reshard_weights,
+      .offloaded = plan.weight_tier != Tier::kDevice,
+      .swap = std::move(swap),
+      .dtype = plan.compute_dtype != at::kFloat ? std::optional(plan.compute_dtype) : std::nullopt,
+      .respects_pins = true,
+      .statistics_dtype = plan.buffer_dtype,
+      .quantize_frozen = plan.quantize_frozen,
+      .expects_masters = plan.master_weights,
+      .has_8bit_moments = plan.optimizer.has_8bit_moments};
 }
 
 ShardingSpec place(ShardingSpec present, const Placement& wanted, const ParameterRole& role) {
@@ -80,8 +81,9 @@ ShardingSpec place(ShardingSpec present, const Placement& wanted, const Paramete
   choose_dtype(spec, wanted, role);
   if (role.parameter == nullptr) return spec;
 
-  // A weight that is quantized or has an adapter cannot be persistent, because a pointer to it would
-  // not show the values that operations see. Below stage 3, every rank keeps all of it as its shard.
+  // A weight that is quantized or has an adapter cannot be persistent, because a pointer to it
+  // would not show the values that operations see. Below stage 3, every rank keeps all of it as its
+  // shard.
   const bool is_encoded = encoding_for(*role.parameter, spec).has_value();
   const bool is_hidden = is_encoded || role.parameter->adapter() != nullptr;
   if (is_hidden && !wanted.reshards)

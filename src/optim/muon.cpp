@@ -66,7 +66,8 @@ Turns deal_out(std::span<const ParameterUpdate> updates, std::vector<int>& owner
   for (const auto& [cost, index] : by_cost) {
     owners[index] = static_cast<int>(std::ranges::min_element(work) - work.begin());
     work[owners[index]] += cost;
-    turns.add(index, owners[index], element_count(updates[index].parameter->layout().slice().shape));
+    turns.add(index, owners[index],
+              element_count(updates[index].parameter->layout().slice().shape));
   }
   return turns;
 }
@@ -119,7 +120,8 @@ void muon_step(std::span<const ParameterUpdate> updates, std::span<const GroupSe
     directions = send_to_owners(relayed, directions, "collect Muon's directions");
     for (size_t k = 0; k < turn.size(); ++k) {
       if (directions[k].defined())
-        directions[k] = orthogonalize(directions[k], groups[updates[turn[k]].state->group].rule.muon);
+        directions[k] =
+            orthogonalize(directions[k], groups[updates[turn[k]].state->group].rule.muon);
     }
     directions = return_from_owners(relayed, directions, "hand back Muon's directions");
     for (size_t k = 0; k < turn.size(); ++k) {

@@ -6,7 +6,7 @@ namespace zeroshard {
 
 /// Whether a config's Muon trains a parameter with these names and this whole shape. It leaves the
 /// vectors, the embeddings and the head to Adam.
-bool suits_muon(const std::vector<std::string>& names, const Shape& shape);
+ZEROSHARD_API bool suits_muon(const std::vector<std::string>& names, const Shape& shape);
 
 /// The Newton-Schulz iteration, which brings the singular values of a matrix close to 1, in bf16. A
 /// tensor of 3 dimensions is a batch of matrices, and a convolution's filters are the rows of one.

@@ -15,7 +15,8 @@ class PluginTurn {
              bool is_first)
       : updates_(std::move(updates)), groups_(groups), is_first_(is_first) {
     for (const ParameterUpdate& update : updates_) {
-      const at::Tensor& weight = weights_.emplace_back(update.state->weight(*update.parameter).tensor());
+      const at::Tensor& weight =
+          weights_.emplace_back(update.state->weight(*update.parameter).tensor());
       gradients_.push_back(update.own_gradient().tensor().to(weight.scalar_type()) * update.scale);
     }
   }
@@ -39,7 +40,8 @@ class PluginTurn {
     updates_.front().parameter->groups().all.run_or_fail_all("the optimizer's step",
                                                              [&] { step(wholes); });
     gradients_.clear();
-    for (size_t i = 0; const at::Tensor& own : return_from_owners(relayed, wholes, "hand back weights"))
+    for (size_t i = 0;
+         const at::Tensor& own : return_from_owners(relayed, wholes, "hand back weights"))
       weights_[i++].copy_(own);
   }
 

@@ -27,8 +27,9 @@ torch::serialize::InputArchive reopened(torch::serialize::OutputArchive& written
 Plugin::Traits traits_of(const optim::Optimizer& optimizer, std::optional<Plugin::Reach> reach) {
   const std::type_index type = typeid(optimizer);
   if (type == typeid(optim::LBFGS)) {
-    fail("LBFGS evaluates the model inside its step, with all the weights in one vector, which "
-         "cannot be sharded. Choose another optimizer.");
+    fail(
+        "LBFGS evaluates the model inside its step, with all the weights in one vector, which "
+        "cannot be sharded. Choose another optimizer.");
   }
   const std::array<std::type_index, 5> elementwise{typeid(optim::Adam), typeid(optim::AdamW),
                                                    typeid(optim::SGD), typeid(optim::RMSprop),
@@ -48,7 +49,8 @@ class TorchPlugin final : public Plugin {
         optimizer_(std::move(optimizer)),
         groups_(groups != nullptr ? *groups : own_groups_) {
     if (groups == nullptr) own_groups_ = std::move(optimizer_->param_groups());
-    // The state of whole parameters comes back through `Item::loaded`, and here gives only its class.
+    // The state of whole parameters comes back through `Item::loaded`, and here gives only its
+    // class.
     if (groups != nullptr && !optimizer_->state().empty()) {
       prototype_ = optimizer_->state().begin()->second->clone();
       optimizer_->state().clear();
@@ -171,7 +173,8 @@ class TorchPlugins final : public Plugin {
 
   NamedTensors state(const at::Tensor& parameter) override {
     const auto found = plugins_.find(parameter.unsafeGetTensorImpl());
-    return found != plugins_.end() && found->second ? found->second->state(parameter) : NamedTensors();
+    return found != plugins_.end() && found->second ? found->second->state(parameter)
+                                                    : NamedTensors();
   }
 
  private:
@@ -239,8 +242,9 @@ std::shared_ptr<Plugin> torch_plugins(
     const std::function<TorchOptimizerPtr(const Plugin::Item&)>& make, const GroupSettings& group,
     at::Device device) {
   const PlainTensors plain;
-  const TorchOptimizerPtr sample = make(
-      {.weight = at::zeros({2, 2}, device), .rate = group.rate, .weight_decay = group.weight_decay});
+  const TorchOptimizerPtr sample = make({.weight = at::zeros({2, 2}, device),
+                                         .rate = group.rate,
+                                         .weight_decay = group.weight_decay});
   if (!sample) fail("the function for an engine's optimizer returned null. Return an optimizer.");
   return std::make_shared<TorchPlugins>(traits_of(*sample, std::nullopt), make);
 }

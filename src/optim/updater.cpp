@@ -153,7 +153,9 @@ UpdateRule Updater::rule_for(const ParameterUpdate& update, bool starts_momentum
   rule.take_second = 1 - beta2;
   rule.epsilon = optimizer.epsilon;
   if (optimizer.bias_correction) {
-    rule.step_size /= 1 - std::pow(beta1, state.updates);
+    const double first_correction = 1 - std::pow(beta1, state.updates);
+    rule.step_size /= first_correction;
+    rule.full_step = static_cast<float>(first_correction);
     rule.second_correction = 1 / std::sqrt(1 - std::pow(beta2, state.updates));
   }
   return rule;

@@ -43,7 +43,8 @@ ManagedStorage::ManagedStorage(Recipe recipe, Shape shape, at::Device device, Sh
 
 ManagedStorage::~ManagedStorage() = default;
 
-at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& parameter, std::shared_ptr<GradientView> gradient) {
+at::Tensor ManagedStorage::make_gradient_marker(const ShardedParameter& parameter,
+                                                std::shared_ptr<GradientView> gradient) {
   const auto marker =
       c10::make_intrusive<ManagedStorage>(Recipe(parameter.dtype(), parameter.numel()),
                                           parameter.shape(), parameter.device(), parameter.spec());
@@ -75,7 +76,8 @@ at::Tensor ManagedStorage::make_lazy_cast(const at::Tensor& view, at::ScalarType
 
 ManagedStorage::Shown::Shown(ManagedStorage& storage) : storage_(storage.share()) {
   const PlainTensors plain;
-  values_ = storage.gradient_ ? storage.gradient_->gather() : storage.cast_source_.to(storage.dtype());
+  values_ =
+      storage.gradient_ ? storage.gradient_->gather() : storage.cast_source_.to(storage.dtype());
   storage.show(values_.data_ptr());
 }
 

@@ -7,6 +7,8 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include <zeroshard/export.h>
+
 #include "parameter/adapter.h"
 #include "parameter/gradient_view.h"
 #include "parameter/recipe.h"
@@ -33,7 +35,8 @@ class ManagedStorage final : public c10::StorageImpl {
     kOrdinary,
     /// The storage belongs to a parameter, and `parameter()` manages the data.
     kSharded,
-    /// The tensor stands in for a gradient that an engine holds in shards. It has values only during
+    /// The tensor stands in for a gradient that an engine holds in shards. It has values only
+    /// during
     /// an operation.
     kGradientMarker,
     /// The tensor is a parameter's values in another dtype. It has them only during an operation.
@@ -59,10 +62,11 @@ class ManagedStorage final : public c10::StorageImpl {
   ManagedStorage(Recipe recipe, Shape shape, at::Device device, ShardingSpec spec);
   ManagedStorage(const ManagedStorage&) = delete;
   ManagedStorage& operator=(const ManagedStorage&) = delete;
-  ~ManagedStorage() override;
+  ZEROSHARD_API ~ManagedStorage() override;
 
   /// A tensor of the parameter's shape, whose storage has the kind kGradientMarker.
-  static at::Tensor make_gradient_marker(const ShardedParameter& parameter, std::shared_ptr<GradientView> gradient);
+  static at::Tensor make_gradient_marker(const ShardedParameter& parameter,
+                                         std::shared_ptr<GradientView> gradient);
   /// A tensor like `view`, which is on a parameter's storage, whose storage has the kind kLazyCast.
   static at::Tensor make_lazy_cast(const at::Tensor& view, at::ScalarType dtype);
   /// The tensor's storage, or null if zeroshard does not manage it.
@@ -125,7 +129,7 @@ class ManagedStorage final : public c10::StorageImpl {
   ShardedParameter& make_sharded(const at::Tensor& tensor, ShardingSpec spec,
                                  std::optional<int64_t> id);
 
-  void release_resources() override;
+  ZEROSHARD_API void release_resources() override;
 
  private:
   friend class ShardedParameter;

@@ -101,8 +101,9 @@ Recipe recipe_reading(const ShardedParameter& parameter, const LocalVector& held
 
 /// This rank's elements, in fp32 if the parameter still has the values that it was rounded from.
 LocalVector own_values(const ShardedParameter& parameter) {
-  return parameter.unrounded().exist() ? parameter.unrounded().read(parameter.shard(), {0, parameter.range().size()})
-                                   : parameter.shard();
+  return parameter.unrounded().exist()
+             ? parameter.unrounded().read(parameter.shard(), {0, parameter.range().size()})
+             : parameter.shard();
 }
 
 /// Collective. The checksum of this rank's whole slice.

@@ -17,7 +17,8 @@ bool supplies_owner(const Relayed& tensor, int rank) {
   const ProcessGroups& groups = *tensor.layout->groups;
   const auto replica = [&](int each) { return groups.data_rank_of(each) / groups.shard.size(); };
   return replica(rank) == replica(tensor.owner) &&
-         (tensor.layout->split || groups.tensor_rank_of(rank) == groups.tensor_rank_of(tensor.owner));
+         (tensor.layout->split ||
+          groups.tensor_rank_of(rank) == groups.tensor_rank_of(tensor.owner));
 }
 
 /// Appends the parts of the contiguous tensor `whole` that make up the range of `rank`.

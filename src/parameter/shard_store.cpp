@@ -54,9 +54,11 @@ LocalVector ShardStore::allocate() const {
   const int64_t count = encoding ? bytes() : layout_.partition.chunk;
   const at::ScalarType stored = encoding ? at::kByte : dtype_;
   if (spec_.swap) return spec_.swap->allocate(count, stored, spec_.groups->device());
-  at::Tensor padded =
-      (spec_.offloaded ? allocate_lasting_pinned : allocate_promptly)(count, stored, spec_.groups->device());
-  slice(padded, {encoding ? encoding->bytes_for(layout_.range().size()) : layout_.range().size(), count}).zero_();
+  at::Tensor padded = (spec_.offloaded ? allocate_lasting_pinned : zeroshard::allocate)(
+      count, stored, spec_.groups->device());
+  slice(padded,
+        {encoding ? encoding->bytes_for(layout_.range().size()) : layout_.range().size(), count})
+      .zero_();
   return padded;
 }
 

@@ -70,9 +70,10 @@ void ShardedParameter::record(const Region& region, InitOpPtr op) {
 void ShardedParameter::materialize() {
   require("materialize", agreement_.is_reached, "not yet compared between the ranks");
   const PlainTensors plain;
-  const LocalVector given = keeps_unrounded() && recipe_.rounds()
-                                ? unrounded_.run(recipe_, store_, spec().offloaded ? at::kCPU : device())
-                                : LocalVector();
+  const LocalVector given =
+      keeps_unrounded() && recipe_.rounds()
+          ? unrounded_.run(recipe_, store_, spec().offloaded ? at::kCPU : device())
+          : LocalVector();
   const bool is_new = residency_ == Residency::kUnmaterialized;
   const LocalVector padded = is_new ? store_.allocate() : store_.padded();
   if (spec().encoding) set_checksum(0);
@@ -81,11 +82,11 @@ void ShardedParameter::materialize() {
   } else {
     const bool from_zero = is_new || recipe_.is_one_write();
     store_.values_in(padded).for_each_piece(from_zero ? Direction::kWrite : Direction::kReadWrite,
-                                     [&](const at::Tensor& piece, Range part) {
-                                       const int64_t first = range().begin + part.begin;
-                                       from_zero ? recipe_.evaluate(piece, first)
-                                                 : recipe_.apply(piece, first);
-                                     });
+                                            [&](const at::Tensor& piece, Range part) {
+                                              const int64_t first = range().begin + part.begin;
+                                              from_zero ? recipe_.evaluate(piece, first)
+                                                        : recipe_.apply(piece, first);
+                                            });
   }
   if (is_new) {
     transition("materialize", {Residency::kUnmaterialized}, Residency::kSharded);

@@ -24,13 +24,12 @@ std::vector<double> peak_ratios(int ranks, const std::vector<std::string>& jobs)
   write("empty.json",
         R"({"model_type": "gpt2", "vocab_size": 307, "n_embd": 4, "n_layer": 1, "n_head": 1})");
   const std::string common = text("-n ", ranks, " --model ");
-  // What LibTorch itself takes differs by tens of MiB between processors, so it is measured.
+  // The prediction leaves out what LibTorch itself takes.
   const double program = peak_of_training(common + "empty.json --batch-size 6 --seq-len 4");
   std::vector<double> ratios;
   for (const std::string& job : jobs) {
     const json::value peak = json::parse(stdout_of(text("plan --json ", common, job))).at("peak");
-    const double predicted = peak.at("total_bytes").to_number<double>() -
-                             peak.at("program_bytes").to_number<double>() + program;
+    const double predicted = peak.at("total_bytes").to_number<double>() + program;
     ratios.push_back(predicted / peak_of_training(common + job));
   }
   return ratios;

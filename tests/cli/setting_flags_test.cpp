@@ -30,7 +30,7 @@ TEST(Cli, AdaptersAreTrainedResumedAndMerged) {
   succeeds(command + " --steps 2 --out run -n 2");
   succeeds(command + " --steps 4 --out run -n 3");
   EXPECT_THAT(losses("run"), testing::Pointwise(testing::DoubleNear(1e-4), losses("whole")));
-  EXPECT_TRUE(has_all(succeeds("inspect run"), {"version 2", "2 layers have LoRA", "/base"}));
+  EXPECT_TRUE(has_all(succeeds("inspect run"), {"version 3", "2 layers have LoRA", "/base"}));
   succeeds("consolidate run adapters");
   fs::rename(scratch() / "base", scratch() / "moved");
   expect_failure("consolidate run merged --merge", 1, {"/base", "--base"});

@@ -22,8 +22,8 @@ void expect_linear_traffic() {
   if (rank() == 0)
     std::cout << world_size() << " ranks: " << total[0].item() << " requests, " << total[1].item()
               << " bytes\n";
-  // Each rank makes four requests in each of the two exchanges, and one rank reads the reports.
-  EXPECT_EQ(total[0].item<double>(), 8 * world_size() + 1);
+  // Each rank makes four requests in each of the three exchanges, and one rank reads the reports.
+  EXPECT_EQ(total[0].item<double>(), 12 * world_size() + 1);
   EXPECT_LT(total[1].item<double>(), 1000 * world_size());
 }
 

@@ -130,7 +130,7 @@ RANKS_TEST(Disk, SpaceIsCheckedBeforeAnythingIsWritten, 2) {
   const auto rmsprop = [](const ParameterGroup& group) {
     return std::make_unique<torch::optim::RMSprop>(group.parameters);
   };
-  EXPECT_ERROR(Engine(make_net(), config, {.optimizer = rmsprop}), "nvme", "your own");
+  EXPECT_ERROR(Engine(make_net(), config, {.optimizer = rmsprop}), "nvme", "RMSprop");
 }
 
 RANKS_TEST(Disk, AFolderInMemoryIsRefused, 1) {

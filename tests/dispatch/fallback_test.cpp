@@ -62,11 +62,11 @@ RANKS_TEST(Traps, StockOptimizersAndClippingAreErrors, 2) {
   const auto net = build(make_net);
   torch::optim::SGD stock(net->up->parameters(), 0.1);
   net->loss({}).backward();
-  EXPECT_ERROR(stock.step(), "zs::Engine");
+  EXPECT_ERROR(stock.step(), "Optimizer", "Engine");
   Engine engine(net, Config());
   engine.backward(net->loss({}));
-  EXPECT_ERROR(stock.step(), "up.weight", "torch::optim");
-  EXPECT_ERROR(nn::utils::clip_grad_norm_(net->parameters(), 1), "clip_grad_norm_");
+  EXPECT_ERROR(stock.step(), "up.weight", "Optimizer");
+  EXPECT_ERROR(nn::utils::clip_grad_norm_(net->parameters(), 1), "engine clips", "Optimizer");
   EXPECT_ERROR(net->loss({}).backward(), "engine.backward");
   net->zero_grad();
   EXPECT_ERROR(net->loss({}).backward(), "engine.backward");

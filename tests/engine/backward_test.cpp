@@ -54,12 +54,12 @@ RANKS_TEST(Loop, WhatCannotMatchTheTwinSaysWhatToCall, 2) {
 
   const Tensor output = both.model->run(data({3, 5}, 0), {0, 1});
   engine.backward(output.mean());
-  EXPECT_ERROR(engine.backward(output.sum()), "engine.backward(loss, {.retain_graph = true})");
+  EXPECT_ERROR(engine.backward(output.sum()), "engine.backward with retain_graph");
   EXPECT_ERROR(both.model->loss({}, {0}).backward(), "layer0", "engine.backward(loss)");
 
   const Tensor hooked = both.model->loss({}, {0});
   hooked.register_hook([&](const Tensor&) { engine.step(); });
-  EXPECT_ERROR(engine.backward(hooked), "engine.step", "during the engine's backward pass");
+  EXPECT_ERROR(engine.backward(hooked), "step", "during a backward pass");
   both.model->layers[0]->bias.mutable_grad() = data({5}, 0);
   EXPECT_ERROR(engine.step(), "layer0.bias", "assigned");
   EXPECT_TRUE(same(engine.state_dict(), before));

@@ -155,7 +155,7 @@ RANKS_TEST(Checkpoint, AfterAReadFailsHalfwayTheEngineNeitherStepsNorSaves, 1, 2
     };
     EXPECT_ERROR(engine.load_checkpoint(doomed, {.progress = empty_the_files}), ".safetensors",
                  "partly overwritten");
-    EXPECT_ERROR(train(engine, *net, 1), "engine.step", "load_checkpoint");
+    EXPECT_ERROR(train(engine, *net, 1), "step cannot go on", "load_checkpoint");
     EXPECT_ERROR(engine.save_checkpoint(folder), "save_checkpoint", "load_checkpoint");
     EXPECT_ERROR(save_weights(net, folder / "model.safetensors"), "load_checkpoint");
     engine.load_checkpoint(folder, {.tag = "intact"});

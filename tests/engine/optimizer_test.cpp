@@ -21,6 +21,15 @@ struct UnitSteps final : torch::optim::SGD {
   int calls = 0;
 };
 
+/// LibTorch lists a tied weight twice, and would then clip and update it twice.
+Tensors distinct(const Net& net) {
+  Tensors weights;
+  for (const auto& each : net.named_parameters()) {
+    if (each.key() != "out.weight") weights.push_back(each.value());
+  }
+  return weights;
+}
+
 TorchOptimizer torch_optimizer(int kind, const Tensors& weights) {
   using namespace torch::optim;  // NOLINT(google-build-using-namespace)
   if (kind == 0) return std::make_unique<AdamW>(weights, AdamWOptions(0.01).eps(1e-3));
@@ -43,9 +52,9 @@ Tensor run_plain_loop(Net& net, torch::optim::Optimizer& optimizer, bool is_twin
       if (micro < step % 2) unsynced.emplace(dynamic_cast<Optimizer&>(optimizer));
       net.loss({step, micro, rank()}).backward();
     }
-    if (step == 1) nn::utils::clip_grad_value_(net.parameters(), 0.2);
+    if (step == 1) nn::utils::clip_grad_value_(distinct(net), 0.2);
     if (step == 2) net.up->weight.grad()[3].mul_(net.up->weight[4].detach());
-    norms.push_back(nn::utils::clip_grad_norm_(net.parameters(), 0.5));
+    norms.push_back(nn::utils::clip_grad_norm_(distinct(net), 0.5));
     optimizer.step();
     schedule.step();
     if (step != 1) optimizer.zero_grad(/*set_to_none=*/step != 2);
@@ -61,9 +70,10 @@ RANKS_TEST(PlainLoop, GivesTheTwinsResultsWithAnyOptimizer, 1, 3) {
     const auto twin = make_net();
     twin->to(device());
     assign(twin, whole(net));
-    Optimizer optimizer(net, torch_optimizer(row[1], net->parameters()), config);
+    Optimizer optimizer(net, torch_optimizer(row[1], distinct(*net)), config);
     const Tensor norms = run_plain_loop(*net, optimizer, false);
-    EXPECT_TRUE(close(norms, run_plain_loop(*twin, *torch_optimizer(row[1], twin->parameters()), true), 1e-4));
+    EXPECT_TRUE(
+        close(norms, run_plain_loop(*twin, *torch_optimizer(row[1], distinct(*twin)), true), 1e-4));
     EXPECT_TRUE(close(whole(net), whole(twin)));
   }
 }
@@ -72,12 +82,13 @@ RANKS_TEST(PlainLoop, WorksWithItsStateOnDisk, 2) {
   const auto train_with = [](const std::string& zero) {
     const Config config = config_of(3, "", zero);
     const auto net = build(make_net, config);
-    Optimizer optimizer(net, torch::optim::AdamW(net->parameters()), config);
+    Optimizer optimizer(net, torch::optim::AdamW(distinct(*net)), config);
     run_plain_loop(*net, optimizer, false);
     return whole(net);
   };
-  EXPECT_TRUE(close(train_with(text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},")),
-                    train_with("")));
+  EXPECT_TRUE(close(
+      train_with(text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},")),
+      train_with("")));
 }
 
 TEST(PlainLoop, EveryOptimizerResumesAtAnotherWorldSize) {
@@ -86,8 +97,8 @@ TEST(PlainLoop, EveryOptimizerResumesAtAnotherWorldSize) {
     const auto twin = make_net();
     twin->to(device());
     assign(twin, whole(net));
-    const TorchOptimizer plain = torch_optimizer(kind, twin->parameters());
-    TorchOptimizer given = torch_optimizer(kind, net->parameters());
+    const TorchOptimizer plain = torch_optimizer(kind, distinct(*twin));
+    TorchOptimizer given = torch_optimizer(kind, distinct(*net));
     if (auto* counting = dynamic_cast<UnitSteps*>(given.get()); counting != nullptr && loads)
       counting->calls = 1;  // A member of the class is no part of a checkpoint.
     Optimizer optimizer(net, std::move(given));
@@ -147,7 +158,7 @@ RANKS_TEST(PlainLoop, HasTheEnginesCollectivesAndBits, 2) {
     const double norm = engine.step().gradient_norm;
     const int64_t between = collectives();
     second->loss({step, 0, rank()}).backward();
-    EXPECT_NEAR(nn::utils::clip_grad_norm_(second->parameters(), 1e9), norm, 1e-5);
+    EXPECT_NEAR(nn::utils::clip_grad_norm_(distinct(*second), 1e9), norm, 1e-5);
     optimizer.step();
     optimizer.zero_grad();
     EXPECT_EQ(collectives() - between, between - before);
@@ -158,10 +169,10 @@ RANKS_TEST(PlainLoop, HasTheEnginesCollectivesAndBits, 2) {
 RANKS_TEST(PlainLoop, ScalesTheLossUnderFp16, 2) {
   const Config config = config_of(3, R"("fp16": {"enabled": true, "loss_scale": 32768},)");
   const auto norm_of = [](const Config& own) {
-    const auto net = build(make_net, own);
+    const auto net = build(make_net);
     const Optimizer optimizer(net, own);
     (net->loss({}) * 1e-7).backward();
-    return nn::utils::clip_grad_norm_(net->parameters(), 1) / 1e-7;
+    return nn::utils::clip_grad_norm_(distinct(*net), 1) / 1e-7;
   };
   EXPECT_NEAR(norm_of(config), norm_of(Config()), 0.02 * norm_of(Config()));
 }
@@ -174,7 +185,7 @@ RANKS_TEST(PlainLoop, RanksThatDropDifferentGradientsGetAnError, 2) {
   if (rank() == 1) net->up->zero_grad();
   EXPECT_ERROR(optimizer.step(), "differ in their calls of zero_grad");
   EXPECT_TRUE(same(whole(net), before));
-  EXPECT_ERROR(Optimizer(make_net(), torch::optim::LBFGS(net->parameters())), "LBFGS");
+  EXPECT_ERROR(Optimizer(make_net(), torch::optim::LBFGS(distinct(*net))), "LBFGS");
 }
 
 }  // namespace

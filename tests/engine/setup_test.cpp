@@ -15,7 +15,7 @@ RANKS_TEST(Engine, APlainModelTakesRankZerosWeightsAndBuffers, 3) {
     const auto net = make(rank());
     testing::internal::CaptureStderr();
     Engine engine(net, config_of(stage, kAdamW));
-    EXPECT_EQ(has_all(testing::internal::GetCapturedStderr(), {"outside zs::ZeroInit"}),
+    EXPECT_EQ(has_all(testing::internal::GetCapturedStderr(), {"outside ZeroInit"}),
               stage == 3 && rank() == 0);
     EXPECT_TRUE(same(whole(net), whole(make(0))));
     EXPECT_EQ(has_data(net->up->weight), stage < 3);

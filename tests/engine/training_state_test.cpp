@@ -55,7 +55,7 @@ RANKS_TEST(Resume, ALoadThatFailsOnAPlugInsStateOrAMetaTensorChangesNothing, 2) 
   Engine engine(net, Config(), plug_in(std::type_identity<torch::optim::Adam>()));
   train(engine, *net, 2);
   const StateDict before = everything(engine, *net);
-  EXPECT_ERROR(engine.load_checkpoint(saved), "another optimizer", "square_avg", "exp_avg");
+  EXPECT_ERROR(engine.load_checkpoint(saved), "another optimizer", "RMSprop", "Adam");
   for (const Tensor& bad : {torch::empty({5}, torch::kMeta), torch::ones({5}).to_sparse(),
                             torch::ones({5}, torch::kComplexFloat)}) {
     StateDict state = saver.state_dict();

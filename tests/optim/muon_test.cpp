@@ -50,10 +50,15 @@ RANKS_TEST(Muon, TheFirstStepIsAsPublishedAndAdamTakesTheRest, 2) {
     const Tensor gradient = data(item.value().sizes(), 0).mul(8).round().cpu();
     const bool is_adam = item.key() == "embed" || item.key() == "bias";
     const double rate = is_adam ? 0.001 : 0.02;
-    const double factor = item.key() == "tall" ? std::sqrt(13.0 / 5) : item.key() == "experts" ? std::sqrt(7.0 / 5) : 1;
-    const Tensor direction = is_adam ? gradient.sign() : orthogonalize(gradient, {}).to(torch::kFloat);
-    EXPECT_TRUE(close(item.value(), before[item.key()] * (1 - rate * 0.1) - rate * factor * direction,
-                      is_adam ? 1e-6 : 2e-3)) << item.key();
+    const double factor = item.key() == "tall"      ? std::sqrt(13.0 / 5)
+                          : item.key() == "experts" ? std::sqrt(7.0 / 5)
+                                                    : 1;
+    const Tensor direction =
+        is_adam ? gradient.sign() : orthogonalize(gradient, {}).to(torch::kFloat);
+    EXPECT_TRUE(close(item.value(),
+                      before[item.key()] * (1 - rate * 0.1) - rate * factor * direction,
+                      is_adam ? 1e-6 : 2e-3))
+        << item.key();
     EXPECT_EQ(engine.optimizer_state((*model)[item.key()]).contains("momentum_buffer"), !is_adam);
   }
 }
@@ -64,9 +69,10 @@ RANKS_TEST(Muon, AnyMeshGivesOneRanksResultAndResumesIt, 4) {
   muon_steps(reference, *alone, 2);
   const fs::path saved = reference.save_checkpoint(scratch() / text(rank()));
   muon_steps(reference, *alone, 2);
-  const std::string disk = text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},");
-  for (const Config& config : {config_of(0, kMuon), config_of(2, kMuon, kOffloads[1]), config_of(3, kMuon, disk),
-                               config_of(3, kMuon, shards_over(2))}) {
+  const std::string disk =
+      text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},");
+  for (const Config& config : {config_of(0, kMuon), config_of(2, kMuon, kOffloads[1]),
+                               config_of(3, kMuon, disk), config_of(3, kMuon, shards_over(2))}) {
     const auto model = build(matrices, config);
     Engine engine(model, config);
     muon_steps(engine, *model, 4);

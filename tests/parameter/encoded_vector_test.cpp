@@ -92,5 +92,33 @@ RANKS_TEST(Adam8bit, FollowsAdamOnHeavyTailedGradients, 1) {
             0.1);
 }
 
+// Eight rows share each block. On such gradients, the largest step of bitsandbytes 0.51 is 2.5
+// times the rate, and its weights are off by 63% of the distance moved.
+RANKS_TEST(Adam8bit, StepsStayNearTheRateWhenRowsDifferBySixDecades, 1) {
+  const auto train = [](const char* type) {
+    const auto model =
+        build([] { return bag([](Bag& self) { self.add("w", torch::zeros({256, 32})); }); });
+    Engine engine(model, config_of(3, text(R"("gradient_clipping": 0, "optimizer": {"type": ")",
+                                           type, R"(", "params": {"lr": 1, "eps": 1e-12,
+                                           "weight_decay": 0}},)")));
+    const Tensor sizes = torch::pow(10, -3 * (1 + (data({256, 1}, 98) * 100).sin()));
+    const Tensor drift = 0.3 * data({256, 32}, 99);
+    Tensor before = whole((*model)["w"]);
+    double largest = 0;
+    for (int step = 0; step < 60; ++step) {
+      engine.backward(((*model)["w"] * sizes * (data({256, 32}, step) + drift)).sum());
+      engine.step();
+      const Tensor after = whole((*model)["w"]);
+      largest =
+          std::max(largest, (after - std::exchange(before, after)).abs().max().item<double>());
+    }
+    return std::pair(largest, before);
+  };
+  const auto [exact_step, exact] = train("AdamW");
+  const auto [step, weights] = train("AdamW8bit");
+  EXPECT_LT(step, 1.25 * exact_step);
+  EXPECT_LT(((weights - exact).norm() / exact.norm()).item<double>(), 0.6);
+}
+
 }  // namespace
 }  // namespace zeroshard::test

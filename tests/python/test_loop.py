@@ -222,6 +222,7 @@ def resume_each(folder, saves):
             other = "Lamb" if name == "Adafactor" else "Adafactor"
             with pytest.raises(zs.Error, match="same optimizer"):
                 ours.load_checkpoint(folder / other)
+    zs.Mesh().any(False)
 
 
 def test_every_optimizer_resumes_at_another_world_size(ranks, tmp_path):
@@ -261,7 +262,8 @@ def spread_the_state():
     model, _ = pair(build)
     with zs.Optimizer(model, optimizers.Lookahead(model.parameters(), 0.1)) as optimizer:
         train(model, optimizer, [0], lambda net, _: net(torch.ones(31)).sum())
-        assert optimizer.engine.stats().optimizer_bytes // 1000 == 2 * 2 * 4 * 31 * 31 // 1000
+        # Each rank has two matrices, each with two tensors of state and a small pickle.
+        assert 0 <= optimizer.engine.stats().optimizer_bytes - 2 * 2 * 4 * 31 * 31 < 4 * 31 * 31
     with pytest.raises(zs.Error, match="LBFGS"):
         zs.Optimizer(model, optim.LBFGS(model.parameters()))
 
@@ -274,7 +276,10 @@ def train_with_muon():
     def make(net):
         matrices = [net.body[0].weight, net.body[2].weight]
         rest = [each for each in net.parameters() if not any(each is m for m in matrices)]
-        return [optim.Muon(matrices, 0.02, adjust_lr_fn="match_rms_adamw"), optim.AdamW(rest, eps=1e-3)]
+        return [
+            optim.Muon(matrices, 0.02, adjust_lr_fn="match_rms_adamw"),
+            optim.AdamW(rest, eps=1e-3),
+        ]
 
     model, plain = pair()
     start, theirs = plain.body[0].weight.detach().clone(), make(plain)
@@ -415,7 +420,11 @@ def drop_and_replace():
         kept.sum()
     with pytest.raises(zs.Error, match="accumulation steps"):
         net = Net()
-        zs.Optimizer(net, optim.SGD(net.parameters()), {"train_batch_size": 8, "gradient_accumulation_steps": 2})
+        zs.Optimizer(
+            net,
+            optim.SGD(net.parameters()),
+            {"train_batch_size": 8, "gradient_accumulation_steps": 2},
+        )
     with pytest.raises(zs.Error, match="tensor parallelism"):
         zs.Mesh(tensor_size=2)
 

@@ -58,7 +58,7 @@ def run_the_readme(folder):
     model, matrix = names["model"], "model.layers.7.mlp.up_proj.weight"
     assert zs.device().type == ("cuda" if SIMULATED else "cpu") and model.dtype == torch.bfloat16
     assert all("sharded" in repr(each) for each in model.parameters() if each.dim() == 2)
-    masters = names["engine"].state_dict(device="cpu", rank0_only=True)
+    masters = names["optimizer"].engine.state_dict(device="cpu", rank0_only=True)
     if zs.rank() == 0:
         start = transformers.AutoModelForCausalLM.from_pretrained(names["name"])
         assert (masters[matrix] != start.get_parameter(matrix)).float().mean() > 0.9

@@ -51,8 +51,8 @@ def test_a_new_keyword_is_passed_on(ranks, tmp_path):
 
 
 def make_a_changed_trainer():
-    del hf.Trainer._clip_grad_norm
-    with pytest.raises(zs.Error, match=f"{LIBRARY}.*_clip_grad_norm"):
+    del hf.Trainer._get_learning_rate
+    with pytest.raises(zs.Error, match=f"{LIBRARY}.*_get_learning_rate"):
         zeroshard.hf.Trainer(families.llama())
 
 

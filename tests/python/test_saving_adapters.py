@@ -22,7 +22,9 @@ METHODS = {
     ),
     "embedding": lambda: peft.LoraConfig(**LORA, target_modules=["embed_tokens"]),
     "dora": lambda: peft.LoraConfig(**LORA, target_modules=["o_proj"], use_dora=True),
-    "tokens": lambda: peft.LoraConfig(**LORA, target_modules=["q_proj"], trainable_token_indices=[4]),
+    "tokens": lambda: peft.LoraConfig(
+        **LORA, target_modules=["q_proj"], trainable_token_indices=[4]
+    ),
     "oft": lambda: peft.OFTConfig(oft_block_size=4, target_modules=["q_proj"]),
     "ia3": lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]),
     "prompt": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),

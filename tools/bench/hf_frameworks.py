@@ -87,6 +87,44 @@ class Zeroshard(Plain):
         return model, update
 
 
+class Loop(Zeroshard):
+    """PyTorch's own loop, with the stock clipping."""
+
+    for_training = Plain.for_training
+
+    def optimizer(self, model: Any) -> Any:
+        return self.zs.Optimizer(
+            model, super().optimizer(model), {**self.config, "gradient_clipping": 0}
+        )
+
+
+def _muon_and_adam(model: Any) -> list[Any]:
+    named = dict(model.named_parameters())
+    matrices = [named.pop(name) for name in list(named) if ".h." in name and named[name].dim() == 2]
+    return [torch.optim.Muon(matrices), torch.optim.AdamW(named.values(), 1e-4, fused=True)]
+
+
+def _update_with(optimizers: list[Any]) -> Update:
+    def update(loss: torch.Tensor) -> None:
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return update
+
+
+class Muon(Zeroshard):
+    def for_training(self, model: Any) -> tuple[Any, Update]:
+        return model, _update_with([self.zs.Optimizer(model, _muon_and_adam(model))])
+
+
+class DdpMuon(HfDdp):
+    def for_training(self, model: Any) -> tuple[Any, Update]:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return wrapped, _update_with(_muon_and_adam(model))
+
+
 def _equalize_adapters(model: Any) -> None:
     """Gives both sides' adapters the same first values."""
     draw = torch.Generator().manual_seed(0)
@@ -128,6 +166,9 @@ class Peft(Plain):
 
 FRAMEWORKS: dict[str, type[Plain]] = {
     "Python": Zeroshard,
+    "loop": Loop,
+    "Muon": Muon,
+    "DDP with Muon": DdpMuon,
     "QLoRA": Qlora,
     "PEFT": Peft,
     "stock": Stock,

@@ -150,7 +150,7 @@ class Runner:
                 side.mib = max(report["mib"] for report in reports)
 
 
-def loss_gap(sides: list[Side]) -> float:
+def loss_gap(sides: list[Side], in_bf16: bool = False) -> float:
     """The largest relative difference from the first side's losses. Exits if it is too large."""
     gap = 0.0
     for side in sides[1:]:
@@ -158,9 +158,8 @@ def loss_gap(sides: list[Side]) -> float:
         count = 1 if side.task["side"] in ("floor", "plain") else None
         pairs = list(zip(side.losses, sides[0].losses, strict=True))[:count]
         gaps = [abs(theirs / ours - 1) for theirs, ours in pairs]
-        if not all(
-            each < (2e-2 if side.task["config"]["bf16"]["enabled"] else 1e-4) for each in gaps
-        ):
+        bound = 2e-2 if in_bf16 or side.task["config"]["bf16"]["enabled"] else 1e-4
+        if not all(each < bound for each in gaps):
             sys.exit(f"The losses of {side.name} and {sides[0].name} differ: {pairs}")
         gap = max(gap, *gaps)
     return gap

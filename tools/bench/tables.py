@@ -34,5 +34,5 @@ def steps_of(model: Path, batch: int, length: int, steps: int) -> Json:
     return {"work": "step", "model": model, "batch": batch, "length": length, "steps": steps}
 
 
-def agreement(sides: list[Side]) -> str:
-    return f"The losses agree within {loss_gap(sides):.0e} of their value."
+def agreement(sides: list[Side], in_bf16: bool = False) -> str:
+    return f"The losses agree within {loss_gap(sides, in_bf16):.0e} of their value."

@@ -7,6 +7,8 @@ TARGETS = {
     "step_variants": "2x FSDP2 and DeepSpeed",
     "python": "builds 3x FSDP2 and 10x DeepSpeed, loads 10x DeepSpeed, and steps ahead of DDP, "
     "2x FSDP2 and within 5% of the C++ models",
+    "loop": "within 3% of the engine's time, in the same memory",
+    "muon": "1.5x DDP",
     "small_step": "at most 1.05x the floor's time",
     "update": "at most 1.25x the time of a multiplication in place",
     "checkpoint": "at most 1.25x the floor's time",

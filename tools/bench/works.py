@@ -135,6 +135,21 @@ def python(runner: Runner) -> Iterator[Table]:
         yield Table(f"Stage 3 step, transformers' {model}", sides, agreement(sides))
 
 
+def loop(runner: Runner) -> Iterator[Table]:
+    task = {**_gpt2_steps(runner, 8), "frameworks": "hf_frameworks"}
+    sides = [side_of("Python", task, "The engine"), side_of("loop", task, "PyTorch's own loop")]
+    runner.weigh(runner.time(sides, FAST_MALLOC))
+    yield Table("Stage 3 step with AdamW, transformers' GPT-2 124M", sides, agreement(sides))
+
+
+def muon(runner: Runner) -> Iterator[Table]:
+    task = {**_gpt2_steps(runner, WARM_UP_STEPS + 2), "frameworks": "hf_frameworks"}
+    sides = [side_of("Muon", task, "zeroshard"), side_of("DDP with Muon", task)]
+    runner.time(sides, FAST_MALLOC)
+    # The iteration is in bf16, and turns a difference in the last bit into one of about 1%.
+    yield Table("Step with Muon, transformers' GPT-2 124M", sides, agreement(sides, in_bf16=True))
+
+
 def stages(runner: Runner) -> Iterator[Table]:
     task = _gpt2_steps(runner, 5)
     ddp = runner.time([side_of("DDP", task)], FAST_MALLOC)
@@ -285,6 +300,8 @@ CPU_WORKS: tuple[Work, ...] = (
     step,
     step_variants,
     python,
+    loop,
+    muon,
     stages,
     small_step,
     update,

@@ -109,8 +109,8 @@ void add_consolidate(CLI::App& app) {
       "Merge a checkpoint into a .safetensors file, a .pt file or a Hugging Face folder");
   command->footer("Example: zeroshard consolidate run model.safetensors");
   const auto flags = std::make_shared<ConsolidateFlags>();
-  command->add_option("CHECKPOINT,--CHECKPOINT", flags->checkpoint)->required();
-  command->add_option("OUT,--OUT", flags->out)->required();
+  command->add_option("CHECKPOINT", flags->checkpoint)->required();
+  command->add_option("OUT", flags->out)->required();
   command->add_option("--tag", flags->options.tag,
                       "Which checkpoint in the folder (default: the latest)");
   command->add_option("--dtype", flags->dtype,
@@ -135,7 +135,7 @@ void add_inspect(CLI::App& app) {
   auto* command = app.add_subcommand("inspect", "Describe a checkpoint and verify its checksums");
   command->footer("Example: zeroshard inspect run --json");
   const auto flags = std::make_shared<InspectFlags>();
-  command->add_option("CHECKPOINT,--CHECKPOINT", flags->checkpoint)->required();
+  command->add_option("CHECKPOINT", flags->checkpoint)->required();
   command->add_option("--tag", flags->tag, "Which checkpoint in the folder (default: the latest)");
   command->add_flag("--json", flags->as_json, "Print JSON");
   command->add_flag("--no-verify", flags->unverified, "Read only the manifest");

@@ -1,5 +1,4 @@
 #include <iostream>
-#include <span>
 
 #include <c10/util/Exception.h>
 
@@ -9,32 +8,6 @@ namespace zeroshard::cli {
 namespace {
 
 constexpr int kUsageExit = 2;
-
-/// Refuses `--out=` and `--out -h`, where CLI11 would take the next word as the flag's value.
-void require_values(const CLI::App& command, std::span<const std::string> words) {
-  const auto find = [&](const std::string& word) {
-    return word.starts_with('-') ? command.get_option_no_throw(word) : nullptr;
-  };
-  for (size_t i = 0; i < words.size() && words[i] != "--"; ++i) {
-    const std::string flag = words[i].substr(0, words[i].find('='));
-    if (find(flag) == nullptr || find(flag)->get_expected() == 0) continue;
-    const bool takes_next = words[i] == flag && i + 1 < words.size();
-    if (takes_next) ++i;
-    if (takes_next ? words[i].size() == 2 && find(words[i]) != nullptr : words[i] == flag + "=")
-      throw CLI::ArgumentMismatch(flag + " needs a value");
-  }
-}
-
-/// CLI11 gives some words a meaning of its own: it reads "[[11]]" as "[1]", and "++" as the end of
-/// a command. A null character, which no argument can contain, hides such a word while it is
-/// parsed.
-void keep_verbatim(CLI::App& command, std::span<std::string> words) {
-  for (std::string& word : words) {
-    if (word.ends_with("]]") || word == "++") word += '\0';
-  }
-  for (CLI::Option* option : command.get_options())
-    option->transform([](const std::string& word) { return word.substr(0, word.find('\0')); });
-}
 
 int run(std::vector<std::string> words) {
   CLI::App app("ZeRO for LibTorch.", "zeroshard");
@@ -63,8 +36,6 @@ int run(std::vector<std::string> words) {
         if (option->get_multi_option_policy() != CLI::MultiOptionPolicy::TakeAll)
           option->multi_option_policy(CLI::MultiOptionPolicy::Throw);
       }
-      require_values(*command, words);
-      keep_verbatim(*command, words);
     }
     app.parse(std::vector(words.rbegin(), words.rend()));
     return 0;

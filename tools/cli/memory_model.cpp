@@ -4,16 +4,16 @@
 
 #include "display.h"
 #include "kernels/encoding_math.h"
+#include "model/model_parameter.h"
+#include "optim/muon.h"
 
 namespace zeroshard::cli {
 namespace {
 
 using Parameter = Census::Parameter;
-constexpr int64_t kMiB = 1 << 20;
 
 bool contains(const std::string& name, const char* part) { return boost::contains(name, part); }
 int64_t width_of(at::ScalarType dtype) { return static_cast<int64_t>(at::elementSize(dtype)); }
-bool is_head(const Parameter& each) { return each.is_tied || each.name == "lm_head.weight"; }
 
 bool is_quantized(const Parameter& each, const TrainingPlan& plan) {
   return each.is_linear && !each.is_trained &&
@@ -69,7 +69,7 @@ Activations predict_activations(const Census& census, const Setting& setting) {
     if (contains(each.name, ".0.")) found.one_block += bytes;
     if (each.name.ends_with("input_layernorm.weight") || each.name.ends_with("ln_1.weight"))
       ++layers;
-    if (!is_head(each)) continue;
+    if (!each.is_head) continue;
     // linear_cross_entropy keeps some pieces of the logits, and works on one more.
     const int64_t all = tokens * each.shape[0];
     const int64_t piece = std::min(
@@ -112,7 +112,7 @@ Totals totals_of(const Census& census, const TrainingPlan& plan) {
     totals.trained += each.numel;
     totals.trained_here += Partition::of(each.shape, plan.shard_size).chunk;
     totals.largest_trained = std::max(totals.largest_trained, each.numel);
-    if (is_head(each)) totals.head = narrow * each.numel;
+    if (each.is_head) totals.head = narrow * each.numel;
   }
   return totals;
 }
@@ -123,26 +123,26 @@ Census Census::take(const models::ModelConfig& config, const Mesh& mesh, at::Dev
                     const SettingFlags& flags) {
   const auto model = models::from_config(config, {.init = {.mesh = mesh, .device = device}});
   Census census;
-  std::map<const void*, size_t> seen;
-  for (const auto& [name, tensor] : model->named_parameters().pairs()) {
-    const auto [place, is_new] =
-        seen.emplace(tensor.unsafeGetTensorImpl(), census.parameters.size());
-    if (!is_new) {
-      census.parameters[place->second].is_tied = true;
-      continue;
-    }
-    const auto sharded = info(tensor);
-    census.unsplit_elements += sharded ? element_count(sharded->unsplit_shape) : tensor.numel();
-    const bool is_linear =
-        tensor.dim() == 2 && name.find_first_of("0123456789") != std::string::npos;
+  const ModelView view = view_of(*model);
+  std::set<std::string> heads;
+  for (const LinearLayer& layer : view.linear_layers()) {
+    if (layer.is_head) heads.insert(layer.name + ".weight");
+  }
+  for (const ModelParameter& parameter : list_parameters(view)) {
+    const std::string& name = parameter.names.front();
+    const at::Tensor& tensor = parameter.leaves.front();
+    const bool is_tied = parameter.names.size() > 1;
+    const bool is_linear = parameter.is_quantizable;
+    census.unsplit_elements += element_count(parameter.slice().shape);
     const auto is_target = [&](const std::string& target) {
       return ("." + name).ends_with("." + target + ".weight");
     };
     const auto& targets = flags.lora.targets;
     const bool is_adapted = flags.lora_rank && is_linear &&
                             (targets.empty() || std::ranges::any_of(targets, is_target));
-    census.parameters.push_back({name, tensor.sizes().vec(), tensor.numel(), false, is_linear,
-                                 !flags.lora_rank, is_adapted});
+    census.parameters.push_back({name, tensor.sizes().vec(), tensor.numel(), is_tied,
+                                 is_tied || heads.contains(name), is_linear, !flags.lora_rank,
+                                 is_adapted});
     for (int side = 0; side < 2 && is_adapted; ++side)
       census.parameters.push_back(
           {"adapter", {*flags.lora_rank, tensor.size(side)}, *flags.lora_rank * tensor.size(side)});
@@ -164,9 +164,11 @@ Census Census::take(const models::ModelConfig& config, const Mesh& mesh, at::Dev
 ModelState predict_state(const Census& census, const TrainingPlan& plan) {
   const int64_t wide = width_of(plan.master_dtype(plan.compute_dtype));
   const OptimizerSettings& optimizer = plan.optimizer;
-  const int64_t moments = optimizer.kind == OptimizerSettings::Kind::kAdam ? 2
-                          : optimizer.momentum != 0                        ? 1
-                                                                           : 0;
+  const auto moments_of = [&](const Parameter& each) {
+    using Kind = OptimizerSettings::Kind;
+    if (optimizer.kind == Kind::kSgd) return optimizer.momentum != 0 ? 1 : 0;
+    return optimizer.kind == Kind::kMuon && suits_muon({each.name}, each.shape) ? 1 : 2;
+  };
   ModelState state;
   int64_t kept_elements = 0;
   for (const Parameter& each : census.parameters) {
@@ -186,7 +188,7 @@ ModelState predict_state(const Census& census, const TrainingPlan& plan) {
                                ? ceil_div(own, kMomentBlock) * kMomentUnitBytes
                                : wide * own;
     const int64_t master = plan.needs_master(plan.compute_dtype, tier) ? wide * own : 0;
-    const int64_t kept = moments * moment + master;
+    const int64_t kept = moments_of(each) * moment + master;
     if (const int64_t narrow = width_of(plan.compute_dtype); plan.optimizer_tier == Tier::kHost)
       state.pinned += (plan.accumulation > 1 ? wide : narrow) * own + (wide == narrow ? master : 0);
     state.gradients += unreduced + reduced;
@@ -236,34 +238,7 @@ Peak predict_peak(const Census& census, const Setting& setting) {
                                             totals.largest_in_block / 2);
   const int64_t whole_gradient = reduces || accumulates ? narrow * totals.largest_trained : 0;
 
-  if (setting.on_cpu) {
-    // malloc and the pool of buffers seldom give memory back, so the parts add up although they are
-    // not all in use at once. The program itself needs more for its shared memory, and for the
-    // kernels of 16-bit types.
-    const bool has_frozen = totals.trained < sizes.total;
-    const int64_t recomputed_blocks = census.has_attention_dropout ? 2 : has_frozen ? 5 : 4;
-    const int64_t working =
-        setting.recomputes ? recomputed_blocks * kept.one_block : kept.one_block / 2;
-    // The heap has holes between the activations. Layers with frozen weights free more tensors
-    // between those that they keep, and so leave more holes in all but the smallest jobs.
-    const int64_t activations = kept.blocks + kept.logits + working;
-    const int64_t holes =
-        activations / 10 +
-        (has_frozen ? std::max<int64_t>(0, activations - 32 * kMiB) * 55 / 100 : 0);
-    const bool is_head_reused = gathers && sizes.largest_tied > 0;
-    return {
-        .state = lasting + gradients,
-        .activations = activations + holes,
-        .gathered = gathered + (gathers && !is_head_reused ? totals.head : 0),
-        .buffers =
-            (reduces && !adds_up_locally ? 2 * bucket : 0) + (is_head_reused ? 0 : whole_gradient) +
-            (accumulates && has_peers ? whole_gradient / setting.data_ranks : 0) +
-            (state.in(Tier::kDisk) > 0 ? std::min(plan.disk.window_bytes, state.in(Tier::kDisk) / 3)
-                                       : 0),
-        .program = (172 + (has_peers ? 16 : 0) + (narrow == 2 ? 20 : 0)) * kMiB,
-        .disk = state.in(Tier::kDisk)};
-  }
-  // A GPU peaks either as backward begins, with all the activations, or as backward ends, with all
+  // A rank peaks either as backward begins, with all the activations, or as backward ends, with all
   // the gradients. The head's gradient takes the place of its gathered weight, if there is one.
   const Peak first{
       .state = lasting + (accumulates ? gradients : 0),
@@ -277,17 +252,17 @@ Peak predict_peak(const Census& census, const Setting& setting) {
                   .buffers = whole_gradient + (reduces ? bucket * (accumulates ? 2 : 1) : 0) +
                              (sizes.largest_tied > 0 ? totals.head : 0)};
   Peak peak = first.total() > last.total() ? first : last;
-  peak.host = state.in(Tier::kHost);
-  peak.pinned = state.pinned;
+  peak.host = setting.on_cpu ? 0 : state.in(Tier::kHost);
+  peak.pinned = setting.on_cpu ? 0 : state.pinned;
   peak.disk = state.in(Tier::kDisk);
   return peak;
 }
 
 json::object Peak::to_json() const {
-  return {
-      {"total_bytes", total()},     {"state_bytes", state},    {"activation_bytes", activations},
-      {"gathered_bytes", gathered}, {"buffer_bytes", buffers}, {"program_bytes", program},
-      {"host_bytes", host},         {"pinned_bytes", pinned},  {"disk_bytes", disk}};
+  return {{"total_bytes", total()},          {"state_bytes", state},
+          {"activation_bytes", activations}, {"gathered_bytes", gathered},
+          {"buffer_bytes", buffers},         {"host_bytes", host},
+          {"pinned_bytes", pinned},          {"disk_bytes", disk}};
 }
 
 std::string Peak::describe() const {
@@ -295,8 +270,7 @@ std::string Peak::describe() const {
   for (const auto& [name, bytes] : {std::pair{"model state ", state},
                                     {"activations ", activations},
                                     {"gathered weights ", gathered},
-                                    {"buffers ", buffers},
-                                    {"the program ", program}}) {
+                                    {"buffers ", buffers}}) {
     if (bytes > 0) parts.push_back(name + in_units(bytes));
   }
   return text(in_units(total()), " (", listing(parts), ")",

@@ -14,6 +14,7 @@ struct Census {
     Shape shape;
     int64_t numel = 0;
     bool is_tied = false;
+    bool is_head = false;
     bool is_linear = false;  // Whether it is the weight of a linear layer inside a block.
     bool is_trained = true;
     bool is_adapted = false;
@@ -56,9 +57,9 @@ struct ModelState {
 };
 ModelState predict_state(const Census& census, const TrainingPlan& plan);
 
-/// What a rank holds on its device at the moment when it holds the most, in bytes.
+/// The tensors that a rank holds on its device at the moment when it holds the most, in bytes.
 struct Peak {
-  int64_t total() const { return state + activations + gathered + buffers + program; }
+  int64_t total() const { return state + activations + gathered + buffers; }
   json::object to_json() const;
   /// Such as "3.1 GiB (model state 2.0 GiB, activations ...)".
   std::string describe() const;
@@ -66,8 +67,7 @@ struct Peak {
   int64_t state = 0;
   int64_t activations = 0;
   int64_t gathered = 0;  // Whole weights that are in use, or are on their way.
-  int64_t buffers = 0;   // For reducing gradients, and for the disk.
-  int64_t program = 0;   // On the CPU: the code and the heap of the process itself.
+  int64_t buffers = 0;   // For reducing gradients.
   // The rest is not on the device.
   int64_t host = 0;
   int64_t pinned = 0;  // A part of `host`.

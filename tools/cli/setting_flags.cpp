@@ -79,7 +79,7 @@ void SettingFlags::add_training_flags(CLI::App& command) {
       ->transform(whole);
   command
       .add_option<OptionalText, std::string>("--optimizer", optimizer,
-                                             "The optimizer (default: AdamW)")
+                                             "AdamW (the default), Adam, AdamW8bit, SGD or Muon")
       ->transform(one_of({"AdamW", "AdamW8bit", "SGD"}));
   command.add_option("--lr", automatic.learning_rate, "The learning rate (default: 0.001)")
       ->transform(number<double>());

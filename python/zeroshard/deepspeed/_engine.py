@@ -44,7 +44,11 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
     """
 
     def __init__(
-        self, module: nn.Module, engine: Engine, optimizer: torch.optim.Optimizer | None, scheduler: Any
+        self,
+        module: nn.Module,
+        engine: Engine,
+        optimizer: torch.optim.Optimizer | None,
+        scheduler: Any,
     ) -> None:
         super().__init__()
         self.module, self.engine, self.lr_scheduler = module, engine, scheduler
@@ -159,7 +163,9 @@ class DeepSpeedEngine(nn.Module):  # type: ignore[misc]
         state = _decode(saved["deepspeed"]) if ours else {"client": saved}
         # A checkpoint of format 1 or 2 has the optimizer's rates here.
         if not weights_only and self._optimizer:
-            for group, rate in zip(self._optimizer.param_groups, state.get("rates", ()), strict=False):
+            for group, rate in zip(
+                self._optimizer.param_groups, state.get("rates", ()), strict=False
+            ):
                 group["lr"] = rate
         if not weights_only and self.lr_scheduler is not None:
             if "scheduler" not in state:
