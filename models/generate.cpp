@@ -53,7 +53,7 @@ std::vector<std::vector<int64_t>> LanguageModel::generate_padded(const Tensor& p
   const ZeroInit::Pause pause;
   const torch::NoGradGuard no_grad;
   const EvaluationMode evaluation(*this);
-  const Mesh mesh = options.mesh.value_or(info(head_) ? Mesh() : Mesh::solo());
+  const KeepWeights keep;
   const at::Generator generator = at::detail::createCPUGenerator(options.seed);
 
   std::vector<std::vector<int64_t>> outputs(prompts.size(0));
@@ -63,9 +63,7 @@ std::vector<std::vector<int64_t>> LanguageModel::generate_padded(const Tensor& p
   };
   KvCache cache;
   Tensor context = prompts.to(torch::kCPU, torch::kLong).slice(1, -max_positions_);
-  // A rank that has finished keeps running the model until all ranks have finished, because the
-  // other ranks gather parameters from its shards.
-  while (mesh.any(!std::ranges::all_of(outputs, finished))) {
+  while (!std::ranges::all_of(outputs, finished)) {
     if (context.size(1) > max_positions_) {
       context = context.slice(1, -std::max<int64_t>(1, max_positions_ / 2));
       cache = {};

@@ -116,8 +116,8 @@ class ZEROSHARD_API GatheredParameters {
 /// own. Make one at the start of that module's `forward`. Backward holds the weights again when it
 /// passes through the same code.
 ///
-/// Like any use of a parameter, this is collective. Unlike a GatheredParameters guard, it counts as
-/// one use, for which the engine gathers ahead, and it does not make the host wait in forward.
+/// Unlike a GatheredParameters guard, it counts as one use of those weights: other ranks need not
+/// make it, the engine gathers ahead for it, and the host does not wait.
 class ZEROSHARD_API HoldWeights {
  public:
   explicit HoldWeights(ModuleRef module);
@@ -129,6 +129,21 @@ class ZEROSHARD_API HoldWeights {
  private:
   struct Impl;
   std::unique_ptr<Impl> impl_;
+};
+
+/// For a loop that runs a model many times, as generation does. While it lives, each weight that
+/// this rank uses stays whole, as far as the config's `zeroshard.generation_bytes` allows. Other
+/// ranks need not make one. At its end, the rank waits for those that are still in a forward pass.
+class ZEROSHARD_API KeepWeights {
+ public:
+  KeepWeights();
+  KeepWeights(const KeepWeights&) = delete;
+  KeepWeights& operator=(const KeepWeights&) = delete;
+  /// Neither waits nor throws while an exception is unwinding the stack.
+  ~KeepWeights() noexcept(false);
+
+ private:
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace zeroshard

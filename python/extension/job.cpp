@@ -9,6 +9,7 @@ void bind_job(py::module_& module) {
   module.def("rank", rank, Blocks());
   module.def("world_size", world_size, Blocks());
   module.def("device", device, Blocks());
+  module.def("exit_job", binding::exit_job, Blocks());
   module.def("take_part_in", binding::take_part_in, Blocks());
 
   py::class_<Mesh>(module, "Mesh")

@@ -122,6 +122,7 @@ void bind_optimizer(py::module_& module) {
   bind_settings(module);
   py::class_<EngineUse>(module, "EngineUse")
       .def(py::init<std::shared_ptr<ClientOptimizer>, decltype(EngineUse::make_plugin), bool>());
+  module.def("wait_for_gradients", binding::wait_for_gradients, Blocks());
   module.def("has_plain_loop", binding::has_plain_loop);
   module.def("run_backward", binding::run_backward, Blocks());
   module.def("has_engine", binding::has_engine);

@@ -80,6 +80,7 @@ void bind_parameters(py::module_& module) {
   module.def("pause", &Block::of<ZeroInit::Pause>);
   module.def("gather", &Block::of<GatheredParameters, Tensors, std::optional<int>>, Blocks());
   module.def("hold_weights", &Block::of<HoldWeights, Tensors>, Blocks());
+  module.def("keep_weights", &Block::of<KeepWeights>, Blocks());
   module.def("one_operation", &Block::of<OneOperation, Tensors>, Blocks());
   module.def("current_mesh", ZeroInit::current_mesh, Blocks());
   module.def("in_scope", binding::in_scope);

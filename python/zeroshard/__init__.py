@@ -1,7 +1,8 @@
 """ZeRO for any PyTorch model.
 
 A model that is built or loaded inside a `ZeroInit` scope comes out sharded over the job's ranks,
-and an `Optimizer` or an `Engine` trains it. The names are those of the C++ library, which does all the work.
+and an `Optimizer` or an `Engine` trains it. The names are those of the C++ library, which does all
+the work.
 
 A call is *collective* if every rank must make it, in the same order as its other collective calls.
 """
@@ -27,7 +28,7 @@ from ._error import Error
 from ._job import Mesh, device, rank, world_size
 from ._lora import add_lora, load_lora
 from ._optimizer import Optimizer
-from ._parameters import GatheredParameters, ShardInfo, hold_weights, info, local_shard, shard
+from ._parameters import GatheredParameters, KeepWeights, ShardInfo, hold_weights, info, local_shard, shard
 from ._scope import ZeroInit
 
 __version__: str = _version.VERSION
@@ -40,6 +41,7 @@ __all__ = [
     "EngineStats",
     "Error",
     "GatheredParameters",
+    "KeepWeights",
     "LoadReport",
     "LoadedCheckpoint",
     "Mesh",

@@ -1,4 +1,4 @@
-"""Tells the library when the program runs a backward pass of its own."""
+"""Tells the library when the program runs a backward pass of its own, and when it clips."""
 
 from __future__ import annotations
 
@@ -8,11 +8,22 @@ from typing import Any
 import torch
 
 from . import _C
-from ._patches import require
+from ._patches import Call, Patch, require
+
+
+def _clip(call: Call) -> Any:
+    """A rank with an empty batch has no gradients until it has served the other ranks' passes."""
+    given = call["parameters"]
+    parameters = [given] if isinstance(given, torch.Tensor) else list(given)
+    order = call.get("norm_type")
+    _C.wait_for_gradients(parameters, order is not None and float(order) == 2)
+    return call.run(parameters=parameters)
 
 
 @functools.cache
 def install() -> None:
+    Patch(torch.nn.utils, "clip_grad_norm_", ["parameters"], _clip, _C.has_plain_loop).install()
+    Patch(torch.nn.utils, "clip_grad_value_", ["parameters"], _clip, _C.has_plain_loop).install()
     original = require(torch.autograd, "_engine_run_backward", ["t_outputs"])
 
     @functools.wraps(original)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import signal
+import sys
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,12 @@ def enter_library() -> None:
     # Until Python starts CUDA, it only queues a seed, which would later replace a restored state.
     if _C.device().type == "cuda":
         torch.cuda.init()
+
+
+@atexit.register
+def _exit() -> None:
+    """The models are still alive here, so this rank can serve those that have more to do."""
+    _C.exit_job(not hasattr(sys, "last_value"))
 
 
 def rank() -> int:

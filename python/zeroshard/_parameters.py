@@ -86,6 +86,17 @@ class GatheredParameters(Block):
         super().__init__(lambda: _C.gather(tensors, source_rank))
 
 
+class KeepWeights(Block):
+    """A `with` block for a loop that runs a model many times. transformers' `generate` has one.
+
+    Each weight that this rank uses stays whole, as far as `zeroshard.generation_bytes` allows. At
+    its end, the rank waits for those that are still in a forward pass.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(_C.keep_weights)
+
+
 class _Holds(threading.local):
     def __init__(self) -> None:
         self.open: list[tuple[nn.Module, _C.Block]] = []

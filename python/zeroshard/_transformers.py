@@ -94,12 +94,21 @@ def _finish(call: Call) -> Any:
     return report
 
 
+def _generate(call: Call) -> Any:
+    if all(_C.info(each) is None for each in call["self"].parameters()):
+        return call.run()
+    # A rank that has finished serves the others, so it need not run the model until they have too.
+    with Block(_C.keep_weights):
+        return call.run(synced_gpus=False)
+
+
 def patches() -> list[Patch]:
     modeling = importlib.import_module("transformers.modeling_utils")
     loader = require(modeling, "convert_and_load_state_dict_in_model").__module__
     models = require(modeling, "PreTrainedModel")
     require(models, "_keep_in_fp32_modules")
     require(models, "_keep_in_fp32_modules_strict")
+    generation = require(importlib.import_module("transformers.generation"), "GenerationMixin")
     fields = ("hf_quantizer", "device_map", "device_mesh", "dtype")
     require(modeling, "LoadStateDictConfig", fields)
     loaded = ("model", "state_dict", "checkpoint_files", "load_config", "expected_keys")
@@ -110,5 +119,6 @@ def patches() -> list[Patch]:
         Patch(models, "_load_pretrained_model", loaded, _load),
         Patch(models, "_move_missing_keys_from_meta_to_device", ["self"], _fill_gaps),
         Patch(models, "_finalize_model_loading", ["model"], _finish),
+        Patch(generation, "generate", ["self", "synced_gpus"], _generate, applies=lambda: True),
         _saving.patch_of(models),
     ]

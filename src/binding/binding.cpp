@@ -8,6 +8,7 @@
 #include "checkpoint/source.h"
 #include "comm/interrupt.h"
 #include "comm/job.h"
+#include "comm/schedule.h"
 #include "dispatch/adopt.h"
 #include "dispatch/scope.h"
 #include "formats/derived_tensor.h"
@@ -202,6 +203,8 @@ std::string strict_json(const std::string& text) {
 void take_part_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {
   Job::take_part_in({store, rank, size});
 }
+
+void exit_job(bool succeeded) { Schedule::get().exit(succeeded); }
 
 void note_interrupt() { Interrupt::note(); }
 

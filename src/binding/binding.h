@@ -95,6 +95,9 @@ ZEROSHARD_API void take_part_in(const c10::intrusive_ptr<c10d::Store>& store, in
 /// See Interrupt::note.
 ZEROSHARD_API void note_interrupt();
 
+/// See Schedule::exit. The models must still be alive.
+ZEROSHARD_API void exit_job(bool succeeded);
+
 // For PyTorch's own loop.
 
 /// Whether a backward pass that began now could give a model its gradients.
@@ -106,6 +109,8 @@ ZEROSHARD_API void run_backward(const std::vector<at::Tensor>& roots, bool accum
 ZEROSHARD_API bool set_reduces(Engine& engine, bool reduces);
 ZEROSHARD_API void load_optimizer_state(Engine& engine, const at::Tensor& parameter,
                                         const NamedTensors& whole);
+/// Collective. Calls `GradientValues::wait_for_all` for each Optimizer that trains any of these.
+ZEROSHARD_API void wait_for_gradients(const std::vector<at::Tensor>& parameters, bool with_norms);
 ZEROSHARD_API bool has_engine(const at::Tensor& parameter);
 
 }  // namespace zeroshard::binding

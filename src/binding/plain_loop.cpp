@@ -28,6 +28,10 @@ void load_optimizer_state(Engine& engine, const at::Tensor& parameter, const Nam
   engine.state().load_optimizer_state(parameter, whole);
 }
 
+void wait_for_gradients(const std::vector<at::Tensor>& parameters, bool with_norms) {
+  BackwardPass::wait_for_gradients(parameters, with_norms);
+}
+
 bool has_engine(const at::Tensor& parameter) {
   const ShardedParameter* sharded = ShardedParameter::of(parameter);
   return sharded != nullptr && sharded->owner() != nullptr;

@@ -5,6 +5,7 @@
 #include "base/notice.h"
 #include "base/plain_tensors.h"
 #include "model/shard_model.h"
+#include "comm/schedule.h"
 #include "parameter/full_tensor.h"
 #include "parameter/owner.h"
 
@@ -116,6 +117,8 @@ void ModelTensors::hold(const Wanted& wanted) {
 }
 
 void ModelTensors::gather(const json::array& list) {
+  std::optional<Together> together;
+  if (group_ != nullptr) together.emplace(*group_, use_);
   const PlainTensors plain;
   std::map<size_t, at::ScalarType> missing;
   for (const json::value& each : list)

@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -49,11 +50,11 @@ class CollectiveLog {
   const std::vector<int>& members() const { return members_; }
 
   /// Appends a collective and returns the new rolling hash, which is the collective's signature.
-  /// `bytes` is hashed with the label, so that calls of different sizes get different signatures.
-  uint64_t record(std::string label, int64_t bytes) {
+  /// `bytes` is hashed with `identity`, so that calls of different sizes get different signatures.
+  uint64_t record(std::string label, std::string_view identity, int64_t bytes) {
     const std::scoped_lock lock(mutex_);
     const uint64_t before = history_.recent.empty() ? 0 : history_.recent.back().hash;
-    const uint64_t hash = hash_bytes(label, before + bytes);
+    const uint64_t hash = hash_bytes(identity, before + bytes);
     history_.recent.push_back({hash, std::move(label)});
     if (history_.recent.size() > kRemembered) history_.recent.pop_front();
     ++history_.count;
@@ -66,6 +67,16 @@ class CollectiveLog {
   int64_t count() const {
     const std::scoped_lock lock(mutex_);
     return history_.count;
+  }
+
+  /// How long the waits from now on may last. The default is the job's timeout.
+  void set_patience(std::optional<Clock::duration> patience) {
+    const std::scoped_lock lock(mutex_);
+    patience_ = patience;
+  }
+  std::optional<Clock::duration> patience() const {
+    const std::scoped_lock lock(mutex_);
+    return patience_;
   }
 
   /// `begin_wait` and `end_wait` surround a call that blocks the host thread.
@@ -117,6 +128,7 @@ class CollectiveLog {
   mutable std::mutex mutex_;
   History history_;
   Activity activity_;
+  std::optional<Clock::duration> patience_;
   mutable std::deque<QueuedWait> queued_;
 };
 

@@ -1,3 +1,4 @@
+#include <ATen/ATen.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "base/fail.h"
@@ -91,6 +92,18 @@ class GlooTransport final : public HostTransport {
       post(messages, Way::kSend, sent[peer], peer, signature);
     }
     finish(messages);
+  }
+
+  // After each round, a rank has heard from twice as many ranks. Hearing from one twice is harmless.
+  void all_max(uint64_t signature, const at::Tensor& numbers) override {
+    const at::Tensor theirs = at::empty_like(numbers);
+    for (int reach = 1; reach < size_; reach *= 2) {
+      Messages messages;
+      post(messages, Way::kReceive, theirs, (rank_ - reach + size_) % size_, signature);
+      post(messages, Way::kSend, numbers, (rank_ + reach) % size_, signature);
+      finish(messages);
+      numbers.clamp_min_(theirs);
+    }
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "comm/group.h"
 
+#include <bit>
 #include <cstring>
 
 #include <ATen/ATen.h>
@@ -9,6 +10,7 @@
 #include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "comm/host_backend.h"
+#include "comm/schedule.h"
 #include "comm/watchdog.h"
 #include "device/memory.h"
 #include "device/streams.h"
@@ -103,13 +105,18 @@ void Group::fail_as_diverged(const std::string& who, const std::string& label) {
 }
 
 Pending Group::begin(std::string label, at::TensorList payload, int64_t sent, const Start& start) {
+  const Together together(*this, label);
+  return launch(label, label, payload, sent, start);
+}
+
+Pending Group::launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent, const Start& start) {
   throw_if_failed();
   const PlainTensors plain;
   const std::scoped_lock lock(*starting_);
   size_t sizes = 0;
   for (const at::Tensor& tensor : payload)
     boost::hash_combine(sizes, tensor.nbytes() * 64 + static_cast<size_t>(tensor.scalar_type()));
-  signature_ = log_->record(label, static_cast<int64_t>(sizes));
+  signature_ = log_->record(label, identity, static_cast<int64_t>(sizes));
   if (host_backend_ != nullptr) host_backend_->sign(signature_);
   bytes_sent_ += sent;
   Pending pending;
@@ -186,6 +193,22 @@ Pending Group::all_to_all(at::Tensor output, at::Tensor input, std::vector<int64
                [&] { return backend_->alltoall_base(output, input, received, sent, {}); });
 }
 
+void Group::all_max(std::span<int64_t> numbers, const std::string& label,
+                    std::optional<std::chrono::milliseconds> patience) {
+  if (!backend_ || numbers.empty()) return;
+  const PlainTensors plain;
+  // If the collective is aborted, the backend may still use its tensor after this call has ended.
+  std::vector tensors{at::from_blob(numbers.data(), {std::ssize(numbers)}, at::kLong).clone()};
+  c10d::AllreduceOptions options;
+  options.reduceOp = c10d::ReduceOp::MAX;
+  log_->set_patience(patience);
+  const auto messages = static_cast<int64_t>(std::bit_width(static_cast<unsigned>(size_ - 1)));
+  launch(label, "", tensors, messages * static_cast<int64_t>(numbers.size_bytes()),
+         [&] { return backend_->allreduce(tensors, options); })
+      .wait();
+  std::copy_n(tensors[0].const_data_ptr<int64_t>(), numbers.size(), numbers.begin());
+}
+
 void Group::broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label) {
   // A group of several ranks has no watchdog only in a rehearsal. There the first rank is assumed
   // to hold the same values as this rank, so nothing needs to be copied.
@@ -252,6 +275,8 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
     if (opening.defined()) std::ranges::copy(bytes_of(to_host(opening, label)), own.begin());
     return {own};
   }
+  // Serving other ranks changes the signatures, so they are read after the meeting.
+  const Together together(*this, label);
   struct Header {
     uint64_t signature;
     uint64_t subgroup_balance;
@@ -279,7 +304,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
       messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));
     }
     if (balance != 0) fail_as_diverged("some ranks that share shards or slices", label);
-    confirmed_ = settled_ = signature_;
+    settled_ = signature_;
     if (needed <= width) return messages;
     width = needed;
   }
@@ -289,6 +314,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
 // expects only if all fingerprints are equal. The numbers are small enough for the sums to be
 // exact.
 Group::CheckedSum Group::start_checked_sum(const at::Tensor& terms, const std::string& label) {
+  const Together together(*this, label);
   const PlainTensors plain;
   const auto own = static_cast<double>(hash_bytes(label, signature_) % kFingerprints);
   const auto balance = static_cast<double>(subgroup_balance() % kFingerprints);
@@ -324,6 +350,11 @@ void Group::settle(const std::string& label) {
 
 void Group::throw_if_failed() const {
   if (watchdog_ != nullptr) watchdog_->throw_if_failed();
+}
+
+void Group::fail_job(const std::string& message) const {
+  if (watchdog_ != nullptr) watchdog_->fail_job(message, {});
+  fail(message);
 }
 
 void Group::agree(const std::vector<std::string>& lines, const std::string& label,

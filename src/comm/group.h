@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -85,6 +87,12 @@ class Group {
                                    std::vector<int64_t> received, std::vector<int64_t> sent,
                                    std::string label);
 
+  /// For a group on the CPU. Replaces each number with its maximum over the ranks, and blocks the
+  /// calling thread. A rank sends one message for each doubling of the group's size. The ranks'
+  /// labels may differ. `patience` replaces the job's timeout.
+  void all_max(std::span<int64_t> numbers, const std::string& label,
+               std::optional<std::chrono::milliseconds> patience = std::nullopt);
+
   /// Overwrites contiguous tensors, which may be on any device, with the first rank's values. Small
   /// tensors are packed into one broadcast, and large tensors are sent in pieces.
   void broadcast_coalesced(const std::vector<at::Tensor>& tensors, const std::string& label);
@@ -117,10 +125,10 @@ class Group {
   /// Like `confirm`, but not collective, and so only for collectives on which the ranks are known
   /// to agree. Waits for the GPU, unless no collective has begun since the last check.
   void settle(const std::string& label);
-  /// Whether no collective has begun since the last `all_gather_object`.
-  bool is_confirmed() const { return confirmed_ == signature_; }
   /// Throws the job's error if the job has failed.
   void throw_if_failed() const;
+  /// Makes every rank throw this error, or an earlier one of another rank.
+  [[noreturn]] void fail_job(const std::string& message) const;
   /// Checks that all ranks pass the same lines. If they do not, throws on every rank with the first
   /// line that differs, followed by `remedy`.
   void agree(const std::vector<std::string>& lines, const std::string& label,
@@ -141,6 +149,8 @@ class Group {
   /// Records a collective in the log and starts it. The sizes and dtypes of `payload` become part
   /// of the signature, and `sent` is added to `bytes_sent`.
   Pending begin(std::string label, at::TensorList payload, int64_t sent, const Start& start);
+  /// Like `begin`, with no meeting before it. `identity` takes the label's place in the signature.
+  Pending launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent, const Start& start);
   /// Runs a call that may block on other ranks, under the watchdog if the group has one.
   void guarded(const std::string& label, const std::function<void()>& blocking);
   uint64_t subgroup_balance() const;
@@ -163,8 +173,7 @@ class Group {
   std::unique_ptr<std::mutex> starting_ = std::make_unique<std::mutex>();
   // The collective log's rolling hash after the latest collective.
   uint64_t signature_ = 0;
-  // That hash at the last `all_gather_object`, and at the last such call or `settle`.
-  uint64_t confirmed_ = 0;
+  // That hash at the last `all_gather_object` or `settle`.
   uint64_t settled_ = 0;
   int64_t bytes_sent_ = 0;
 };

@@ -187,8 +187,12 @@ WorkPtr HostBackend::reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& ow
 
 WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
                                const c10d::AllreduceOptions& options) {
-  require_sum(options.reduceOp);
   const at::Tensor data = host_input(tensors.front());
+  if (options.reduceOp.op_ == c10d::ReduceOp::MAX) {
+    const auto task = [data](HostTransport& transport, uint64_t signature) { transport.all_max(signature, data); };
+    return enqueue(task, {{tensors.front(), data}});
+  }
+  require_sum(options.reduceOp);
   const Partition parts{data.numel(), ceil_div(data.numel(), size_), size_};
   auto task = [data, chunk = parts.chunk, own = slice(data, parts.range(rank_))](
                   HostTransport& transport, uint64_t signature) {

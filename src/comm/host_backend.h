@@ -34,14 +34,17 @@ class HostTransport {
   virtual void all_to_all(uint64_t signature, const std::vector<at::Tensor>& received,
                           const std::vector<at::Tensor>& sent) = 0;
 
+  /// Replaces each element of an int64 vector with its maximum over the ranks.
+  virtual void all_max(uint64_t signature, const at::Tensor& numbers) = 0;
+
  protected:
   /// Adds the terms in the order given. `out` may alias one of the terms.
   static void sum(at::Tensor out, const std::vector<at::Tensor>& terms);
 };
 
 /// A c10d::Backend that runs the collectives of a HostTransport in order on a worker thread, much
-/// as NCCL runs them on a stream. CUDA tensors are copied through host memory. The only supported
-/// reduction is the sum.
+/// as NCCL runs them on a stream. CUDA tensors are copied through host memory. It reduces by the sum, and
+/// for `allreduce` also by the maximum.
 class HostBackend final : public c10d::Backend {
  public:
   HostBackend(std::shared_ptr<HostTransport> transport, std::string name, int rank, int size);

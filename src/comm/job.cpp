@@ -12,7 +12,9 @@
 #include "base/fail.h"
 #include "base/notice.h"
 #include "base/plain_tensors.h"
+#include "comm/other_collectives.h"
 #include "comm/run_within.h"
+#include "comm/schedule.h"
 #include "kernels/cuda.h"
 
 namespace zeroshard {
@@ -83,6 +85,12 @@ bool gpus_are_private(const Rendezvous& rendezvous, at::Device device) {
   return !shared;
 }
 
+BackendPtr connect_hosts(const Rendezvous& rendezvous) {
+  const bool wants_gloo = choice("ZEROSHARD_BACKEND", {"gloo", "nccl"}) == "gloo";
+  const BackendPtr shared = wants_gloo ? nullptr : connect_shared_memory(rendezvous);
+  return shared ? shared : connect_gloo(rendezvous);
+}
+
 }  // namespace
 
 Job& Job::instance(const Existing* existing) {
@@ -121,6 +129,14 @@ void Job::take_part_in(const Existing& existing) {
   }
 }
 
+int Job::ranks_on_host() const {
+  if (environment_.rehearses) return 1;
+  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"}) {
+    if (const int count = std::atoi(variable(name).value_or("").c_str()); count > 0) return count;
+  }
+  return environment_.size;
+}
+
 StorePtr Job::connect() const {
   return existing_store_ ? existing_store_->clone()
                          : connect_store(environment_, environment_.timeout);
@@ -143,8 +159,9 @@ void Job::join() {
   store_exchange_ = std::make_unique<StoreExchange>(store_, environment_, watchdog_.get());
 }
 
-void Job::leave() {
+void Job::leave(bool succeeded) {
   if (creator_.is_forked()) return;
+  Schedule::get().exit(succeeded);
   if (watchdog_) watchdog_->leave();
   if (backends_.empty()) return;
   const std::vector<BackendPtr> backends = std::exchange(backends_, {});
@@ -203,19 +220,14 @@ Group& Job::group(const std::vector<int>& members, at::Device device) {
     return groups_.try_emplace(name, device).first->second;
   }
   if (environment_.rehearses) {
-    const BackendPtr pretence =
-        rehearsal_backend(index_in(members), static_cast<int>(members.size()), device);
-    return groups_
-        .try_emplace(name, device, pretence, std::make_shared<CollectiveLog>(name, members),
-                     nullptr)
-        .first->second;
+    connect_schedule(members);
+    return rehearsed_group(name, members, device);
   }
   return new_group(name, members, device, [&](const Rendezvous& rendezvous) {
     if (nccl_forced || (!backend && device.is_cuda() && gpus_are_private(rendezvous, device))) {
       return connect_nccl(rendezvous, device);
     }
-    const BackendPtr shared = backend == "gloo" ? nullptr : connect_shared_memory(rendezvous);
-    return shared ? shared : connect_gloo(rendezvous);
+    return connect_hosts(rendezvous);
   });
 }
 
@@ -226,6 +238,34 @@ int Job::index_in(const std::vector<int>& members) const {
 Group& Job::new_group(const std::string& name, const std::vector<int>& members, at::Device device,
                       const std::function<BackendPtr(const Rendezvous&)>& connect) {
   const std::scoped_lock lock(mutex_);
+  Group& group = connect_group(name, members, device, connect);
+  connect_schedule(members);
+  return group;
+}
+
+void Job::connect_schedule(const std::vector<int>& all) {
+  constexpr const char* kName = "schedule";
+  if (all.size() == 1 || std::ssize(all) < environment_.size || groups_.contains(kName)) return;
+  if (environment_.rehearses) return Schedule::get().connect(rehearsed_group(kName, all, at::kCPU));
+  Schedule::get().connect(connect_group(kName, all, at::kCPU, [](const Rendezvous& rendezvous) {
+    // Some of its waits have no limit. The watchdog times the others.
+    Environment patient = rendezvous.environment;
+    patient.timeout = std::chrono::hours(24 * 7);
+    return connect_hosts({rendezvous.store, rendezvous.members, rendezvous.rank, patient, rendezvous.barrier});
+  }));
+  watch_other_collectives(*watchdog_, environment_.size);
+}
+
+Group& Job::rehearsed_group(const std::string& name, const std::vector<int>& members, at::Device device) {
+  const BackendPtr pretence =
+      rehearsal_backend(index_in(members), static_cast<int>(members.size()), device);
+  return groups_
+      .try_emplace(name, device, pretence, std::make_shared<CollectiveLog>(name, members), nullptr)
+      .first->second;
+}
+
+Group& Job::connect_group(const std::string& name, const std::vector<int>& members, at::Device device,
+                      const std::function<BackendPtr(const Rendezvous&)>& connect) {
   const PlainTensors plain;
   join();
   const auto barrier = [&](const std::string& step) {
@@ -240,7 +280,7 @@ Group& Job::new_group(const std::string& name, const std::vector<int>& members, 
   backends_.push_back(backend);
   // Register the exit handler after the backend's libraries have initialized. Handlers run in
   // reverse order, so this one then runs before those libraries shut down.
-  std::atexit([] { get().leave(); });
+  ::on_exit([](int status, void*) { get().leave(status == 0); }, nullptr);
   return groups_
       .try_emplace(name, device, backend, std::make_shared<CollectiveLog>(name, members),
                    watchdog_.get())

@@ -33,6 +33,9 @@ class Job {
   /// Returns the rank's GPU, or the CPU if there is no GPU or ZEROSHARD_DEVICE asks for the CPU.
   at::Device default_device() const { return default_device_; }
 
+  /// The number of ranks on this host, if the launcher has said, and otherwise that of the job.
+  int ranks_on_host() const;
+
   /// Returns the group of the given job ranks, which must include this rank. The first call that
   /// needs a backend connects this process to the job, and waits for all ranks of the job to
   /// connect. The first call for each group is collective among that group's members.
@@ -54,7 +57,12 @@ class Job {
   /// nothing.
   void join();
   /// Stops the watchdog and shuts down the backends. This runs when the process exits.
-  void leave();
+  void leave(bool succeeded);
+  /// Collective the first time. Gives the Schedule its group, of which `all` are the members.
+  void connect_schedule(const std::vector<int>& all);
+  Group& connect_group(const std::string& name, const std::vector<int>& members, at::Device device,
+                   const std::function<BackendPtr(const Rendezvous&)>& connect);
+  Group& rehearsed_group(const std::string& name, const std::vector<int>& members, at::Device device);
   BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
 

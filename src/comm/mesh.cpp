@@ -7,6 +7,7 @@
 #include "base/plain_tensors.h"
 #include "comm/job.h"
 #include "comm/process_groups.h"
+#include "comm/schedule.h"
 
 namespace zeroshard {
 namespace {
@@ -108,6 +109,7 @@ at::Tensor Mesh::mean(const at::Tensor& value) const {
 
 std::vector<at::Tensor> Mesh::all_gather(const at::Tensor& value) const {
   constexpr const char* kLabel = "mesh.all_gather";
+  const Together together(impl_->groups(device()).all, kLabel);
   Group& group = impl_->groups(device()).data;
   const bool dense = value.defined() && value.layout() == at::kStrided && !value.is_meta();
   const json::array own{dense ? c10::toString(value.scalar_type()) : "",

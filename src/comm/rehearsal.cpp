@@ -42,8 +42,9 @@ class RehearsalBackend final : public c10d::Backend {
     });
   }
   WorkPtr allreduce(std::vector<at::Tensor>& tensors,
-                    const c10d::AllreduceOptions& /*options*/) override {
-    return start([=, this] { tensors.front().mul_(size_); });
+                    const c10d::AllreduceOptions& options) override {
+    const int factor = options.reduceOp.op_ == c10d::ReduceOp::SUM ? size_ : 1;
+    return start([=] { tensors.front().mul_(factor); });
   }
   WorkPtr broadcast(std::vector<at::Tensor>& /*tensors*/,
                     const c10d::BroadcastOptions& /*options*/) override {

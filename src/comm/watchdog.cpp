@@ -17,6 +17,8 @@ using namespace std::chrono_literals;
 // After the job fails, a rank that is busy or stuck in the user's code has this long to receive the
 // error before the watchdog ends the process.
 constexpr auto kGrace = 10s;
+// A wait in another library is a deadlock if no rank has moved between two checks this far apart.
+constexpr auto kDeadlockCheck = 15s;
 
 std::function<bool()> after(CollectiveLog::Clock::duration duration) {
   return [deadline = CollectiveLog::Clock::now() + duration] {
@@ -31,9 +33,7 @@ std::optional<std::string> first_difference(int rank, const CollectiveLog::Histo
     if (mine.at(i).hash == theirs.at(i).hash) continue;
     return text("the ranks diverged at or before collective ", i + 1, ": rank ", rank, " began \"",
                 mine.at(i).label, "\" while rank ", peer, " began \"", theirs.at(i).label,
-                "\". All ranks must make collective calls, and use sharded parameters, in the same "
-                "order and with the same sizes. Put code that differs by rank inside a "
-                "GatheredParameters guard.");
+                "\". All ranks must make collective calls in the same order and with the same sizes.");
   }
   return std::nullopt;
 }
@@ -75,6 +75,42 @@ void Watchdog::guard(CollectiveLog& log, const std::string& label,
   // Check for failure after the wait, because an aborted NCCL collective returns as if it had
   // succeeded.
   throw_if_failed();
+}
+
+void Watchdog::note_other_wait(std::string label, std::function<bool()> is_over) {
+  auto wait = std::make_shared<OtherWait>(std::move(label), std::move(is_over), Clock::now() + kDeadlockCheck);
+  const std::scoped_lock lock(mutex_);
+  other_wait_.swap(wait);
+}
+
+std::shared_ptr<Watchdog::OtherWait> Watchdog::other_wait() {
+  std::unique_lock lock(mutex_);
+  std::shared_ptr<OtherWait> wait = other_wait_;
+  lock.unlock();
+  if (!wait || !wait->is_over()) return wait;
+  lock.lock();
+  if (other_wait_ == wait) other_wait_.reset();
+  lock.unlock();
+  return nullptr;
+}
+
+Watchdog::Verdict Watchdog::find_deadlock() {
+  const std::shared_ptr<OtherWait> wait = other_wait();
+  if (!wait || Clock::now() < wait->next_check) return std::nullopt;
+  wait->next_check = Clock::now() + kDeadlockCheck;
+  std::vector<std::string> activities;
+  for (int rank = 0; rank < environment_.size; ++rank) {
+    if (!activities.emplace_back(store_.activity_of(rank)).starts_with("waiting")) break;
+  }
+  const bool has_moved = std::exchange(wait->activities, activities) != activities;
+  const auto ours = std::ranges::find_if(activities, [](const auto& each) { return each.starts_with("waiting for"); });
+  if (has_moved || !activities.back().starts_with("waiting") || ours == activities.end() ||
+      !activities[environment_.rank].starts_with("waiting in"))
+    return std::nullopt;
+  return text("rank ", environment_.rank, " is waiting in ", wait->label, " while rank ",
+              ours - activities.begin(), " is ", *ours,
+              ", which needs every rank. Make a collective call on all ranks, such as mesh.any, "
+              "before any of them enters that call.");
 }
 
 void Watchdog::throw_if_failed() {
@@ -192,7 +228,7 @@ Watchdog::Verdict Watchdog::consult_store(bool thorough) {
   for (Watched* one : watched()) {
     if (Verdict verdict = diagnose(*one, thorough)) return verdict;
   }
-  return std::nullopt;
+  return find_deadlock();
 }
 
 Watchdog::Verdict Watchdog::diagnose(Watched& watched, bool thorough) {
@@ -234,8 +270,9 @@ Watchdog::Verdict Watchdog::local_complaint() {
       return text("rank ", environment_.rank, " was interrupted while it waited for \"",
                   activity.label, "\".");
     }
-    if (activity.waited() < environment_.timeout) continue;
-    return text("rank ", environment_.rank, " waited ", environment_.timeout.count() / 1000,
+    const auto limit = std::max<Clock::duration>(environment_.timeout, one->log->patience().value_or(0s));
+    if (activity.waited() < limit) continue;
+    return text("rank ", environment_.rank, " waited ", limit / 1s,
                 " s for \"", activity.label,
                 "\". Look at any rank that was not waiting, and check "
                 "the network. If it is only slow, raise ZEROSHARD_TIMEOUT.");
@@ -251,6 +288,7 @@ std::string Watchdog::activity() {
     CollectiveLog::Activity activity = one->log->activity();
     if (activity.since > latest.since) latest = std::move(activity);
   }
+  if (const auto other = other_wait(); other && !latest.waiting) return "waiting in " + other->label;
   if (latest.label.empty()) return "busy before its first collective";
   return text(latest.waiting ? "waiting for \"" : "busy after \"", latest.label, "\"");
 }

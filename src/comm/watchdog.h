@@ -36,6 +36,9 @@ class Watchdog {
   /// interrupt.
   void begin_requiring_heartbeats() { ++heartbeats_required_; }
   void end_requiring_heartbeats() { --heartbeats_required_; }
+  /// Notes that this rank has begun a call of another library, and may be waiting in it until
+  /// `is_over`. If it stays there while no rank can go on, the job fails.
+  void note_other_wait(std::string label, std::function<bool()> is_over);
   /// Throws the verdict if the job has failed.
   void throw_if_failed();
   /// Fails the job and throws. The watchdogs have `patience` to find the underlying cause. If they
@@ -58,7 +61,17 @@ class Watchdog {
     int64_t seen = 0;
   };
 
+  struct OtherWait {
+    std::string label;
+    std::function<bool()> is_over;
+    Clock::time_point next_check;
+    std::vector<std::string> activities;  // Of all ranks, at the last check.
+  };
+
   void run();
+  /// The call of another library that this rank may be waiting in, or null.
+  std::shared_ptr<OtherWait> other_wait();
+  Verdict find_deadlock();
   /// Sleeps for `duration`. Returns false, without finishing the sleep, if the watchdog is
   /// stopping.
   bool pause(Clock::duration duration);
@@ -95,6 +108,7 @@ class Watchdog {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Watched> watched_;
+  std::shared_ptr<OtherWait> other_wait_;
   std::string symptom_;
   Clock::time_point symptom_due_;
   std::string verdict_;

@@ -52,6 +52,11 @@ void WatchdogStore::post_activity(const std::string& activity) {
     store_->set(text("activity/", rank_), activity);
 }
 
+std::string WatchdogStore::activity_of(int rank) {
+  const std::string key = text("activity/", rank);
+  return store_->check({key}) ? store_->get_to_str(key) : "starting";
+}
+
 void WatchdogStore::post_heartbeat() { store_->add(text("heartbeats/", rank_), 1); }
 int64_t WatchdogStore::heartbeats_of(int rank) { return store_->add(text("heartbeats/", rank), 0); }
 
@@ -74,12 +79,10 @@ std::optional<std::string> WatchdogStore::verdict() {
 std::string WatchdogStore::roll_call() {
   std::map<std::string, std::vector<int>> by_state;
   for (int rank = 0; rank < size_; ++rank) {
-    const std::string key = text("activity/", rank);
-    const std::string activity = store_->check({key}) ? store_->get_to_str(key) : "starting";
     const char* state = store_->check({text("informed/", rank)}) ? ""
                         : has_exited(rank)                       ? "exited, last seen "
                                                                  : "no answer, last seen ";
-    by_state[state + activity].push_back(rank);
+    by_state[state + activity_of(rank)].push_back(rank);
   }
   // List the states with the fewest ranks first, because those ranks are the likely cause.
   std::map<std::pair<size_t, int>, std::string> lines;

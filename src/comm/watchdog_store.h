@@ -19,6 +19,7 @@ class WatchdogStore {
   CollectiveLog::History history_of(const CollectiveLog& log, int rank);
   /// Posts what this rank is doing, as a phrase that completes "rank 3 was ...".
   void post_activity(const std::string& activity);
+  std::string activity_of(int rank);
 
   void post_heartbeat();
   int64_t heartbeats_of(int rank);

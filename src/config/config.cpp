@@ -103,6 +103,7 @@ void read_precision(ConfigReader& in, Settings& out) {
                           : name == "int8" ? Quantization::kInt8
                                            : Quantization::kNone;
   }
+  out.generation_bytes = in.integer("zeroshard.generation_bytes", 0);
   out.buffer_dtype = read_dtype(in, "zeroshard.buffer_dtype");
   assign(out.most_skips, in.integer("zeroshard.max_skipped_steps", 1));
 }

@@ -78,6 +78,7 @@ struct TrainingPlan {
   c10::ScalarType compute_dtype = c10::kFloat;
   bool master_weights = true;
   std::optional<Quantization> quantize_frozen;  // If empty, the model's scope decides.
+  std::optional<int64_t> generation_bytes;      // The same.
   std::optional<c10::ScalarType> buffer_dtype;  // If empty, each buffer keeps its own dtype.
   LossScaleSettings loss_scale;
 

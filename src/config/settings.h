@@ -113,6 +113,7 @@ struct Settings {
   std::optional<bool> bf16;
   bool master_weights = true;
   std::optional<Quantization> quantize_frozen;
+  std::optional<int64_t> generation_bytes;
   std::optional<c10::ScalarType> buffer_dtype;
   LossScaleSettings loss_scale;
   int64_t most_skips = 10;

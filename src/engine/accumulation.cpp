@@ -7,10 +7,19 @@
 
 #include "base/fail.h"
 #include "base/hash.h"
+#include "comm/schedule.h"
 
 namespace zeroshard {
 
-double Accumulation::add(const at::Tensor& loss, std::optional<double> weight, Group& ranks) {
+void Accumulation::start(const Mesh& mesh, int64_t model, Group& ranks) {
+  constexpr const char* kLabel = "find the largest weight";
+  const auto work = [this, &ranks](const TaskContext&) {
+    if (unit_ == 0) unit_ = std::ranges::max(all_gather_number(offered_weight_, ranks, kLabel));
+  };
+  find_unit_.emplace(Task::Kind::kFindWeightUnit, mesh, model, work, [] { return kLabel; });
+}
+
+double Accumulation::add(const at::Tensor& loss, std::optional<double> weight) {
   const double given = weight.value_or(1);
   if (!(given >= 0 && std::isfinite(given)))
     fail("engine.backward was given the weight ", given, ". Give a finite number of 0 or more.");
@@ -23,8 +32,11 @@ double Accumulation::add(const at::Tensor& loss, std::optional<double> weight, G
     fail("engine.backward was given the weights ", *window_.present_weight, " and ", given,
          " for one micro-batch. Call engine.step() after each micro-batch.");
   }
-  if (weight && unit_ == 0)
-    unit_ = std::ranges::max(all_gather_number(given, ranks, "find the largest weight"));
+  if (weight && unit_ == 0) {
+    offered_weight_ = given;
+    const Schedule::Backward pass(/*variant=*/0, /*update_follows=*/false);
+    find_unit_->request();
+  }
   const double units = weight && given > 0 ? given / unit_ : given;
   window_.weighted = weight.has_value();
   if (!std::exchange(window_.present_weight, given)) window_.weight += units;
@@ -51,7 +63,7 @@ void Accumulation::forget_losses() {
 }
 
 Accumulation::Summary Accumulation::summary(int64_t micro_batches, bool has_gradients) const {
-  Summary summary{.largest = window_.largest, .history = window_.drops + (is_weighted() ? 1 : 0)};
+  Summary summary{.largest = window_.largest, .history = window_.drops, .has_weighted_loss = window_.weighted == true, .has_unweighted_loss = window_.weighted == false};
   // As in plain LibTorch, a step counts even if its gradients have been dropped.
   if (!has_gradients && window_.drops == 0) return summary;
   summary.weight = is_weighted() ? window_.weight : static_cast<double>(micro_batches);

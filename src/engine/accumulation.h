@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "comm/group.h"
+#include "comm/task.h"
 
 namespace zeroshard {
 
@@ -20,15 +21,18 @@ class Accumulation {
     double weight = 0;       // Zero if no backward pass has had any weight.
     double loss_weight = 0;  // The part of `weight` that has not been dropped.
     double largest = 0;      // The largest weight, as it was given.
-    uint64_t history =
-        0;  // Differs between ranks that have dropped gradients or used weights differently.
+    uint64_t history = 0;    // Differs between ranks that have dropped gradients differently.
+    bool has_weighted_loss = false;
+    bool has_unweighted_loss = false;
   };
 
   explicit Accumulation(int64_t length) : length_(length) {}
 
-  /// Records a backward pass, and returns its weight in units. Collective over `ranks` until some
-  /// pass has had a weight above 0.
-  double add(const at::Tensor& loss, std::optional<double> weight, Group& ranks);
+  /// Call this once, before `add`. `model` is the `OwnedModel::id`.
+  void start(const Mesh& mesh, int64_t model, Group& ranks);
+  /// Records a backward pass, and returns its weight in units. Until some pass has had a weight
+  /// above 0, this waits for the other ranks.
+  double add(const at::Tensor& loss, std::optional<double> weight);
   void end_micro_batch();
   /// Records that one parameter's gradient has been dropped.
   void note_dropped(size_t parameter);
@@ -69,6 +73,8 @@ class Accumulation {
   int64_t length_;
   double unit_ = 0;
   Window window_;
+  double offered_weight_ = 0;
+  std::optional<Task> find_unit_;
 };
 
 /// Collective. Returns every rank's number.

@@ -8,6 +8,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "comm/schedule.h"
 #include "dispatch/scope.h"
 #include "engine/gradient_sync.h"
 
@@ -100,6 +101,22 @@ bool BackwardPass::drives_any() {
   return !DrivenModels::get().syncs.empty();
 }
 
+void BackwardPass::wait_for_gradients(const std::vector<at::Tensor>& parameters, bool with_norms) {
+  std::vector<std::pair<std::shared_ptr<void>, GradientSync*>> owners;
+  {
+    const std::scoped_lock lock(DrivenModels::get().mutex);
+    for (GradientSync* sync : DrivenModels::get().syncs) {
+      if (std::ranges::any_of(parameters, [&](const at::Tensor& each) { return sync->owns(each); }))
+        owners.emplace_back(sync->engine_.lock(), sync);
+    }
+  }
+  for (const auto& [engine, sync] : owners) {
+    if (!engine || sync->expects_gradients_) continue;
+    sync->unreported_ = sync->follow_grads();
+    sync->values().wait_for_all(with_norms);
+  }
+}
+
 BackwardPass* BackwardPass::current() { return current_pass; }
 
 bool BackwardPass::includes(const GradientSync& sync) const {
@@ -131,7 +148,14 @@ void BackwardPass::execute(const std::vector<GradientSync*>& candidates,
   for (GradientSync* sync : candidates) {
     if (accumulates_) sync->expect_gradients();
   }
-  for (GradientSync* sync : reached) join(*sync);
+  uint64_t variant = accumulates_ ? 1 : 0;
+  bool update_follows = false;
+  for (GradientSync* sync : reached) {
+    join(*sync);
+    variant += sync->variant();
+    update_follows = update_follows || (accumulates_ && sync->reduces());
+  }
+  const Schedule::Backward scheduled(variant, update_follows);
   run(scale_);
   for (GradientSync* sync : joined_) sync->finish_pass(graph_);
   has_failed = false;

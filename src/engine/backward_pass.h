@@ -29,12 +29,14 @@ class BackwardPass {
   static void drive(GradientSync& sync);
   static void stop_driving(const GradientSync& sync);
   static bool drives_any();
+  /// Collective. Calls `GradientValues::wait_for_all` for those that have any of the parameters.
+  static void wait_for_gradients(const std::vector<at::Tensor>& parameters, bool with_norms);
 
   /// The pass that this thread is running, or null.
   static BackwardPass* current();
   bool is_for_engine() const { return is_for_engine_; }
   bool includes(const GradientSync& sync) const;
-  /// Collective. For a model whose first gradient shows that the pass reaches it after all.
+  /// For a model whose first gradient shows that the pass reaches it after all.
   void join(GradientSync& sync);
 
  private:

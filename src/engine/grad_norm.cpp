@@ -92,16 +92,25 @@ StepTotals reduce_grad_norm(ParameterStates& parameters, const at::Tensor& loss,
   double split_squares = 0;
   double unsplit_squares = 0;
   uint64_t first_history = 0;
+  std::vector<RankTotals> all(messages.size());
+  bool is_weighted = false;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    std::memcpy(&all[rank], messages[rank].data(), sizeof(RankTotals));
+    is_weighted = is_weighted || all[rank].summary.has_weighted_loss;
+  }
   for (int rank = 0; rank < std::ssize(messages); ++rank) {
-    RankTotals theirs;
-    std::memcpy(&theirs, messages[rank].data(), sizeof theirs);
+    const RankTotals& theirs = all[rank];
     split_squares += theirs.total(kSplitSquares);
     // Every tensor-parallel rank has a copy of the unsplit gradients, which must count once.
     unsplit_squares += theirs.total(kUnsplitSquares) / groups.tensor.size();
     totals.unsplit_squares[groups.tensor_rank_of(rank)] += theirs.total(kUnsplitSquares);
     totals.loss += theirs.total(kLoss) / groups.all.size();
-    totals.weight += theirs.summary.weight;
-    totals.loss_weight += theirs.summary.loss_weight;
+    // Among losses with weights, a rank that has had none counts for nothing.
+    if (theirs.summary.has_weighted_loss == is_weighted) {
+      totals.weight += theirs.summary.weight;
+      totals.loss_weight += theirs.summary.loss_weight;
+    }
+    if (is_weighted && theirs.summary.has_unweighted_loss) totals.odd_rank = std::max(rank, 1);
     totals.largest_weight = std::max(totals.largest_weight, theirs.summary.largest);
     if (rank == 0) first_history = theirs.summary.history;
     if (theirs.summary.history != first_history) totals.odd_rank = rank;

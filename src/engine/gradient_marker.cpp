@@ -1,6 +1,7 @@
 #include "engine/gradient_marker.h"
 
 #include "base/fail.h"
+#include "comm/schedule.h"
 #include "parameter/full_tensor.h"
 
 namespace zeroshard {
@@ -44,8 +45,10 @@ class GradientMarker::View final : public GradientView {
   at::Tensor gather() override {
     const ShardedParameter& parameter = *state().sharded;
     const std::string what = "the gradient of " + parameter_;
+    const at::Tensor own = values().own(state());
+    const Together together(parameter.groups().all, "gather " + what);
     at::Tensor all =
-        gather_slice(parameter.layout(), values().own(state()).to(parameter.dtype()), what);
+        gather_slice(parameter.layout(), own.to(parameter.dtype()), what);
     parameter.groups().shard.confirm(what);
     return all;
   }

@@ -1,5 +1,6 @@
 #include "engine/gradient_sync.h"
 
+#include "base/hash.h"
 #include "base/plain_tensors.h"
 #include "engine/backward_pass.h"
 
@@ -50,9 +51,10 @@ GradientSync::GradientSync(OwnedModel& model, Driver driver, std::function<bool(
       loss_scale_(model.plan().loss_scale),
       reducer_(model.parameters(), model.plan(), model.groups().data, model.stopwatch(),
                model.optimizer_swap()),
-      values_(model.parameters(), reducer_, model.groups(), loss_scale_, std::move(save_failed)) {}
+      values_(model.parameters(), reducer_, model.groups(), loss_scale_, [this] { flush(); }, std::move(save_failed)) {}
 
 GradientSync::~GradientSync() {
+  if (tasks_) tasks_->finish_serving();
   BackwardPass::stop_driving(*this);
   for (ParameterState& state : model_.parameters()) {
     state.hook.reset();
@@ -66,6 +68,8 @@ void GradientSync::start(std::weak_ptr<void> engine) {
   for (const ParameterState& state : model_.parameters()) {
     for (const at::Tensor& leaf : state.leaves) leaf.mutable_grad().reset();
   }
+  reducer_.start();
+  tasks_.emplace(model_, reducer_, [this] { before_reductions(); }, [this] { after_reductions(); });
   follow_requires_grad();
   guarded_regions_.emplace([this](const GuardedRegion& region) { return replays(region); });
   if (driver_ == Driver::kAutograd) BackwardPass::drive(*this);
@@ -83,17 +87,24 @@ void GradientSync::follow_requires_grad() {
     refuse_training_if_fixed(state);
     state.dropping_hook.reset();
     state.hook.emplace(
-        state, [this, &state](at::Tensor gradient) { receive(state, std::move(gradient)); });
+        state, [this, i](at::Tensor gradient) { receive(i, std::move(gradient)); });
     GradientValues* values = driver_ == Driver::kAutograd ? &values_ : nullptr;
     GradientMarker& marker = markers_.try_emplace(i, state, reducer_, values).first->second;
     // Gradients may have been accumulated already, and a missing marker would then mean
     // `zero_grad`.
     if (driver_ == Driver::kEngine && has_gradients()) marker.show();
-    reducer_.forget_buckets();
   }
 }
 
 GradientSync::Changes GradientSync::follow_grads() {
+  Changes changes = find_changes();
+  const Changes earlier = std::exchange(unreported_, {});
+  changes.dropped.insert(changes.dropped.begin(), earlier.dropped.begin(), earlier.dropped.end());
+  changes.are_all_dropped = changes.are_all_dropped || earlier.are_all_dropped;
+  return changes;
+}
+
+GradientSync::Changes GradientSync::find_changes() {
   using Change = GradientMarker::Change;
   Changes changes{.are_all_dropped = has_gradients()};
   bool are_all_reset = has_gradients();
@@ -111,10 +122,12 @@ GradientSync::Changes GradientSync::follow_grads() {
     if (change == Change::kNone || (change == Change::kReset && !marker.exists())) continue;
     if (has_gradients()) changes.dropped.push_back(index);
     values_.note_dropped(index);
+    tasks_->note_dropped(index);
     if (change == Change::kAssigned) {
       const at::Tensor given = scaled_copy(marker.assigned(), loss_scale_.value);
       marker.remove();
       reducer_.assign(state, given);
+      values_.expect_changes();
       has_stepped_ = false;
     } else if (change == Change::kReset) {
       reducer_.drop(state);
@@ -139,7 +152,7 @@ void GradientSync::clear() {
     if (driver_ == Driver::kAutograd) marker.remove();
   }
   reducer_.clear();
-  values_.forget_norms();
+  values_.expect_changes();
   values_.forget_overflow();
 }
 
@@ -147,6 +160,8 @@ void GradientSync::after_step(double earlier_scale) {
   guarded_regions_->clear();
   passed_through_ = false;
   has_stepped_ = true;
+  failures_ = 0;
+  values_.expect_changes();
   if (driver_ == Driver::kEngine) return clear();
   // The gradients stay until the program drops them, and must keep their values until then.
   for (ParameterState& state : model_.parameters()) {
@@ -177,55 +192,90 @@ void GradientSync::expect_gradients() {
   expects_gradients_ = true;
 }
 
+bool GradientSync::sends() const {
+  // With one rank, a reduction only hands the gradient to the store, so there is no reason to wait.
+  return reduces_ || model_.plan().reduce_every_micro_batch || model_.groups().data.size() == 1;
+}
+
+uint64_t GradientSync::variant() const {
+  return hash_bytes(text(model_.id(), " ", sends(), " ", std::ranges::count_if(model_.parameters(), &ParameterState::requires_grad)));
+}
+
+void GradientSync::before_reductions() {
+  // What the program has done to `grad()` came before this pass. A pass of its own has seen to that.
+  if (!expects_gradients_) {
+    follow_requires_grad();
+    unreported_ = follow_grads();
+  }
+  values_.apply_factors();
+  if (!pass_ || !pass_->accumulates) reducer_.begin_pass();
+  has_received_ = true;
+  has_stepped_ = false;
+}
+
+void GradientSync::after_reductions() {
+  values_.expect_changes();
+  if (expects_gradients_) return;
+  has_received_ = false;
+  for (auto& [index, marker] : markers_) {
+    const ParameterState& state = model_.parameters()[index];
+    if (driver_ == Driver::kEngine || state.gradient.has_reduced || (state.requires_grad() && model_.groups().all.size() > 1)) marker.show();
+  }
+}
+
 void GradientSync::begin_pass(const Graph& graph, bool accumulates, double scale) {
   if (accumulates) {
     if (driver_ == Driver::kAutograd) model_.refuse_if_model_changed();
     refuse_mistaken_inputs(graph);
-    values_.apply_factors();
-  }
-  pass_ = std::make_unique<Pass>(accumulates, loss_scale_.value / scale);
-  if (accumulates) {
-    reducer_.begin_backward(graph, reduces_);
+    values_.expect_changes();
+    reducer_.begin_pass();
     passed_through_ = has_stepped_ = false;
   }
-  pass_->replay.emplace(guarded_regions_->regions(), graph, model_.groups().all,
-                        accumulates ? &reducer_ : nullptr, model_.index());
-  // Ranks may use a parameter differently under a guard that is still open, so its reduction must
-  // wait until backward has ended.
-  for (ParameterState& state : model_.parameters()) {
-    if (accumulates && state.sharded->guards().any()) reducer_.hold(state);
-  }
+  pass_ = std::make_unique<Pass>(accumulates, loss_scale_.value / scale);
+  pass_->replay.emplace(guarded_regions_->regions(), graph);
   pass_->buffers.emplace(model_.view());
-  model_.begin_backward();
+  model_.set_in_backward(true);
 }
 
 void GradientSync::finish_pass(const Graph& graph) {
-  pass_->replay->finish();
-  if (pass_->accumulates) {
-    reducer_.end_backward();
-    for (const ParameterState& state : model_.parameters()) refuse_bypassed_adapter(state, graph);
+  pass_->replay.reset();
+  const bool reduces = pass_->accumulates && sends();
+  if (reduces) tasks_->reduce_remaining();
+  if (reduces || model_.plan().reshard_weights) tasks_->end_pass();
+  for (const ParameterState& state : model_.parameters()) {
+    if (pass_->accumulates) refuse_bypassed_adapter(state, graph);
   }
   pass_->buffers->restore();
 }
 
 void GradientSync::end_pass(bool has_failed) {
   const bool has_accumulated = pass_ && pass_->accumulates;
-  if (std::exchange(pass_, nullptr)) model_.end_backward(has_accumulated && reduces_);
+  if (std::exchange(pass_, nullptr)) {
+    model_.set_in_backward(false);
+    tasks_->note_left(has_failed && has_accumulated);
+  }
+  if (has_failed && has_accumulated) {
+    // The other ranks' terms are dropped too, so the step checks that all ranks have failed alike.
+    values_.note_dropped(markers_.size() + ++failures_);
+    has_received_ = false;
+  }
   // Only some parameters have this pass's gradient.
   if (has_failed && has_accumulated) clear();
   if (!std::exchange(expects_gradients_, false)) return;
   // Finding out that no rank has used a parameter would take a collective. Its gradient is zeros.
+  const bool has_more = std::exchange(has_received_, false) || (has_accumulated && !has_failed);
   const bool others_may_have_used = model_.groups().all.size() > 1;
   for (auto& [index, marker] : markers_) {
     const ParameterState& state = model_.parameters()[index];
-    const bool has_new = has_accumulated && !has_failed &&
+    const bool has_new = has_more &&
                          (driver_ == Driver::kEngine || state.gradient.used ||
                           (others_may_have_used && state.requires_grad()));
     if (marker.exists() || has_new) marker.show();
   }
 }
 
-void GradientSync::receive(ParameterState& state, at::Tensor gradient) {
+void GradientSync::receive(size_t parameter, at::Tensor gradient) {
+  ParameterState& state = model_.parameters()[parameter];
   BackwardPass* pass = BackwardPass::current();
   if (pass != nullptr && pass->is_for_engine() && !pass->includes(*this)) {
     passed_through_ = true;
@@ -243,22 +293,16 @@ void GradientSync::receive(ParameterState& state, at::Tensor gradient) {
          " got a gradient in a backward pass that its Optimizer did not see begin. Call "
          "loss.backward() on the thread that made the Optimizer, and outside compiled code.");
   }
-  if (!gradient.defined()) return;
-  if (ignores_) return reducer_.note_delivered(state);
-  reducer_.post_backward(state,
-                         pass_->factor != 1 ? gradient * pass_->factor : std::move(gradient));
+  if (!gradient.defined() || ignores_) return;
+  if (pass_->factor != 1) gradient = gradient * pass_->factor;
+  reducer_.take(state, std::move(gradient));
+  if (sends()) tasks_->reduce(parameter);
 }
 
 bool GradientSync::replays(const GuardedRegion& region) const {
-  if (&region.parameters.front()->groups().mesh != &model_.groups().mesh) return false;
-  // Below stage 3, the engine's own weights need no gathers in backward, and the order of
-  // reductions is fixed anyway.
-  const auto matters = [this](const ParameterPtr& parameter) {
-    if (parameter->owner() == &model_) return model_.plan().reshard_weights;
-    return model_.groups().all.size() > 1 && !markers_.empty() &&
-           parameter->residency() != ShardedParameter::Residency::kPersistent;
-  };
-  return std::ranges::any_of(region.parameters, matters);
+  return !markers_.empty() && std::ranges::any_of(region.parameters, [](const ParameterPtr& parameter) {
+    return parameter->residency() != ShardedParameter::Residency::kPersistent;
+  });
 }
 
 }  // namespace zeroshard

@@ -4,13 +4,14 @@
 
 #include "engine/buffer_keeper.h"
 #include "engine/gradient_marker.h"
+#include "engine/gradient_tasks.h"
 #include "engine/guard_replay.h"
 #include "engine/owned_model.h"
 
 namespace zeroshard {
 
 /// Carries a model's gradients from autograd to their shards, and shows them in `grad()`. It owns
-/// the hooks, the Reducer, the markers and the loss scale. A BackwardPass drives it.
+/// the hooks, the Reducer and its tasks, the markers and the loss scale. A BackwardPass drives it.
 class GradientSync {
  public:
   /// Whose backward passes give the model its gradients.
@@ -52,8 +53,10 @@ class GradientSync {
   bool awaits_step() const { return has_gradients() && !has_stepped_; }
   /// Whether another engine's backward pass has reached the model since this one's own.
   bool was_passed_through() const { return passed_through_; }
-  /// Collective. Reduces the gradients that have only been added up on this rank, if any.
-  void flush() { reducer_.flush(); }
+  /// Reduces the gradients that have only been added up on this rank, if any.
+  void flush() { tasks_->flush(); }
+  /// The backward passes that have thrown since the last step, and so have dropped all gradients.
+  uint64_t failures() const { return failures_; }
   GradientValues& values() { return values_; }
   LossScale& loss_scale() { return loss_scale_; }
   const LossScale& loss_scale() const { return loss_scale_; }
@@ -67,14 +70,21 @@ class GradientSync {
   }
   /// Before a pass that may give the model gradients: makes room for them in `grad()`.
   void expect_gradients();
-  /// Collective. `scale` is what the pass's loss has been multiplied by.
+  /// `scale` is what the pass's loss has been multiplied by.
   void begin_pass(const Graph& graph, bool accumulates, double scale);
-  /// Collective. Call this when autograd has returned.
+  /// Call this when autograd has returned.
   void finish_pass(const Graph& graph);
   /// Call this last, whether or not the pass has begun or succeeded.
   void end_pass(bool has_failed);
 
-  void receive(ParameterState& state, at::Tensor gradient);
+  /// Whether this rank's passes send their gradients as they come.
+  bool sends() const;
+  /// Tells the model's passes that run different tasks apart.
+  uint64_t variant() const;
+  void before_reductions();
+  void after_reductions();
+  Changes find_changes();
+  void receive(size_t parameter, at::Tensor gradient);
   /// Whether backward must gather the region's parameters as one unit.
   bool replays(const GuardedRegion& region) const;
 
@@ -100,6 +110,10 @@ class GradientSync {
   bool ignores_ = false;
   bool has_stepped_ = false;
   bool passed_through_ = false;
+  bool has_received_ = false;  // Whether a reduction has run, for which no marker has been shown.
+  uint64_t failures_ = 0;
+  Changes unreported_;  // Found while this rank served another's pass.
+  std::optional<GradientTasks> tasks_;
 };
 
 }  // namespace zeroshard

@@ -1,6 +1,7 @@
 #include "engine/gradient_values.h"
 
 #include "base/hash.h"
+#include "comm/schedule.h"
 #include "device/upload.h"
 #include "kernels/squares.h"
 
@@ -9,24 +10,44 @@ namespace {
 
 /// The sum has each parameter's squares, then these, then whether each parameter was used, and last
 /// each tensor-parallel rank's squares of the gradients that are not split.
-enum Summed : uint8_t { kOverflow, kSaveFailed, kDrops, kSquaredDrops, kOtherSums };
+enum Summed : uint8_t { kOverflow, kSaveFailed, kHasGradients, kDrops, kSquaredDrops, kOtherSums };
+
+constexpr const char* kSumLabel = "add up the gradients' norms";
 
 double small_hash(uint64_t value) { return static_cast<double>(value % (1 << 18)); }
 
 }  // namespace
 
 GradientValues::GradientValues(ParameterStates& parameters, Reducer& reducer, ProcessGroups& groups,
-                               const LossScale& loss_scale, std::function<bool()> save_failed)
+                               const LossScale& loss_scale, std::function<void()> flush, std::function<bool()> save_failed)
     : parameters_(parameters),
       reducer_(reducer),
       groups_(groups),
       loss_scale_(loss_scale),
+      flush_(std::move(flush)),
       save_failed_(std::move(save_failed)) {
   for (const ParameterState& state : parameters) places_.emplace(&state, places_.size());
 }
 
+void GradientValues::settle() {
+  if (is_settled_) return;
+  flush_();
+  const Together together(groups_.all, "use the gradients");
+  is_settled_ = true;
+}
+
+void GradientValues::wait_for_all(bool with_norms) {
+  const PlainTensors plain;
+  expect_changes();
+  with_norms ? void(sum()) : settle();
+}
+
+void GradientValues::expect_changes() {
+  is_settled_ = false;
+  forget_norms();
+}
+
 at::Tensor GradientValues::reduced_times(const ParameterState& state, double factor) {
-  reducer_.flush();
   reducer_.wait_for_downloads();
   const int64_t count = state.sharded->range().size();
   const auto options = at::TensorOptions(groups_.device())
@@ -37,6 +58,7 @@ at::Tensor GradientValues::reduced_times(const ParameterState& state, double fac
 
 at::Tensor GradientValues::own(const ParameterState& state) {
   const PlainTensors plain;
+  settle();
   const at::Tensor values = reduced_times(state, unit() * state.gradient.factor);
   if (state.gradient.device_factor.defined()) values.mul_(state.gradient.device_factor);
   if (loss_scale_.dynamic && !state.is_excluded && values.numel() > 0) {
@@ -57,7 +79,7 @@ void GradientValues::change(ParameterState& state,
 
 void GradientValues::scale(ParameterState& state, const at::Tensor& factor) {
   const PlainTensors plain;
-  reducer_.flush();
+  settle();
   if (factor.is_cpu()) {
     state.gradient.factor *= factor.item<double>();
     return;
@@ -119,10 +141,12 @@ at::Tensor GradientValues::own_squares() const {
 
 const Group::CheckedSum& GradientValues::sum() {
   if (sum_) return *sum_;
-  reducer_.flush();
+  flush_();
+  const Together together(groups_.all, kSumLabel);
+  is_settled_ = true;
   const at::Device device = groups_.device();
   at::Tensor squares = own_squares();
-  std::vector<double> others{save_failed_() ? 1.0 : 0.0, small_hash(drops_),
+  std::vector<double> others{save_failed_() ? 1.0 : 0.0, reducer_.has_gradients() ? 1.0 : 0.0, small_hash(drops_),
                              small_hash(drops_) * small_hash(drops_)};
   std::vector<double> copies;  // How many tensor-parallel ranks have the same gradient.
   for (const ParameterState& state : parameters_) {
@@ -138,13 +162,13 @@ const Group::CheckedSum& GradientValues::sum() {
   const at::Tensor overflow = overflow_.defined() ? overflow_.reshape({1}) : squares.new_zeros({1});
   return sum_.emplace(groups_.all.start_checked_sum(
       at::cat({squares, overflow, upload(at::tensor(others, at::kDouble), device), unsplit}),
-      "add up the gradients' norms"));
+      kSumLabel));
 }
 
 at::Tensor GradientValues::all_norms(double order) {
   const int64_t count = std::ssize(parameters_);
   if (order == 2) return sum().values.narrow(0, 0, count).sqrt() * unit();
-  reducer_.flush();
+  settle();
   const auto options = at::TensorOptions(at::kDouble).device(groups_.device());
   const at::Tensor own = at::zeros({count}, options);
   for (const ParameterState& state : parameters_) {
@@ -194,7 +218,7 @@ StepTotals GradientValues::totals() {
   const auto unsplit = used + std::ssize(parameters_);
   const auto read_factors = unsplit + groups_.tensor.size();
 
-  StepTotals totals{.votes = {.save_failed = others[kSaveFailed] > 0},
+  StepTotals totals{.weight = others[kHasGradients] > 0 ? 1.0 : 0.0, .votes = {.save_failed = others[kSaveFailed] > 0},
                     .unsplit_squares = {unsplit, read_factors}};
   const double drops = small_hash(std::exchange(drops_, 0));
   totals.are_calls_alike = others[kDrops] == drops * groups_.all.size() &&

@@ -15,14 +15,16 @@ namespace zeroshard {
 /// on. So clipping before a step costs no further collective, and no wait for the GPU.
 class GradientValues {
  public:
-  /// `save_failed` gives this rank's vote.
+  /// `flush` reduces the gradients that have only been added up on this rank. `save_failed` gives
+  /// this rank's vote.
   GradientValues(ParameterStates& parameters, Reducer& reducer, ProcessGroups& groups,
-                 const LossScale& loss_scale, std::function<bool()> save_failed);
+                 const LossScale& loss_scale, std::function<void()> flush, std::function<bool()> save_failed);
 
   /// What a reduced gradient must be multiplied by, apart from its own factors.
   double unit() const { return reducer_.divisor() / (loss_scale_.value * groups_.data.size()); }
 
-  // The next four are collective if some gradients have not been reduced yet.
+  // The first of the next three calls after a backward pass or a step is collective, because another
+  // rank may still be in backward.
 
   /// A copy of this rank's range, on the device, in fp32 at least.
   at::Tensor own(const ParameterState& state);
@@ -31,6 +33,13 @@ class GradientValues {
   void scale(ParameterState& state, const at::Tensor& factor);
   /// Collective, unless a norm of this order has been taken since the gradients last changed.
   at::Tensor norm(const ParameterState& state, double order, at::ScalarType dtype);
+
+  /// Collective. Waits for the ranks that are still in backward, as the first use of a gradient does
+  /// anyway. A rank that has run no backward pass has gradients only after that. `with_norms` also
+  /// adds up the L2 norms.
+  void wait_for_all(bool with_norms);
+  /// Call this when any rank may add to the gradients again.
+  void expect_changes();
 
   /// Applies the noted factors, so that more can be added to the gradients.
   void apply_factors();
@@ -45,6 +54,7 @@ class GradientValues {
   StepTotals totals();
 
  private:
+  void settle();
   at::Tensor reduced_times(const ParameterState& state, double factor);
   bool counts_here(const ParameterState& state) const;
   const Group::CheckedSum& sum();
@@ -55,9 +65,11 @@ class GradientValues {
   Reducer& reducer_;
   ProcessGroups& groups_;
   const LossScale& loss_scale_;
+  std::function<void()> flush_;
   std::function<bool()> save_failed_;
   std::unordered_map<const ParameterState*, int64_t> places_;
 
+  bool is_settled_ = false;  // Whether all ranks are known to have ended their backward passes.
   std::optional<Group::CheckedSum> sum_;
   /// By order: the norms of the reduced gradients times `unit`, without their factors.
   std::map<double, at::Tensor> norms_;

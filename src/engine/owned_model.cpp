@@ -1,6 +1,7 @@
 #include "engine/owned_model.h"
 
 #include "base/fail.h"
+#include "comm/schedule.h"
 #include "engine/parameter_groups.h"
 #include "model/placement.h"
 #include "model/shard_model.h"
@@ -54,6 +55,13 @@ OwnedModel::OwnedModel(ModelView view, const std::vector<ModelParameter>& parame
       prefetcher_(plan.gather_limits(sizes_of(parameters_), groups.device().is_cpu()),
                   parameters_.size()) {}
 
+OwnedModel::~OwnedModel() {
+  // Other ranks may still be using the model, and their gathers depend on the prefetcher.
+  for (const ParameterState& state : parameters_) {
+    if (state.sharded && state.sharded->owner() == this) state.sharded->gather_task().finish_serving();
+  }
+}
+
 void OwnedModel::shard(std::vector<ModelParameter>& parameters,
                        const std::vector<at::Tensor>& fp32_parameters, ModelBackup& backup) {
   const Placement wanted = Placement::of_engine(plan_, groups_, weight_swap_);
@@ -76,6 +84,7 @@ void OwnedModel::shard(std::vector<ModelParameter>& parameters,
   for (size_t i = 0; i < parameters.size(); ++i) {
     parameters_[i].sharded = parameters[i].sharded;
     index_[parameters[i].sharded.get()] = &parameters_[i];
+    id_ = std::min(id_, parameters[i].sharded->id());
   }
 }
 
@@ -112,13 +121,8 @@ std::set<SwapFile*> OwnedModel::swap_files() const {
   return files;
 }
 
-void OwnedModel::begin_backward() {
-  in_backward_ = true;
-  prefetcher_.begin_backward();
-}
-
 void OwnedModel::end_backward(bool update_follows) {
-  in_backward_ = false;
+  const std::scoped_lock lock(Schedule::get().mutex());
   prefetcher_.end_backward(update_follows);
 }
 
@@ -137,8 +141,8 @@ void OwnedModel::after_update(std::span<ParameterState* const> changed) {
   refresh_unsharded(persistent);
 }
 
-void OwnedModel::start_unshard(ShardedParameter& parameter) {
-  prefetcher_.start_unshard(parameter, update_follows_());
+void OwnedModel::start_unshard(ShardedParameter& parameter, const TaskContext& context) {
+  prefetcher_.start_unshard(parameter, context);
 }
 
 bool OwnedModel::expects(const ShardedParameter& parameter) const {
@@ -184,8 +188,11 @@ void OwnedModel::release_weights(std::string_view use) {
     fail(use, " would change ", state.sharded->label(),
          " while a GatheredParameters guard holds it. End the guard first.");
   }
-  // A prefetched copy would keep the old values.
+  const Together together(groups_.all, std::string(use));
+  const std::scoped_lock lock(Schedule::get().mutex());
+  // A prefetched or held copy would keep the old values.
   prefetcher_.drop();
+  for (const ParameterState& state : parameters_) state.sharded->reshard();
 }
 
 void OwnedModel::before_write(std::string_view use) {

@@ -22,6 +22,10 @@ class OwnedModel final : public ParameterOwner {
              const TrainingPlan& plan, ProcessGroups& groups, Stopwatch& stopwatch,
              std::function<bool()> update_follows);
 
+  OwnedModel(const OwnedModel&) = delete;
+  OwnedModel& operator=(const OwnedModel&) = delete;
+  ~OwnedModel() override;
+
   // Taking the model over, in this order. The first two are collective.
 
   /// Gives each parameter the groups, the dtype and the offload that the plan asks for.
@@ -33,6 +37,8 @@ class OwnedModel final : public ParameterOwner {
   void keep();
   void abandon() { attachments_.clear(); }
 
+  /// The lowest ID of the parameters, which tells the model from the others of its mesh.
+  int64_t id() const { return id_; }
   const ModelView& view() const { return view_; }
   ModelRecord& record() { return record_; }
   const ModelRecord& record() const { return record_; }
@@ -49,10 +55,12 @@ class OwnedModel final : public ParameterOwner {
   /// Blocks until offloaded state has been written. Throws if the disk has failed.
   void flush_swap_files() const;
 
-  void begin_backward();
+  /// Whether this rank is in a backward pass of its own.
+  void set_in_backward(bool in_backward) { in_backward_ = in_backward; }
+  /// Collective. Reshards what the backward pass has left gathered.
   void end_backward(bool update_follows);
   void refuse_in_backward(std::string_view use) const;
-  /// Reshards what has been gathered between uses. Throws if the weights may not change now.
+  /// Collective. Reshards what has been gathered between uses. Throws if the weights may not change now.
   void release_weights(std::string_view use);
   /// Collective. Each rank has changed only its own shard of the `changed` parameters.
   void after_update(std::span<ParameterState* const> changed);
@@ -63,7 +71,8 @@ class OwnedModel final : public ParameterOwner {
     bool optimizer = false;
   } half_loaded;
 
-  void start_unshard(ShardedParameter& parameter) override;
+  void start_unshard(ShardedParameter& parameter, const TaskContext& context) override;
+  bool update_follows() const override { return update_follows_(); }
   bool expects(const ShardedParameter& parameter) const override;
   Stopwatch& stopwatch() override { return stopwatch_; }
   void after_guarded_write(ShardedParameter& parameter) override;
@@ -88,6 +97,7 @@ class OwnedModel final : public ParameterOwner {
   ParameterIndex index_;
   std::vector<ParameterPtr> persistent_;
   Prefetcher prefetcher_;
+  int64_t id_ = INT32_MAX;
   bool in_backward_ = false;
   // They come last, and so end before the members that the parameters call into.
   std::vector<ShardedParameter::Attachment> attachments_;

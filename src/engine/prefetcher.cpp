@@ -79,7 +79,7 @@ void Prefetcher::gather(Parameters wanted) const {
   // If the computation must wait for the first parameter, let it wait for only half of the window.
   // The other half then arrives while the first half is in use.
   size_t first = wanted.size();
-  if (!wanted.front()->padded_unsharded().defined()) {
+  if (!wanted.front()->is_unsharded_everywhere()) {
     int64_t elements = 0;
     for (first = 1; first < wanted.size() && elements < limits_.window / 2; ++first)
       elements += wanted[first]->numel();
@@ -88,37 +88,36 @@ void Prefetcher::gather(Parameters wanted) const {
   zeroshard::start_unshard(wanted.subspan(first), Buffers::kRecycled);
 }
 
-void Prefetcher::start_unshard(ShardedParameter& parameter, bool update_follows) {
+void Prefetcher::start_unshard(ShardedParameter& parameter, const TaskContext& context) {
   ParameterList released;
-  advance({&parameter, in_backward_}, released);
+  advance({&parameter, context.in_backward}, released);
   stop_keeping(parameter);
   ParameterList wanted{parameter.share()};
   // Refill the window only when half of it has been used, so that each collective carries about
   // half a window.
   if (window_elements_ <= limits_.window / 2) extend_window(wanted);
-  if (!expects(parameter)) keep_if_needed_soon(parameter, update_follows);
+  if (!expects(parameter)) keep_if_needed_soon(parameter, context.update_follows);
   while (!kept_.empty() && kept_elements_ > limits_.live - window_elements_) {
     released.push_back(kept_.rbegin()->second->share());
     stop_keeping(*released.back());
   }
   for (const ParameterPtr& stale : released) {
-    if (stale.get() != &parameter && !expects(*stale)) stale->reshard();
+    if (stale.get() != &parameter && !expects(*stale)) end_unshard(*stale);
   }
   gather(wanted);
 }
 
 void Prefetcher::end_backward(bool update_follows) {
-  in_backward_ = false;
   ParameterList released;
   if (update_follows || !limits_.spans_micro_batches) release_all(released);
   advance({}, released);
-  for (const ParameterPtr& parameter : released) parameter->reshard();
+  for (const ParameterPtr& parameter : released) end_unshard(*parameter);
 }
 
 void Prefetcher::drop() {
   ParameterList released;
   release_all(released);
-  for (const ParameterPtr& parameter : released) parameter->reshard();
+  for (const ParameterPtr& parameter : released) end_unshard(*parameter);
 }
 
 }  // namespace zeroshard

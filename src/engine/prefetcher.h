@@ -13,22 +13,20 @@ namespace zeroshard {
 /// that will be needed last. What remains at the end of forward is therefore the last layers, and a
 /// tied embedding stays from its first use to the output layer.
 ///
-/// Its decisions depend only on the order of uses, and never on timing, so every rank makes the
-/// same ones.
+/// Its decisions depend only on the order of uses in the Schedule, which includes those of the
+/// other ranks, so every rank makes the same ones.
 class Prefetcher {
  public:
   Prefetcher(const GatherLimits& limits, size_t parameters)
       : limits_(limits), history_(parameters) {}
 
   /// Records a use of `parameter`, and starts gathering it and the parameters predicted to follow.
-  /// `update_follows` says whether the weights will change after the present micro-batch.
-  void start_unshard(ShardedParameter& parameter, bool update_follows);
+  void start_unshard(ShardedParameter& parameter, const TaskContext& context);
   /// Whether the parameter is in the window or is kept.
   bool expects(const ShardedParameter& parameter) const {
     return in_window_.contains(&parameter) || needed_at_.contains(&parameter);
   }
 
-  void begin_backward() { in_backward_ = true; }
   void end_backward(bool update_follows);
   /// Reshards the parameters that are in the window or are kept.
   void drop();
@@ -51,7 +49,6 @@ class Prefetcher {
 
   GatherLimits limits_;
   UseHistory history_;
-  bool in_backward_ = false;
 
   // The window is the part of the history from its cursor to `frontier_`.
   int64_t frontier_ = -1;

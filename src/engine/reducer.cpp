@@ -3,48 +3,11 @@
 #include <bit>
 
 #include "base/plain_tensors.h"
+#include "parameter/all_gather.h"
 
 namespace zeroshard {
 
-void Reducer::plan_from_graph(const Graph& graph) {
-  std::vector<Delivery> own;
-  for (const ParameterState& state : parameters_) {
-    const Graph::Leaf* leaf = graph.find(state.leaves.front());
-    own.push_back(leaf != nullptr ? Delivery{static_cast<int64_t>(leaf->last_use), 1} : Delivery{});
-  }
-  const std::vector<Delivery> agreed = first_ranks_deliveries(std::move(own), ranks_);
-  make_buckets(agreed);
-  watches_ = false;
-  for (size_t i = 0; i < agreed.size(); ++i)
-    watches_ = watches_ || (parameters_[i].is_trained() && agreed[i].parts == 0);
-}
-
-void Reducer::plan_from_watched_pass() {
-  std::vector<Delivery> own(parameters_.size());
-  const auto was_hidden = [](const auto& entry) {
-    return entry.second.seen.parts > 0 && !entry.second.is_in_graph;
-  };
-  // Without nested passes the first plan is right, and a rank says so by reporting no delivery.
-  if (std::ranges::any_of(readiness_, was_hidden)) {
-    for (size_t i = 0; i < own.size(); ++i) {
-      if (parameters_[i].is_trained()) own[i] = readiness_[&parameters_[i]].seen;
-    }
-  }
-  const std::vector<Delivery> agreed = first_ranks_deliveries(std::move(own), ranks_);
-  watches_ = false;
-  if (std::ranges::none_of(agreed, &Delivery::parts)) return;
-  make_buckets(agreed);
-  for (size_t i = 0; i < agreed.size(); ++i) {
-    if (parameters_[i].is_trained())
-      readiness_[&parameters_[i]].learned = static_cast<int>(agreed[i].parts);
-  }
-}
-
-void Reducer::make_buckets(std::span<const Delivery> deliveries) {
-  buckets_ = plan_buckets(parameters_, deliveries, plan_, ranks_);
-  for (size_t i = 0; i < buckets_.size(); ++i) {
-    for (const ParameterState* state : buckets_[i].members) readiness_[state].bucket = i;
-  }
+void Reducer::start() {
   // Frozen parameters count too, so that unfreezing one cannot change the divisor in the middle of
   // an accumulation. The divisor is a power of two, so dividing by it changes only the exponents.
   const auto is_half = [](const ParameterState& state) {
@@ -54,39 +17,15 @@ void Reducer::make_buckets(std::span<const Delivery> deliveries) {
     divisor_ = std::bit_ceil(static_cast<unsigned>(ranks_.size()));
 }
 
-void Reducer::begin_backward(const Graph& graph, bool last_micro_batch) {
-  const PlainTensors plain;
-  if (std::exchange(lacks_plan_, false) || buckets_.empty()) plan_from_graph(graph);
-  stream_ = HomeStream(ranks_.device());
-  // With one rank, a reduction only hands the gradient to the store, so there is no reason to wait.
-  reduces_ = plan_.reduce_every_micro_batch || last_micro_batch || ranks_.size() == 1;
-  has_unreduced_ = has_gradients_ = true;
-  next_bucket_ = 0;
-  unready_members_.assign(buckets_.size(), 0);
-  for (auto& [state, readiness] : readiness_) {
-    readiness.held = false;
-    readiness.missing = static_cast<int>(std::ranges::count_if(
-        state->leaves, [&](const at::Tensor& leaf) { return graph.find(leaf) != nullptr; }));
-    readiness.is_in_graph = readiness.missing > 0;
-    readiness.seen = {};
-    if (readiness.learned > 0 && state->requires_grad())
-      readiness.missing = std::max(readiness.missing, readiness.learned);
-    if (readiness.missing > 0) ++unready_members_[readiness.bucket];
-  }
+void Reducer::begin_pass() {
+  if (reductions_.empty()) stream_ = HomeStream(ranks_.device());
+  has_gradients_ = true;
+  trained_elements_ = 0;
+  for (const ParameterState& state : parameters_)
+    trained_elements_ += state.is_trained() ? state.sharded->numel() : 0;
 }
 
-void Reducer::hold(ParameterState& state) {
-  if (!state.is_trained()) return;
-  Readiness& readiness = readiness_[&state];
-  if (readiness.missing == 0) ++unready_members_[readiness.bucket];
-  readiness.missing = std::exchange(readiness.held, true) ? readiness.missing + 1 : 1;
-}
-
-void Reducer::release(ParameterState& state) {
-  if (state.is_trained()) count_down(readiness_[&state]);
-}
-
-void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
+void Reducer::take(ParameterState& state, at::Tensor gradient) {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
@@ -98,42 +37,38 @@ void Reducer::post_backward(ParameterState& state, at::Tensor gradient) {
   } else {
     unreduced = gradient;
   }
-  // Drop this reference now, so that the full gradient can be freed as soon as it has been reduced.
-  gradient.reset();
   state.gradient.used = true;
-  note_delivered(state);
 }
 
-void Reducer::note_delivered(ParameterState& state) {
-  Readiness& readiness = readiness_[&state];
-  readiness.seen = {.turn = INT64_MAX - ++deliveries_, .parts = readiness.seen.parts + 1};
-  if (readiness.held) return;
-  // A hidden gradient has no place in the first plan, and would stay whole until the pass ends. Its
-  // reduction can start now if the weight is gathered for each use, because all ranks then use it
-  // alike.
-  if (watches_ && !readiness.is_in_graph &&
-      state.sharded->residency() != ShardedParameter::Residency::kPersistent)
-    reduce_alone(state);
-  count_down(readiness);
-}
-
-void Reducer::reduce_alone(ParameterState& state) {
+void Reducer::add_to_bucket(ParameterState& state) {
+  const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   const auto home = stream_.enter();
-  const Bucket bucket{
-      {&state}, state.sharded->numel(), "reduce the gradient of " + state.sharded->label()};
-  finish_reductions();
-  reduce(bucket);
-  finish_reductions();
+  const ShardedParameter& parameter = *state.sharded;
+  auto bucket = std::ranges::find_if(open_buckets_, [&](const Bucket& open) {
+    return &open.first().groups() == &parameter.groups() && open.first().dtype() == parameter.dtype();
+  });
+  // A gradient may come in parts, as from nested backward passes.
+  if (!added_.insert(&state).second) {
+    if (bucket != open_buckets_.end() && std::ranges::count(bucket->members, &state) > 0) return;
+    finish_reductions();
+  }
+  if (bucket == open_buckets_.end()) bucket = open_buckets_.emplace(bucket);
+  bucket->members.push_back(&state);
+  bucket->elements += parameter.numel();
+  added_elements_ += parameter.numel();
+  // With one rank and no offload, a gradient needs no further work, so it waits for no other.
+  const bool is_final = ranks_.size() == 1 && plan_.optimizer_tier == Tier::kDevice;
+  const int64_t capacity = is_final ? 0 : plan_.bucket_elements(trained_elements_, ranks_.device().is_cpu());
+  if (bucket->elements < capacity && bucket->members.size() < kMostCoalesced) return;
+  Bucket full = std::move(*bucket);
+  open_buckets_.erase(bucket);
+  reduce(std::move(full), /*is_last=*/added_elements_ >= trained_elements_);
 }
 
-void Reducer::count_down(Readiness& readiness) {
-  if (readiness.missing == 1) --unready_members_[readiness.bucket];
-  readiness.missing = std::max(0, readiness.missing - 1);
-  const PlainTensors plain;
-  const auto home = stream_.enter();
-  while (reduces_ && next_bucket_ < buckets_.size() && unready_members_[next_bucket_] == 0)
-    reduce(buckets_[next_bucket_++]);
+void Reducer::add_for_others(ParameterState& state) {
+  for_others_.insert(&state);
+  add_to_bucket(state);
 }
 
 at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const {
@@ -151,26 +86,39 @@ at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const
 // allocator hands it out again at no cost. On the CPU, new memory is slow, so a shard's buffer
 // lasts, unless it is needed only when backward has freed the activations, as the last bucket's is.
 // It is also freed if the rank adds up full gradients as well, as at stage 1.
-bool Reducer::has_lasting_buffers(const Bucket& bucket) const {
+bool Reducer::has_lasting_buffers(const Bucket& bucket, bool is_last) const {
   if (store_.offloaded()) return true;
   const ProcessGroups& groups = bucket.first().groups();
   const bool adds_up_locally = !plan_.reduce_every_micro_batch && plan_.accumulation > 1;
   return groups.device().is_cpu() && groups.shard.size() > 1 && groups.replica.size() == 1 &&
-         !adds_up_locally && (&bucket != &buckets_.back() || plan_.accumulation > 1);
+         !adds_up_locally && (!is_last || plan_.accumulation > 1);
 }
 
-void Reducer::reduce(const Bucket& bucket) {
+void Reducer::reduce(Bucket bucket, bool is_last) {
   if (bucket.first().groups().data.size() == 1 && !store_.offloaded()) {
     for (ParameterState* state : bucket.members) store_.add_unreduced(*state);
     return;
   }
+  // The members' sums may lie side by side in one buffer. Odd sizes come last, so that they do not
+  // misalign the others.
+  std::ranges::stable_partition(bucket.members, [](const ParameterState* state) {
+    return state->sharded->layout().partition.chunk % 8 == 0;
+  });
+  const Reduction::Options options{reduction_dtype(bucket.first()), divisor_, has_lasting_buffers(bucket, is_last)};
+  std::vector<ParameterPtr> members;
+  for (ParameterState*& state : bucket.members) {
+    members.push_back(state->sharded);
+    if (for_others_.erase(state) > 0) {
+      state = &stand_ins_.emplace_back(static_cast<const ModelParameter&>(*state));
+    } else {
+      options.lasting ? void(lasting_.insert(state)) : void(lasting_.erase(state));
+    }
+  }
+  bucket.label = "reduce the gradients of " + label_of(members);
   // The previous reduce-scatter has had the time of this bucket's computation. Waiting for it now
   // frees its full gradients before this one copies any.
   advance_reductions();
-  reductions_.emplace_back(
-      bucket,
-      Reduction::Options{reduction_dtype(bucket.first()), divisor_, has_lasting_buffers(bucket)},
-      store_);
+  reductions_.emplace_back(std::move(bucket), options, store_);
   if (!plan_.communication.overlap) finish_reductions();
 }
 
@@ -183,40 +131,16 @@ void Reducer::finish_reductions() {
   while (!reductions_.empty()) advance_reductions();
 }
 
-void Reducer::end_backward() {
-  if (reduces_) reduce_remaining();
-  const PlainTensors plain;
-  if (watches_) plan_from_watched_pass();
-}
-
-void Reducer::reduce_remaining() {
+void Reducer::end_pass() {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
-  const auto is_late = [](const ParameterState* state) {
-    return state->gradient.unreduced.defined();
-  };
-  for (size_t i = 0; i < buckets_.size(); ++i) {
-    if (i < next_bucket_) {
-      // A bucket is reduced again if a gradient came after its first reduction, as one from a
-      // nested backward pass can.
-      if (std::ranges::none_of(buckets_[i].members, is_late)) continue;
-      finish_reductions();
-    }
-    reduce(buckets_[i]);
-  }
+  const auto home = stream_.enter();
+  for (Bucket& bucket : std::exchange(open_buckets_, {})) reduce(std::move(bucket), /*is_last=*/true);
   finish_reductions();
-  reduces_ = has_unreduced_ = false;
-}
-
-void Reducer::flush() {
-  if (!has_unreduced_) return;
-  if (buckets_.empty()) {
-    // A gradient has been assigned before any backward pass. The first pass will plan again.
-    make_buckets(std::vector<Delivery>(parameters_.size()));
-    lacks_plan_ = true;
-  }
-  next_bucket_ = 0;
-  reduce_remaining();
+  if (!stand_ins_.empty()) wait_for_downloads();
+  stand_ins_.clear();
+  added_.clear();
+  added_elements_ = 0;
 }
 
 void Reducer::wait_for_downloads() const {
@@ -241,16 +165,10 @@ void Reducer::zero(ParameterState& state) const {
   gradient.reduced = sum.storage().use_count() == 1 ? sum.zero_() : at::zeros_like(sum);
 }
 
-bool Reducer::has_lasting_buffer(const ParameterState& state) const {
-  const auto found = readiness_.find(&state);
-  return !buckets_.empty() && found != readiness_.end() &&
-         has_lasting_buffers(buckets_[found->second.bucket]);
-}
-
 void Reducer::assign(ParameterState& state, const at::Tensor& gradient) {
   drop(state);
   state.gradient.unreduced = gradient.reshape(-1).contiguous();
-  state.gradient.used = has_unreduced_ = has_gradients_ = true;
+  state.gradient.used = has_gradients_ = true;
 }
 
 void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
@@ -265,7 +183,7 @@ void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
 }
 
 void Reducer::drop(ParameterState& state) const {
-  state.gradient = {.reduced = has_lasting_buffer(state) ? state.gradient.reduced : LocalVector()};
+  state.gradient = {.reduced = lasting_.contains(&state) ? state.gradient.reduced : LocalVector()};
 }
 
 void Reducer::clear() {
@@ -274,7 +192,7 @@ void Reducer::clear() {
   const bool abandons = !reductions_.empty();
   reductions_.clear();
   for (ParameterState& state : parameters_) abandons ? void(state.gradient = {}) : drop(state);
-  reduces_ = has_unreduced_ = has_gradients_ = false;
+  has_gradients_ = false;
 }
 
 }  // namespace zeroshard

@@ -1,24 +1,18 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "device/stopwatch.h"
-#include "engine/graph.h"
 #include "engine/reduction.h"
 
 namespace zeroshard {
 
-/// Sums gradients over the data-parallel ranks while backward runs. Each bucket takes one
-/// `Reduction`.
-///
-/// Buckets are reduced in one fixed order, and a rank sends zeros for a parameter that it did not
-/// use. Ranks may therefore produce their gradients in any order.
-///
-/// The order comes from the graph of the first backward pass. PyTorch's reentrant checkpointing
-/// computes gradients in nested passes, which that graph does not show. If the graph lacks a
-/// trained parameter, the reducer therefore watches the first pass, and plans again from what it
-/// saw.
+/// Sums gradients over the data-parallel ranks while backward runs. The Schedule names the
+/// parameters in one order on all ranks. They fill buckets in that order, and each full bucket takes
+/// one `Reduction`. A rank sends zeros for a parameter for which it has no gradient yet.
 class Reducer {
  public:
-  /// `ranks` holds the data-parallel ranks, which agree on the buckets in the first backward pass.
+  /// `ranks` holds the data-parallel ranks.
   Reducer(ParameterStates& parameters, const TrainingPlan& plan, Group& ranks, Stopwatch& stopwatch,
           std::shared_ptr<SwapFile> swap = nullptr)
       : parameters_(parameters),
@@ -27,22 +21,20 @@ class Reducer {
         stopwatch_(stopwatch),
         store_(plan, std::move(swap)) {}
 
-  /// Prepares for the backward pass of `graph`. The plan decides whether a pass that is not the
-  /// last before an update reduces its gradients, or only adds them up on this rank.
-  void begin_backward(const Graph& graph, bool last_micro_batch);
-  /// Makes the parameter's bucket wait for `release`, and not for this rank's gradient. That is for
-  /// a parameter that some ranks may use while others do not. Holds nest.
-  void hold(ParameterState& state);
-  void release(ParameterState& state);
-  /// Takes a gradient from autograd, and starts reducing the buckets that are now ready.
-  void post_backward(ParameterState& state, at::Tensor gradient);
-  /// Like `post_backward`, for a gradient that is to be left out.
-  void note_delivered(ParameterState& state);
-  /// Reduces the remaining buckets, and waits for all reductions.
-  void end_backward();
-  /// Reduces the gradients that have only been added up on this rank, if there are any.
-  void flush();
-  /// Makes `gradient` this rank's only term of the parameter's sum. All ranks must do that alike.
+  /// Call this once, when the parameters have their dtypes.
+  void start();
+  /// Prepares for a pass that gives gradients, on this rank or on another.
+  void begin_pass();
+  /// Adds a gradient from autograd to this rank's own sum.
+  void take(ParameterState& state, at::Tensor gradient);
+  /// Collective. Puts the parameter into a bucket, and starts reducing that if it is full.
+  void add_to_bucket(ParameterState& state);
+  /// Like `add_to_bucket`, on a rank that neither gives a term nor keeps its part of the sum.
+  void add_for_others(ParameterState& state);
+  /// Collective. Reduces the buckets that are not full, and waits for all reductions.
+  void end_pass();
+
+  /// Makes `gradient` this rank's only term of the parameter's sum.
   void assign(ParameterState& state, const at::Tensor& gradient);
   /// Overwrites this rank's range of the reduced gradient.
   void replace(ParameterState& state, const at::Tensor& values) const;
@@ -54,8 +46,6 @@ class Reducer {
   void wait_for_downloads() const;
   /// Forgets all gradients.
   void clear();
-  /// Makes the next backward pass plan the buckets again, because another parameter is now trained.
-  void forget_buckets() { buckets_.clear(); }
 
   /// Whether a backward pass has run since `clear`.
   bool has_gradients() const { return has_gradients_; }
@@ -63,29 +53,11 @@ class Reducer {
   double divisor() const { return divisor_; }
 
  private:
-  /// How close one parameter is to being ready in this backward pass.
-  struct Readiness {
-    size_t bucket = 0;
-    /// The number of gradients that autograd has yet to deliver or, if `held`, of releases to come.
-    int missing = 0;
-    bool held = false;
-    bool is_in_graph = false;
-    /// How many gradients nested passes and the outer one have been seen to deliver together.
-    int learned = 0;
-    Delivery seen;  // In the pass that is being watched.
-  };
-
-  void plan_from_graph(const Graph& graph);
-  void plan_from_watched_pass();
-  void make_buckets(std::span<const Delivery> deliveries);
-  void reduce_alone(ParameterState& state);
-  void reduce_remaining();
-  void count_down(Readiness& readiness);
-  void reduce(const Bucket& bucket);
+  /// `is_last` says that the activations have been freed by now.
+  void reduce(Bucket bucket, bool is_last);
   at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
   /// Whether the bucket's members keep their gradient buffers from one update to the next.
-  bool has_lasting_buffers(const Bucket& bucket) const;
-  bool has_lasting_buffer(const ParameterState& state) const;
+  bool has_lasting_buffers(const Bucket& bucket, bool is_last) const;
   /// Ends one more stage of each reduction in flight.
   void advance_reductions();
   void finish_reductions();
@@ -95,22 +67,21 @@ class Reducer {
   Group& ranks_;
   Stopwatch& stopwatch_;
   GradientStore store_;
-  std::vector<Bucket> buckets_;
   double divisor_ = 1;
-  bool lacks_plan_ = false;  // Whether the buckets were made with no graph to go by.
-  bool watches_ = false;     // Whether the buckets will be planned again after this pass.
-  int64_t deliveries_ = 0;   // In all passes so far.
-
-  // The state of the present backward pass.
-  std::unordered_map<const ParameterState*, Readiness> readiness_;
-  std::vector<int> unready_members_;  // For each bucket.
-  size_t next_bucket_ = 0;
-  std::deque<Reduction> reductions_;
-  HomeStream stream_;     // The stream on which backward was called.
-  bool reduces_ = false;  // If false, this pass only adds up its gradients.
-
-  bool has_unreduced_ = false;
+  std::unordered_set<const ParameterState*> lasting_;
   bool has_gradients_ = false;
+
+  // The state of the present pass.
+  int64_t trained_elements_ = 0;
+  int64_t added_elements_ = 0;
+  std::vector<Bucket> open_buckets_;  // One for each set of groups and each dtype.
+  /// The parameters that are in an open bucket, or whose reduction may be in flight.
+  std::unordered_set<const ParameterState*> added_;
+  /// Those that `add_for_others` has added, and the states that take their place in a reduction.
+  std::unordered_set<const ParameterState*> for_others_;
+  std::deque<ParameterState> stand_ins_;
+  std::deque<Reduction> reductions_;
+  HomeStream stream_;  // The stream on which the pass began.
 };
 
 }  // namespace zeroshard

@@ -6,8 +6,8 @@
 
 namespace zeroshard {
 
-Reduction::Reduction(const Bucket& bucket, const Options& options, const GradientStore& store)
-    : bucket_(bucket), store_(store), groups_(bucket.first().groups()) {
+Reduction::Reduction(Bucket bucket, const Options& options, const GradientStore& store)
+    : bucket_(std::move(bucket)), store_(store), groups_(bucket_.first().groups()) {
   groups_.shard.size() > 1 ? start_scatter(options) : start_unsharded_sum(options);
   const at::Device device = groups_.device();
   if (device.is_cpu()) return;

@@ -1,9 +1,18 @@
 #pragma once
 
-#include "engine/buckets.h"
 #include "engine/gradient_store.h"
 
 namespace zeroshard {
+
+/// Parameters whose gradients are reduced together, by one coalesced collective. The parameters of
+/// a bucket have the same dtype and the same process groups.
+struct Bucket {
+  const ShardedParameter& first() const { return *members.front()->sharded; }
+
+  std::vector<ParameterState*> members;
+  int64_t elements = 0;
+  std::string label;
+};
 
 /// The reduction of one bucket. It has two stages: a reduce-scatter within the shard group, and
 /// then an all-reduce across the replicas, after which the results are stored.
@@ -20,7 +29,7 @@ class Reduction {
 
   /// Collective. Takes the members' unreduced gradients, and sends zeros for a member that has
   /// none.
-  Reduction(const Bucket& bucket, const Options& options, const GradientStore& store);
+  Reduction(Bucket bucket, const Options& options, const GradientStore& store);
 
   /// Collective. Waits for the earliest stage that has not ended, and frees the stage's memory. On
   /// a GPU, only the stream on which the reduction began waits.
@@ -38,7 +47,7 @@ class Reduction {
   void after_scatter();
   void after_sum();
 
-  const Bucket& bucket_;
+  Bucket bucket_;
   const GradientStore& store_;
   ProcessGroups& groups_;
   int stages_ended_ = 0;

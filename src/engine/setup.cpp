@@ -186,6 +186,7 @@ std::shared_ptr<Engine::State> Engine::State::make(const ModelView& model, const
   std::shared_ptr<State> state(
       new State(model, Setup::resolve(model, config, options, use), options, use));
   state->gradients_.start(state);
+  state->accumulation_.start(state->mesh_, state->model_.id(), state->model_.groups().all);
   state->monitor_.restart();
   return state;
 }

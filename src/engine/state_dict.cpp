@@ -6,6 +6,7 @@
 #include "base/plain_tensors.h"
 #include "checkpoint/full_tensors.h"
 #include "comm/held_tensors.h"
+#include "comm/schedule.h"
 #include "dispatch/scope.h"
 #include "model/buffers.h"
 #include "parameter/full_tensor.h"
@@ -242,6 +243,7 @@ ParameterState& trained_state_of(const OwnedModel& model, const at::Tensor& para
 }
 
 StateDict optimizer_state(const OwnedModel& model, const at::Tensor& parameter) {
+  const Together together(model.groups().all, "engine.optimizer_state");
   const PlainTensors plain;
   // The optimizer of a plain loop may list frozen parameters.
   const auto found = model.index().find(ShardedParameter::of(parameter));

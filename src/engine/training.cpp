@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/plain_tensors.h"
+#include "comm/schedule.h"
 #include "dispatch/scope.h"
 #include "engine/backward_pass.h"
 #include "engine/state.h"
@@ -29,7 +30,7 @@ void Engine::State::backward(const at::Tensor& loss, std::optional<double> weigh
   follow_groups();
   gradients_.follow_requires_grad();
   const at::AutoGradMode record(true);
-  const double units = accumulation_.add(loss, weight, model_.groups().all);
+  const double units = accumulation_.add(loss, weight);
   const at::Tensor scaled =
       (loss.scalar_type() == at::kDouble ? loss : loss.to(at::kFloat)) *
       (gradients_.loss_scale().value / static_cast<double>(plan_.accumulation) * units);
@@ -62,7 +63,11 @@ StepResult Engine::State::step() {
   model_.refuse_if_half_loaded("step");
   model_.refuse_in_backward("step");
   follow_zero_grad();
-  if (accumulation_.at_last_micro_batch()) return update(plan_.accumulation);
+  if (accumulation_.at_last_micro_batch()) {
+    gradients_.flush();
+    const Together together(model_.groups().all, "step", /*vote=*/true);
+    return update(plan_.accumulation);
+  }
   const StepResult result{.learning_rate = learning_rate(0),
                           .loss_scale = gradients_.loss_scale().value};
   accumulation_.end_micro_batch();
@@ -73,12 +78,17 @@ StepResult Engine::State::end_accumulation() {
   model_.refuse_if_half_loaded("engine.end_accumulation");
   model_.refuse_in_backward("engine.end_accumulation");
   follow_zero_grad();
-  if (accumulation_.micro_batches() > 0) return update(accumulation_.micro_batches());
+  gradients_.flush();
+  const Together together(model_.groups().all, "step", accumulation_.micro_batches() > 0);
+  if (together.any()) return update(accumulation_.micro_batches());
   return {.learning_rate = learning_rate(0), .loss_scale = gradients_.loss_scale().value};
 }
 
 StepResult Engine::State::update(int64_t micro_batches) {
-  if (client_) follow_groups();
+  // A rank that has run no backward pass may not have seen that a parameter is now trained.
+  follow_groups();
+  Accumulation::Summary summary = accumulation_.summary(micro_batches, gradients_.has_gradients());
+  summary.history += gradients_.failures();
   LossScale& loss_scale = gradients_.loss_scale();
   std::vector<double> rates(std::min(groups_in_use_, updater_.groups().size()));
   for (size_t group = 0; group < rates.size(); ++group) rates[group] = learning_rate(group);
@@ -87,14 +97,13 @@ StepResult Engine::State::update(int64_t micro_batches) {
 
   const PlainTensors plain;
   model_.release_weights("step");
-  gradients_.flush();
   std::optional<Stopwatch::Section> timed(std::in_place, &model_.stopwatch(), &Stopwatch::updating);
   // This is the step's only wait for a GPU. It also ends all copies to and from offloaded state.
   const StepTotals totals =
       has_plain_loop()
           ? gradients_.values().totals()
           : reduce_grad_norm(model_.parameters(), accumulation_.loss(),
-                             accumulation_.summary(micro_batches, gradients_.has_gradients()),
+                             summary,
                              {.save_failed = has_failed_save(), .stop = stop_requested_},
                              model_.groups());
   // This throws the save's error on every rank.
@@ -134,14 +143,13 @@ StepResult Engine::State::update(int64_t micro_batches) {
 }
 
 bool Engine::State::accept(const StepTotals& totals) {
-  const bool has_gradients = has_plain_loop() ? gradients_.has_gradients() : totals.weight != 0;
-  if (totals.are_calls_alike && has_gradients) return true;
+  if (totals.are_calls_alike && totals.weight != 0) return true;
   const bool expected_gradients = gradients_.was_passed_through() && !gradients_.has_gradients();
   gradients_.clear();
   restart_accumulation(gradients_.loss_scale().value);
   if (!totals.are_calls_alike) {
     fail(totals.odd_rank ? text("ranks 0 and ", *totals.odd_rank) : "the ranks",
-         " differ in their calls of zero_grad, or in whether their losses have weights, so this "
+         " differ in their calls of zero_grad, in the backward passes that failed, or in whether their losses have weights, so this "
          "update was dropped. Make the same calls on every rank. To leave out one rank's "
          "micro-batch, give its loss the weight 0.");
   }
@@ -210,6 +218,8 @@ at::Tensor Engine::State::gradient(const at::Tensor& parameter) {
   const PlainTensors plain;
   const ParameterState& state = trained_state_of(model_, parameter, "engine.gradient");
   Group& all = model_.groups().all;
+  gradients_.flush();
+  const Together together(all, "engine.gradient");
   at::Tensor whole = gather_full_tensor(state.sharded->layout(), gradients_.values().own(state),
                                         "the gradient of " + state.sharded->label());
   all.confirm("engine.gradient");

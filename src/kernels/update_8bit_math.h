@@ -71,7 +71,8 @@ ZEROSHARD_INLINE void finish_element(const UpdateItem& data, const MomentBlock& 
   const float root = std::sqrt(decode_value<Kind::kSecondMoment>(block.second[j], scales.second));
   const float divisor = root * static_cast<float>(data.rule.second_correction) +
                         static_cast<float>(data.rule.epsilon);
-  const float first = change * divisor;
+  // The block's largest must get the top code, so that the moments survive a checkpoint unchanged.
+  const float first = std::fabs(moments.first) == scales.first ? moments.first : change * divisor;
   const uint8_t code = encode_value<Kind::kFirstMoment>(
       first, scales.first, static_cast<float>(static_cast<int>(noise >> 16)) / 65536);
   const float kept = std::fabs(decode_value<Kind::kFirstMoment>(code, scales.first));

@@ -2,8 +2,10 @@
 
 #include <zeroshard/parameters.h>
 
+#include "comm/schedule.h"
 #include "dispatch/scope.h"
 #include "parameter/guarded_region.h"
+#include "parameter/held_weights.h"
 #include "parameter/unshard.h"
 
 namespace zeroshard {
@@ -61,5 +63,16 @@ HoldWeights::HoldWeights(const std::vector<at::Tensor>& tensors)
     : impl_(std::make_unique<Impl>(closed_among(tensors))) {}
 
 HoldWeights::~HoldWeights() { impl_->region.end(impl_->parameters); }
+
+KeepWeights::KeepWeights() {
+  const std::scoped_lock lock(Schedule::get().mutex());
+  HeldWeights::get().begin_keeping();
+}
+
+KeepWeights::~KeepWeights() noexcept(false) {
+  const std::scoped_lock lock(Schedule::get().mutex());
+  if (HeldWeights::get().end_keeping() && std::uncaught_exceptions() == exceptions_)
+    Schedule::get().rest("end generation");
+}
 
 }  // namespace zeroshard

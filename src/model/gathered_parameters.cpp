@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "comm/schedule.h"
 #include "model/guard_writes.h"
 #include "parameter/guarded_region.h"
 #include "parameter/owner.h"
@@ -126,6 +127,9 @@ struct GatheredParameters::Impl {
 
   /// Collective.
   void close() const {
+    // Other ranks may still need other weights, and this guard's count as held until they have come.
+    std::optional<Together> together;
+    const auto failure = failure_of([&] { together.emplace(parameters.front()->groups().all, "leave the guard of " + names_of(parameters)); });
     std::string refused;
     std::string reshaped;
     std::string marks;
@@ -138,6 +142,7 @@ struct GatheredParameters::Impl {
       parameter->guards().end(source.has_value());
       if (parameter->guards().take_refused_write()) refused = parameter->label();
     }
+    if (failure) fail(*failure);
     // A rank's report starts with one byte for each parameter. Under a writable guard it says if
     // the rank has copied fp32 values into the parameter, and otherwise if a pointer has written to
     // it. Then comes '!' if an exception is ending the rank's guard. The rest of the report names a
@@ -187,6 +192,7 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
     fail("the source rank of a GatheredParameters guard is ", *source_rank, ". Give one from 0 to ",
          ranks - 1, ".");
   }
+  const Together together(parameters.front()->groups().all, "enter the guard of " + label_of(parameters));
   impl_ = std::make_unique<Impl>(std::move(parameters), source_rank);
 }
 

@@ -32,6 +32,7 @@ struct Placement {
   bool respects_pins = false;
   std::optional<at::ScalarType> statistics_dtype;
   std::optional<Quantization> quantize_frozen;
+  std::optional<int64_t> generation_bytes;
   std::optional<bool> expects_masters;
   bool has_8bit_moments = false;
 };

@@ -61,8 +61,7 @@ at::Tensor gradient_buffer(const at::Tensor& weight) {
   if (parameter == nullptr || parameter->owner() == nullptr)
     return allocate(weight.numel(), weight.scalar_type(), weight.device());
   const bool all_of_it = weight.is_contiguous() && weight.numel() == parameter->numel();
-  const bool is_spare = all_of_it && !parameter->owner()->expects(*parameter);
-  const at::Tensor gathered = is_spare ? parameter->give_up_unsharded() : at::Tensor();
+  const at::Tensor gathered = all_of_it ? parameter->give_up_unsharded() : at::Tensor();
   return gathered.defined() ? gathered
                             : parameter->groups().pool->take(weight.numel(), weight.scalar_type());
 }

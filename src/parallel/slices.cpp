@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/hash.h"
 #include "base/plain_tensors.h"
+#include "comm/schedule.h"
 #include "device/random_state.h"
 #include "dispatch/scope.h"
 #include "parameter/full_tensor.h"
@@ -71,6 +72,7 @@ struct SumSlices : torch::autograd::Function<SumSlices> {
     Ranks::keep(*context, mesh);
     at::Tensor sum = plain_copy(term);
     ProcessGroups& groups = mesh.impl().groups(sum.device());
+    const Together in_step;
     groups.tensor.all_reduce(sum, "sum over the tensor-parallel ranks").wait();
     return sum;
   }

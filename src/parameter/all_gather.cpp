@@ -6,8 +6,14 @@
 namespace zeroshard {
 namespace {
 
+/// Whether this rank alone has the values. It may be computing with them, so they must not be
+/// written again.
+bool is_held_here(const ShardedParameter& parameter) {
+  return parameter.padded_unsharded().defined() && !parameter.is_unsharded_everywhere();
+}
+
 at::Tensor buffer_for(const ShardedParameter& parameter, Buffers buffers) {
-  if (parameter.padded_unsharded().defined()) return parameter.padded_unsharded();
+  if (parameter.is_unsharded_everywhere()) return parameter.padded_unsharded();
   const LocalVector& shard = parameter.store().padded();
   // A shard that is the whole parameter, and is on the device, serves as the buffer itself.
   if (parameter.groups().shard.size() == 1 && !parameter.spec().offloaded) return shard.tensor();
@@ -72,7 +78,9 @@ void AllGather::start_together(Parameters parameters, std::span<const at::Tensor
     gather->reads_.push_back(shard.start_read(place));
   }
   if (gather->reads_.empty()) gather->launch();
-  for (size_t i = 0; i < parameters.size(); ++i) parameters[i]->begin_unshard(buffers[i], gather);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    is_held_here(*parameters[i]) ? parameters[i]->begin_spare_gather(gather) : parameters[i]->begin_unshard(buffers[i], gather);
+  }
 }
 
 void AllGather::start(Parameters parameters, Buffers buffers) {
@@ -93,7 +101,7 @@ void AllGather::start(Parameters parameters, Buffers buffers) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterPtr& parameter = parameters[i];
     if (parameter->numel() == 0 || allocated[i].is_same(parameter->store().padded().tensor())) {
-      parameter->begin_unshard(allocated[i], nullptr);
+      is_held_here(*parameter) ? parameter->begin_spare_gather(nullptr) : parameter->begin_unshard(allocated[i], nullptr);
       continue;
     }
     const ShardingSpec& spec = (batch.empty() ? parameter : batch.front())->spec();

@@ -22,27 +22,14 @@ Queues& queues() {
 
 void GuardedRegionStart::end(Parameters parameters) const {
   const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
-  if (!at::GradMode::is_enabled() || in_backward) return;
-  // There is one region for each mesh, because only the ranks of a mesh can replay a region
-  // together.
-  std::vector<std::shared_ptr<GuardedRegion>> regions;
-  const auto mesh_of = [](const auto& region) {
-    return &region->parameters.front()->groups().mesh;
-  };
-  for (const ParameterPtr& parameter : parameters) {
-    auto found = std::ranges::find(regions, &parameter->groups().mesh, mesh_of);
-    if (found == regions.end()) {
-      found = regions.insert(found, std::make_shared<GuardedRegion>());
-      (*found)->begin = first_node_;
-      (*found)->opened_at = time_;
-      (*found)->close();
-    }
-    (*found)->parameters.push_back(parameter);
-  }
-  for (const auto& region : regions) {
-    GuardedRegionQueue::offer(region);
-    GuardedRegionLog::add(region);
-  }
+  if (!at::GradMode::is_enabled() || in_backward || parameters.empty()) return;
+  const auto region = std::make_shared<GuardedRegion>();
+  region->parameters.assign(parameters.begin(), parameters.end());
+  region->begin = first_node_;
+  region->opened_at = time_;
+  region->close();
+  GuardedRegionQueue::offer(region);
+  GuardedRegionLog::add(region);
 }
 
 GuardedRegionQueue::GuardedRegionQueue(Filter wants) : wants_(std::move(wants)) {

@@ -13,15 +13,15 @@
 namespace zeroshard {
 
 /// The part of a forward pass that ran under one GatheredParameters guard, or in one call of an
-/// operator such as `gru`. Ranks may have used the region's parameters differently there, so
-/// backward treats the region as one unit, as DeepSpeed treats a leaf module.
+/// operator such as `gru`. Its backward may take the parameters' pointers, or use them many times,
+/// so backward holds them for the whole region.
 struct GuardedRegion {
   std::vector<ParameterPtr> parameters;
   /// The autograd nodes of the region are those whose sequence numbers are in [begin, end).
   uint64_t begin = 0;
   uint64_t end = 0;
-  /// When the guard began and ended, by `now()`. Unlike sequence numbers, these times put the
-  /// guards in the same order on all ranks.
+  /// When the guard began and ended, by `now()`. Unlike sequence numbers, these times are never
+  /// equal.
   int64_t opened_at = 0;
   int64_t closed_at = 0;
 

@@ -16,9 +16,11 @@ class ParameterOwner {
 
   // For operations on the parameter.
 
-  /// An operation needs `parameter`. Starts gathering it, unless it is unsharded or on its way, and
+  /// Collective. Some rank needs `parameter`. Starts gathering it, unless it is unsharded or on its way, and
   /// starts gathering the parameters that are likely to be needed next.
-  virtual void start_unshard(ShardedParameter& parameter) = 0;
+  virtual void start_unshard(ShardedParameter& parameter, const TaskContext& context) = 0;
+  /// Whether this rank expects the weights to change after its present micro-batch.
+  virtual bool update_follows() const = 0;
   /// Whether the parameter will be needed again so soon that it should stay unsharded.
   virtual bool expects(const ShardedParameter& parameter) const = 0;
   /// Times the waits for gathers.

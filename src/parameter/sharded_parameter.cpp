@@ -7,7 +7,8 @@
 #include "base/fail.h"
 #include "base/plain_tensors.h"
 #include "kernels/encoding.h"
-#include "parameter/all_gather.h"
+#include "parameter/held_weights.h"
+#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
@@ -21,6 +22,11 @@ ShardedParameter::ShardedParameter(ManagedStorage& storage, int64_t id, Shape sh
     : storage_(storage), id_(id), recipe_(values) {
   reset(std::move(spec), std::move(shape), values);
   storage_.explain_missing_data(label());
+}
+
+ShardedParameter::~ShardedParameter() {
+  gather_task_.reset();
+  HeldWeights::get().forget(*this);
 }
 
 void ShardedParameter::set_name(std::string name) {
@@ -60,6 +66,8 @@ void ShardedParameter::transition(const char* action, std::initializer_list<Resi
 }
 
 void ShardedParameter::record(const Region& region, InitOpPtr op) {
+  // A rank that is still in an earlier pass must get the old values.
+  gather_task_->finish_serving();
   note_change();
   require("record a write to", owner_ == nullptr, "owned by an engine");
   reshard();  // An unsharded copy would miss the write.
@@ -69,6 +77,7 @@ void ShardedParameter::record(const Region& region, InitOpPtr op) {
 
 void ShardedParameter::materialize() {
   require("materialize", agreement_.is_reached, "not yet compared between the ranks");
+  if (!is_everywhere_) reshard();
   const PlainTensors plain;
   const LocalVector given =
       keeps_unrounded() && recipe_.rounds()
@@ -109,6 +118,11 @@ void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& value
   const at::ScalarType before = dtype();
   recipe_ = values.cast(spec.dtype.value_or(values.dtype()));
   if (dtype() != before) storage_.note_conversion_from(before);
+  if (!gather_task_ || &spec.groups->mesh != &groups().mesh) {
+    gather_task_.emplace(
+        Task::Kind::kGather, spec.groups->mesh.handle(), id_,
+        [this](const TaskContext& context) { run_gather_task(*this, context); }, [this] { return "gather " + label(); });
+  }
   store_ = ShardStore(std::move(spec), std::move(shape), dtype());
   storage_.set_nbytes(numel() * at::elementSize(dtype()));
   storage_.hide(device());
@@ -154,6 +168,8 @@ bool ShardedParameter::keeps_unrounded() const {
 }
 
 void ShardedParameter::note_change() {
+  // A copy that this rank holds for itself would keep the old values.
+  if (!is_everywhere_) reshard();
   store_.forget_checksum();
   provenance_.give_up([this] { return label(); });
 }
@@ -174,6 +190,27 @@ void ShardedParameter::begin_unshard(at::Tensor buffer, std::shared_ptr<AllGathe
     transition("gather", {Residency::kSharded, Residency::kUnsharded}, Residency::kGathering);
   unsharded_ = std::move(buffer);
   gather_ = std::move(gather);
+  is_everywhere_ = true;
+}
+
+void ShardedParameter::begin_spare_gather(std::shared_ptr<AllGather> gather) {
+  require("gather again", {Residency::kUnsharded});
+  spare_gather_ = std::move(gather);
+  is_everywhere_ = true;
+}
+
+void ShardedParameter::launch_gather() {
+  if (gather_) gather_->launch();
+  if (!spare_gather_) return;
+  const PlainTensors plain;
+  spare_gather_->launch();
+  std::exchange(spare_gather_, nullptr)->wait();
+}
+
+void ShardedParameter::end_unshard_everywhere() {
+  is_everywhere_ = false;
+  if (spare_gather_ && spare_gather_->is_launched()) std::ignore = failure_of([&] { launch_gather(); });
+  spare_gather_.reset();
 }
 
 void ShardedParameter::wait_for_unshard() {
@@ -189,6 +226,7 @@ void ShardedParameter::wait_for_unshard() {
 
 void ShardedParameter::reshard() {
   if (is_open() || !unsharded_.defined()) return;
+  end_unshard_everywhere();
   // A gather that is still reading from disk keeps the buffer alive, and may never be needed.
   if (gather_ && !gather_->is_launched()) gather_.reset();
   // The buffer must not be reused while the all-gather still writes to it. Destructors call this
@@ -214,6 +252,7 @@ void ShardedParameter::persist() {
   transition("keep", {Residency::kUnmaterialized, Residency::kUnsharded}, Residency::kPersistent);
   const Group& group = groups().shard;
   const int64_t chunk = layout().partition.chunk;
+  is_everywhere_ = true;
   store_.keep(group.size() == 1 ? unsharded_ : unsharded_.narrow(0, group.rank() * chunk, chunk));
   open();
 }
@@ -239,7 +278,7 @@ void ShardedParameter::close() {
 }
 
 at::Tensor ShardedParameter::give_up_unsharded() {
-  if (residency_ != Residency::kUnsharded || open_count_ != 1 || spec().encoding ||
+  if (residency_ != Residency::kUnsharded || open_count_ != 1 || is_everywhere_ || spec().encoding ||
       unsharded_.is_same(store_.padded().tensor()))
     return {};
   transition("give up the buffer of", {Residency::kUnsharded}, Residency::kSharded);
@@ -257,6 +296,7 @@ void ShardedParameter::detach(bool ends_ordinary) {
   owner_ = nullptr;
   // Drop a gather without waiting for it, because the other ranks may have failed.
   gather_.reset();
+  spare_gather_.reset();
   if (residency_ == Residency::kPersistent) {
     if (ends_ordinary) note_change();
     // This call destroys the parameter, so nothing may follow it.
@@ -268,6 +308,7 @@ void ShardedParameter::detach(bool ends_ordinary) {
     gathered_on_ = HomeStream();
     close();
   }
+  if (!guards_.any()) end_unshard_everywhere();
   reshard();
 }
 

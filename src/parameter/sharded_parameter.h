@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "comm/task.h"
 #include "parameter/guard_state.h"
 #include "parameter/managed_storage.h"
 #include "parameter/provenance.h"
@@ -67,6 +68,7 @@ class ShardedParameter {
                    const Recipe& values);
   ShardedParameter(const ShardedParameter&) = delete;
   ShardedParameter& operator=(const ShardedParameter&) = delete;
+  ~ShardedParameter();
 
   /// The parameter that `tensor` is, or is a view of. Null for any other tensor.
   static ShardedParameter* of(const at::Tensor& tensor);
@@ -145,9 +147,20 @@ class ShardedParameter {
 
   // Unsharding.
 
+  /// Gathers the parameter for one use by any rank. unshard.cpp has the work.
+  Task& gather_task() { return *gather_task_; }
+  /// Whether every rank has the unsharded buffer. Only collective code changes this, so it decides
+  /// what to gather. Otherwise a rank may still have a buffer that it holds for itself.
+  bool is_unsharded_everywhere() const { return is_everywhere_; }
   /// Records that `gather` is filling `buffer`. A null `gather` means that the buffer is complete.
   /// If the parameter is unsharded already, `buffer` must be its present buffer.
   void begin_unshard(at::Tensor buffer, std::shared_ptr<AllGather> gather);
+  /// Like `begin_unshard` on a rank that has the values already, and gathers only for the others.
+  void begin_spare_gather(std::shared_ptr<AllGather> gather);
+  /// Collective. Launches a gather that has only begun to read from disk.
+  void launch_gather();
+  /// Call this on every rank, when they no longer need the buffer together.
+  void end_unshard_everywhere();
   /// Returns when the current stream, or on the CPU the thread, can read the unsharded buffer.
   void wait_for_unshard();
   /// Frees the unsharded buffer, if there is one and the parameter is not open. Never throws.
@@ -205,7 +218,10 @@ class ShardedParameter {
   HomeStream decoded_on_;              // The stream on which `decoded_` was allocated.
   std::shared_ptr<AllGather> gather_;  // It is filling `unsharded_`, and perhaps other buffers.
   HomeStream gathered_on_;             // The stream on which `unsharded_` was allocated.
+  std::shared_ptr<AllGather> spare_gather_;
+  bool is_everywhere_ = false;
   int open_count_ = 0;
+  std::optional<Task> gather_task_;
 };
 
 /// A pointer to a parameter that keeps the parameter's storage alive.
@@ -213,14 +229,17 @@ class ParameterPtr {
  public:
   ParameterPtr() = default;
   explicit ParameterPtr(StoragePtr storage) : storage_(std::move(storage)) {}
+  /// Keeps nothing alive, and so also works while the parameter is being destroyed.
+  explicit ParameterPtr(ShardedParameter& borrowed) : borrowed_(&borrowed) {}
 
-  ShardedParameter* get() const { return storage_ ? storage_->parameter() : nullptr; }
-  ShardedParameter& operator*() const { return *storage_->parameter(); }
-  ShardedParameter* operator->() const { return storage_->parameter(); }
+  ShardedParameter* get() const { return storage_ ? storage_->parameter() : borrowed_; }
+  ShardedParameter& operator*() const { return *get(); }
+  ShardedParameter* operator->() const { return get(); }
   explicit operator bool() const { return get() != nullptr; }
 
  private:
   StoragePtr storage_;
+  ShardedParameter* borrowed_ = nullptr;
 };
 
 using Parameters = std::span<const ParameterPtr>;

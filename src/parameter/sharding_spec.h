@@ -34,6 +34,8 @@ struct ShardingSpec {
   std::shared_ptr<SwapFile> swap;
   /// How the parameter is to be kept if it turns out to be the frozen weight of a linear layer.
   Quantization quantize_frozen = Quantization::kNone;
+  /// The config's limit on the weights that a KeepWeights guard keeps whole.
+  std::optional<int64_t> generation_bytes;
   /// If set, the shard is kept and gathered in this encoding, and is decoded for each operation.
   std::optional<Encoding> encoding;
   /// The cuts between shards fall on multiples of this number, as an 8-bit optimizer needs.

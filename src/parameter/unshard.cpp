@@ -5,19 +5,16 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "comm/schedule.h"
+#include "parameter/held_weights.h"
 #include "parameter/materialize.h"
 #include "parameter/owner.h"
 
 namespace zeroshard {
 namespace {
-
-// Several threads may run a model whose parameters a guard holds, and each opens and closes them.
-std::recursive_mutex& residency_mutex() {
-  static auto* const kMutex = new std::recursive_mutex;
-  return *kMutex;
-}
 
 Stopwatch* stopwatch_of(Parameters parameters) {
   const auto owned = std::ranges::find_if(parameters, &ShardedParameter::owner);
@@ -37,15 +34,40 @@ void start_unshard(Parameters parameters, Buffers buffers) {
   std::vector<ParameterPtr> missing;
   std::unordered_set<const ShardedParameter*> seen;
   for (const ParameterPtr& parameter : parameters) {
-    if (!parameter->padded_unsharded().defined() && seen.insert(parameter.get()).second)
+    if (!parameter->is_unsharded_everywhere() && seen.insert(parameter.get()).second)
       missing.push_back(parameter);
   }
   if (!missing.empty()) AllGather::start(missing, buffers);
 }
 
 void refresh_unsharded(Parameters parameters) {
+  if (parameters.empty()) return;
+  const Together together(parameters.front()->groups().all, "gather " + label_of(parameters));
   AllGather::start(parameters, Buffers::kRecycled);
   for (const ParameterPtr& parameter : parameters) parameter->wait_for_unshard();
+}
+
+void end_unshard(ShardedParameter& parameter) {
+  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent) return;
+  if (parameter.owner() != nullptr && parameter.owner()->expects(parameter)) return;
+  parameter.end_unshard_everywhere();
+  HeldWeights::get().reshard_if_unheld(parameter);
+}
+
+void run_gather_task(ShardedParameter& parameter, const TaskContext& context) {
+  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent) return;
+  const std::array list{ParameterPtr(parameter)};
+  materialize(list);
+  const auto end = c10::make_scope_exit([&] { end_unshard(parameter); });
+  if (ParameterOwner* owner = parameter.owner()) {
+    owner->start_unshard(parameter, context);
+  } else {
+    start_unshard(list, Buffers::kRecycled);
+  }
+  parameter.launch_gather();
+  if (!context.is_wanted) return;
+  parameter.wait_for_unshard();
+  HeldWeights::get().add(parameter);
 }
 
 void UnshardGuard::hold(const ParameterPtr& parameter) {
@@ -55,51 +77,49 @@ void UnshardGuard::hold(const ParameterPtr& parameter) {
 }
 
 UnshardGuard UnshardGuard::for_operation(Parameters parameters) {
-  const std::scoped_lock lock(residency_mutex());
-  materialize(parameters);
+  const std::scoped_lock lock(Schedule::get().mutex());
   const Stopwatch::Section timed(stopwatch_of(parameters), &Stopwatch::gathering);
+  HeldWeights& held = HeldWeights::get();
   UnshardGuard guard;
-  std::vector<ParameterPtr> unowned;
-  c10::SmallVector<Group*, 4> gathering;
   for (const ParameterPtr& parameter : parameters) {
-    if (parameter->is_open()) continue;
-    if (parameter->owner() == nullptr) unowned.push_back(parameter);
+    Group& ranks = parameter->groups().shard;
     // A failed job may have left a buffer half gathered.
-    gathering.emplace_back(&parameter->groups().shard)->throw_if_failed();
-  }
-  start_unshard(unowned, Buffers::kRecycled);
-  for (const ParameterPtr& parameter : parameters) {
-    ParameterOwner* owner = parameter->owner();
-    if (owner != nullptr && !parameter->is_open()) owner->start_unshard(*parameter);
-    guard.hold(parameter);
-  }
-  // NCCL ends mismatched and aborted gathers without an error. In training the step finds that out,
-  // but the results of an evaluation go straight to the user.
-  if (is_evaluating()) {
-    for (Group* group : gathering) {
-      if (!group->is_confirmed()) group->confirm("check the gathered weights");
+    if (!parameter->is_open()) ranks.throw_if_failed();
+    if (!parameter->is_open() && !held.has(*parameter)) {
+      held.begin_operation(parameters);
+      const bool update_follows = parameter->owner() != nullptr && parameter->owner()->update_follows();
+      Task& gather = parameter->gather_task();
+      ranks.size() > 1 ? gather.request(update_follows) : gather.run_alone(update_follows);
     }
-    for (const ParameterPtr& parameter : parameters)
-      parameter->groups().shard.settle("check the gathered weights");
+    guard.hold(parameter);
+    // NCCL ends an aborted gather without an error. In training the step finds that out, but the
+    // results of an evaluation go straight to the user.
+    if (is_evaluating()) ranks.settle("check the gathered weights");
   }
   return guard;
 }
 
 UnshardGuard UnshardGuard::for_region(Parameters parameters, Buffers buffers) {
-  const std::scoped_lock lock(residency_mutex());
+  UnshardGuard guard;
+  if (parameters.empty()) return guard;
+  const Together together(parameters.front()->groups().all, "gather " + label_of(parameters));
+  const std::scoped_lock lock(Schedule::get().mutex());
+  HeldWeights::get().release_latest();
   materialize(parameters);
   start_unshard(parameters, buffers);
-  UnshardGuard guard;
-  for (const ParameterPtr& parameter : parameters) guard.hold(parameter);
+  guard.is_collective_ = true;
+  for (const ParameterPtr& parameter : parameters) {
+    parameter->launch_gather();
+    guard.hold(parameter);
+  }
   return guard;
 }
 
 UnshardGuard::~UnshardGuard() {
-  const std::scoped_lock lock(residency_mutex());
+  const std::scoped_lock lock(Schedule::get().mutex());
   for (const ParameterPtr& parameter : parameters_) {
     parameter->close();
-    const ParameterOwner* owner = parameter->owner();
-    if (owner == nullptr || !owner->expects(*parameter)) parameter->reshard();
+    is_collective_ ? end_unshard(*parameter) : HeldWeights::get().reshard_if_unheld(*parameter);
   }
 }
 

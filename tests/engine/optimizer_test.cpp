@@ -10,15 +10,20 @@ struct UnitSteps final : torch::optim::SGD {
   explicit UnitSteps(const Tensors& weights)
       : SGD(weights, torch::optim::SGDOptions(0.05).momentum(0.5)) {}
   Tensor step(LossClosure closure) override {
-    ++calls;
+    slowness += growth;
+    std::vector<std::pair<Tensor, Tensor>> given;
     for (const auto& group : param_groups()) {
       for (const Tensor& weight : group.params()) {
-        if (weight.grad().defined()) weight.grad().div_((weight.grad().norm() + 0.1) * calls);
+        const Tensor& gradient = given.emplace_back(weight, weight.grad()).second;
+        if (gradient.defined()) weight.mutable_grad() = gradient / ((gradient.norm() + 0.1) * slowness);
       }
     }
-    return SGD::step(closure);
+    Tensor loss = SGD::step(closure);
+    for (const auto& [weight, gradient] : given) weight.mutable_grad() = gradient;
+    return loss;
   }
-  int calls = 0;
+  int slowness = 1;
+  int growth = 1;
 };
 
 /// LibTorch lists a tied weight twice, and would then clip and update it twice.
@@ -99,8 +104,10 @@ TEST(PlainLoop, EveryOptimizerResumesAtAnotherWorldSize) {
     assign(twin, whole(net));
     const TorchOptimizer plain = torch_optimizer(kind, distinct(*twin));
     TorchOptimizer given = torch_optimizer(kind, distinct(*net));
-    if (auto* counting = dynamic_cast<UnitSteps*>(given.get()); counting != nullptr && loads)
-      counting->calls = 1;  // A member of the class is no part of a checkpoint.
+    // A member of the class is no part of a checkpoint.
+    for (auto* each : {plain.get(), given.get()}) {
+      if (auto* counting = dynamic_cast<UnitSteps*>(each)) counting->growth = 0;
+    }
     Optimizer optimizer(net, std::move(given));
     const auto take_step = [](Net& model, torch::optim::Optimizer& own) {
       own.step([&] {

@@ -1,4 +1,8 @@
+#include "engine/reducer.h"
+
 #include "device/streams.h"
+#include "model/shard_model.h"
+#include "parameter/full_tensor.h"
 #include "support/late_backend.h"
 #include "support/stack.h"
 #include "support/twin.h"
@@ -32,6 +36,36 @@ RANKS_TEST(Comm, OverlapGivesTheSameBitsWhenCollectivesFinishLate, 3) {
             << stage;
       });
     }
+  }
+}
+
+RANKS_TEST(Buckets, EachParameterIsReducedInItsOwnGroups, 4) {
+  // The parameters take turns at being sharded over four ranks, over two, and not at all.
+  const auto model = bag([](Bag& m) {
+    for (int i = 0; i < 6; ++i) {
+      const ZeroInit scope(config_of(3, "", shards_over(4 >> i % 3)));
+      m.add(text("w", i), torch::ones({7, 3}));
+    }
+  });
+  const std::vector<ModelParameter> listed = shard_model(view_of(*model));
+  ParameterStates parameters(listed.begin(), listed.end());
+  const TrainingPlan plan =
+      make_plan(config_of(3, "", R"("reduce_bucket_size": 1000,)").settings(), {}, world_size());
+  Stopwatch stopwatch(device());
+  Reducer reducer(parameters, plan, groups_of_model(listed).data, stopwatch);
+  reducer.begin_pass();
+  for (int i = 0; ParameterState& state : parameters) {
+    reducer.take(state, data({7, 3}, 10 * i++ + rank()));
+    reducer.add_to_bucket(state);
+  }
+  reducer.end_pass();
+  for (int i = 0; i < 6; ++i) {
+    const ShardLayout& layout = parameters[i].sharded->layout();
+    EXPECT_EQ(layout.groups->shard.size(), 4 >> i % 3);
+    Tensor expected = torch::zeros({7, 3}, device());
+    for (int r = 0; r < world_size(); ++r) expected += data({7, 3}, 10 * i + r);
+    EXPECT_TRUE(
+        close(gather_full_tensor(layout, parameters[i].gradient.reduced, "a gradient"), expected));
   }
 }
 

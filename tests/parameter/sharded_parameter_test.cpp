@@ -13,7 +13,8 @@ using Residency = ShardedParameter::Residency;
 
 /// Owns parameters without training them.
 struct IdleOwner : ParameterOwner {
-  void start_unshard(ShardedParameter& parameter) override {
+  bool update_follows() const override { return false; }
+  void start_unshard(ShardedParameter& parameter, const TaskContext& /*context*/) override {
     zeroshard::start_unshard(std::array{parameter.share()}, Buffers::kOneOff);
   }
   bool expects(const ShardedParameter& /*parameter*/) const override { return false; }

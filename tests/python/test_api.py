@@ -32,7 +32,8 @@ def test_every_public_name_has_a_docstring():
         value = getattr(zs, name)
         methods = inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else []
         assert value.__doc__, name
-        assert [key for key, each in methods if key[0] != "_" and not each.__doc__] == []
+        own = [(key, each) for key, each in methods if each.__module__.startswith("zeroshard")]
+        assert [key for key, each in own if key[0] != "_" and not each.__doc__] == []
 
 
 def describe_shards():

@@ -42,8 +42,6 @@ def test_activations_and_inputs_in_an_open_scope_stay_the_ranks_own(ranks):
 def make_what_would_be_wrong():
     with zs.ZeroInit():
         model = nn.Sequential(nn.Linear(5, 7))
-    with pytest.raises(zs.Error, match="independently"):
-        zs.Engine(model, {}, optimizer=lambda group: torch.optim.Adafactor(group.parameters))
     with pytest.raises(zs.Error, match="must be a function"):
         zs.Engine(model, {}, optimizer=torch.optim.SGD(model.parameters()))
     with pytest.raises(zs.Error, match="ParameterGroup"):
@@ -57,7 +55,7 @@ def make_what_would_be_wrong():
             engine.backward(model(torch.ones(5)).sum())
 
 
-def test_adafactor_and_copies_of_adapters_are_refused(ranks):
+def test_mistaken_arguments_and_copies_of_adapters_are_refused(ranks):
     ranks(2, make_what_would_be_wrong)
 
 

@@ -160,8 +160,8 @@ def compare_programs(seeds):
             return optimizers.TABLE[name](groups)
 
         def backward_of(net, loss_of):
-            def backward(seed, twice):
-                loss = loss_of(net, seed)
+            def backward(batch, twice):
+                loss = loss_of(net, batch)
                 if twice:
                     (loss / 2).backward(retain_graph=True)
                 loss.backward()

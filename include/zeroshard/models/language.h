@@ -40,9 +40,6 @@ struct GenerateOptions {
   /// A sequence ends as soon as one of these tokens is generated.
   std::vector<int64_t> stop_tokens;
   torch::Tensor encoder_states;
-  /// The ranks that share the model and call `generate` together. The default is all ranks of the
-  /// job if the model is sharded, and this rank alone otherwise.
-  std::optional<Mesh> mesh;
 };
 
 /// A model that predicts the next token. Token tensors are [batch, positions].
