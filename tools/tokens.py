@@ -3,10 +3,10 @@
 
 Needs `pip install transformers`. Examples:
 
-    tokens.py file gpt2-folder book.txt book.npy
-    tokens.py chat chat-model-folder chats.jsonl chats.npy chats-mask.npy
-    zeroshard generate --model gpt2-folder --ids "$(tokens.py encode gpt2-folder 'Once upon')" |
-        tokens.py decode gpt2-folder
+    zeroshard-tokens file gpt2-folder book.txt book.npy
+    zeroshard-tokens chat chat-model-folder chats.jsonl chats.npy chats-mask.npy
+    zeroshard-tokens encode gpt2-folder 'Once upon'
+    zeroshard generate --model gpt2-folder --ids '7454 2402' | zeroshard-tokens decode gpt2-folder
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ def chat_tokens(tokenizer: Any, path: Path) -> tuple[list[int], list[int]]:
             continue
         try:
             messages = json.loads(line)["messages"]
+            if any("content" not in each and "tool_calls" not in each for each in messages):
+                raise KeyError("content")
             replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(
@@ -133,12 +135,12 @@ def main() -> None:
         run(arguments)
     except UnicodeDecodeError:
         sys.exit(
-            f"tokens.py: {getattr(arguments, 'text', 'the input')} is not UTF-8. Save it as UTF-8."
+            f"zeroshard-tokens: {getattr(arguments, 'text', 'the input')} is not UTF-8. Save it as UTF-8."
         )
     except ImportError as error:
-        sys.exit(f"tokens.py: {error}. Run `pip install transformers`.")
+        sys.exit(f"zeroshard-tokens: {error}. Run `pip install transformers`.")
     except (OSError, ValueError) as error:
-        sys.exit(f"tokens.py: {error}")
+        sys.exit(f"zeroshard-tokens: {error}")
 
 
 if __name__ == "__main__":

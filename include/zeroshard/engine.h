@@ -156,8 +156,7 @@ struct EngineStats {
 };
 
 /// Trains a model. The engine owns the gradients and the optimizer. Every method is collective
-/// unless its comment says otherwise. At stage 3, every use of a parameter outside a
-/// GatheredParameters guard is collective too.
+/// unless its comment says otherwise. Between two steps, the ranks may run different passes.
 class ZEROSHARD_API Engine {
  public:
   /// Takes a model that was built either inside or outside a ZeroInit scope. Every rank receives
@@ -175,9 +174,11 @@ class ZEROSHARD_API Engine {
   /// Any call of an engine that has been moved from is an error.
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
-  /// Not collective. After stage 3 or tensor parallelism, the model's parameters stay sharded.
-  /// Otherwise they become ordinary tensors. If an asynchronous save fails and no call has thrown
-  /// its error, the error is printed, and the process will exit with a failure.
+  /// Not collective, but if this rank has run the model since its last collective call, it first
+  /// serves the ranks that are still doing so. After stage 3 or tensor parallelism, the model's
+  /// parameters stay sharded. Otherwise they become ordinary tensors. If an asynchronous save fails
+  /// and no call has thrown its error, the error is printed, and the process will exit with a
+  /// failure.
   ~Engine();
 
   /// Runs the backward pass and accumulates the gradients. `loss` is the mean loss of one

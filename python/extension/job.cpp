@@ -9,6 +9,11 @@ void bind_job(py::module_& module) {
   module.def("rank", rank, Blocks());
   module.def("world_size", world_size, Blocks());
   module.def("device", device, Blocks());
+  module.def("offer", binding::offer, Blocks());
+  // It is never destroyed, since another rank may send one for as long as this process lives.
+  py::class_<binding::Summons, std::unique_ptr<binding::Summons, py::nodelete>>(module, "Summons")
+      .def(py::init<std::function<void(const std::string&)>>(), Blocks())
+      .def("send", &binding::Summons::send, Blocks());
   module.def("exit_job", binding::exit_job, Blocks());
   module.def("take_part_in", binding::take_part_in, Blocks());
 
@@ -25,6 +30,13 @@ void bind_job(py::module_& module) {
       .def(py::init())
       .def_static("from_file", Config::from_file, Blocks())
       .def_static("from_json", Config::from_json);
+  py::class_<TrainingPlan>(module, "Plan")
+      .def_readonly("micro_batch", &TrainingPlan::micro_batch)
+      .def_readonly("accumulation", &TrainingPlan::accumulation)
+      .def_readonly("clipping", &TrainingPlan::clipping)
+      .def_readonly("learning_rate", &TrainingPlan::learning_rate)
+      .def_readonly("rule", &TrainingPlan::optimizer);
+  module.def("plan_of", binding::plan_of, Blocks());
   module.def("strict_json", binding::strict_json);
 }
 

@@ -97,7 +97,22 @@ void bind_settings(py::module_& module) {
   const auto plugged = [](double rate, std::shared_ptr<Plugin> plugin) {
     return GroupSettings{.rate = rate, .plugin = std::move(plugin)};
   };
+  py::class_<OptimizerSettings>(module, "Rule")
+      .def(py::init<OptimizerSettings>())
+      .def(py::init())
+      .def_property_readonly(
+          "kind", [](const OptimizerSettings& rule) { return static_cast<int>(rule.kind); })
+      .def_readonly("weight_decay", &OptimizerSettings::weight_decay)
+      .def_readwrite("decoupled_decay", &OptimizerSettings::decoupled_decay)
+      .def_readwrite("betas", &OptimizerSettings::betas)
+      .def_readwrite("eps", &OptimizerSettings::epsilon)
+      .def_readwrite("bias_correction", &OptimizerSettings::bias_correction)
+      .def_readwrite("has_8bit_moments", &OptimizerSettings::has_8bit_moments)
+      .def_readwrite("momentum", &OptimizerSettings::momentum)
+      .def_readonly("dampening", &OptimizerSettings::dampening)
+      .def_readonly("nesterov", &OptimizerSettings::nesterov);
   py::class_<GroupSettings>(module, "GroupSettings")
+      .def(py::init<double, double, OptimizerSettings>())
       .def_static("adam", adam)
       .def_static("sgd", sgd)
       .def_static("muon", muon)
@@ -121,7 +136,8 @@ void bind_optimizer(py::module_& module) {
       }));
   bind_settings(module);
   py::class_<EngineUse>(module, "EngineUse")
-      .def(py::init<std::shared_ptr<ClientOptimizer>, decltype(EngineUse::make_plugin), bool>());
+      .def(py::init<std::shared_ptr<ClientOptimizer>, decltype(EngineUse::make_plugin), bool, bool,
+                    bool>());
   module.def("wait_for_gradients", binding::wait_for_gradients, Blocks());
   module.def("has_plain_loop", binding::has_plain_loop);
   module.def("run_backward", binding::run_backward, Blocks());

@@ -44,8 +44,9 @@ class Block {
 
 std::unique_ptr<Block> open_scope(const std::optional<Config>& config, std::optional<Mesh> mesh,
                                   std::optional<at::Device> device,
-                                  std::optional<at::ScalarType> dtype) {
-  return Block::of<binding::DeclaringScope>(config, InitOptions{std::move(mesh), device, dtype});
+                                  std::optional<at::ScalarType> dtype, bool follows_rank_0) {
+  return Block::of<binding::DeclaringScope>(config, InitOptions{std::move(mesh), device, dtype},
+                                            follows_rank_0);
 }
 
 }  // namespace
@@ -94,6 +95,8 @@ void bind_parameters(py::module_& module) {
       .def_readonly("bytes", &ShardInfo::bytes);
   module.def("info", info, Blocks());
   module.def("local_shard", local_shard, Blocks());
+  module.def("is_quantized", binding::is_quantized);
+  module.def("whole_master", binding::whole_master, Blocks());
   module.def("shard", binding::shard, Blocks());
   module.def("declare_parameter", binding::declare_parameter, Blocks());
   py::class_<binding::MappedFiles>(module, "MappedFiles")

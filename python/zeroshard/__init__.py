@@ -28,7 +28,15 @@ from ._error import Error
 from ._job import Mesh, device, rank, world_size
 from ._lora import add_lora, load_lora
 from ._optimizer import Optimizer
-from ._parameters import GatheredParameters, KeepWeights, ShardInfo, hold_weights, info, local_shard, shard
+from ._parameters import (
+    GatheredParameters,
+    KeepWeights,
+    ShardInfo,
+    hold_weights,
+    info,
+    local_shard,
+    shard,
+)
 from ._scope import ZeroInit
 
 __version__: str = _version.VERSION

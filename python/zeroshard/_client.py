@@ -11,6 +11,7 @@ from torch import Tensor, optim
 from . import _C, _optimizer_state, _plugin, _reach
 from ._error import Error
 from ._extra_state import pickled, unpickled
+from ._fused import Fused
 from ._names import NamedTensors
 
 Group = dict[str, Any]
@@ -19,8 +20,11 @@ _MUON = getattr(optim, "Muon", None)
 _MUON_SCALES = {None: 0, "original": 0, "match_rms_adamw": 1, "spectral_unclamped": 2}
 
 
-def _fused(kind: type, group: Group) -> _C.GroupSettings | None:
+def _fused(optimizer: optim.Optimizer, group: Group) -> _C.GroupSettings | None:
     """The group's settings, if zeroshard has a kernel for them."""
+    if isinstance(optimizer, Fused):
+        return optimizer.settings(group)
+    kind = type(optimizer)
     if kind not in (optim.Adam, optim.AdamW, optim.SGD, _MUON):
         return None
     if group.get("maximize") or group.get("amsgrad"):
@@ -63,7 +67,7 @@ class Client:
         return [
             (
                 group["params"],
-                _fused(type(optimizer), group)
+                _fused(optimizer, group)
                 or _C.GroupSettings.plugged(
                     float(group.get("lr") or 0), self._plugin_of(optimizer)[1]
                 ),
@@ -87,19 +91,21 @@ class Client:
 
     def encode(self, optimizer: optim.Optimizer, group: Group, state: Group) -> NamedTensors:
         """One parameter's whole state, as the engine takes it."""
-        if _fused(type(optimizer), group):
+        if _fused(optimizer, group):
             return _optimizer_state.encode(state, type(optimizer).__name__, is_whole=False)
         return self._plugin_of(optimizer)[0].encode(state) if state else []
 
     def decode(self, optimizer: optim.Optimizer, group: Group, tensors: NamedTensors) -> Group:
         """The inverse, in the form that the optimizer itself has."""
-        if not _fused(type(optimizer), group):
+        if not _fused(optimizer, group):
             return self._plugin_of(optimizer)[0].decode(tensors)
         state = dict(tensors)
         step = state.pop("step", torch.zeros(()))
         if step == 0:
             return {}
-        return {"step": step.float(), **state} if isinstance(optimizer, optim.Adam) else state
+        return (
+            {"step": step.float(), **state} if isinstance(optimizer, (optim.Adam, Fused)) else state
+        )
 
     def hand_over_state(self, engine: _C.Engine) -> None:
         """Collective. Moves the state that the optimizers hold into the engine."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Union
 
@@ -17,10 +17,10 @@ from ._error import Error
 StrPath = Union[str, "os.PathLike[str]"]
 
 
-def to_json(value: Any, name: str) -> str:
+def to_json(value: Any, name: str, *, allow_nan: bool = False) -> str:
     """Writes paths as strings. `name` is what an error calls the value."""
     try:
-        return json.dumps(value, allow_nan=False, default=os.fspath)
+        return json.dumps(value, allow_nan=allow_nan, default=os.fspath)
     except (TypeError, ValueError) as error:
         raise Error(
             f"{name} cannot be written as JSON ({error}). "
@@ -43,18 +43,13 @@ class Config:
         elif isinstance(source, Config):
             self._native, self._json = source._native, source._json
         elif isinstance(source, Mapping):
-            self._json = to_json(dict(source), "the config")
+            self._json = to_json(dict(source), "the config", allow_nan=True)
             self._native = _C.Config.from_json(self._json)
         elif isinstance(source, (str, os.PathLike)):
             self._native = _C.Config.from_file(source)
             self._json = _C.strict_json(Path(source).read_bytes())
         else:
             raise TypeError(f"a config is a dict, a path or a zs.Config, not {type(source)}")
-
-    def _as_dict(self) -> dict[str, Any]:
-        """The keys are in lower case."""
-        lower = lambda pairs: {key.lower(): value for key, value in pairs}  # noqa: E731
-        return dict(json.loads(self._json, object_pairs_hook=lower))
 
     @classmethod
     def from_file(cls, path: StrPath) -> Config:
@@ -72,6 +67,22 @@ class Config:
 ConfigLike = Config | Mapping[str, Any] | StrPath
 
 
+def read_dict(source: ConfigLike | None) -> dict[str, Any]:
+    """A config's contents, with the keys in lower case. They have not been validated."""
+    if isinstance(source, Mapping):
+        text = to_json(dict(source), "the config", allow_nan=True)
+    elif isinstance(source, (str, os.PathLike)):
+        try:
+            text = _C.strict_json(Path(source).read_bytes())
+        except (OSError, Error):
+            Config(source)  # Its error names the file.
+            raise
+    else:
+        text = Config(source)._json
+    lower = lambda pairs: {key.lower(): value for key, value in pairs}  # noqa: E731
+    return dict(json.loads(text, object_pairs_hook=lower))
+
+
 @dataclass(frozen=True, kw_only=True)
 class AutoValues:
     """Values for the keys that a config leaves out or sets to "auto".
@@ -87,3 +98,7 @@ class AutoValues:
     warmup_steps: int | None = None
     total_steps: int | None = None
     precision: torch.dtype | None = None
+
+    def native(self) -> _C.AutoValues:
+        """Internal."""
+        return _C.AutoValues(*astuple(self))

@@ -41,17 +41,19 @@ def _step_result(native: Any) -> StepResult:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Internal. Optimizers whose groups an engine reads, and whether autograd drives the engine."""
+    """Internal. The optimizers of a plain loop. The flags are those of EngineUse in C++."""
 
     client: Client
-    is_plain: bool
+    saves_at_any_time: bool
+    has_fp16_autocast: bool
 
 
 def _use_of(optimizer: Any) -> _C.EngineUse:
     if isinstance(optimizer, Loop):
-        return _C.EngineUse(_C.ClientOptimizer(optimizer.client), None, optimizer.is_plain)
+        flags = (optimizer.saves_at_any_time, optimizer.has_fp16_autocast)
+        return _C.EngineUse(_C.ClientOptimizer(optimizer.client), None, True, *flags)
     if optimizer is None:
-        return _C.EngineUse(None, None, False)
+        return _C.EngineUse(None, None, False, False, False)
     if not callable(optimizer):
         raise Error(
             "`optimizer` must be a function that makes an optimizer, such as `lambda group: "
@@ -59,16 +61,15 @@ def _use_of(optimizer: Any) -> _C.EngineUse:
             "you have made, call zs.Optimizer(model, optimizer)."
         )
     return _C.EngineUse(
-        None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False
+        None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False, False, False
     )
 
 
 class Engine:
     """Trains a model. The engine owns the gradients and the optimizer.
 
-    The constructor and every method are collective unless their documentation says otherwise. At
-    stage 3, so is every use of a parameter outside a `GatheredParameters` block. An engine is a
-    context manager, which closes itself.
+    The constructor and every method are collective unless their documentation says otherwise. The
+    ranks may run the model differently. An engine is a context manager, which closes itself.
 
     Args:
         model: A module that was built inside or outside a `ZeroInit`.
@@ -111,7 +112,7 @@ class Engine:
             Config(config)._native,
             mesh._native if mesh else None,
             None if device is None else torch.device(device),
-            _C.AutoValues(*dataclasses.astuple(automatic or AutoValues())),
+            (automatic or AutoValues()).native(),
             [
                 _C.ParameterGroup(list(each.parameters), each.learning_rate, each.weight_decay)
                 for each in groups

@@ -18,9 +18,13 @@ from . import _C, _whole
 from ._error import Error
 from ._model import view_of
 
+# A script that knows nothing of scopes gets its usual random weights, up to this many elements.
+MOST_DRAWN_WHOLE = 1 << 26
+
 
 class _State(threading.local):
     assigns = False
+    draws_as_stock = False
 
 
 _state = _State()
@@ -34,6 +38,20 @@ def assigning() -> Iterator[None]:
         yield
     finally:
         _state.assigns = before
+
+
+@contextlib.contextmanager
+def drawing_as_stock() -> Iterator[None]:
+    """In this block, the weights that a model's files lack are drawn as outside a scope."""
+    before, _state.draws_as_stock = _state.draws_as_stock, True
+    try:
+        yield
+    finally:
+        _state.draws_as_stock = before
+
+
+def draws_whole(elements: int) -> bool:
+    return _state.draws_as_stock and elements <= MOST_DRAWN_WHOLE
 
 
 def declare(parameter: torch.Tensor) -> None:

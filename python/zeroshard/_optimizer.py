@@ -74,6 +74,9 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         last_step: The `StepResult` of the last step, which has no loss, or None.
     """
 
+    _saves_at_any_time = False
+    _has_fp16_autocast = False
+
     def __init__(
         self,
         model: nn.Module,
@@ -101,7 +104,7 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
             device=device,
             automatic=automatic,
             fp32_parameters=fp32_parameters,
-            optimizer=Loop(self._client, is_plain=True),
+            optimizer=Loop(self._client, self._saves_at_any_time, self._has_fp16_autocast),
         )
         self.last_step: StepResult | None = None
         self._is_made = False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C, _names, _stock, _twin
+from . import _C, _lone_calls, _names, _stock, _twin
 from ._block import Block
 from ._config import StrPath
 from ._error import Error
@@ -91,6 +91,21 @@ def _save_whole_adapters(call: Call) -> Any:
         return call.run()
 
 
+def _save_alone(call: Call) -> Any:
+    """Not collective. The stock save, of whole copies in this rank's host memory."""
+    model, given = call["self"], call.get("state_dict")
+    if not call["is_main_process"]:
+        return None
+    state = model.state_dict() if given is None else given
+    # PEFT picks a few tensors, which safetensors then copies.
+    if not _stock.has_peft_adapters(model):
+        state = _lone_calls.whole_copies(state)
+    if given is not None:
+        return call.run(state_dict=state)
+    with _lone_calls.showing(model, state):
+        return call.run()
+
+
 def _save_pretrained(call: Call) -> Any:
     model, state = call["self"], call.get("state_dict")
     if not _needs_all_ranks(model, state):
@@ -98,6 +113,8 @@ def _save_pretrained(call: Call) -> Any:
         return (
             _save_whole_adapters(call) if is_managed and _stock.is_peft_model(model) else call.run()
         )
+    if not _lone_calls.all_came("save_pretrained"):
+        return _save_alone(call)
     if call.get("push_to_hub"):
         raise Error(
             "save_pretrained cannot push a sharded model. Save it without push_to_hub, and then "

@@ -31,6 +31,8 @@ class ZeroInit(Block):
         dtype: The dtype of the parameters. An engine keeps it, whatever its config's precision.
     """
 
+    _follows_rank_0 = False  # See ShardingSpec in C++.
+
     def __init__(
         self,
         config: ConfigLike | None = None,
@@ -45,7 +47,9 @@ class ZeroInit(Block):
         def open_scope() -> _C.Block:
             enter_library()
             _libraries.install()
-            return _C.open_scope(native, mesh._native if mesh else None, place, dtype)
+            return _C.open_scope(
+                native, mesh._native if mesh else None, place, dtype, self._follows_rank_0
+            )
 
         super().__init__(open_scope)
 

@@ -141,16 +141,18 @@ class Symbolic(torch.Tensor):  # type: ignore[misc]
 
 
 class SymbolicZeros(TorchDispatchMode):  # type: ignore[misc]
-    """Makes `torch.zeros` symbolic in a block, so that symbolic values can be written into it."""
+    """Makes `torch.zeros` and `torch.eye` symbolic, so that symbolic values can be added."""
 
     def __torch_dispatch__(
         self, operator: Any, _: Any, arguments: Sequence[Any] = (), options: Any = None
     ) -> Any:
         options = options or {}
         dtype = options.get("dtype") or torch.get_default_dtype()
-        if operator is not torch.ops.aten.zeros.default or not dtype.is_floating_point:
+        is_blank = operator in (torch.ops.aten.zeros.default, torch.ops.aten.eye.default)
+        if not is_blank or not dtype.is_floating_point:
             return operator(*arguments, **options)
-        return Symbolic.of(Result(operator, arguments, options), arguments[0], dtype)
+        shape = operator(*arguments, **{**options, "device": "meta"}).shape
+        return Symbolic.of(Result(operator, arguments, options), shape, dtype)
 
 
 def _refusal(operator: Any) -> Error:

@@ -14,30 +14,23 @@ from torch import Tensor
 
 from . import _C, _whole
 from ._block import Block
-from ._error import Error
 from ._patches import require
 
 Method = Callable[..., Any]
 
 
-def _readable(tensor: Tensor, action: str, remedy: str) -> Tensor:
+def _readable(tensor: Tensor) -> Tensor:
     """Returns a tensor with the same values, whose memory stays valid."""
-    access = _C.prepare_access(tensor)
-    if access == _C.Access.SHARDED:
-        raise Error(f"{action} needs all of a sharded parameter's values. {remedy}")
     with Block(_C.pause):
-        return tensor if access == _C.Access.ORDINARY else tensor.clone()
-
-
-_GUARD = "Make the call inside `with zs.GatheredParameters(parameter):`, on every rank."
+        return tensor if _C.prepare_access(tensor) == _C.Access.ORDINARY else tensor.clone()
 
 
 def _tolist(original: Method, tensor: Tensor) -> Any:
-    return original(_readable(tensor, "tolist", _GUARD))
+    return original(_readable(tensor))
 
 
 def _numpy(original: Method, tensor: Tensor, **options: Any) -> Any:
-    readable = _readable(tensor, "numpy", _GUARD)
+    readable = _readable(tensor)
     array = original(readable, **options)
     # A write to a copy would be lost.
     array.flags.writeable = readable is tensor
@@ -45,9 +38,9 @@ def _numpy(original: Method, tensor: Tensor, **options: Any) -> Any:
 
 
 def _pickle(original: Method, tensor: Tensor, protocol: int) -> Any:
-    remedy = "Call zs.save_weights(model, path), or save engine.state_dict()."
-    readable = _readable(tensor, "torch.save or pickle", remedy)
-    return original(readable, protocol)
+    # `torch.save` holds all tensors until its end, and a sharded model would not fit on the GPU.
+    is_sharded = _C.prepare_access(tensor) == _C.Access.SHARDED
+    return original(_readable(tensor).cpu() if is_sharded else _readable(tensor), protocol)
 
 
 def _deepcopy(original: Method, tensor: Tensor, memo: dict[int, Any]) -> Tensor:

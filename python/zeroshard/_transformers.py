@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import os
@@ -89,8 +90,14 @@ def _fill_gaps(call: Call) -> None:
 
 
 def _finish(call: Call) -> Any:
-    report = call.run()
-    _loading.finish(call["model"])
+    model = call["model"]
+    tied = require(model, "all_tied_weights_keys")
+    missing = (each for name, each in model.named_parameters() if each.is_meta and name not in tied)
+    is_small = _loading.draws_whole(sum(each.numel() for each in missing))
+    with Block(_C.pause) if is_small else contextlib.nullcontext():
+        report = call.run()
+    _loading.declare_all(model)
+    _loading.finish(model)
     return report
 
 

@@ -14,10 +14,15 @@ _smallest_sharded = math.inf  # The elements of the smallest matrix that a scope
 
 
 @functools.cache
-def _print_once(cause: str) -> None:
-    if world_size() > 1 and rank() == 0:
+def print_once(notice: str) -> None:
+    if rank() == 0:
+        print(f"zeroshard: {notice}", file=sys.stderr)
+
+
+def _note(cause: str) -> None:
+    if world_size() > 1:
         remedy = "Do that inside `with zs.ZeroInit():` to keep the weights sharded."
-        print(f"zeroshard: {cause}, and are whole on every rank. {remedy}", file=sys.stderr)
+        print_once(f"{cause}, and are whole on every rank. {remedy}")
 
 
 def note_sharded(parameter: torch.Tensor) -> None:
@@ -33,11 +38,11 @@ def has_sharded() -> bool:
 def note_built_outside(parameter: torch.Tensor) -> None:
     """Smaller parameters, such as adapters, are not worth a notice."""
     if parameter.dim() > 1 and not parameter.is_meta and parameter.numel() >= _smallest_sharded:
-        _print_once(
+        _note(
             "weights are being built or loaded outside a scope, as for a reference model or by "
             "resize_token_embeddings"
         )
 
 
 def note_copied_outside() -> None:
-    _print_once("sharded weights are being copied outside a scope, as by deepcopy or AveragedModel")
+    _note("sharded weights are being copied outside a scope, as by deepcopy or AveragedModel")

@@ -17,6 +17,7 @@
 #include "formats/quantized.h"
 #include "model/shard_model.h"
 #include "model/zero_init.h"
+#include "parameter/full_tensor.h"
 #include "parameter/init_ops.h"
 #include "parameter/materialize.h"
 #include "parameter/owner.h"
@@ -184,13 +185,30 @@ void meet(const ModelView& model, const std::string& label, const std::string& r
   groups_of_model(list_parameters(model)).all.meet(label, remedy);
 }
 
+bool is_quantized(const at::Tensor& tensor) {
+  const ShardedParameter* parameter = ShardedParameter::of(tensor);
+  return parameter != nullptr && parameter->spec().encoding;
+}
+
+bool offer(const std::string& label) { return world_size() == 1 || Schedule::get().offer(label); }
+
+at::Tensor whole_master(const at::Tensor& parameter) {
+  ShardedParameter* sharded = ShardedParameter::of(parameter);
+  if (sharded == nullptr || sharded->owner() == nullptr) return parameter.detach().clone();
+  const PlainTensors plain;
+  return gather_full_tensor(sharded->layout(), sharded->owner()->master(*sharded),
+                            sharded->label());
+}
+
 void shard(const ModelView& model) { shard_model(model); }
 
 bool is_paused() { return Scope::is_paused(); }
 
-DeclaringScope::DeclaringScope(const std::optional<Config>& config, const InitOptions& options) {
+DeclaringScope::DeclaringScope(const std::optional<Config>& config, const InitOptions& options,
+                               bool follows_rank_0) {
   ShardingSpec spec = scope_spec(config ? config->settings() : Settings{}, options);
   spec.is_declared = true;
+  spec.follows_rank_0 = spec.follows_rank_0 || follows_rank_0;
   scope_ = std::make_unique<Scope>(std::move(spec));
 }
 
@@ -198,6 +216,10 @@ DeclaringScope::~DeclaringScope() = default;
 
 std::string strict_json(const std::string& text) {
   return compact_json(parse_relaxed_json(text, "the config"));
+}
+
+TrainingPlan plan_of(const Config& config, const AutoValues& automatic) {
+  return make_plan(config.settings(), automatic, world_size());
 }
 
 void take_part_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) {

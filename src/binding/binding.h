@@ -13,6 +13,7 @@
 #include <zeroshard/parameters.h>
 #include <zeroshard/zero_init.h>
 
+#include "config/plan.h"
 #include "model/model_view.h"
 
 namespace zeroshard::binding {
@@ -25,7 +26,9 @@ ZEROSHARD_API bool is_paused();
 /// A ZeroInit in which only `declare_parameter` makes a tensor a parameter.
 class ZEROSHARD_API DeclaringScope {
  public:
-  DeclaringScope(const std::optional<Config>& config, const InitOptions& options);
+  /// See `ShardingSpec::follows_rank_0`.
+  DeclaringScope(const std::optional<Config>& config, const InitOptions& options,
+                 bool follows_rank_0);
   DeclaringScope(const DeclaringScope&) = delete;
   DeclaringScope& operator=(const DeclaringScope&) = delete;
   ~DeclaringScope();
@@ -75,6 +78,7 @@ ZEROSHARD_API void check_output_folder(const std::filesystem::path& folder);
 ZEROSHARD_API at::ScalarType saved_dtype(const at::Tensor& tensor);
 /// See `Provenance::differs_from_base`.
 ZEROSHARD_API bool differs_from_base(const at::Tensor& tensor);
+ZEROSHARD_API bool is_quantized(const at::Tensor& tensor);
 /// Whether a GatheredParameters guard holds the tensor.
 ZEROSHARD_API bool is_guarded(const at::Tensor& tensor);
 /// Whether no parameter of the model is sharded, so that no call on it is collective.
@@ -83,11 +87,35 @@ ZEROSHARD_API bool is_plain_model(const ModelView& model);
 ZEROSHARD_API void meet(const ModelView& model, const std::string& label,
                         const std::string& remedy);
 
+/// See Schedule::offer.
+ZEROSHARD_API bool offer(const std::string& label);
+/// Lets one rank make all ranks run a collective call, such as a save that a script makes on rank
+/// 0.
+class ZEROSHARD_API Summons {
+ public:
+  /// Collective. There may be only one.
+  explicit Summons(std::function<void(const std::string&)> answer);
+
+  /// Returns when every rank has run `answer` with `message`, which must not be empty. The others
+  /// do that when they next wait between two passes.
+  void send(const std::string& message) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Collective. A whole copy of a parameter, from its master weights if it has any.
+ZEROSHARD_API at::Tensor whole_master(const at::Tensor& parameter);
+
 /// What the public `shard` does, for any model.
 ZEROSHARD_API void shard(const ModelView& model);
 
 /// Rewrites a config as people write it, with comments for example, as strict JSON.
 ZEROSHARD_API std::string strict_json(const std::string& text);
+
+/// What an engine of this job would make of the config.
+ZEROSHARD_API TrainingPlan plan_of(const Config& config, const AutoValues& automatic);
 
 /// See Job::take_part_in.
 ZEROSHARD_API void take_part_in(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size);

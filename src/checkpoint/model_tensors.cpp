@@ -4,8 +4,8 @@
 
 #include "base/notice.h"
 #include "base/plain_tensors.h"
-#include "model/shard_model.h"
 #include "comm/schedule.h"
+#include "model/shard_model.h"
 #include "parameter/full_tensor.h"
 #include "parameter/owner.h"
 

@@ -94,7 +94,8 @@ class GlooTransport final : public HostTransport {
     finish(messages);
   }
 
-  // After each round, a rank has heard from twice as many ranks. Hearing from one twice is harmless.
+  // After each round, a rank has heard from twice as many ranks. Hearing from one twice is
+  // harmless.
   void all_max(uint64_t signature, const at::Tensor& numbers) override {
     const at::Tensor theirs = at::empty_like(numbers);
     for (int reach = 1; reach < size_; reach *= 2) {

@@ -109,7 +109,8 @@ Pending Group::begin(std::string label, at::TensorList payload, int64_t sent, co
   return launch(label, label, payload, sent, start);
 }
 
-Pending Group::launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent, const Start& start) {
+Pending Group::launch(std::string label, std::string_view identity, at::TensorList payload,
+                      int64_t sent, const Start& start) {
   throw_if_failed();
   const PlainTensors plain;
   const std::scoped_lock lock(*starting_);
@@ -203,9 +204,9 @@ void Group::all_max(std::span<int64_t> numbers, const std::string& label,
   options.reduceOp = c10d::ReduceOp::MAX;
   log_->set_patience(patience);
   const auto messages = static_cast<int64_t>(std::bit_width(static_cast<unsigned>(size_ - 1)));
-  launch(label, "", tensors, messages * static_cast<int64_t>(numbers.size_bytes()),
-         [&] { return backend_->allreduce(tensors, options); })
-      .wait();
+  launch(label, "", tensors, messages * static_cast<int64_t>(numbers.size_bytes()), [&] {
+    return backend_->allreduce(tensors, options);
+  }).wait();
   std::copy_n(tensors[0].const_data_ptr<int64_t>(), numbers.size(), numbers.begin());
 }
 

@@ -150,7 +150,8 @@ class Group {
   /// of the signature, and `sent` is added to `bytes_sent`.
   Pending begin(std::string label, at::TensorList payload, int64_t sent, const Start& start);
   /// Like `begin`, with no meeting before it. `identity` takes the label's place in the signature.
-  Pending launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent, const Start& start);
+  Pending launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent,
+                 const Start& start);
   /// Runs a call that may block on other ranks, under the watchdog if the group has one.
   void guarded(const std::string& label, const std::function<void()>& blocking);
   uint64_t subgroup_balance() const;

@@ -189,7 +189,9 @@ WorkPtr HostBackend::allreduce(std::vector<at::Tensor>& tensors,
                                const c10d::AllreduceOptions& options) {
   const at::Tensor data = host_input(tensors.front());
   if (options.reduceOp.op_ == c10d::ReduceOp::MAX) {
-    const auto task = [data](HostTransport& transport, uint64_t signature) { transport.all_max(signature, data); };
+    const auto task = [data](HostTransport& transport, uint64_t signature) {
+      transport.all_max(signature, data);
+    };
     return enqueue(task, {{tensors.front(), data}});
   }
   require_sum(options.reduceOp);

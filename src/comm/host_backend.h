@@ -43,8 +43,8 @@ class HostTransport {
 };
 
 /// A c10d::Backend that runs the collectives of a HostTransport in order on a worker thread, much
-/// as NCCL runs them on a stream. CUDA tensors are copied through host memory. It reduces by the sum, and
-/// for `allreduce` also by the maximum.
+/// as NCCL runs them on a stream. CUDA tensors are copied through host memory. It reduces by the
+/// sum, and for `allreduce` also by the maximum.
 class HostBackend final : public c10d::Backend {
  public:
   HostBackend(std::shared_ptr<HostTransport> transport, std::string name, int rank, int size);

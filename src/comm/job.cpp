@@ -131,7 +131,8 @@ void Job::take_part_in(const Existing& existing) {
 
 int Job::ranks_on_host() const {
   if (environment_.rehearses) return 1;
-  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"}) {
+  for (const char* name :
+       {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"}) {
     if (const int count = std::atoi(variable(name).value_or("").c_str()); count > 0) return count;
   }
   return environment_.size;
@@ -251,12 +252,14 @@ void Job::connect_schedule(const std::vector<int>& all) {
     // Some of its waits have no limit. The watchdog times the others.
     Environment patient = rendezvous.environment;
     patient.timeout = std::chrono::hours(24 * 7);
-    return connect_hosts({rendezvous.store, rendezvous.members, rendezvous.rank, patient, rendezvous.barrier});
+    return connect_hosts(
+        {rendezvous.store, rendezvous.members, rendezvous.rank, patient, rendezvous.barrier});
   }));
   watch_other_collectives(*watchdog_, environment_.size);
 }
 
-Group& Job::rehearsed_group(const std::string& name, const std::vector<int>& members, at::Device device) {
+Group& Job::rehearsed_group(const std::string& name, const std::vector<int>& members,
+                            at::Device device) {
   const BackendPtr pretence =
       rehearsal_backend(index_in(members), static_cast<int>(members.size()), device);
   return groups_
@@ -264,8 +267,9 @@ Group& Job::rehearsed_group(const std::string& name, const std::vector<int>& mem
       .first->second;
 }
 
-Group& Job::connect_group(const std::string& name, const std::vector<int>& members, at::Device device,
-                      const std::function<BackendPtr(const Rendezvous&)>& connect) {
+Group& Job::connect_group(const std::string& name, const std::vector<int>& members,
+                          at::Device device,
+                          const std::function<BackendPtr(const Rendezvous&)>& connect) {
   const PlainTensors plain;
   join();
   const auto barrier = [&](const std::string& step) {

@@ -61,8 +61,9 @@ class Job {
   /// Collective the first time. Gives the Schedule its group, of which `all` are the members.
   void connect_schedule(const std::vector<int>& all);
   Group& connect_group(const std::string& name, const std::vector<int>& members, at::Device device,
-                   const std::function<BackendPtr(const Rendezvous&)>& connect);
-  Group& rehearsed_group(const std::string& name, const std::vector<int>& members, at::Device device);
+                       const std::function<BackendPtr(const Rendezvous&)>& connect);
+  Group& rehearsed_group(const std::string& name, const std::vector<int>& members,
+                         at::Device device);
   BackendPtr connect_nccl(const Rendezvous& rendezvous, at::Device device);
   int index_in(const std::vector<int>& members) const;
 

@@ -26,7 +26,8 @@ c10::intrusive_ptr<T> find_object(c10::ArrayRef<c10::IValue> values) {
 std::chrono::milliseconds timeout_of(const c10d::ProcessGroup& group) {
   std::chrono::milliseconds timeout = kProcessGroupDefaultTimeout;
   // A backend need not say.
-  std::ignore = failure_of([&] { timeout = group.getDefaultBackend()->getBackendOptions()->timeout; });
+  std::ignore =
+      failure_of([&] { timeout = group.getDefaultBackend()->getBackendOptions()->timeout; });
   return timeout;
 }
 
@@ -38,8 +39,10 @@ class WatchedCall final : public c10::OperatorKernel {
         label_("torch.distributed's " + boost::trim_copy_if(name, [](char c) { return c == '_'; })),
         is_collective_(!name.starts_with("send") && !name.starts_with("recv")) {}
 
-  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) const {
-    const auto group = find_object<c10d::ProcessGroup>(torch::jit::last(*stack, op.schema().arguments().size()));
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) const {
+    const auto group =
+        find_object<c10d::ProcessGroup>(torch::jit::last(*stack, op.schema().arguments().size()));
     // Calls from other threads, or from hooks in backward, have no fixed place among the library's.
     const bool is_ours = std::this_thread::get_id() == thread_;
     const bool meets = is_ours && is_collective_ && group && group->getSize() == ranks_ &&
@@ -47,7 +50,8 @@ class WatchedCall final : public c10::OperatorKernel {
     const bool all_came = meets && Schedule::get().meet_elsewhere(label_, timeout_of(*group));
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
     if (all_came || !is_ours) return;
-    const auto work = find_object<c10d::Work>(torch::jit::last(*stack, op.schema().returns().size()));
+    const auto work =
+        find_object<c10d::Work>(torch::jit::last(*stack, op.schema().returns().size()));
     if (!work) return;
     watchdog_.note_other_wait(label_, [weak = c10::weak_intrusive_ptr<c10d::Work>(work)] {
       const auto alive = weak.lock();
@@ -68,7 +72,8 @@ class WatchedCall final : public c10::OperatorKernel {
 void watch_other_collectives(Watchdog& watchdog, int ranks) {
   constexpr std::string_view kPrefix = "c10d::";
   // The library is never destroyed, like the watchdog.
-  static auto* const kLibrary = new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
+  static auto* const kLibrary =
+      new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
   for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
     if (!op.name.starts_with(kPrefix) || !op.overload_name.empty()) continue;
     const std::string name = op.name.substr(kPrefix.size());

@@ -23,8 +23,8 @@ void Route::merge(std::span<const TaskId> trace, bool in_backward) {
   const auto interleave = [&](size_t own_end, size_t their_end) {
     while (own < own_end || theirs < their_end) {
       const bool takes_own =
-          theirs == their_end ||
-          (own < own_end && urgency(tasks_[own], in_backward) > urgency(trace[theirs], in_backward));
+          theirs == their_end || (own < own_end && urgency(tasks_[own], in_backward) >
+                                                       urgency(trace[theirs], in_backward));
       merged.push_back(takes_own ? tasks_[own++] : trace[theirs++]);
     }
   };

@@ -59,10 +59,13 @@ void Schedule::leave(const Task& task) {
   const std::scoped_lock lock(mutex_);
   // Destructors call this. If the job has failed, the next collective says so.
   std::ignore = failure_of([&] {
-    if (pass_ && std::ranges::count(std::span(pass_->route->tasks()).subspan(pass_->next), task.id_) > 0)
+    if (pass_ &&
+        std::ranges::count(std::span(pass_->route->tasks()).subspan(pass_->next), task.id_) > 0)
       follow_route();
     if (task.last_run_ != meetings_) return;
-    wait({.wish = Wish::kLeave, .patience = kNoLimit}, "drop a model");
+    // A rank that is writing to weights votes, since it will need them again.
+    if (wait({.wish = Wish::kLeave, .patience = kNoLimit}, "drop a model").any_vote)
+      wait({.wish = Wish::kAfterWrites, .patience = kNoLimit}, "drop a model");
   });
   if (task.last_run_ == meetings_) ++meetings_;
 }
@@ -71,11 +74,12 @@ void Schedule::run(Task& task, bool update_follows) {
   const std::scoped_lock lock(mutex_);
   const Backward* backward = current_backward;
   const int64_t number = backward != nullptr ? backward->number_ : 0;
-  Request own{.kind = {.is_backward = backward != nullptr,
-                       .variant = backward != nullptr ? static_cast<int64_t>(backward->variant_ % kVariants)
-                                                      : int64_t{at::GradMode::is_enabled()},
-                       .first = task.id_},
-              .update_follows = backward != nullptr ? backward->update_follows_ : update_follows};
+  Request own{
+      .kind = {.is_backward = backward != nullptr,
+               .variant = backward != nullptr ? static_cast<int64_t>(backward->variant_ % kVariants)
+                                              : int64_t{at::GradMode::is_enabled()},
+               .first = task.id_},
+      .update_follows = backward != nullptr ? backward->update_follows_ : update_follows};
   while (true) {
     bool has_joined = pass_ && pass_->joined_in == number;
     if (has_joined && follow_route(task.id_)) break;
@@ -93,6 +97,13 @@ void Schedule::run(Task& task, bool update_follows) {
   if (backward == nullptr) pass_->traced.insert(task.id_);
 }
 
+void Schedule::run_between_passes(Task& task) {
+  const std::scoped_lock lock(mutex_);
+  const Request own{.wish = Wish::kWrite, .kind = {.first = task.id_}, .vote = true};
+  while (wait(own, task.label_()).winner.kind.first != task.id_) {
+  }
+}
+
 bool Schedule::follow_route(std::optional<TaskId> wanted) {
   while (pass_ && pass_->next < pass_->route->tasks().size()) {
     const size_t position = pass_->next++;
@@ -108,13 +119,16 @@ bool Schedule::follow_route(std::optional<TaskId> wanted) {
 void Schedule::run_task(TaskId id, bool is_wanted) {
   const auto found = tasks_.find(id);
   if (found == tasks_.end()) {
-    hosts_->fail_job(text("another rank uses a model that rank ", hosts_->rank(),
-                          " has not built, or has dropped. Build it on every rank, and keep it until "
-                          "all ranks have come to a collective call, such as mesh.any."));
+    hosts_->fail_job(
+        text("another rank uses a model that rank ", hosts_->rank(),
+             " has not built, or has dropped. Build it on every rank, and keep it until "
+             "all ranks have come to a collective call, such as mesh.any."));
   }
   const Together together;
   found->second->last_run_ = meetings_;
-  found->second->work_({is_wanted, pass_->kind.is_backward, pass_->update_follows, passes_});
+  found->second->work_(
+      pass_ ? TaskContext{is_wanted, pass_->kind.is_backward, pass_->update_follows, passes_}
+            : TaskContext{is_wanted});
 }
 
 Schedule::Outcome Schedule::exchange(const Request& own, const std::string& label) {
@@ -132,10 +146,9 @@ Schedule::Outcome Schedule::exchange(const Request& own, const std::string& labe
   message[kLostTask] = has_lost_task_ ? 1 : 0;
   message[kExitedRank] = vote_if(own.wish == Wish::kExit, *hosts_);
   message[kVote] = own.vote ? 1 : 0;
-  if (own.wish == Wish::kMeet) {
+  if (own.wish == Wish::kMeet || own.wish == Wish::kOffer)
     message[kLabelHash] = static_cast<int64_t>(hash_bytes(label) >> 2 | 1);
-    message[kLabelComplement] = INT64_MAX - message[kLabelHash];
-  }
+  message[kLabelComplement] = INT64_MAX - message[kLabelHash];
   hosts_->all_max(message, label, own.patience);
 
   const int64_t bits = message[kRequest];
@@ -145,6 +158,7 @@ Schedule::Outcome Schedule::exchange(const Request& own, const std::string& labe
   winner.kind = {is_backward, (bits & 2) != 0, bits >> 2 & (kVariants - 1),
                  urgency(bits >> 18 & kLastTaskId, is_backward)};
   const Outcome outcome{winner, message[kVote] != 0, message[kLabelHash] != 0,
+                        message[kLabelHash] == INT64_MAX - message[kLabelComplement],
                         first_voter(message[kExitedRank], *hosts_)};
   if (winner.wish == Wish::kTask) {
     run_task(winner.kind.first, asks_for_task && winner.kind.first == own.kind.first);
@@ -162,8 +176,9 @@ Schedule::Outcome Schedule::exchange(const Request& own, const std::string& labe
   if (winner.wish == Wish::kForward || winner.wish == Wish::kBackward) {
     pass_ = {winner.kind, winner.update_follows, &routes_.begin(winner.kind)};
     ++passes_;
-  } else if (winner.wish == Wish::kMeet && !outcome.exited_rank &&
-             message[kLabelHash] != INT64_MAX - message[kLabelComplement]) {
+  } else if (winner.wish == Wish::kWrite) {
+    run_task(winner.kind.first, own.wish == Wish::kWrite && winner.kind.first == own.kind.first);
+  } else if (winner.wish == Wish::kMeet && !outcome.exited_rank && !outcome.have_one_label) {
     fail_as_diverged(label);
   }
   return outcome;
@@ -172,7 +187,8 @@ Schedule::Outcome Schedule::exchange(const Request& own, const std::string& labe
 void Schedule::fail_as_diverged(const std::string& label) {
   const Together together;
   const std::vector<std::string> labels = hosts_->all_gather_object(label, "compare the calls");
-  const auto other = std::ranges::find_if(labels, [&](const auto& each) { return each != labels[0]; });
+  const auto other =
+      std::ranges::find_if(labels, [&](const auto& each) { return each != labels[0]; });
   hosts_->fail_job(text("the ranks diverged: rank 0 began \"", labels[0], "\" while rank ",
                         other - labels.begin(), " began \"", *other,
                         "\". Ranks may run a model differently, but must make all other collective "
@@ -210,7 +226,16 @@ void Schedule::rest(const std::string& label) {
 bool Schedule::meet_elsewhere(const std::string& label, std::chrono::milliseconds patience) {
   if (!is_active() || is_together || has_exited_) return false;
   const std::scoped_lock lock(mutex_);
-  const bool all_came = !wait({.wish = Wish::kMeetElsewhere, .patience = patience}, label).any_meets;
+  const bool all_came =
+      !wait({.wish = Wish::kMeetElsewhere, .patience = patience}, label).any_meets;
+  if (all_came) ++meetings_;
+  return all_came;
+}
+
+bool Schedule::offer(const std::string& label) {
+  if (!is_active() || is_together) return true;
+  const std::scoped_lock lock(mutex_);
+  const bool all_came = wait({.wish = Wish::kOffer}, label).have_one_label;
   if (all_came) ++meetings_;
   return all_came;
 }

@@ -14,12 +14,12 @@ namespace zeroshard {
 ///
 /// A rank that needs the others joins an *exchange*: one small collective between the hosts, in
 /// which every rank says what it is waiting for, and the most urgent request wins. That may begin a
-/// *pass*. All ranks then run the pass's Route, which they have learned from earlier passes, with no
-/// further message. A rank that skips a task of the route runs it all the same, for the others. A
-/// task that is not ahead on the route takes an exchange of its own, after the rest of the route.
+/// *pass*. All ranks then run the pass's Route, which they have learned from earlier passes, with
+/// no further message. A rank that skips a task of the route runs it all the same, for the others.
+/// A task that is not ahead on the route takes an exchange of its own, after the rest of the route.
 ///
-/// Every other collective begins with a *meeting*: exchanges until all ranks have come to that call.
-/// A rank that has come early so keeps serving those that are still in a pass.
+/// Every other collective begins with a *meeting*: exchanges until all ranks have come to that
+/// call. A rank that has come early so keeps serving those that are still in a pass.
 class Schedule {
  public:
   class Backward;
@@ -41,6 +41,9 @@ class Schedule {
   /// Call this before a collective of another library over all ranks. Serves until every rank has
   /// come to such a call or to a meeting, and returns true in the first case.
   bool meet_elsewhere(const std::string& label, std::chrono::milliseconds patience);
+  /// For a call that all ranks usually make, but that one may make alone. Serves until no rank is
+  /// in a pass, and returns whether all have then come with this label. If not, the others wait on.
+  bool offer(const std::string& label);
   /// Call this as the process ends. If it has `succeeded`, serves until the others end too. Later
   /// destructors never wait.
   void exit(bool succeeded);
@@ -51,7 +54,19 @@ class Schedule {
 
   /// What a rank is waiting for, from the least urgent to the most. Forward comes before backward,
   /// since a rank that is still in forward may have yet to call `zero_grad`.
-  enum class Wish : uint8_t { kExit, kMeet, kMeetElsewhere, kBackward, kLeave, kRest, kForward, kTask };
+  enum class Wish : uint8_t {
+    kExit,
+    kMeet,
+    kMeetElsewhere,
+    kOffer,
+    kAfterWrites,
+    kWrite,
+    kBackward,
+    kLeave,
+    kRest,
+    kForward,
+    kTask
+  };
   struct Request {
     Wish wish;
     PassKind kind;  // Its `first` is the task that is wanted.
@@ -63,6 +78,7 @@ class Schedule {
     Request winner;
     bool any_vote;
     bool any_meets;
+    bool have_one_label;
     std::optional<int> exited_rank;
   };
   struct Pass {
@@ -86,6 +102,7 @@ class Schedule {
   /// If the task has run since the last meeting, serves until no rank is in a forward pass.
   void leave(const Task& task);
   void run(Task& task, bool update_follows);
+  void run_between_passes(Task& task);
   /// Returns whether any rank has voted.
   bool meet(const std::string& label, bool vote);
 
@@ -132,7 +149,8 @@ class Schedule::Backward {
 };
 
 /// While it lives, all ranks are known to be in the same call, so this thread's collectives need no
-/// meeting, and its tasks no exchange. Without one, a collective over the whole job meets by itself.
+/// meeting, and its tasks no exchange. Without one, a collective over the whole job meets by
+/// itself.
 class Together {
  public:
   /// Collective over `ranks`, unless one is open already. `label` names the call.

@@ -111,13 +111,16 @@ class SharedMemoryTransport final : public HostTransport {
 
   void all_max(uint64_t signature, const at::Tensor& numbers) override {
     const Pieces pieces(numbers, numbers.numel(), 1, segment_->slot_bytes());
-    const auto post = [&](int64_t index, char* slot) { std::ranges::copy(pieces.of(0, index), slot); };
+    const auto post = [&](int64_t index, char* slot) {
+      std::ranges::copy(pieces.of(0, index), slot);
+    };
     run(signature, pieces.count(), post, [&](int64_t index) {
       const std::span<char> place = pieces.of(0, index);
       auto* own = reinterpret_cast<int64_t*>(place.data());
       for (int peer = 0; peer < size_; ++peer) {
         const auto* theirs = reinterpret_cast<const int64_t*>(slot_of(peer));
-        for (size_t i = 0; i < place.size() / sizeof(int64_t); ++i) own[i] = std::max(own[i], theirs[i]);
+        for (size_t i = 0; i < place.size() / sizeof(int64_t); ++i)
+          own[i] = std::max(own[i], theirs[i]);
       }
     });
   }

@@ -13,8 +13,9 @@ namespace zeroshard {
 struct TaskContext {
   bool is_wanted = true;  // False if this rank only takes part for the others.
   bool in_backward = false;
-  bool update_follows = false;  // Whether the weights are expected to change after this micro-batch.
-  int64_t pass = -1;            // Counts the Schedule's passes. -1 outside them.
+  bool update_follows =
+      false;          // Whether the weights are expected to change after this micro-batch.
+  int64_t pass = -1;  // Counts the Schedule's passes. -1 outside them.
 };
 
 /// Collective work that any rank may ask for by itself, such as the gather of one weight. The
@@ -23,7 +24,7 @@ struct TaskContext {
 class Task {
  public:
   /// In the order of their urgency in backward, for one parameter.
-  enum class Kind : uint8_t { kEndBackward, kFindWeightUnit, kReduce, kGather };
+  enum class Kind : uint8_t { kSummons, kWrite, kEndBackward, kFindWeightUnit, kReduce, kGather };
 
   /// `parameter` is the ID of the parameter that the task is for, or of its model's first one.
   Task(Kind kind, const Mesh& mesh, int64_t parameter, std::function<void(const TaskContext&)> work,
@@ -35,6 +36,8 @@ class Task {
 
   /// Returns when the task has run for this rank. Other tasks may run first.
   void request(bool update_follows = false);
+  /// Like `request`, but the task runs only when no rank is in a pass.
+  void request_between_passes();
   /// Runs the task on this rank alone, for when it needs no other.
   void run_alone(bool update_follows = false) const;
   /// Does now what the destructor would wait for.

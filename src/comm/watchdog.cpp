@@ -31,9 +31,10 @@ std::optional<std::string> first_difference(int rank, const CollectiveLog::Histo
   for (int64_t i = std::max(mine.first(), theirs.first()); i < std::min(mine.count, theirs.count);
        ++i) {
     if (mine.at(i).hash == theirs.at(i).hash) continue;
-    return text("the ranks diverged at or before collective ", i + 1, ": rank ", rank, " began \"",
-                mine.at(i).label, "\" while rank ", peer, " began \"", theirs.at(i).label,
-                "\". All ranks must make collective calls in the same order and with the same sizes.");
+    return text(
+        "the ranks diverged at or before collective ", i + 1, ": rank ", rank, " began \"",
+        mine.at(i).label, "\" while rank ", peer, " began \"", theirs.at(i).label,
+        "\". All ranks must make collective calls in the same order and with the same sizes.");
   }
   return std::nullopt;
 }
@@ -78,7 +79,8 @@ void Watchdog::guard(CollectiveLog& log, const std::string& label,
 }
 
 void Watchdog::note_other_wait(std::string label, std::function<bool()> is_over) {
-  auto wait = std::make_shared<OtherWait>(std::move(label), std::move(is_over), Clock::now() + kDeadlockCheck);
+  auto wait = std::make_shared<OtherWait>(std::move(label), std::move(is_over),
+                                          Clock::now() + kDeadlockCheck);
   const std::scoped_lock lock(mutex_);
   other_wait_.swap(wait);
 }
@@ -103,7 +105,8 @@ Watchdog::Verdict Watchdog::find_deadlock() {
     if (!activities.emplace_back(store_.activity_of(rank)).starts_with("waiting")) break;
   }
   const bool has_moved = std::exchange(wait->activities, activities) != activities;
-  const auto ours = std::ranges::find_if(activities, [](const auto& each) { return each.starts_with("waiting for"); });
+  const auto ours = std::ranges::find_if(
+      activities, [](const auto& each) { return each.starts_with("waiting for"); });
   if (has_moved || !activities.back().starts_with("waiting") || ours == activities.end() ||
       !activities[environment_.rank].starts_with("waiting in"))
     return std::nullopt;
@@ -270,10 +273,10 @@ Watchdog::Verdict Watchdog::local_complaint() {
       return text("rank ", environment_.rank, " was interrupted while it waited for \"",
                   activity.label, "\".");
     }
-    const auto limit = std::max<Clock::duration>(environment_.timeout, one->log->patience().value_or(0s));
+    const auto limit =
+        std::max<Clock::duration>(environment_.timeout, one->log->patience().value_or(0s));
     if (activity.waited() < limit) continue;
-    return text("rank ", environment_.rank, " waited ", limit / 1s,
-                " s for \"", activity.label,
+    return text("rank ", environment_.rank, " waited ", limit / 1s, " s for \"", activity.label,
                 "\". Look at any rank that was not waiting, and check "
                 "the network. If it is only slow, raise ZEROSHARD_TIMEOUT.");
   }
@@ -288,7 +291,8 @@ std::string Watchdog::activity() {
     CollectiveLog::Activity activity = one->log->activity();
     if (activity.since > latest.since) latest = std::move(activity);
   }
-  if (const auto other = other_wait(); other && !latest.waiting) return "waiting in " + other->label;
+  if (const auto other = other_wait(); other && !latest.waiting)
+    return "waiting in " + other->label;
   if (latest.label.empty()) return "busy before its first collective";
   return text(latest.waiting ? "waiting for \"" : "busy after \"", latest.label, "\"");
 }

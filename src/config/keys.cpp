@@ -31,6 +31,7 @@ constexpr auto kForeignKeys = std::to_array<ForeignKey>({
     {"zero_allow_untested_optimizer"},
     {"zero_force_ds_cpu_optimizer"},
     {"use_data_before_expert_parallel_"},
+    {"use_data_before_expert_parallelism"},
     {"seq_parallel_communication_data_type"},
     {"log_level"},
     {"data_parallel_size"},

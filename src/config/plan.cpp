@@ -157,7 +157,7 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
           .compute_dtype = s.precision().value_or(c10::kFloat),
           .master_weights = s.master_weights,
           .quantize_frozen = s.quantize_frozen,
-.generation_bytes = s.generation_bytes,
+          .generation_bytes = s.generation_bytes,
           .buffer_dtype = s.buffer_dtype,
           // Only fp16 gradients need scaling, so any other precision has a fixed scale of 1.
           .loss_scale = s.fp16 == true ? s.loss_scale : LossScaleSettings{.fixed = 1},

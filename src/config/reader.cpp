@@ -137,7 +137,7 @@ std::optional<double> ConfigReader::number(const std::string& key, double least,
 std::optional<int64_t> ConfigReader::integer(const std::string& key, int64_t least, int64_t most) {
   const bool unbounded = most >= int64_t{1} << 62;
   const auto value =
-      number(key, static_cast<double>(least), unbounded ? 1e300 : static_cast<double>(most));
+      number(key, static_cast<double>(least), unbounded ? INFINITY : static_cast<double>(most));
   if (!value) return std::nullopt;
   if (*value != std::floor(*value)) refuse(key, text("is ", *value, ". Set it to a whole number."));
   return static_cast<int64_t>(std::min(*value, static_cast<double>(most)));

@@ -19,7 +19,8 @@ inline Capacity capacity_of(at::Device device) {
   if (device.is_cpu()) {
     struct sysinfo system{};
     ::sysinfo(&system);
-    const int64_t total = std::min(static_cast<int64_t>(system.totalram * system.mem_unit), cgroup_memory_limit());
+    const int64_t total =
+        std::min(static_cast<int64_t>(system.totalram * system.mem_unit), cgroup_memory_limit());
     std::ifstream lines("/proc/meminfo");
     int64_t kibibytes = total >> 10;
     for (std::string word; lines >> word;) {

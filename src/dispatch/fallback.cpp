@@ -7,6 +7,7 @@
 #include <list>
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include "base/fail.h"
@@ -21,6 +22,7 @@
 #include "parameter/guarded_region.h"
 #include "parameter/init_ops.h"
 #include "parameter/materialize.h"
+#include "parameter/owner.h"
 #include "parameter/unshard.h"
 
 namespace zeroshard {
@@ -36,12 +38,7 @@ void check_write(const Call& call, ShardedParameter& parameter) {
     parameter.guards().note_refused_write();
     refuse_guarded_write(parameter.label());
   }
-  if (parameter.owner() != nullptr) {
-    fail(
-        op, " writes to ", parameter.label(),
-        ", which an engine owns. Only that engine, or zeroshard's Optimizer around yours, may take "
-        "steps. For other changes, use a writable GatheredParameters guard.");
-  }
+  if (ParameterOwner* owner = parameter.owner()) return owner->check_write(parameter, op);
   // Look for a gradient on the parameter itself. An optimizer may write through `data()`, which is
   // another tensor and has no gradient.
   const at::Tensor leaf = parameter.storage().main_tensor();
@@ -66,10 +63,11 @@ void move_host_arguments(const Call& call, at::Device device) {
   }
 }
 
-void note_guarded_copy(const Call& call) {
+void note_copy(const Call& call) {
   const at::Tensor& target = call.named("self").toTensor();
   ShardedParameter* parameter = ShardedParameter::of(target);
-  if (parameter != nullptr && parameter->guards().any_writable() && parameter->keeps_unrounded() &&
+  if (parameter == nullptr || !parameter->keeps_unrounded()) return;
+  if ((parameter->guards().any_writable() || parameter->owner() != nullptr) &&
       parameter->storage().is_shown_by(target))
     parameter->guards().note_copy(target, call.named("src").toTensor(), parameter->numel());
 }
@@ -85,6 +83,23 @@ void run_with_casts(const Call& call) {
     if (is_lazy_cast(*managed.storage)) casts.emplace_back(*managed.storage);
   }
   call.run();
+}
+
+/// Runs a call that writes to open parameters of an engine, and returns their new values. They keep
+/// the old ones, which other ranks may still need.
+std::vector<at::Tensor> run_on_copies(const Call& call, Parameters owned) {
+  const auto copy_all = [&] {
+    const PlainTensors plain;
+    std::vector<at::Tensor> copies;
+    for (const ParameterPtr& parameter : owned) copies.push_back(parameter->unsharded().clone());
+    return copies;
+  };
+  const auto restore = c10::make_scope_exit([&, before = copy_all()] {
+    const PlainTensors plain;
+    for (size_t i = 0; i < owned.size(); ++i) owned[i]->unsharded().copy_(before[i]);
+  });
+  run_with_casts(call);
+  return copy_all();
 }
 
 /// Gives every managed argument its data, and runs the operator. If the operator writes to a
@@ -118,17 +133,28 @@ void run_with_data(const Call& call) {
   if (call.traits.backward_varies && call.differentiable())
     std::ranges::remove_copy_if(parameters, std::back_inserter(in_region),
                                 &ShardedParameter::is_open);
+  const auto owned = std::ranges::stable_partition(written, std::not_fn(&ShardedParameter::owner));
+  const Parameters unowned(written.begin(), owned.begin());
+  std::vector<at::Tensor> new_values;
   const auto region = in_region.empty() ? std::nullopt : std::optional(GuardedRegionStart());
   {
     const UnshardGuard unsharded = UnshardGuard::for_operation(parameters);
-    if (call.traits.kind == Kind::kCopy) note_guarded_copy(call);
-    run_with_casts(call);
+    if (call.traits.kind == Kind::kCopy) note_copy(call);
+    if (owned.empty()) {
+      run_with_casts(call);
+    } else {
+      new_values = run_on_copies(call, owned);
+    }
     if (region) region->end(in_region);
     const PlainTensors plain;
-    for (const ParameterPtr& parameter : written)
+    for (const ParameterPtr& parameter : unowned)
       parameter->record(Region({0, parameter->numel()}), values_op(parameter->unsharded()));
   }
-  materialize(written);
+  materialize(unowned);
+  for (size_t i = 0; i < new_values.size(); ++i) {
+    ShardedParameter& parameter = *owned[static_cast<ptrdiff_t>(i)];
+    parameter.owner()->write(parameter, std::move(new_values[i]), parameter.guards().take_copies());
+  }
 }
 
 /// Once an engine is training, a tensor that is made in a scope and requires grad may be an input

@@ -244,8 +244,8 @@ bool record_write(const Call& call) {
       storage.is_filled_by(target) &&
       (call.traits.fill == Fill::kUniform || call.traits.fill == Fill::kNormal);
   if ((has_local_data(target) && !small_and_random) ||
-      (parameter != nullptr && parameter->guards().any()) || !region_of(target).regular() ||
-      !is_recordable(storage.dtype())) {
+      (parameter != nullptr && (parameter->guards().any() || parameter->owner() != nullptr)) ||
+      !region_of(target).regular() || !is_recordable(storage.dtype())) {
     return false;
   }
   // Only a write to all of a slice means the same as it would on the unsplit tensor.

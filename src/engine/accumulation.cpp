@@ -63,7 +63,10 @@ void Accumulation::forget_losses() {
 }
 
 Accumulation::Summary Accumulation::summary(int64_t micro_batches, bool has_gradients) const {
-  Summary summary{.largest = window_.largest, .history = window_.drops, .has_weighted_loss = window_.weighted == true, .has_unweighted_loss = window_.weighted == false};
+  Summary summary{.largest = window_.largest,
+                  .history = window_.drops,
+                  .has_weighted_loss = window_.weighted == true,
+                  .has_unweighted_loss = window_.weighted == false};
   // As in plain LibTorch, a step counts even if its gradients have been dropped.
   if (!has_gradients && window_.drops == 0) return summary;
   summary.weight = is_weighted() ? window_.weight : static_cast<double>(micro_batches);

@@ -117,7 +117,7 @@ fs::path Engine::State::save_checkpoint(const fs::path& folder, const SaveOption
   follow_zero_grad();
   if (client_) follow_groups();
   model_.refuse_if_model_changed();
-  if (gradients_.awaits_step()) {
+  if (gradients_.awaits_step() && !saves_at_any_time_) {
     fail(
         "save_checkpoint was called between a backward pass and its update, and would lose those "
         "gradients. Save after a step that has tried to update, or call zero_grad or "

@@ -31,6 +31,11 @@ struct EngineUse {
   /// Whether the program runs PyTorch's own loop: it calls `loss.backward()`, clips, and drops the
   /// gradients itself, and every `step` is an update.
   bool has_plain_loop = false;
+  /// Whether a checkpoint may be saved inside an accumulation, without its gradients, as trainers
+  /// do.
+  bool saves_at_any_time = false;
+  /// Whether the model computes in fp16 under autocast, so that the loss must be scaled.
+  bool has_fp16_autocast = false;
 };
 
 }  // namespace zeroshard

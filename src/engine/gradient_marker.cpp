@@ -47,8 +47,7 @@ class GradientMarker::View final : public GradientView {
     const std::string what = "the gradient of " + parameter_;
     const at::Tensor own = values().own(state());
     const Together together(parameter.groups().all, "gather " + what);
-    at::Tensor all =
-        gather_slice(parameter.layout(), own.to(parameter.dtype()), what);
+    at::Tensor all = gather_slice(parameter.layout(), own.to(parameter.dtype()), what);
     parameter.groups().shard.confirm(what);
     return all;
   }

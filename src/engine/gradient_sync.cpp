@@ -51,7 +51,9 @@ GradientSync::GradientSync(OwnedModel& model, Driver driver, std::function<bool(
       loss_scale_(model.plan().loss_scale),
       reducer_(model.parameters(), model.plan(), model.groups().data, model.stopwatch(),
                model.optimizer_swap()),
-      values_(model.parameters(), reducer_, model.groups(), loss_scale_, [this] { flush(); }, std::move(save_failed)) {}
+      values_(
+          model.parameters(), reducer_, model.groups(), loss_scale_, [this] { flush(); },
+          std::move(save_failed)) {}
 
 GradientSync::~GradientSync() {
   if (tasks_) tasks_->finish_serving();
@@ -86,8 +88,7 @@ void GradientSync::follow_requires_grad() {
     }
     refuse_training_if_fixed(state);
     state.dropping_hook.reset();
-    state.hook.emplace(
-        state, [this, i](at::Tensor gradient) { receive(i, std::move(gradient)); });
+    state.hook.emplace(state, [this, i](at::Tensor gradient) { receive(i, std::move(gradient)); });
     GradientValues* values = driver_ == Driver::kAutograd ? &values_ : nullptr;
     GradientMarker& marker = markers_.try_emplace(i, state, reducer_, values).first->second;
     // Gradients may have been accumulated already, and a missing marker would then mean
@@ -160,6 +161,7 @@ void GradientSync::after_step(double earlier_scale) {
   guarded_regions_->clear();
   passed_through_ = false;
   has_stepped_ = true;
+  has_own_pass_ = false;
   failures_ = 0;
   values_.expect_changes();
   if (driver_ == Driver::kEngine) return clear();
@@ -198,11 +200,14 @@ bool GradientSync::sends() const {
 }
 
 uint64_t GradientSync::variant() const {
-  return hash_bytes(text(model_.id(), " ", sends(), " ", std::ranges::count_if(model_.parameters(), &ParameterState::requires_grad)));
+  return hash_bytes(
+      text(model_.id(), " ", sends(), " ",
+           std::ranges::count_if(model_.parameters(), &ParameterState::requires_grad)));
 }
 
 void GradientSync::before_reductions() {
-  // What the program has done to `grad()` came before this pass. A pass of its own has seen to that.
+  // What the program has done to `grad()` came before this pass. A pass of its own has seen to
+  // that.
   if (!expects_gradients_) {
     follow_requires_grad();
     unreported_ = follow_grads();
@@ -219,7 +224,9 @@ void GradientSync::after_reductions() {
   has_received_ = false;
   for (auto& [index, marker] : markers_) {
     const ParameterState& state = model_.parameters()[index];
-    if (driver_ == Driver::kEngine || state.gradient.has_reduced || (state.requires_grad() && model_.groups().all.size() > 1)) marker.show();
+    if (driver_ == Driver::kEngine || state.gradient.has_reduced ||
+        (state.requires_grad() && model_.groups().all.size() > 1))
+      marker.show();
   }
 }
 
@@ -230,6 +237,7 @@ void GradientSync::begin_pass(const Graph& graph, bool accumulates, double scale
     values_.expect_changes();
     reducer_.begin_pass();
     passed_through_ = has_stepped_ = false;
+    has_own_pass_ = true;
   }
   pass_ = std::make_unique<Pass>(accumulates, loss_scale_.value / scale);
   pass_->replay.emplace(guarded_regions_->regions(), graph);
@@ -267,9 +275,8 @@ void GradientSync::end_pass(bool has_failed) {
   const bool others_may_have_used = model_.groups().all.size() > 1;
   for (auto& [index, marker] : markers_) {
     const ParameterState& state = model_.parameters()[index];
-    const bool has_new = has_more &&
-                         (driver_ == Driver::kEngine || state.gradient.used ||
-                          (others_may_have_used && state.requires_grad()));
+    const bool has_new = has_more && (driver_ == Driver::kEngine || state.gradient.used ||
+                                      (others_may_have_used && state.requires_grad()));
     if (marker.exists() || has_new) marker.show();
   }
 }
@@ -300,9 +307,10 @@ void GradientSync::receive(size_t parameter, at::Tensor gradient) {
 }
 
 bool GradientSync::replays(const GuardedRegion& region) const {
-  return !markers_.empty() && std::ranges::any_of(region.parameters, [](const ParameterPtr& parameter) {
-    return parameter->residency() != ShardedParameter::Residency::kPersistent;
-  });
+  return !markers_.empty() &&
+         std::ranges::any_of(region.parameters, [](const ParameterPtr& parameter) {
+           return parameter->residency() != ShardedParameter::Residency::kPersistent;
+         });
 }
 
 }  // namespace zeroshard

@@ -51,12 +51,15 @@ class GradientSync {
   bool has_gradients() const { return reducer_.has_gradients(); }
   /// Whether there are gradients that no step has used yet.
   bool awaits_step() const { return has_gradients() && !has_stepped_; }
+  /// Whether some of those are from a backward pass that this rank has run itself.
+  bool own_pass_awaits_step() const { return awaits_step() && has_own_pass_; }
   /// Whether another engine's backward pass has reached the model since this one's own.
   bool was_passed_through() const { return passed_through_; }
   /// Reduces the gradients that have only been added up on this rank, if any.
   void flush() { tasks_->flush(); }
   /// The backward passes that have thrown since the last step, and so have dropped all gradients.
   uint64_t failures() const { return failures_; }
+  void require_values(ParameterState& state) const { reducer_.require_values(state); }
   GradientValues& values() { return values_; }
   LossScale& loss_scale() { return loss_scale_; }
   const LossScale& loss_scale() const { return loss_scale_; }
@@ -109,6 +112,7 @@ class GradientSync {
   bool reduces_ = true;
   bool ignores_ = false;
   bool has_stepped_ = false;
+  bool has_own_pass_ = false;
   bool passed_through_ = false;
   bool has_received_ = false;  // Whether a reduction has run, for which no marker has been shown.
   uint64_t failures_ = 0;

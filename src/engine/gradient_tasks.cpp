@@ -12,8 +12,9 @@ GradientTasks::GradientTasks(OwnedModel& model, Reducer& reducer, std::function<
       begin_pass_(std::move(begin)),
       end_pass_(std::move(end)),
       dropped_since_(model.parameters().size()),
-      end_(Task::Kind::kEndBackward, model.groups().mesh.handle(), model.id(),
-           [this](const TaskContext& context) { run_end(context); }, [] { return "end backward"; }) {
+      end_(
+          Task::Kind::kEndBackward, model.groups().mesh.handle(), model.id(),
+          [this](const TaskContext& context) { run_end(context); }, [] { return "end backward"; }) {
   for (size_t i = 0; i < model.parameters().size(); ++i) {
     const ShardedParameter& parameter = *model.parameters()[i].sharded;
     reductions_.emplace_back(
@@ -30,7 +31,9 @@ void GradientTasks::reduce_remaining() {
 }
 
 void GradientTasks::flush() {
-  const auto has_own = [](const ParameterState& state) { return state.gradient.unreduced.defined(); };
+  const auto has_own = [](const ParameterState& state) {
+    return state.gradient.unreduced.defined();
+  };
   if (std::ranges::none_of(model_.parameters(), has_own)) return;
   const Schedule::Backward pass(~static_cast<uint64_t>(model_.id()), /*update_follows=*/true);
   reduce_remaining();
@@ -51,7 +54,8 @@ void GradientTasks::run_reduction(size_t parameter, const TaskContext& context) 
   const bool is_late = context.pass >= 0 && context.pass == left_pass_;
   if (is_late && has_failed_) return reducer_.add_for_others(state);
   if (!std::exchange(has_begun_, true)) begin_pass_();
-  is_late && dropped_since_[parameter] ? reducer_.add_for_others(state) : reducer_.add_to_bucket(state);
+  is_late&& dropped_since_[parameter] ? reducer_.add_for_others(state)
+                                      : reducer_.add_to_bucket(state);
 }
 
 void GradientTasks::run_end(const TaskContext& context) {

@@ -6,13 +6,14 @@
 
 namespace zeroshard {
 
-/// The reductions of one model, as tasks of the Schedule. Any rank may ask for them, and a rank that
-/// runs no backward pass takes part all the same, whenever it next waits for the others.
+/// The reductions of one model, as tasks of the Schedule. Any rank may ask for them, and a rank
+/// that runs no backward pass takes part all the same, whenever it next waits for the others.
 class GradientTasks {
  public:
   /// `begin` is called before a pass changes the reduced gradients, and `end` after it, whether or
   /// not this rank runs that pass.
-  GradientTasks(OwnedModel& model, Reducer& reducer, std::function<void()> begin, std::function<void()> end);
+  GradientTasks(OwnedModel& model, Reducer& reducer, std::function<void()> begin,
+                std::function<void()> end);
 
   /// Asks for the reduction of the gradient of the parameter with this index.
   void reduce(size_t parameter) { reductions_[parameter].request(); }

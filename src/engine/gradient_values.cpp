@@ -19,7 +19,8 @@ double small_hash(uint64_t value) { return static_cast<double>(value % (1 << 18)
 }  // namespace
 
 GradientValues::GradientValues(ParameterStates& parameters, Reducer& reducer, ProcessGroups& groups,
-                               const LossScale& loss_scale, std::function<void()> flush, std::function<bool()> save_failed)
+                               const LossScale& loss_scale, std::function<void()> flush,
+                               std::function<bool()> save_failed)
     : parameters_(parameters),
       reducer_(reducer),
       groups_(groups),
@@ -146,8 +147,8 @@ const Group::CheckedSum& GradientValues::sum() {
   is_settled_ = true;
   const at::Device device = groups_.device();
   at::Tensor squares = own_squares();
-  std::vector<double> others{save_failed_() ? 1.0 : 0.0, reducer_.has_gradients() ? 1.0 : 0.0, small_hash(drops_),
-                             small_hash(drops_) * small_hash(drops_)};
+  std::vector<double> others{save_failed_() ? 1.0 : 0.0, reducer_.has_gradients() ? 1.0 : 0.0,
+                             small_hash(drops_), small_hash(drops_) * small_hash(drops_)};
   std::vector<double> copies;  // How many tensor-parallel ranks have the same gradient.
   for (const ParameterState& state : parameters_) {
     others.push_back(state.gradient.used ? 1 : 0);
@@ -218,7 +219,8 @@ StepTotals GradientValues::totals() {
   const auto unsplit = used + std::ssize(parameters_);
   const auto read_factors = unsplit + groups_.tensor.size();
 
-  StepTotals totals{.weight = others[kHasGradients] > 0 ? 1.0 : 0.0, .votes = {.save_failed = others[kSaveFailed] > 0},
+  StepTotals totals{.weight = others[kHasGradients] > 0 ? 1.0 : 0.0,
+                    .votes = {.save_failed = others[kSaveFailed] > 0},
                     .unsplit_squares = {unsplit, read_factors}};
   const double drops = small_hash(std::exchange(drops_, 0));
   totals.are_calls_alike = others[kDrops] == drops * groups_.all.size() &&

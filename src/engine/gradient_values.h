@@ -18,13 +18,14 @@ class GradientValues {
   /// `flush` reduces the gradients that have only been added up on this rank. `save_failed` gives
   /// this rank's vote.
   GradientValues(ParameterStates& parameters, Reducer& reducer, ProcessGroups& groups,
-                 const LossScale& loss_scale, std::function<void()> flush, std::function<bool()> save_failed);
+                 const LossScale& loss_scale, std::function<void()> flush,
+                 std::function<bool()> save_failed);
 
   /// What a reduced gradient must be multiplied by, apart from its own factors.
   double unit() const { return reducer_.divisor() / (loss_scale_.value * groups_.data.size()); }
 
-  // The first of the next three calls after a backward pass or a step is collective, because another
-  // rank may still be in backward.
+  // The first of the next three calls after a backward pass or a step is collective, because
+  // another rank may still be in backward.
 
   /// A copy of this rank's range, on the device, in fp32 at least.
   at::Tensor own(const ParameterState& state);
@@ -34,9 +35,9 @@ class GradientValues {
   /// Collective, unless a norm of this order has been taken since the gradients last changed.
   at::Tensor norm(const ParameterState& state, double order, at::ScalarType dtype);
 
-  /// Collective. Waits for the ranks that are still in backward, as the first use of a gradient does
-  /// anyway. A rank that has run no backward pass has gradients only after that. `with_norms` also
-  /// adds up the L2 norms.
+  /// Collective. Waits for the ranks that are still in backward, as the first use of a gradient
+  /// does anyway. A rank that has run no backward pass has gradients only after that. `with_norms`
+  /// also adds up the L2 norms.
   void wait_for_all(bool with_norms);
   /// Call this when any rank may add to the gradients again.
   void expect_changes();

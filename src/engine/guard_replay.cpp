@@ -6,7 +6,8 @@ namespace zeroshard {
 
 GuardReplay::GuardReplay(std::vector<std::shared_ptr<GuardedRegion>> candidates, const Graph& graph)
     : regions_(std::move(candidates)) {
-  std::erase_if(regions_, [&](const auto& region) { return !graph.has_node_in(region->begin, region->end); });
+  std::erase_if(regions_,
+                [&](const auto& region) { return !graph.has_node_in(region->begin, region->end); });
   unsharded_ = std::vector<std::optional<UnshardGuard>>(regions_.size());
   std::map<int64_t, Boundary, std::greater<>> by_time;
   for (size_t i = 0; i < regions_.size(); ++i) {

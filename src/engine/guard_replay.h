@@ -6,8 +6,9 @@
 
 namespace zeroshard {
 
-/// Repeats the forward pass's guards during one backward pass. When backward enters a guarded region,
-/// all the region's parameters are gathered, and when it leaves the region, they are let go.
+/// Repeats the forward pass's guards during one backward pass. When backward enters a guarded
+/// region, all the region's parameters are gathered, and when it leaves the region, they are let
+/// go.
 class GuardReplay {
  public:
   /// A region is replayed if the graph passes through it.

@@ -43,12 +43,13 @@ void refuse_training_if_fixed(const ModelParameter& parameter) {
 
 OwnedModel::OwnedModel(ModelView view, const std::vector<ModelParameter>& parameters,
                        const TrainingPlan& plan, ProcessGroups& groups, Stopwatch& stopwatch,
-                       std::function<bool()> update_follows)
+                       std::function<bool()> update_follows, std::function<bool()> awaits_step)
     : view_(std::move(view)),
       plan_(plan),
       groups_(groups),
       stopwatch_(stopwatch),
       update_follows_(std::move(update_follows)),
+      awaits_step_(std::move(awaits_step)),
       weight_swap_(swap_in(plan.disk.weight_folder, plan)),
       optimizer_swap_(swap_in(plan.disk.optimizer_folder, plan)),
       parameters_(parameters.begin(), parameters.end()),
@@ -58,8 +59,10 @@ OwnedModel::OwnedModel(ModelView view, const std::vector<ModelParameter>& parame
 OwnedModel::~OwnedModel() {
   // Other ranks may still be using the model, and their gathers depend on the prefetcher.
   for (const ParameterState& state : parameters_) {
-    if (state.sharded && state.sharded->owner() == this) state.sharded->gather_task().finish_serving();
+    if (state.sharded && state.sharded->owner() == this)
+      state.sharded->gather_task().finish_serving();
   }
+  if (writes_) writes_->finish_serving();
 }
 
 void OwnedModel::shard(std::vector<ModelParameter>& parameters,
@@ -99,6 +102,12 @@ void OwnedModel::attach() {
   agree_on_recipes(all);
   materialize(resharded);
   make_persistent(persistent_);
+  const auto before = [this] {
+    prefetcher_.drop();
+    if (plan_.offloads_optimizer()) Fence(groups_.device()).block_host();
+  };
+  writes_.emplace(std::move(all), groups_, id_, before,
+                  [this](ShardedParameter& parameter) { after_guarded_write(parameter); });
 }
 
 void OwnedModel::keep() {
@@ -147,6 +156,25 @@ void OwnedModel::start_unshard(ShardedParameter& parameter, const TaskContext& c
 
 bool OwnedModel::expects(const ShardedParameter& parameter) const {
   return prefetcher_.expects(parameter);
+}
+
+void OwnedModel::check_write(const ShardedParameter& parameter, std::string_view op) {
+  if (in_backward_ || Together::is_open() || awaits_step_()) {
+    fail(
+        op, " writes to ", parameter.label(),
+        ", which an engine owns, between a backward pass and its update. Only that engine, or "
+        "zeroshard's Optimizer around yours, may take steps. For other changes at that time, use a "
+        "writable GatheredParameters guard.");
+  }
+  if (parameter.spec().encoding) {
+    fail(op, " writes to ", parameter.label(),
+         ", which is quantized and would be rounded again. To merge adapters into it, export the "
+         "model with `merge`.");
+  }
+}
+
+void OwnedModel::write(ShardedParameter& parameter, at::Tensor values, at::Tensor unrounded) {
+  writes_->write(parameter, std::move(values), std::move(unrounded));
 }
 
 void OwnedModel::after_guarded_write(ShardedParameter& parameter) {

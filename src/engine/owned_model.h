@@ -5,6 +5,7 @@
 #include "device/swap_file.h"
 #include "engine/parameter_state.h"
 #include "engine/prefetcher.h"
+#include "engine/unguarded_writes.h"
 #include "model/model_backup.h"
 #include "model/model_record.h"
 #include "parameter/owner.h"
@@ -17,10 +18,11 @@ namespace zeroshard {
 class OwnedModel final : public ParameterOwner {
  public:
   /// Changes nothing in the model yet. `update_follows` says whether the weights will change after
-  /// the present micro-batch.
+  /// the present micro-batch, and `awaits_step` whether this rank's backward pass has yet to be
+  /// used.
   OwnedModel(ModelView view, const std::vector<ModelParameter>& parameters,
              const TrainingPlan& plan, ProcessGroups& groups, Stopwatch& stopwatch,
-             std::function<bool()> update_follows);
+             std::function<bool()> update_follows, std::function<bool()> awaits_step);
 
   OwnedModel(const OwnedModel&) = delete;
   OwnedModel& operator=(const OwnedModel&) = delete;
@@ -60,7 +62,8 @@ class OwnedModel final : public ParameterOwner {
   /// Collective. Reshards what the backward pass has left gathered.
   void end_backward(bool update_follows);
   void refuse_in_backward(std::string_view use) const;
-  /// Collective. Reshards what has been gathered between uses. Throws if the weights may not change now.
+  /// Collective. Reshards what has been gathered between uses. Throws if the weights may not change
+  /// now.
   void release_weights(std::string_view use);
   /// Collective. Each rank has changed only its own shard of the `changed` parameters.
   void after_update(std::span<ParameterState* const> changed);
@@ -75,6 +78,8 @@ class OwnedModel final : public ParameterOwner {
   bool update_follows() const override { return update_follows_(); }
   bool expects(const ShardedParameter& parameter) const override;
   Stopwatch& stopwatch() override { return stopwatch_; }
+  void check_write(const ShardedParameter& parameter, std::string_view op) override;
+  void write(ShardedParameter& parameter, at::Tensor values, at::Tensor unrounded) override;
   void after_guarded_write(ShardedParameter& parameter) override;
   LocalVector master(const ShardedParameter& parameter) override;
   at::ScalarType given_dtype(const ShardedParameter& parameter) const override;
@@ -91,12 +96,14 @@ class OwnedModel final : public ParameterOwner {
   ProcessGroups& groups_;
   Stopwatch& stopwatch_;
   std::function<bool()> update_follows_;
+  std::function<bool()> awaits_step_;
   std::shared_ptr<SwapFile> weight_swap_;  // Null unless the shards are on disk.
   std::shared_ptr<SwapFile> optimizer_swap_;
   ParameterStates parameters_;
   ParameterIndex index_;
   std::vector<ParameterPtr> persistent_;
   Prefetcher prefetcher_;
+  std::optional<UnguardedWrites> writes_;
   int64_t id_ = INT32_MAX;
   bool in_backward_ = false;
   // They come last, and so end before the members that the parameters call into.

@@ -46,7 +46,8 @@ void Reducer::add_to_bucket(ParameterState& state) {
   const auto home = stream_.enter();
   const ShardedParameter& parameter = *state.sharded;
   auto bucket = std::ranges::find_if(open_buckets_, [&](const Bucket& open) {
-    return &open.first().groups() == &parameter.groups() && open.first().dtype() == parameter.dtype();
+    return &open.first().groups() == &parameter.groups() &&
+           open.first().dtype() == parameter.dtype();
   });
   // A gradient may come in parts, as from nested backward passes.
   if (!added_.insert(&state).second) {
@@ -59,7 +60,8 @@ void Reducer::add_to_bucket(ParameterState& state) {
   added_elements_ += parameter.numel();
   // With one rank and no offload, a gradient needs no further work, so it waits for no other.
   const bool is_final = ranks_.size() == 1 && plan_.optimizer_tier == Tier::kDevice;
-  const int64_t capacity = is_final ? 0 : plan_.bucket_elements(trained_elements_, ranks_.device().is_cpu());
+  const int64_t capacity =
+      is_final ? 0 : plan_.bucket_elements(trained_elements_, ranks_.device().is_cpu());
   if (bucket->elements < capacity && bucket->members.size() < kMostCoalesced) return;
   Bucket full = std::move(*bucket);
   open_buckets_.erase(bucket);
@@ -104,7 +106,8 @@ void Reducer::reduce(Bucket bucket, bool is_last) {
   std::ranges::stable_partition(bucket.members, [](const ParameterState* state) {
     return state->sharded->layout().partition.chunk % 8 == 0;
   });
-  const Reduction::Options options{reduction_dtype(bucket.first()), divisor_, has_lasting_buffers(bucket, is_last)};
+  const Reduction::Options options{reduction_dtype(bucket.first()), divisor_,
+                                   has_lasting_buffers(bucket, is_last)};
   std::vector<ParameterPtr> members;
   for (ParameterState*& state : bucket.members) {
     members.push_back(state->sharded);
@@ -135,7 +138,8 @@ void Reducer::end_pass() {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   const auto home = stream_.enter();
-  for (Bucket& bucket : std::exchange(open_buckets_, {})) reduce(std::move(bucket), /*is_last=*/true);
+  for (Bucket& bucket : std::exchange(open_buckets_, {}))
+    reduce(std::move(bucket), /*is_last=*/true);
   finish_reductions();
   if (!stand_ins_.empty()) wait_for_downloads();
   stand_ins_.clear();
@@ -175,11 +179,20 @@ void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
   const PlainTensors plain;
   GradientState& gradient = state.gradient;
   // A sum on the device may share its memory with autograd, and so is not written to.
-  gradient = {.reduced = store_.offloaded() ? gradient.reduced : LocalVector(),
+  gradient = {.unreduced = gradient.unreduced,
+              .reduced = store_.offloaded() ? gradient.reduced : LocalVector(),
               .used = gradient.used};
   const int64_t padding = state.sharded->layout().partition.chunk - values.numel();
   const at::Tensor piece = padding > 0 ? at::constant_pad_nd(values, {0, padding}) : values;
   if (const auto arrival = store_.expect(state, piece, /*lasting=*/false)) store_.store({*arrival});
+}
+
+void Reducer::require_values(ParameterState& state) const {
+  if (state.gradient.has_reduced) return;
+  const ShardedParameter& parameter = *state.sharded;
+  replace(state, at::zeros({parameter.range().size()},
+                           at::TensorOptions(parameter.dtype()).device(parameter.device())));
+  wait_for_downloads();
 }
 
 void Reducer::drop(ParameterState& state) const {

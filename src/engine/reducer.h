@@ -8,8 +8,8 @@
 namespace zeroshard {
 
 /// Sums gradients over the data-parallel ranks while backward runs. The Schedule names the
-/// parameters in one order on all ranks. They fill buckets in that order, and each full bucket takes
-/// one `Reduction`. A rank sends zeros for a parameter for which it has no gradient yet.
+/// parameters in one order on all ranks. They fill buckets in that order, and each full bucket
+/// takes one `Reduction`. A rank sends zeros for a parameter for which it has no gradient yet.
 class Reducer {
  public:
   /// `ranks` holds the data-parallel ranks.
@@ -38,6 +38,8 @@ class Reducer {
   void assign(ParameterState& state, const at::Tensor& gradient);
   /// Overwrites this rank's range of the reduced gradient.
   void replace(ParameterState& state, const at::Tensor& values) const;
+  /// Makes the reduced gradient zeros if it has no values, as after `zero` before any reduction.
+  void require_values(ParameterState& state) const;
   /// Forgets the parameter's gradient so far.
   void drop(ParameterState& state) const;
   /// Replaces the parameter's gradient so far with zeros.

@@ -164,7 +164,8 @@ struct Engine::State::Setup {
           "gradient_accumulation_steps, and call backward several times before each step.");
     }
     // With no precision named, the model computes in its own.
-    if (!settings.precision() && !options.automatic.precision && has_fp16(parameters))
+    const bool has_precision = settings.precision() || options.automatic.precision;
+    if (use.has_fp16_autocast || (!has_precision && has_fp16(parameters)))
       plan.loss_scale = settings.loss_scale;
     // Compare the configs first, because they decide which groups the ranks form next.
     before.all.agree(plan.lines, "compare configs", "Give every rank the same config.");
@@ -198,11 +199,17 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options,
       trims_pool_(setup.groups.pool.get()),
       schedule_(options.schedule),
       client_(use.client),
+      saves_at_any_time_(use.saves_at_any_time),
       monitor_(plan_.monitor, setup.groups.all),
-      model_(std::move(model), setup.parameters, plan_, setup.groups, monitor_.stopwatch(),
-             [this] {
-               return has_plain_loop() ? gradients_.reduces() : accumulation_.at_last_micro_batch();
-             }),
+      model_(
+          std::move(model), setup.parameters, plan_, setup.groups, monitor_.stopwatch(),
+          [this] {
+            return has_plain_loop() ? gradients_.reduces() : accumulation_.at_last_micro_batch();
+          },
+          [this] {
+            follow_zero_grad();
+            return gradients_.own_pass_awaits_step();
+          }),
       updater_(plan_, model_.optimizer_swap()),
       gradients_(
           model_,

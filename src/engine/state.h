@@ -90,6 +90,7 @@ struct Engine::State final {
   std::unique_ptr<BufferPool, PoolTrimmer> trims_pool_;
   decltype(EngineOptions::schedule) schedule_;
   std::shared_ptr<ClientOptimizer> client_;
+  bool saves_at_any_time_;
   Monitor monitor_;
 
   OwnedModel model_;

@@ -142,8 +142,8 @@ void load_state_dict(OwnedModel& model, const StateDict& given,
   group.run_or_fail_all("engine.load_state_dict", [&] {
     model.refuse_if_model_changed();
     if (reads) check_keys(dict = plain_values(given), expected, options.strict);
-    model.before_write("engine.load_state_dict");
   });
+  model.before_write("engine.load_state_dict");
 
   const PlainTensors plain;
   // For each expected entry: the shape that it has in the dict, or null if the dict lacks it.
@@ -217,8 +217,8 @@ void load_local_state_dict(OwnedModel& model, const StateDict& given) {
   model.groups().all.run_or_fail_all("engine.load_local_state_dict", [&] {
     model.refuse_if_model_changed();
     check_keys(dict = plain_values(given), expected, /*strict=*/true);
-    model.before_write("engine.load_local_state_dict");
   });
+  model.before_write("engine.load_local_state_dict");
 
   const PlainTensors plain;
   int64_t offset = 0;

@@ -102,8 +102,7 @@ StepResult Engine::State::update(int64_t micro_batches) {
   const StepTotals totals =
       has_plain_loop()
           ? gradients_.values().totals()
-          : reduce_grad_norm(model_.parameters(), accumulation_.loss(),
-                             summary,
+          : reduce_grad_norm(model_.parameters(), accumulation_.loss(), summary,
                              {.save_failed = has_failed_save(), .stop = stop_requested_},
                              model_.groups());
   // This throws the save's error on every rank.
@@ -149,7 +148,8 @@ bool Engine::State::accept(const StepTotals& totals) {
   restart_accumulation(gradients_.loss_scale().value);
   if (!totals.are_calls_alike) {
     fail(totals.odd_rank ? text("ranks 0 and ", *totals.odd_rank) : "the ranks",
-         " differ in their calls of zero_grad, in the backward passes that failed, or in whether their losses have weights, so this "
+         " differ in their calls of zero_grad, in the backward passes that failed, or in whether "
+         "their losses have weights, so this "
          "update was dropped. Make the same calls on every rank. To leave out one rank's "
          "micro-batch, give its loss the weight 0.");
   }
@@ -169,6 +169,7 @@ std::vector<ParameterState*> Engine::State::update_shards(double scale,
   for (ParameterState& state : model_.parameters()) {
     // Like PyTorch's optimizers, leave a parameter alone if no rank had a gradient for it.
     if (!state.gradient.used || state.is_excluded) continue;
+    gradients_.require_values(state);
     updates.push_back({state.sharded.get(), &state.optimizer, state.gradient.reduced,
                        scale * state.gradient.factor, rates[state.optimizer.group]});
     changed.push_back(&state);

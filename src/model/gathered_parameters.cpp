@@ -127,9 +127,13 @@ struct GatheredParameters::Impl {
 
   /// Collective.
   void close() const {
-    // Other ranks may still need other weights, and this guard's count as held until they have come.
+    // Other ranks may still need other weights, and this guard's count as held until they have
+    // come.
     std::optional<Together> together;
-    const auto failure = failure_of([&] { together.emplace(parameters.front()->groups().all, "leave the guard of " + names_of(parameters)); });
+    const auto failure = failure_of([&] {
+      together.emplace(parameters.front()->groups().all,
+                       "leave the guard of " + names_of(parameters));
+    });
     std::string refused;
     std::string reshaped;
     std::string marks;
@@ -192,7 +196,8 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
     fail("the source rank of a GatheredParameters guard is ", *source_rank, ". Give one from 0 to ",
          ranks - 1, ".");
   }
-  const Together together(parameters.front()->groups().all, "enter the guard of " + label_of(parameters));
+  const Together together(parameters.front()->groups().all,
+                          "enter the guard of " + label_of(parameters));
   impl_ = std::make_unique<Impl>(std::move(parameters), source_rank);
 }
 

@@ -35,7 +35,7 @@ Placement Placement::of_scope(const Settings& settings, const InitOptions& optio
   Placement wanted{.groups = &mesh.groups(device, shard_size),
                    .offloaded = settings.offload_parameters,
                    .quantize_frozen = settings.quantize_frozen,
-.generation_bytes = settings.generation_bytes,
+                   .generation_bytes = settings.generation_bytes,
                    .has_8bit_moments = settings.optimizer.has_8bit_moments};
   if (const auto& folder = settings.disk.weight_folder; folder && settings.offload_parameters)
     wanted.swap = SwapFile::in(*folder, settings.disk.window_bytes);
@@ -65,7 +65,7 @@ Placement Placement::of_engine(const TrainingPlan& plan, ProcessGroups& groups,
       .respects_pins = true,
       .statistics_dtype = plan.buffer_dtype,
       .quantize_frozen = plan.quantize_frozen,
-.generation_bytes = plan.generation_bytes,
+      .generation_bytes = plan.generation_bytes,
       .expects_masters = plan.master_weights,
       .has_8bit_moments = plan.optimizer.has_8bit_moments};
 }

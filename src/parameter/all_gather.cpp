@@ -79,7 +79,8 @@ void AllGather::start_together(Parameters parameters, std::span<const at::Tensor
   }
   if (gather->reads_.empty()) gather->launch();
   for (size_t i = 0; i < parameters.size(); ++i) {
-    is_held_here(*parameters[i]) ? parameters[i]->begin_spare_gather(gather) : parameters[i]->begin_unshard(buffers[i], gather);
+    is_held_here(*parameters[i]) ? parameters[i]->begin_spare_gather(gather)
+                                 : parameters[i]->begin_unshard(buffers[i], gather);
   }
 }
 
@@ -101,7 +102,8 @@ void AllGather::start(Parameters parameters, Buffers buffers) {
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterPtr& parameter = parameters[i];
     if (parameter->numel() == 0 || allocated[i].is_same(parameter->store().padded().tensor())) {
-      is_held_here(*parameter) ? parameter->begin_spare_gather(nullptr) : parameter->begin_unshard(allocated[i], nullptr);
+      is_held_here(*parameter) ? parameter->begin_spare_gather(nullptr)
+                               : parameter->begin_unshard(allocated[i], nullptr);
       continue;
     }
     const ShardingSpec& spec = (batch.empty() ? parameter : batch.front())->spec();

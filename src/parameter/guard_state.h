@@ -42,6 +42,8 @@ class GuardState {
   /// NaN for the others. Undefined if no copy was rounded. The end of the last writable guard
   /// clears it.
   const at::Tensor& copies() const { return copies_; }
+  /// Returns and clears them, after a write that no guard has held.
+  at::Tensor take_copies() { return std::exchange(copies_, {}); }
 
  private:
   int guards_ = 0;

@@ -8,6 +8,7 @@
 #include <ATen/ATen.h>
 
 #include "base/fail.h"
+#include "base/hash.h"
 #include "base/plain_tensors.h"
 #include "parameter/full_tensor.h"
 #include "parameter/init_ops.h"
@@ -49,8 +50,44 @@ std::string fingerprint(const ShardedParameter& parameter) {
   return summary;
 }
 
+bool has_shard(const ShardedParameter& parameter) {
+  return parameter.residency() != ShardedParameter::Residency::kUnmaterialized;
+}
+
+/// Materializes from rank 0's values those parameters that follow it, if their recipes differ.
+void follow_rank_0(Group& ranks, Parameters parameters) {
+  std::vector<ShardedParameter*> followers;
+  std::string hashes;
+  constexpr size_t kWidth = sizeof(uint64_t);
+  for (const ParameterPtr& parameter : parameters) {
+    if (!parameter->spec().follows_rank_0 || has_shard(*parameter)) continue;
+    followers.push_back(parameter.get());
+    const auto hash =
+        std::bit_cast<std::array<char, kWidth>>(hash_bytes(parameter->recipe().describe()));
+    hashes.append(hash.data(), kWidth);
+  }
+  if (followers.empty()) return;
+  const auto all = ranks.all_gather_object(hashes, "compare the initializers");
+  // The caller says how the models differ.
+  if (std::ranges::any_of(all, [&](const auto& each) { return each.size() != hashes.size(); }))
+    return;
+  for (size_t i = 0; i < followers.size(); ++i) {
+    const auto is_alike = [&](const std::string& each) {
+      return each.compare(i * kWidth, kWidth, hashes, i * kWidth, kWidth) == 0;
+    };
+    if (std::ranges::all_of(all, is_alike)) continue;
+    ShardedParameter& parameter = *followers[i];
+    const Recipe recipe = parameter.recipe().cast(at::promote_types(parameter.dtype(), at::kFloat));
+    const at::Tensor values = allocate(parameter.numel(), recipe.dtype(), ranks.device());
+    if (ranks.rank() == 0) recipe.evaluate(values, 0);
+    ranks.broadcast(values, 0, "take rank 0's " + parameter.label()).wait();
+    parameter.materialize_from(values);
+  }
+}
+
 /// All of `parameters` belong to `groups`.
 void agree_in(ProcessGroups& groups, Parameters parameters) {
+  follow_rank_0(groups.all, parameters);
   std::vector<std::string> lines;
   std::vector<uint64_t*> keys;
   // Values that all ranks need alike, and values that differ between tensor-parallel ranks.
@@ -113,10 +150,6 @@ uint64_t checksum_of_slice(ShardedParameter& parameter) {
            text(parameter.checksum()), "add up the checksum of " + parameter.label()))
     sum += std::stoull(term);
   return sum;
-}
-
-bool has_shard(const ShardedParameter& parameter) {
-  return parameter.residency() != ShardedParameter::Residency::kUnmaterialized;
 }
 
 }  // namespace

@@ -16,8 +16,8 @@ class ParameterOwner {
 
   // For operations on the parameter.
 
-  /// Collective. Some rank needs `parameter`. Starts gathering it, unless it is unsharded or on its way, and
-  /// starts gathering the parameters that are likely to be needed next.
+  /// Collective. Some rank needs `parameter`. Starts gathering it, unless it is unsharded or on its
+  /// way, and starts gathering the parameters that are likely to be needed next.
   virtual void start_unshard(ShardedParameter& parameter, const TaskContext& context) = 0;
   /// Whether this rank expects the weights to change after its present micro-batch.
   virtual bool update_follows() const = 0;
@@ -25,6 +25,12 @@ class ParameterOwner {
   virtual bool expects(const ShardedParameter& parameter) const = 0;
   /// Times the waits for gathers.
   virtual Stopwatch& stopwatch() = 0;
+
+  /// Throws unless the operator `op` may write to the parameter now, with no guard.
+  virtual void check_write(const ShardedParameter& parameter, std::string_view op) = 0;
+  /// Gives the parameter these whole values on every rank. The other ranks need not make the call.
+  /// `unrounded` is as `GuardState::copies`.
+  virtual void write(ShardedParameter& parameter, at::Tensor values, at::Tensor unrounded) = 0;
 
   // For GatheredParameters guards.
 

@@ -8,6 +8,7 @@
 #include "base/plain_tensors.h"
 #include "kernels/encoding.h"
 #include "parameter/held_weights.h"
+#include "parameter/init_ops.h"
 #include "parameter/unshard.h"
 
 namespace zeroshard {
@@ -104,6 +105,12 @@ void ShardedParameter::materialize() {
   recipe_ = Recipe(dtype(), numel());
 }
 
+void ShardedParameter::materialize_from(const at::Tensor& values) {
+  recipe_ = Recipe(values.scalar_type(), numel(), values_op(values)).cast(dtype());
+  agreement_.is_reached = true;
+  materialize();
+}
+
 bool ShardedParameter::try_keeping_shard(const ShardingSpec& spec) {
   require("change the spec of", owner_ == nullptr, "owned by an engine");
   return store_.try_spec(spec);
@@ -121,7 +128,8 @@ void ShardedParameter::reset(ShardingSpec spec, Shape shape, const Recipe& value
   if (!gather_task_ || &spec.groups->mesh != &groups().mesh) {
     gather_task_.emplace(
         Task::Kind::kGather, spec.groups->mesh.handle(), id_,
-        [this](const TaskContext& context) { run_gather_task(*this, context); }, [this] { return "gather " + label(); });
+        [this](const TaskContext& context) { run_gather_task(*this, context); },
+        [this] { return "gather " + label(); });
   }
   store_ = ShardStore(std::move(spec), std::move(shape), dtype());
   storage_.set_nbytes(numel() * at::elementSize(dtype()));
@@ -209,7 +217,8 @@ void ShardedParameter::launch_gather() {
 
 void ShardedParameter::end_unshard_everywhere() {
   is_everywhere_ = false;
-  if (spare_gather_ && spare_gather_->is_launched()) std::ignore = failure_of([&] { launch_gather(); });
+  if (spare_gather_ && spare_gather_->is_launched())
+    std::ignore = failure_of([&] { launch_gather(); });
   spare_gather_.reset();
 }
 
@@ -278,8 +287,8 @@ void ShardedParameter::close() {
 }
 
 at::Tensor ShardedParameter::give_up_unsharded() {
-  if (residency_ != Residency::kUnsharded || open_count_ != 1 || is_everywhere_ || spec().encoding ||
-      unsharded_.is_same(store_.padded().tensor()))
+  if (residency_ != Residency::kUnsharded || open_count_ != 1 || is_everywhere_ ||
+      spec().encoding || unsharded_.is_same(store_.padded().tensor()))
     return {};
   transition("give up the buffer of", {Residency::kUnsharded}, Residency::kSharded);
   return std::exchange(unsharded_, {});

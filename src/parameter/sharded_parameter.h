@@ -121,6 +121,8 @@ class ShardedParameter {
   const Agreement& agreement() const { return agreement_; }
   /// Allocates the shard unless it exists, and runs the agreed recipe on it.
   void materialize();
+  /// Like `materialize`, with whole values that are the same on all ranks, in place of the recipe.
+  void materialize_from(const at::Tensor& values);
   /// `ShardStore::try_spec`, for a parameter that has no owner.
   bool try_keeping_shard(const ShardingSpec& spec);
   /// Frees the shard, and starts again from `values`, under another spec or shape. The ranks must

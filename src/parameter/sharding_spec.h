@@ -29,6 +29,8 @@ struct ShardingSpec {
   /// If true, the program says which tensors are parameters, as Python's modules do. Otherwise the
   /// only sign is that a tensor requires grad.
   bool is_declared = false;
+  /// If true, ranks may initialize the parameter differently, and all get rank 0's values.
+  bool follows_rank_0 = false;
   /// If true, the shard lives in pinned host memory or in `swap`, and is fetched for each gather.
   bool offloaded = false;
   std::shared_ptr<SwapFile> swap;

@@ -48,14 +48,16 @@ void refresh_unsharded(Parameters parameters) {
 }
 
 void end_unshard(ShardedParameter& parameter) {
-  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent) return;
+  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent)
+    return;
   if (parameter.owner() != nullptr && parameter.owner()->expects(parameter)) return;
   parameter.end_unshard_everywhere();
   HeldWeights::get().reshard_if_unheld(parameter);
 }
 
 void run_gather_task(ShardedParameter& parameter, const TaskContext& context) {
-  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent) return;
+  if (parameter.guards().any() || parameter.residency() == ShardedParameter::Residency::kPersistent)
+    return;
   const std::array list{ParameterPtr(parameter)};
   materialize(list);
   const auto end = c10::make_scope_exit([&] { end_unshard(parameter); });
@@ -87,7 +89,8 @@ UnshardGuard UnshardGuard::for_operation(Parameters parameters) {
     if (!parameter->is_open()) ranks.throw_if_failed();
     if (!parameter->is_open() && !held.has(*parameter)) {
       held.begin_operation(parameters);
-      const bool update_follows = parameter->owner() != nullptr && parameter->owner()->update_follows();
+      const bool update_follows =
+          parameter->owner() != nullptr && parameter->owner()->update_follows();
       Task& gather = parameter->gather_task();
       ranks.size() > 1 ? gather.request(update_follows) : gather.run_alone(update_follows);
     }

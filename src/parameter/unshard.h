@@ -29,7 +29,8 @@ class UnshardGuard {
   /// which they predict is not disturbed.
   static UnshardGuard for_region(Parameters parameters, Buffers buffers);
 
-  UnshardGuard(UnshardGuard&& other) noexcept : parameters_(std::exchange(other.parameters_, {})), is_collective_(other.is_collective_) {}
+  UnshardGuard(UnshardGuard&& other) noexcept
+      : parameters_(std::exchange(other.parameters_, {})), is_collective_(other.is_collective_) {}
   UnshardGuard& operator=(UnshardGuard&&) = delete;
   ~UnshardGuard();
 

@@ -12,8 +12,9 @@ RANKS_TEST(Checkpoint, SavingOnOneRankIsAnErrorThatNamesBothCalls, 2) {
   const auto net = build(make_net);
   Engine engine(net, Config());
   diverges_on_purpose();
-  EXPECT_ERROR(rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(net->loss({})),
-               "save_checkpoint", "gather embed.weight");
+  EXPECT_ERROR(
+      rank() == 0 ? void(engine.save_checkpoint(scratch() / "run")) : void(train(engine, *net, 1)),
+      "save_checkpoint", "step");
   EXPECT_THAT(list_checkpoints(scratch() / "run"), testing::IsEmpty());
 }
 

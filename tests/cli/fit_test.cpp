@@ -81,6 +81,21 @@ TEST(Cli, PlanNamesTheFastestSettingThatFits) {
   expect_failure(command + "1GiB", 1, {"No stage or offload fits", "--lora"});
 }
 
+TEST(Cli, PlanCountsWhatGenerationKeeps) {
+  const auto kept = [](const std::string& flags) {
+    return json::parse(
+               stdout_of("plan --model llama-8b -n 8 --precision bf16 --device cuda --json " +
+                         flags))
+        .at("generation_bytes")
+        .as_int64();
+  };
+  EXPECT_NEAR(kept(""), 2 * 8.03e9, 1e7);
+  EXPECT_EQ(kept("--memory 40GiB"), int64_t{10} << 30);
+  EXPECT_EQ(kept("--stage 2"), 0);
+  write("budget.json", R"({"zeroshard": {"generation_bytes": 1e9}})");
+  EXPECT_EQ(kept("--config budget.json"), 1'000'000'000);
+}
+
 TEST(Cli, TrainRefusesWhatCannotFitBeforeItAllocates) {
   training();
   write("tokens.bin", std::string(4096, 1));

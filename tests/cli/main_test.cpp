@@ -10,7 +10,7 @@ TEST(Cli, MistakesAreExplainedWithTheirExitCode) {
   expect_failure(training() + " --steps 1 --out run --seq-len 33", 1, {"--seq-len", "32"});
   expect_failure("init --model gpt3 --out run", 1, {"gpt3", "gpt2-tiny"});
   expect_failure("train --model gpt2 --data text.txt --steps 1 --out run", 1,
-                 {"text.txt", "tools/tokens.py"});
+                 {"text.txt", "zeroshard-tokens"});
   write("large.bin", std::string(1000, '\x01'));
   expect_failure(training("large.bin") + " --steps 1 --out run", 1, {"large.bin", "257", "256"});
   expect_failure(training() + " --steps 1 --out run -n 4", 1, {"multiple of 4", "--batch-size"});

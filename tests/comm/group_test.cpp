@@ -1,7 +1,7 @@
 #include "base/process.h"
 #include "comm/conformance.h"
+#include "comm/process_groups.h"
 #include "support/common.h"
-#include "support/late_backend.h"
 
 namespace zeroshard::test {
 namespace {
@@ -13,69 +13,30 @@ RANKS_TEST(Comm, CollectivesConform, 1, 2, 3, 7) {
   }
 }
 
-RANKS_TEST(Comm, MixedHalvesAreCaughtBeforeTheUpdateWhereCallsPairByOrder, 2) {
-  const auto model = build(
-      [] {
-        return bag([](Bag& m) { m.add("a", torch::ones({4})), m.add("b", torch::zeros({4})); });
-      },
-      Config(), {.mesh = late_mesh()});
-  Engine engine(model,
-                config_of(3, "", kNothingPersistent + R"("stage3_prefetch_bucket_size": 0,)"));
-  const StateDict before = engine.local_state_dict();
-  const auto step = [&] {
-    const Tensor first = (*model)[rank() == 0 ? "a" : "b"].sum();
-    engine.backward(first + (*model)[rank() == 0 ? "b" : "a"].sum());
-    engine.step();
-  };
-  EXPECT_ERROR(step(), "diverged", "gather a", "gather b");
-  EXPECT_TRUE(same(engine.local_state_dict(), before));
-}
-
-RANKS_TEST(Traps, SameSizedWeightsInOppositeOrderAreAnError, 2, 3) {
-  diverges_on_purpose();
-  const auto model = build([] { return nn::Sequential(nn::Linear(5, 5), nn::Linear(5, 5)); });
-  Engine engine(model, Config());
-  const StateDict before = engine.local_state_dict();
-  const auto step = [&] {
-    Tensor x = data({2, 5}, 0);
-    for (const int i : {0, 1})
-      x = model.ptr()->at<nn::LinearImpl>(rank() == 1 ? 1 - i : i).forward(x);
-    engine.backward(x.sum());
-    engine.step();
-  };
-  EXPECT_ERROR(step(), "diverged", "gather 0.", "gather 1.", "rank 1");
-  EXPECT_TRUE(same(engine.local_state_dict(), before));
-}
-
 /// What the ranks do with their loss after they have diverged.
 using Ending = std::function<void(Engine&, const Tensor& loss, Bag&)>;
 
-/// Makes ranks use two parameters in different orders, and expects `ending` to fail on every rank
-/// without changing a weight. The gathers run in a smaller group than the step does. NCCL matches
-/// such gathers by order, and gives each rank half of each parameter.
+/// Makes ranks call different collectives of one size in a smaller group than the step uses, and
+/// expects `ending` to fail on every rank without changing a weight. NCCL matches such calls.
 void expect_divergence_stops(const Ending& ending) {
   for (const bool hybrid : {true, false}) {
     on_ranks(4, [&] {
-      const Config config =
-          config_of(3, kSgd,
-                    text(hybrid ? R"("mics_shard_size": 2,)" : "", kNothingPersistent,
-                         R"("stage3_prefetch_bucket_size": 0,)"));
-      const auto model = build(
-          [] {
-            return bag(
-                [](Bag& m) { m.add("a", torch::ones({5})), m.add("b", 5 * torch::ones({5})); });
-          },
-          config, {.mesh = Mesh({hybrid ? 1 : 2})});
+      diverges_on_purpose();
+      const Config config = config_of(3, kSgd, hybrid ? shards_over(2) : "");
+      const Mesh mesh({hybrid ? 1 : 2});
+      const auto model = build([] { return bag([](Bag& m) { m.add("a", torch::ones({5})); }); },
+                               config, {.mesh = mesh});
       Engine engine(model, config);
-      const auto loss = [&](bool swapped) {
-        const Tensor first = (*model)[swapped ? "b" : "a"].sum().square();
-        return first + (*model)[swapped ? "a" : "b"].sum().square();
-      };
-      engine.backward(loss(false));
-      engine.step();
       const StateDict before = engine.local_state_dict();
-      EXPECT_ERROR(ending(engine, loss(rank() >= (hybrid ? 3 : 2)), *model), "diverged", "gather a",
-                   "gather b");
+      const auto diverge = [&] {
+        const Tensor term = torch::ones({4}, device());
+        mesh.impl()
+            .groups(device(), 2)
+            .shard.all_reduce(term, rank() >= (hybrid ? 3 : 2) ? "sum b" : "sum a")
+            .wait();
+        ending(engine, (*model)["a"].sum(), *model);
+      };
+      EXPECT_ERROR(diverge(), "diverged", "sum a", "sum b");
       EXPECT_TRUE(same(engine.local_state_dict(), before));
       EXPECT_TRUE(list_checkpoints(scratch() / "run").empty());
     });

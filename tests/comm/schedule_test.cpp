@@ -20,7 +20,9 @@ struct Pass {
   Tensor loss(const Tensors& weights) const {
     Tensor x = data({2, weights[0].size(0)}, seed);
     for (const int64_t use : uses) {
-      const auto layer = [weight = weights[use]](const Tensor& in) { return torch::linear(in, weight).sin(); };
+      const auto layer = [weight = weights[use]](const Tensor& in) {
+        return torch::linear(in, weight).sin();
+      };
       x = recomputes ? recompute(layer, x) : layer(x);
     }
     return x.square().mean();
@@ -37,7 +39,8 @@ Pass draw_pass(Draws& draw, int count) {
   Pass pass{.seed = draw(0, 999), .recomputes = draw(0, 3) == 0, .trains = draw(0, 3) > 0};
   const bool is_in_order = draw(0, 1) == 0;
   for (int64_t i = 0, length = is_in_order ? count : draw(1, 9); i < length; ++i) {
-    if (pass.uses.empty() || draw(0, 4) > 0) pass.uses.push_back(is_in_order ? i : draw(0, count - 2));
+    if (pass.uses.empty() || draw(0, 4) > 0)
+      pass.uses.push_back(is_in_order ? i : draw(0, count - 2));
   }
   return pass;
 }
@@ -49,11 +52,19 @@ std::shared_ptr<Bag> plain_copy(Bag& model) {
 }
 
 RANKS_TEST(Schedule, AnySequencesOfUsesGiveTheTwinsGradients, 2, 3, 4) {
-  const std::string disk = text(R"("offload_param": {"device": "nvme", "nvme_path": )", scratch(), "},");
-  const std::string roomy = R"("stage3_max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9,)";
+  const std::string disk =
+      text(R"("offload_param": {"device": "nvme", "nvme_path": )", scratch(), "},");
+  const std::string roomy =
+      R"("stage3_max_live_parameters": 1e9, "stage3_max_reuse_distance": 1e9,)";
   const std::vector<Config> configs{
-      config_of(3), config_of(3, "", roomy), config_of(3, "", R"("reduce_bucket_size": 60, "stage3_prefetch_bucket_size": 60,)"),
-      config_of(3, "", kOffload), config_of(3, "", disk), config_of(2), config_of(1), config_of(0),
+      config_of(3),
+      config_of(3, "", roomy),
+      config_of(3, "", R"("reduce_bucket_size": 60, "stage3_prefetch_bucket_size": 60,)"),
+      config_of(3, "", kOffload),
+      config_of(3, "", disk),
+      config_of(2),
+      config_of(1),
+      config_of(0),
       config_of(3, "", shards_over(world_size() == 4 ? 2 : 1))};
   Draws draw;
   for (size_t variant = 0; variant < configs.size(); ++variant) {
@@ -61,7 +72,9 @@ RANKS_TEST(Schedule, AnySequencesOfUsesGiveTheTwinsGradients, 2, 3, 4) {
     const auto twin = plain_copy(*model);
     const Tensors own = model->parameters();
     const Tensors theirs = twin->parameters();
-    Optimizer optimizer(model, torch::optim::SGD(own, torch::optim::SGDOptions(0.1).weight_decay(0.1)), configs[variant]);
+    Optimizer optimizer(model,
+                        torch::optim::SGD(own, torch::optim::SGDOptions(0.1).weight_decay(0.1)),
+                        configs[variant]);
     torch::optim::SGD plain(theirs, torch::optim::SGDOptions(0.1).weight_decay(0.1));
     for (int step = 0; step < (full() ? 60 : 8); ++step) {
       SCOPED_TRACE(text("config ", variant, ", step ", step));
@@ -81,10 +94,12 @@ RANKS_TEST(Schedule, AnySequencesOfUsesGiveTheTwinsGradients, 2, 3, 4) {
         }
       }
       for (size_t i = 0; i < own.size() && step % 2 == 1; ++i) {
-        const Tensor expected = theirs[i].grad().defined() ? theirs[i].grad() : torch::zeros_like(theirs[i]);
+        const Tensor expected =
+            theirs[i].grad().defined() ? theirs[i].grad() : torch::zeros_like(theirs[i]);
         EXPECT_TRUE(close(optimizer.engine().gradient(own[i]), expected)) << i;
       }
-      for (torch::optim::Optimizer* each : std::array<torch::optim::Optimizer*, 2>{&optimizer, &plain}) {
+      for (torch::optim::Optimizer* each :
+           std::array<torch::optim::Optimizer*, 2>{&optimizer, &plain}) {
         each->step();
         each->zero_grad();
       }
@@ -134,6 +149,14 @@ RANKS_TEST(Schedule, AWeightThatNoRankUsesAnyMoreStopsBeingGathered, 2) {
   EXPECT_EQ(gathers({{0, 1, 3}}), 3);
 }
 
+RANKS_TEST(Schedule, AnOfferSaysWhetherAllRanksHaveCome, 3) {
+  Mesh().any(false);
+  EXPECT_TRUE(Schedule::get().offer("load"));
+  EXPECT_FALSE(Schedule::get().offer(rank() == 2 ? "save" : "load"));
+  EXPECT_FALSE(rank() == 0 && Schedule::get().offer("load"));
+  EXPECT_TRUE(Mesh().any(rank() == 1));
+}
+
 RANKS_TEST(Schedule, ALoopOverOneWeightGathersItOnce, 2) {
   const auto model = build([] { return matrices(2); });
   shard(model);
@@ -147,7 +170,11 @@ RANKS_TEST(Schedule, ALoopOverOneWeightGathersItOnce, 2) {
 RANKS_TEST(Schedule, MemoryStaysThatOfTheWindowHoweverTheRanksDiffer, 3) {
   constexpr int64_t kMatrixBytes = 4 * 31 * 31;
   const auto model = build([] { return matrices(24, 31); });
-  Engine engine(model, config_of(3, "", R"("reduce_bucket_size": 900, "stage3_prefetch_bucket_size": 1900, "stage3_max_live_parameters": 2000,)"));
+  Engine engine(
+      model,
+      config_of(
+          3, "",
+          R"("reduce_bucket_size": 900, "stage3_prefetch_bucket_size": 1900, "stage3_max_live_parameters": 2000,)"));
   Draws draw{std::mt19937(rank())};
   int64_t gathered = 0;
   int64_t gradients = 0;
@@ -176,7 +203,8 @@ RANKS_TEST(Schedule, ARankWithNoBatchCountsForNothingAmongWeightedLosses, 3) {
   const auto model = build([] { return matrices(3); });
   const auto twin = plain_copy(*model);
   Engine engine(model, config_of(3, kSgd + kTwoMicroBatches + R"("gradient_clipping": 0,)"));
-  torch::optim::SGD plain(twin->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
+  torch::optim::SGD plain(twin->parameters(),
+                          torch::optim::SGDOptions(0.1).momentum(0.9).weight_decay(0.01));
   const Pass pass{{0, 1, 2}};
   for (int step = 0; step < 3; ++step) {
     if (rank() == step) engine.backward(WeightedLoss(pass.loss(model->parameters()), 7));
@@ -196,7 +224,9 @@ RANKS_TEST(Schedule, ALateGradientDoesNotOutliveZeroGrad, 2) {
   Optimizer optimizer(model, torch::optim::SGD(model->parameters(), 0.1), config_of(2));
   for (int step = 0; step < 3; ++step) {
     // In the last round, rank 0 has left backward when rank 1 strays from the route.
-    Pass{rank() == 1 && step == 2 ? std::vector<int64_t>{0, 1, 2, 3} : std::vector<int64_t>{2, 3}}.loss(model->parameters()).backward();
+    Pass{rank() == 1 && step == 2 ? std::vector<int64_t>{0, 1, 2, 3} : std::vector<int64_t>{2, 3}}
+        .loss(model->parameters())
+        .backward();
     optimizer.zero_grad();
   }
   Pass{{3}}.loss(model->parameters()).backward();
@@ -229,7 +259,8 @@ RANKS_TEST(Schedule, ARankThatDropsItsModelFirstServesTheOthers, 3) {
 
 RANKS_TEST(Schedule, KeptWeightsAreGatheredOnceWithinTheBudget, 2) {
   const auto gathers = [](int64_t matrices_in_budget) {
-    const Config config = config_of(3, text(R"("zeroshard": {"generation_bytes": )", matrices_in_budget * 4 * 36, "},"));
+    const Config config = config_of(
+        3, text(R"("zeroshard": {"generation_bytes": )", matrices_in_budget * 4 * 36, "},"));
     const auto model = build([] { return matrices(4, 6); }, config);
     const auto twin = plain_copy(*model);
     Mesh().any(false);

@@ -14,7 +14,9 @@ RANKS_TEST(Failure, SharedMemoryHasNoNameThatCouldOutliveTheJob, 3) {
   for (std::string line; std::getline(maps, line);) {
     if (line.find("/dev/shm/zeroshard-") != std::string::npos) mapped.push_back(line);
   }
-  EXPECT_THAT(mapped, testing::ElementsAre(testing::EndsWith("(deleted)")));
+  // The second segment is for the schedule's exchanges.
+  EXPECT_THAT(mapped,
+              testing::AllOf(testing::SizeIs(2), testing::Each(testing::EndsWith("(deleted)"))));
 }
 
 }  // namespace

@@ -173,17 +173,19 @@ TEST(Failure, APeerThatDiesInBackwardIsAnErrorThatCanBeCaught) {
 }
 
 TEST(Failure, AnEvaluationNeverReturnsGarbage) {
-  for (const bool dies : {true, false}) {
-    const auto ended = run_ranks(2, [=] {
-      diverges_on_purpose();
-      const auto stack = build(make_stack);
-      const Engine engine(stack, Config());
-      const torch::NoGradGuard no_grad;
-      if (dies && rank() == 1) std::_Exit(0);
-      EXPECT_ERROR(stack->loss({}, {rank()}).item(), "rank 1");
-    });
-    EXPECT_EQ(ended[0].code, 0) << ended[0].output;
-  }
+  const auto ended = run_ranks(2, [] {
+    diverges_on_purpose();
+    const auto stack = build(make_stack);
+    const Engine engine(stack, Config());
+    const torch::NoGradGuard no_grad;
+    stack->loss({}, {0, 1, 2, 3});
+    Mesh().any(false);
+    // The pass has a route now, so rank 0 goes on to its gathers with no further exchange.
+    stack->loss({}, {0});
+    if (rank() == 1) std::_Exit(0);
+    EXPECT_ERROR(stack->loss({}, {1, 2, 3}).item(), "rank 1");
+  });
+  EXPECT_EQ(ended[0].code, 0) << ended[0].output;
 }
 
 RANKS_TEST(Failure, AForkedChildThatExitsLeavesTheJobAlone, 2) {

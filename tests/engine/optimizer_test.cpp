@@ -15,7 +15,8 @@ struct UnitSteps final : torch::optim::SGD {
     for (const auto& group : param_groups()) {
       for (const Tensor& weight : group.params()) {
         const Tensor& gradient = given.emplace_back(weight, weight.grad()).second;
-        if (gradient.defined()) weight.mutable_grad() = gradient / ((gradient.norm() + 0.1) * slowness);
+        if (gradient.defined())
+          weight.mutable_grad() = gradient / ((gradient.norm() + 0.1) * slowness);
       }
     }
     Tensor loss = SGD::step(closure);

@@ -118,7 +118,7 @@ RANKS_TEST(Prefetcher, TheLastLayersAndATiedWeightAreKept, 3) {
   // By default there is room for the window of four vectors, one more, and the tied one.
   EXPECT_EQ(gathers_per_update(limits(4 * 99, -1, -1)), 40 - 5);
   EXPECT_EQ(gathers_per_update(limits(4 * 99, -1, -1), 1, /*tied=*/true), 40 - 6);
-  EXPECT_EQ(gathers_per_update(limits(0, -1, -1), 1, /*tied=*/true), 42);
+  EXPECT_EQ(gathers_per_update(limits(0, -1, -1), 1, /*tied=*/true), 41);
 
   const auto model = build([] { return make_chain(false); });
   Engine engine(model, config_of(3, "", limits(4 * 99, -1, -1)));
@@ -129,13 +129,14 @@ RANKS_TEST(Prefetcher, TheLastLayersAndATiedWeightAreKept, 3) {
   for (size_t i = 0; i < weights.size(); ++i) EXPECT_EQ(is_gathered(weights[i]), i >= 15) << i;
 }
 
+// The last vector of forward is always held for backward, since no other is used in between.
 RANKS_TEST(Prefetcher, MemoryBuysTrafficDownToOneGatherForEachUpdate, 3) {
   for (const int64_t kept : {0, 7, 13, 20})
-    EXPECT_EQ(gathers_per_update(limits(2 * 99, kept * 99, -1)), 40 - kept);
+    EXPECT_EQ(gathers_per_update(limits(2 * 99, kept * 99, -1)), 40 - std::max<int64_t>(kept, 1));
   // The n-th vector from the end is used again after 2 (n - 1) others.
   EXPECT_EQ(gathers_per_update(limits(0, -1, 10 * 99)), 40 - 6);
-  EXPECT_EQ(gathers_per_update(limits(0, 3 * 99, 10 * 99)), 40 - 3);
-  EXPECT_EQ(gathers_per_update(limits(0, 7 * 99, -1), 4), 8 * 20 - 7 * 7);
+  EXPECT_EQ(gathers_per_update(limits(0, 3 * 99, 10 * 99)), 40 - 1 - 3);
+  EXPECT_EQ(gathers_per_update(limits(0, 7 * 99, -1), 4), 8 * 20 - 4 - 7 * 7);
   EXPECT_EQ(gathers_per_update(limits(2 * 99, 1e9, 1e9), 4), 20);
 }
 
@@ -155,7 +156,7 @@ RANKS_TEST(Prefetcher, AnyLimitsHoldAndChangeNoBitForAnyOrderOfUses, 3) {
       Tensor x = data({99}, turn + rank());
       for (const Tensor& weight : order) {
         x = (x * weight).tanh();
-        EXPECT_LE(engine.stats().gathered_bytes, 4 * live);
+        EXPECT_LE(engine.stats().gathered_bytes, 4 * (live + weight.numel()));
       }
       engine.backward(x.sum());
       EXPECT_LE(engine.stats().gathered_bytes, 4 * live);

@@ -123,21 +123,6 @@ RANKS_TEST(Traps, TransposedParametersAndSparseGradientsTrainRight, 1, 3) {
   expect_twin(make, loss, config_of(3, kSgd), {.sgd = true});
 }
 
-RANKS_TEST(Divergence, BeforeTheFirstBackwardPassIsAnErrorAndNotACrash, 2) {
-  diverges_on_purpose();
-  const auto net = build(make_net);
-  Engine engine(net, Config());
-  // Rank 0 makes one extra gather. Rank 1 receives that gather's data while it expects the order of
-  // the gradient buckets.
-  const auto step = [&] {
-    const Tensor loss = net->loss({});
-    if (rank() == 0) net->up->weight.sum();
-    engine.backward(loss);
-    engine.step();
-  };
-  EXPECT_ERROR(step(), "diverged", "began \"gather", "plan the gradient buckets");
-}
-
 struct Layout {
   int stage;
   std::string zero_keys;

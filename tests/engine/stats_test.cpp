@@ -38,7 +38,8 @@ RANKS_TEST(Engine, MemoryAndTrafficFollowZerosFormulae, 2, 4) {
       engine.step();
       // The tables count how often each stage gathers and reduces the whole model in three backward
       // passes and one update. More than two GPUs sum their gradients in fp32.
-      const double gathers = std::array{0, 1, 1, 3 * 2}.at(stage);
+      // The last of the eight matrices serves both forward and backward.
+      const double gathers = std::array{0.0, 1.0, 1.0, 3 * (2 - 1.0 / 8)}.at(stage);
       const double reductions = std::array{2, 1, 3, 3}.at(stage);
       const double sum_width = device().is_cuda() && ranks > 2 ? 4 : width;
       const double expected =

@@ -97,19 +97,6 @@ RANKS_TEST(Engine, MisuseIsExplained, 1) {
   EXPECT_ERROR(engine.gradient(net->gain), "frozen");
 }
 
-RANKS_TEST(RunTime, AHeadCalledUnevenlyIsOtherwiseAnErrorOnAllRanks, 3) {
-  diverges_on_purpose();
-  const auto model = build(make_stack);
-  Engine engine(model, Config());
-  const StateDict before = engine.local_state_dict();
-  const auto step = [&] {
-    engine.backward(model->loss({}, std::vector(rank() + 1, 2)));
-    engine.step();
-  };
-  EXPECT_ERROR(step(), "diverged", "layer2", "GatheredParameters");
-  EXPECT_TRUE(same(engine.local_state_dict(), before));
-}
-
 TEST(RunTime, EverySplitOfTheSameSamplesGivesTheSameWeights) {
   for (const int size : {1, 2, 3, 4}) {
     on_ranks(size, [] {

@@ -19,6 +19,8 @@ struct IdleOwner : ParameterOwner {
   }
   bool expects(const ShardedParameter& /*parameter*/) const override { return false; }
   Stopwatch& stopwatch() override { return watch; }
+  void check_write(const ShardedParameter& /*parameter*/, std::string_view /*op*/) override {}
+  void write(ShardedParameter& /*parameter*/, Tensor /*values*/, Tensor /*unrounded*/) override {}
   void after_guarded_write(ShardedParameter& /*parameter*/) override {}
   LocalVector master(const ShardedParameter& parameter) override { return parameter.shard(); }
   at::ScalarType given_dtype(const ShardedParameter& parameter) const override {

@@ -144,7 +144,7 @@ def make_mistakes(folder):
     with pytest.raises(zs.Error, match="nowhere"):
         engine.load_checkpoint(folder / "nowhere")
     engine.backward(model(torch.ones(5)).sum())
-    assert "held by an engine" in repr(model.weight.grad)
+    assert "sharded gradient" in repr(model.weight.grad)
     assert torch.equal(engine.gradient(model.bias), torch.ones(7))
     engine.step()
     engine.backward(model(torch.ones(5)).sum())

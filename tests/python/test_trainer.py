@@ -204,7 +204,6 @@ def refuse(folder):
     with pytest.raises(zs.Error, match="auto_find_batch_size"):
         zeroshard.hf.Trainer(model, hf.TrainingArguments(**arguments, auto_find_batch_size=True))
     for changes, config, cause in (
-        ({"optim": "adafactor"}, None, "Adafactor"),
         ({}, {"gradient_clipping": 3}, "gradient_clipping"),
     ):
         args = hf.TrainingArguments(**arguments, **changes)

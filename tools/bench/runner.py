@@ -105,7 +105,7 @@ class Runner:
         program = (
             [self.options.programs / _PROGRAMS[task["side"]]]
             if task["side"] in _PROGRAMS
-            else [sys.executable, Path(__file__).with_name("peer.py")]
+            else [sys.executable, Path(__file__).with_name(task.get("script", "peer.py"))]
         )
         side.prepare()
         env = {**malloc, **side.env}

@@ -150,6 +150,23 @@ def muon(runner: Runner) -> Iterator[Table]:
     yield Table("Step with Muon, transformers' GPT-2 124M", sides, agreement(sides, in_bf16=True))
 
 
+def uneven(runner: Runner) -> Iterator[Table]:
+    task: Json = {"script": "uneven.py", "work": "step", "steps": WARM_UP_STEPS + 4}
+    task["shape"] = runner.shape("Llama 134M")
+    sides = [
+        side_of("Python", task, "Every rank has an image", skips=False),
+        side_of("Python", task, "Half of the ranks skip the tower", skips=True),
+    ]
+    yield Table("Stage 3 step, Llama 134M with a vision tower", runner.time(sides, FAST_MALLOC))
+    task = {"script": "uneven.py", "work": "generate", "steps": WARM_UP_STEPS + 1}
+    task["model"] = runner.folder("Llama 134M")
+    sides = [
+        side_of("Python", task, "The whole model", sharded=False),
+        side_of("Python", task, "zeroshard at stage 3", sharded=True),
+    ]
+    yield Table("Generate 64 tokens, Llama 134M", runner.time(sides, FAST_MALLOC))
+
+
 def stages(runner: Runner) -> Iterator[Table]:
     task = _gpt2_steps(runner, 5)
     ddp = runner.time([side_of("DDP", task)], FAST_MALLOC)
@@ -302,6 +319,7 @@ CPU_WORKS: tuple[Work, ...] = (
     python,
     loop,
     muon,
+    uneven,
     stages,
     small_step,
     update,

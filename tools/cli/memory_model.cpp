@@ -2,6 +2,7 @@
 
 #include <boost/algorithm/string/predicate.hpp>
 
+#include "device/capacity.h"
 #include "display.h"
 #include "kernels/encoding_math.h"
 #include "model/model_parameter.h"
@@ -256,6 +257,21 @@ Peak predict_peak(const Census& census, const Setting& setting) {
   peak.pinned = setting.on_cpu ? 0 : state.pinned;
   peak.disk = state.in(Tier::kDisk);
   return peak;
+}
+
+int64_t predict_kept_in_generation(const Census& census, const Setting& setting,
+                                   std::optional<int64_t> memory) {
+  const TrainingPlan& plan = setting.plan;
+  const int64_t budget =
+      plan.generation_bytes.value_or(memory ? default_generation_bytes(*memory) : INT64_MAX);
+  int64_t bytes = 0;
+  int64_t kept_elements = 0;
+  for (const Parameter& each : census.parameters) {
+    const bool is_whole = is_quantized(each, plan) ? !plan.reshard_weights
+                                                   : plan.keeps_whole(each.shape, kept_elements);
+    if (!is_whole) bytes += stored_bytes(each, each.numel, plan);
+  }
+  return std::min(bytes, budget);
 }
 
 json::object Peak::to_json() const {

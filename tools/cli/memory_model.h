@@ -75,4 +75,8 @@ struct Peak {
 };
 Peak predict_peak(const Census& census, const Setting& setting);
 
+/// The most bytes of whole weights that generation keeps on a device with so much `memory`.
+int64_t predict_kept_in_generation(const Census& census, const Setting& setting,
+                                   std::optional<int64_t> memory);
+
 }  // namespace zeroshard::cli

@@ -147,8 +147,7 @@ void require_byte_vocabulary(const models::LanguageModel& model, const std::stri
   constexpr int64_t kLargestByteVocabulary = 512;
   if (model.vocabulary_size() <= kLargestByteVocabulary) return;
   fail(what, " is raw text, but the model has a vocabulary of ", model.vocabulary_size(),
-       " tokens, and not of bytes. Turn the text into tokens with tools/tokens.py (installed as "
-       "zeroshard-tokens).");
+       " tokens, and not of bytes. Turn the text into tokens with zeroshard-tokens.");
 }
 
 }  // namespace zeroshard::cli

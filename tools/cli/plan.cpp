@@ -87,6 +87,7 @@ void run_plan(PlanFlags flags) {
   const Setting setting = setting_of(flags, automatic, census, data_ranks,
                                      flags.device ? flags.device == "cpu" : device().is_cpu());
   const Peak peak = predict_peak(census, setting);
+  const int64_t generation = predict_kept_in_generation(census, setting, flags.memory);
   const auto fastest =
       flags.memory ? fastest_within({*flags.memory}, flags, setting, census) : std::nullopt;
   if (flags.memory && !fastest) fail(advice_for({*flags.memory}, flags, setting, census));
@@ -97,7 +98,8 @@ void run_plan(PlanFlags flags) {
                          std::ranges::max(census.parameters, {}, &Census::Parameter::numel).numel},
                         {"ranks", flags.ranks},
                         {"plans", table_for(census, setting)},
-                        {"peak", peak.to_json()}};
+                        {"peak", peak.to_json()},
+                        {"generation_bytes", generation}};
     if (fastest) {
       report["fastest"] = {{"flags", fastest->flags},
                            {"config", fastest->config},
@@ -118,6 +120,9 @@ void run_plan(PlanFlags flags) {
                     : ", without the activations, which are known only for language models")
             << ", a rank peaks at\n"
             << peak.describe() << ".\n";
+  if (generation > 0)
+    std::cout << "Generation keeps up to " << in_units(generation)
+              << " of whole weights beside the model state.\n";
   if (!fastest) return;
   std::cout << "\nThe fastest setting within " << in_units(*flags.memory) << " is\n"
             << fastest->flags << "\nIt peaks at " << fastest->peak.describe() << ".\nAs a config"

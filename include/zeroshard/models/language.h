@@ -60,9 +60,8 @@ class ZEROSHARD_API LanguageModel : public Model {
   WeightedLoss weighted_loss(const torch::Tensor& tokens, const torch::Tensor& targets,
                              const DecoderInputs& inputs = {});
   /// Returns the tokens generated for each prompt, up to and including the stop token. Whenever the
-  /// context grows past `max_positions()`, only its latest half is kept. The call is collective if
-  /// the model is sharded. Ranks may have different prompts and finish at different lengths, unless
-  /// they are in the same tensor-parallel group.
+  /// context grows past `max_positions()`, only its latest half is kept. Ranks may have different
+  /// prompts and finish at different lengths, unless they are in the same tensor-parallel group.
   std::vector<std::vector<int64_t>> generate(const torch::Tensor& prompts,
                                              const GenerateOptions& options = {});
   /// The same for prompts that may have different lengths.

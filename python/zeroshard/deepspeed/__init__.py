@@ -1,4 +1,4 @@
-"""DeepSpeed's core calls on zeroshard: write `import zeroshard.deepspeed as deepspeed`.
+"""DeepSpeed's public calls on zeroshard: write `import zeroshard.deepspeed as deepspeed`.
 
 A name or an argument that is not supported raises an error that says so.
 """
@@ -7,11 +7,37 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import zero
-from ._engine import DeepSpeedEngine, initialize
-from ._setup import add_config_arguments, init_distributed, missing_name
+from zeroshard import _switch
 
-__all__ = ["DeepSpeedEngine", "add_config_arguments", "init_distributed", "initialize", "zero"]
+from . import accelerator, checkpoint, comm, ops, runtime, utils, zero
+from ._engine import DeepSpeedEngine
+from ._initialize import initialize
+from ._setup import add_config_arguments, init_distributed, missing_name
+from .accelerator import get_accelerator
+from .runtime import lr_schedules
+from .utils import log_dist, logger
+
+__all__ = [
+    "DeepSpeedEngine",
+    "accelerator",
+    "add_config_arguments",
+    "checkpoint",
+    "comm",
+    "dist",
+    "get_accelerator",
+    "init_distributed",
+    "initialize",
+    "log_dist",
+    "logger",
+    "lr_schedules",
+    "ops",
+    "runtime",
+    "utils",
+    "zero",
+]
+
+dist = comm
+_switch.take_deepspeed_configs()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._error import Error
-from .._job import device, world_size
+from zeroshard._error import Error
+from zeroshard._job import device, world_size
 
 _REMEDY = "Use zeroshard's own interface, which docs/python.md describes."
 

@@ -1,20 +1,40 @@
-"""`deepspeed.zero`. Importing it gives sharded parameters `ds_id`, `ds_numel` and `ds_shape`."""
+"""`deepspeed.zero`. Importing it gives sharded parameters `ds_id` and the like."""
 
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _parameters
-from .._config import ConfigLike
-from .._scope import ZeroInit
-from ._setup import init_distributed, missing_name, refuse
+from zeroshard import _C, _hosting, _parameters
+from zeroshard._config import ConfigLike
+from zeroshard._job_config import JobConfig
+from zeroshard._scope import ZeroInit
+from zeroshard.deepspeed._setup import init_distributed, missing_name, refuse
 
-__all__ = ["GatheredParameters", "Init"]
+__all__ = [
+    "GatheredParameters",
+    "Init",
+    "ZeroParamStatus",
+    "register_external_parameter",
+    "unregister_external_parameter",
+]
+
+
+class ZeroParamStatus(enum.Enum):
+    """The values of a parameter's `ds_status`."""
+
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+class _Scope(ZeroInit):
+    _follows_rank_0 = True
 
 
 def Init(
@@ -27,30 +47,57 @@ def Init(
     remote_device: str | None = None,
     mem_efficient_linear: bool = True,
     pin_memory: bool = False,
+    data_parallel_group: Any = None,
     **others: Any,
 ) -> contextlib.AbstractContextManager[Any]:
-    """A `ZeroInit`. If a `module` is given, that module is sharded at once."""
+    """A `ZeroInit` in which rank 0's initializers count. A `module` is sharded at once."""
     if not enabled:
         return contextlib.nullcontext()
-    refuse("zero.Init", remote_device=remote_device not in (None, "none"), **others)
     init_distributed()
-    scope = ZeroInit(config if config_dict_or_path is None else config_dict_or_path, dtype=dtype)
+    is_subgroup = data_parallel_group not in (None, torch.distributed.group.WORLD)
+    refuse("zero.Init", data_parallel_group=is_subgroup, **others)
+    source = config if config_dict_or_path is None else config_dict_or_path
+    settings = JobConfig({} if source is None else source)
+    if remote_device in ("cpu", "nvme") and not settings.get("zero_optimization.offload_param"):
+        settings.set("zero_optimization.offload_param.device", remote_device)
+        settings.set("zero_optimization.stage", 3)
+    scope = _Scope(settings.sharding() if settings.values else None, dtype=dtype)
     if module is not None:
         with scope:
             _parameters.shard(module)
     return scope
 
 
+class _ForgettingGuard(_parameters.GatheredParameters):
+    """Ends as if it had failed, which undoes its writes."""
+
+    def __exit__(self, *failure: object) -> None:
+        super().__exit__(Exception)
+
+
 def GatheredParameters(
-    params: torch.Tensor | Iterable[torch.Tensor],
+    params: torch.Tensor | Iterable[torch.Tensor | None] | None,
     modifier_rank: int | None = None,
     fwd_module: nn.Module | None = None,
     enabled: bool = True,
 ) -> contextlib.AbstractContextManager[Any]:
-    """A `zeroshard.GatheredParameters`. No `fwd_module` is needed, since every use is seen."""
-    if not enabled:
+    """A `zeroshard.GatheredParameters`. Without `modifier_rank`, writes last only for the block."""
+    if not enabled or params is None:
         return contextlib.nullcontext()
-    return _parameters.GatheredParameters(params, modifier_rank)
+    given = [params] if isinstance(params, torch.Tensor) else params
+    tensors = [each for each in given if each is not None]
+    if modifier_rank is not None or any(map(_C.is_quantized, tensors)):
+        return _parameters.GatheredParameters(tensors, modifier_rank)
+    # Below stage 3, DeepSpeed's weights are ordinary ones, and a write to them lasts.
+    sharded = [each for each in tensors if getattr(_hosting.unit_of(each), "stage", 3) == 3]
+    return _ForgettingGuard(sharded, 0)
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Does nothing, since every use of a parameter is seen, in whichever module."""
+
+
+unregister_external_parameter = register_external_parameter
 
 
 def _attribute(name: str, read: Callable[[torch.Tensor, _parameters.ShardInfo], Any]) -> None:
@@ -64,6 +111,11 @@ def _attribute(name: str, read: Callable[[torch.Tensor, _parameters.ShardInfo], 
     setattr(nn.Parameter, name, property(get, lambda self, value: vars(self).update({name: value})))
 
 
+def _status(parameter: torch.Tensor, shard: _parameters.ShardInfo) -> ZeroParamStatus:
+    is_sharded = _C.prepare_access(parameter) == _C.Access.SHARDED
+    return ZeroParamStatus.NOT_AVAILABLE if is_sharded else ZeroParamStatus.AVAILABLE
+
+
 def _absent(name: str) -> Any:
     raise AttributeError(f"this parameter is not sharded, so it has no {name}")
 
@@ -71,6 +123,9 @@ def _absent(name: str) -> Any:
 _attribute("ds_id", lambda parameter, shard: shard.id)
 _attribute("ds_numel", lambda parameter, shard: parameter.numel())
 _attribute("ds_shape", lambda parameter, shard: parameter.shape)
+_attribute("ds_tensor", lambda parameter, shard: _parameters.local_shard(parameter))
+_attribute("ds_status", _status)
+_attribute("partition_numel", lambda parameter, shard: lambda: shard.numel)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,199 +1,213 @@
-"""The Trainer."""
+"""What transformers' `Trainer` must do differently on an Accelerator that is zeroshard's."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from torch import nn
 
-from .. import _C
-from .._config import AutoValues, Config, ConfigLike
-from .._engine import Engine
+from .. import _C, _fused, _hosting, _lone_calls, _switch
 from .._error import Error
-from .._optimizer import Optimizer
-from .._patches import require
+from .._job_config import JobConfig
+from .._patches import Call, Patch, require
 from .._publishing import Publisher
-from .._scope import ZeroInit
 from . import _arguments, _checkpoints
+from ._accelerate import for_hosts
+from ._accelerate_state import FOLDER
+from ._host import Host, host_of
 from ._saving import load_saved, on_rank_0, publish
 
-# The folder of the engine's checkpoint, inside each of the Trainer's checkpoints.
-_ENGINE_FOLDER = "zeroshard"
 _SCHEDULER_FILE = "scheduler.pt"
-# The undocumented methods that the class below overrides, with the arguments that it reads.
-_OVERRIDDEN = {
-    "create_accelerator_and_postprocess": [],
-    "call_model_init": [],
-    "_move_model_to_device": [],
-    "_prepare_for_training": ["max_steps", "train_dataloader", "resume_from_checkpoint"],
-    "_get_learning_rate": [],
-    "_save_checkpoint": ["model", "trial"],
-    "_save_rng_state": ["output_dir"],
-    "_save_optimizer_and_scheduler": ["output_dir"],
-    "_load_from_checkpoint": [],
-    "_load_optimizer_and_scheduler": ["checkpoint"],
-    "_load_best_model": [],
-}
+_8BIT_ADAMS = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit")
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """transformers' `Trainer`, with a `zs.Optimizer` around its optimizer, in place of DDP.
+def _create_accelerator(call: Call) -> None:
+    trainer = call["self"]
+    _arguments.check(trainer.args)
+    call.run()
+    host = host_of(trainer.accelerator)
+    assert host is not None
+    config = _arguments.settled(host.config(), trainer.args)
+    host.read_config = lambda: config
 
-    It takes the same arguments, and one more. `train`, `evaluate` and `save_model` are collective.
 
-    Args:
-        config: A dict, the path of a JSON file, or a `Config`. The default is ZeRO stage 3. The
-            batch sizes, optimizer, clipping and precision come from the `TrainingArguments`, and
-            the config may repeat them or set them to "auto".
+def _init_model(call: Call, host: Host) -> Any:
+    # The earlier model's memory is free before the next one is built.
+    earlier = getattr(call["self"], "model", None)
+    for unit in [] if earlier is None else _hosting.units_of(earlier):
+        unit.close()
+    with _switch.turned_on(host.config()):
+        return call.run()
 
-    Attributes:
-        engine: The `Engine`, or None before the first call of `train`.
-    """
 
-    def __init__(self, *arguments: Any, config: ConfigLike | None = None, **options: Any) -> None:
-        for name, read in _OVERRIDDEN.items():
-            require(transformers.Trainer, name, read)
-        self.engine: Engine | None = None
-        self._config = Config(config)
-        self._has_own_schedule = "scheduler" in self._config._as_dict()
-        super().__init__(*arguments, **options)
+def _move_model(call: Call, host: Host) -> None:
+    """An engine moves only this rank's shards."""
 
-    def create_accelerator_and_postprocess(self, **options: Any) -> None:
-        _arguments.check_arguments(self.args)
-        super().create_accelerator_and_postprocess(**options)
-        require(self.accelerator, "no_sync")
-        require(self.accelerator, "_optimizers")
-        self.accelerator.no_sync = lambda *_, **__: self.optimizer.no_sync()
-        # The optimizer scales the loss itself.
-        if require(self.accelerator, "scaler") is not None:
-            self.accelerator.scaler = torch.amp.GradScaler(enabled=False)
 
-    def call_model_init(self, *arguments: Any, **options: Any) -> nn.Module:
-        if self.engine is not None:
-            self.engine.close()
-        with ZeroInit(self._config):
-            return super().call_model_init(*arguments, **options)
+def _optimizer_class(args: Any, config: JobConfig) -> tuple[Any, dict[str, Any]] | None:
+    if "optimizer" in config.values:
+        return config.make_optimizer, {}
+    adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2)}
+    name = _arguments.optimizer_name(args)
+    if name in (*_8BIT_ADAMS, "paged_adamw_32bit"):
+        kind = _fused.AdamW8bit if name in _8BIT_ADAMS else torch.optim.AdamW
+        return kind, {**adam, "eps": args.adam_epsilon}
+    return None
 
-    def _move_model_to_device(self, *_: Any, **__: Any) -> None:
-        """The engine moves only this rank's shards."""
 
-    def _shard_optimizer(self, max_steps: int) -> Optimizer:
-        if self.engine is not None:
-            self.engine.close()
-        lengths = {"total_steps": max_steps, "warmup_steps": self.args.get_warmup_steps(max_steps)}
-        automatic = AutoValues(
-            precision=_arguments.precision(self.args), **(lengths if self._has_own_schedule else {})
+def _create_optimizer(call: Call, host: Host) -> Any:
+    trainer = call["self"]
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        return call.run()
+    trainer.optimizer_cls_and_kwargs = _optimizer_class(trainer.args, host.config())
+    try:
+        return call.run()
+    finally:
+        trainer.optimizer_cls_and_kwargs = None
+
+
+def _create_scheduler(call: Call, host: Host) -> Any:
+    trainer, steps, config = call["self"], call["num_training_steps"], host.config()
+    if trainer.lr_scheduler is None and "scheduler" in config.values:
+        trainer.lr_scheduler = config.make_scheduler(
+            call["optimizer"] or trainer.optimizer,
+            warmup_max_lr=trainer.args.learning_rate,
+            warmup_num_steps=trainer.args.get_warmup_steps(steps),
+            total_num_steps=steps,
         )
-        config = _arguments.engine_config(self._config, self.args, self.optimizer)
-        return Optimizer(self.model, self.optimizer, config, automatic=automatic)
+        trainer._created_lr_scheduler = True
+    return call.run()
 
-    def _prepare_for_training(
-        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None, **_: Any
-    ) -> tuple[nn.Module, Any]:
-        if self._created_lr_scheduler:
-            self.lr_scheduler: Any = None
-        self.create_optimizer()
-        # As in the stock Trainer, a second call of `train` keeps the optimizer's state.
-        if not isinstance(self.optimizer, Optimizer):
-            self.optimizer: Any = self._shard_optimizer(max_steps)
-        self.engine = self.optimizer.engine
-        if self._has_own_schedule:
-            self.lr_scheduler = transformers.get_constant_schedule(self.optimizer)
-        self.create_scheduler(num_training_steps=max_steps)
-        # In evaluation mode this adds autocast, and no DDP.
-        self.accelerator.prepare_model(self.model, device_placement=False, evaluation_mode=True)
-        self.accelerator._optimizers[:] = [self.optimizer]
-        self._load_optimizer_and_scheduler(resume_from_checkpoint)
-        for name in ("model", "optimizer", "lr_scheduler"):
-            setattr(self.callback_handler, name, getattr(self, name))
-        self.callback_handler.train_dataloader = train_dataloader
-        return self.model, train_dataloader
 
-    def _get_learning_rate(self, **options: Any) -> float:
-        last = self._has_own_schedule and getattr(self.optimizer, "last_step", None)
-        return float(last.learning_rate if last else super()._get_learning_rate(**options))
+def _train(call: Call, host: Host) -> Any:
+    args, resume = call["self"].args, call["resume_from_checkpoint"]
+    run = Path(args.output_dir)
+    if resume is True:
+        resume = str(_checkpoints.latest_finished(run))
+    elif resume:
+        _checkpoints.require_finished(Path(resume))
+    if args.save_strategy != "no":
+        on_rank_0(lambda: _C.check_output_folder(run))
+    return call.run(resume_from_checkpoint=resume)
 
-    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """Collective. `resume_from_checkpoint=True` picks the latest finished checkpoint."""
-        run = Path(self.args.output_dir)
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = str(_checkpoints.latest_finished(run))
-        elif resume_from_checkpoint:
-            _checkpoints.require_finished(Path(resume_from_checkpoint))
-        if self.args.save_strategy != "no":
-            on_rank_0(lambda: _C.check_output_folder(run))
-        return super().train(resume_from_checkpoint, *arguments, **options)
 
-    def _save_processor(self, folder: Path) -> None:
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
+def _save_processor(trainer: Any, folder: Path) -> None:
+    processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    if processor is not None:
+        processor.save_pretrained(folder)
 
-    def save_model(
-        self, output_dir: str | None = None, _internal_call: bool = False, **_: Any
-    ) -> None:
-        """Collective. Writes a folder for `from_pretrained`, with the tokenizer or processor."""
-        folder = Path(output_dir or self.args.output_dir)
 
-        def add_files(scratch: Path) -> None:
-            self._save_processor(scratch)
-            torch.save(self.args, scratch / "training_args.bin")
+def _save_model(call: Call, host: Host) -> None:
+    trainer = call["self"]
+    if not _lone_calls.all_came("save_model"):
+        call.run()
+        return
+    folder = Path(call["output_dir"] or trainer.args.output_dir)
 
-        publisher = Publisher(
-            self.model, add_files=add_files, inherits_tokenizer=False, output=folder
+    def add_files(scratch: Path) -> None:
+        _save_processor(trainer, scratch)
+        torch.save(trainer.args, scratch / "training_args.bin")
+
+    options: dict[str, Any] = {"add_files": add_files, "inherits_tokenizer": False}
+    publish(Publisher(trainer.model, output=folder, **options), folder)
+    if trainer.args.push_to_hub and not call["_internal_call"]:
+        trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
+
+
+def _save_checkpoint(call: Call, host: Host) -> None:
+    trainer = call["self"]
+    run = require(trainer, "_get_output_dir")(trial=call["trial"])
+    with _checkpoints.writing(Path(run, f"checkpoint-{trainer.state.global_step}")):
+        call.run()
+
+
+def _save_rng_state(call: Call, host: Host) -> None:
+    """This is the last file before the one that marks the checkpoint as finished."""
+    call.run()
+    _checkpoints.flush(Path(call["output_dir"]))
+
+
+def unit_of(trainer: Any) -> _hosting.Unit | None:
+    return next(iter(_hosting.units_of(trainer.model)), None)
+
+
+def _trained(trainer: Any) -> _hosting.Unit:
+    unit = unit_of(trainer)
+    if unit is None or not unit.trains:
+        raise Error(
+            "the Trainer's optimizer has no parameter of its model. Make it for that model."
         )
-        publish(publisher, folder)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+    return unit
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any, **options: Any) -> None:
-        run = require(self, "_get_output_dir")(trial=trial)
-        with _checkpoints.writing(Path(run, f"checkpoint-{self.state.global_step}")):
-            super()._save_checkpoint(model, trial, **options)
 
-    def _save_rng_state(self, output_dir: str, **options: Any) -> None:
-        """This is the last file before the one that marks the checkpoint as finished."""
-        super()._save_rng_state(output_dir, **options)
-        _checkpoints.flush(Path(output_dir))
+def _save_optimizer(call: Call, host: Host) -> None:
+    trainer, folder = call["self"], Path(call["output_dir"])
+    _trained(trainer).save(str(folder / FOLDER))
+    schedule = trainer.lr_scheduler.state_dict()
+    # `consolidate` prefers a tokenizer that lies beside the engine's checkpoints.
+    on_rank_0(lambda: _save_processor(trainer, folder / FOLDER))
+    on_rank_0(lambda: torch.save(schedule, folder / _SCHEDULER_FILE))
 
-    def _save_optimizer_and_scheduler(self, output_dir: str, **_: Any) -> None:
-        self.optimizer.save_checkpoint(Path(output_dir, _ENGINE_FOLDER), keep_last=1)
-        schedule = self.lr_scheduler.state_dict()
-        # `consolidate` prefers a tokenizer that lies beside the engine's checkpoints.
-        on_rank_0(lambda: self._save_processor(Path(output_dir, _ENGINE_FOLDER)))
-        on_rank_0(lambda: torch.save(schedule, Path(output_dir, _SCHEDULER_FILE)))
 
-    def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
-        """The weights are loaded with the optimizer's state, once the engine exists."""
+def _load_weights(call: Call, host: Host) -> None:
+    """They are loaded with the optimizer's state, once the engine exists."""
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None, **_: Any) -> None:
-        if checkpoint is None:
-            return
-        folder = Path(checkpoint)
-        if (folder / _ENGINE_FOLDER).exists():
-            loaded = self.optimizer.load_checkpoint(folder / _ENGINE_FOLDER)
-            # A checkpoint of format 1 or 2 has the rates here.
-            rates = () if self._has_own_schedule else loaded.user_state.get("learning_rates", ())
-            for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-                group["lr"] = rate
-            self.lr_scheduler.load_state_dict(
-                torch.load(folder / _SCHEDULER_FILE, weights_only=True)
-            )
-        elif (folder / _SCHEDULER_FILE).exists():
-            raise Error(
-                f"{folder} was saved by another Trainer, whose optimizer state zeroshard cannot "
-                "read. Load the weights with from_pretrained, and start a new run."
-            )
-        else:
-            load_saved(self.model, folder)
 
-    def _load_best_model(self, **_: Any) -> None:
-        assert self.engine is not None
-        folder = Path(self.state.best_model_checkpoint)
-        if (folder / _ENGINE_FOLDER).exists():
-            self.engine.load_checkpoint(folder / _ENGINE_FOLDER, weights_only=True)
-        else:
-            load_saved(self.model, folder)
+def _load_optimizer(call: Call, host: Host) -> None:
+    if call["checkpoint"] is None:
+        return
+    trainer, folder = call["self"], Path(call["checkpoint"])
+    if (folder / FOLDER).exists():
+        loaded = _trained(trainer).sharded.load_checkpoint(folder / FOLDER)
+        # A checkpoint of format 1 or 2 has the rates here.
+        rates = loaded.user_state.get("learning_rates", ())
+        for group, rate in zip(trainer.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+        trainer.lr_scheduler.load_state_dict(
+            torch.load(folder / _SCHEDULER_FILE, weights_only=True)
+        )
+        return
+    has_state = (folder / _SCHEDULER_FILE).exists() or any(folder.glob("global_step*"))
+    if has_state and not (folder / "optimizer.pt").exists():
+        raise Error(
+            f"{folder} was saved under DeepSpeed or FSDP, whose optimizer state zeroshard cannot "
+            "read. Load the weights with from_pretrained, and start a new run."
+        )
+    load_saved(trainer.model, folder)
+    call.run()
+
+
+def _load_best_model(call: Call, host: Host) -> None:
+    trainer = call["self"]
+    folder = Path(trainer.state.best_model_checkpoint)
+    if (folder / FOLDER).exists():
+        _trained(trainer).sharded.load_checkpoint(folder / FOLDER, weights_only=True)
+    else:
+        load_saved(trainer.model, folder)
+
+
+def patch(module: Any) -> None:
+    kind = require(module, "Trainer")
+
+    def method(name: str, arguments: list[str], replacement: Callable[[Call, Host], Any]) -> Patch:
+        return Patch(kind, name, ["self", *arguments], for_hosts(replacement), lambda: True)
+
+    applies = _switch.hosts_accelerators
+    for each in [
+        Patch(kind, "create_accelerator_and_postprocess", ["self"], _create_accelerator, applies),
+        method("call_model_init", [], _init_model),
+        method("_move_model_to_device", [], _move_model),
+        method("create_optimizer", [], _create_optimizer),
+        method("create_scheduler", ["num_training_steps", "optimizer"], _create_scheduler),
+        method("train", ["resume_from_checkpoint"], _train),
+        method("save_model", ["output_dir", "_internal_call"], _save_model),
+        method("_save_checkpoint", ["trial"], _save_checkpoint),
+        method("_save_rng_state", ["output_dir"], _save_rng_state),
+        method("_save_optimizer_and_scheduler", ["output_dir"], _save_optimizer),
+        method("_load_from_checkpoint", [], _load_weights),
+        method("_load_optimizer_and_scheduler", ["checkpoint"], _load_optimizer),
+        method("_load_best_model", [], _load_best_model),
+    ]:
+        each.install()

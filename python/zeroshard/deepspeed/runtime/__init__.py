@@ -1,0 +1,5 @@
+"""`deepspeed.runtime`."""
+
+from . import dataloader, engine, lr_schedules, zero
+
+__all__ = ["dataloader", "engine", "lr_schedules", "zero"]
