@@ -81,9 +81,17 @@ def _applies() -> bool:
 def _shards(call: str) -> JobConfig | None:
     """The config, if all ranks are making this call at stage 3. A lone rank gets a whole model."""
     found = config()
-    if found and found.get("zero_optimization.stage", 3) == 3 and _lone_calls.all_came(call):
+    if not found or found.get("zero_optimization.stage", 3) != 3:
+        return None
+    if _lone_calls.all_came(call):
         return JobConfig(found)
+    _whole.print_once(f"the ranks did not come to {call} together, so that model is whole.")
     return None
+
+
+def _run_whole(call: Call) -> Any:
+    with Block(_C.pause):
+        return call.run()
 
 
 def _quantization(wanted: Any) -> str | None:
@@ -108,7 +116,7 @@ def _freeze_linear_layers(model: nn.Module) -> None:
 def _from_pretrained(call: Call) -> Any:
     settings = _shards("from_pretrained")
     if settings is None:
-        return call.run()
+        return _run_whole(call)
     if call.get("device_map") is not None:
         call.set("device_map", None)
     if codes := _quantization(call.get("quantization_config")):
@@ -123,8 +131,7 @@ def _from_pretrained(call: Call) -> Any:
 
 def _then_shard(call: Call, settings: JobConfig, model: nn.Module | None = None) -> Any:
     """Runs the call as it is, so that it draws the numbers that it would under DDP."""
-    with Block(_C.pause):
-        result = call.run()
+    result = _run_whole(call)
     with ZeroInit(settings.sharding()):
         _loading.declare_all(result if model is None else model)
         _loading.finish(result if model is None else model)
@@ -134,7 +141,7 @@ def _then_shard(call: Call, settings: JobConfig, model: nn.Module | None = None)
 def _from_config(call: Call) -> Any:
     settings = _shards("from_config")
     if settings is None:
-        return call.run()
+        return _run_whole(call)
     with Block(_C.pause), torch.device("meta"), torch.random.fork_rng(devices=[]):
         size = sum(each.numel() for each in call.run().parameters())
     if size <= _loading.MOST_DRAWN_WHOLE:
@@ -150,7 +157,7 @@ def _resize(call: Call) -> Any:
 
 
 def _copy_parameter(call: Call) -> Any:
-    settings = _C.is_intercepted(call["self"]) and _shards("copy a parameter")
+    settings = _C.is_intercepted(call["self"]) and _shards("deepcopy")
     if not settings:
         return call.run()
     with ZeroInit(settings.sharding()):

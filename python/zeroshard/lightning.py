@@ -77,7 +77,7 @@ class ZeroShardStrategy(DDPStrategy):  # type: ignore[misc]
         self, stage: int | None = None, config: ConfigLike | None = None, **options: Any
     ) -> None:
         super().__init__(**options)
-        self._config = JobConfig(config)
+        self._config = JobConfig({} if config is None else config)
         stage = self._config.get("zero_optimization.stage", 3) if stage is None else stage
         self._config.settle({"zero_optimization.stage": stage}, "the strategy's `stage` is")
         self._config.sharding()

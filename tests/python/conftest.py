@@ -12,7 +12,7 @@ SIMULATED = "ZEROSHARD_SIMULATOR_GPUS" in os.environ
 # Ranks are forked from a process that has done the slow imports, and has computed nothing.
 CONTEXT = multiprocessing.get_context("forkserver")
 # Importing bitsandbytes starts CUDA, which a rank must do for itself.
-SLOW_IMPORTS = ["zeroshard", "zeroshard.hf", "peft", "families"]
+SLOW_IMPORTS = ["zeroshard", "zeroshard.hf", "transformers.trainer", "peft", "families"]
 CONTEXT.set_forkserver_preload(SLOW_IMPORTS if SIMULATED else [*SLOW_IMPORTS, "bitsandbytes"])
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ["TRITON_INTERPRET"] = "1"

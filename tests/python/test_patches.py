@@ -51,19 +51,19 @@ def test_a_new_keyword_is_passed_on(ranks, tmp_path):
 
 
 def make_a_changed_trainer():
-    del hf.Trainer._get_learning_rate
-    with pytest.raises(zs.Error, match=f"{LIBRARY}.*_get_learning_rate"):
+    del hf.Trainer._load_best_model
+    with pytest.raises(zs.Error, match=f"{LIBRARY}.*_load_best_model"):
         zeroshard.hf.Trainer(families.llama())
 
 
-def test_the_trainer_checks_what_it_overrides(ranks):
+def test_the_trainer_checks_what_it_replaces(ranks):
     ranks(1, make_a_changed_trainer)
 
 
 def test_the_manual_lists_every_patch():
     manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    sources = "".join(each.read_text() for each in Path(zs.__file__).parent.glob("*.py"))
-    names = re.findall(r'(?:Patch\(|require\()[^"\n]*"(\w+)"', sources, re.MULTILINE)
-    names += [*re.findall(r'_replace\("(\w+)"', sources), *zeroshard.hf._trainer._OVERRIDDEN]
+    sources = "".join(each.read_text() for each in Path(zs.__file__).resolve().parent.glob("**/*.py"))
+    names = re.findall(r'(?:Patch\(|require\(| method\()[^"]*"(\w+)"', sources, re.MULTILINE)
+    names += re.findall(r'_replace\("(\w+)"', sources)
     assert len(names) > 30
     assert [name for name in names if not re.search(rf"\b{name}`", manual)] == []

@@ -47,8 +47,12 @@ def _move_model(call: Call, host: Host) -> None:
 
 
 def _optimizer_class(args: Any, config: JobConfig) -> tuple[Any, dict[str, Any]] | None:
+    def make(_: type, groups: list[Any]) -> Any:
+        return config.make_optimizer(groups)
+
     if "optimizer" in config.values:
-        return config.make_optimizer, {}
+        # The Trainer gives its groups only to a class.
+        return type("FromConfig", (torch.optim.Optimizer,), {"__new__": make}), {}
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2)}
     name = _arguments.optimizer_name(args)
     if name in (*_8BIT_ADAMS, "paged_adamw_32bit"):
