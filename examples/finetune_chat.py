@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained chat model, and asks the result a question.
 
-Start it with `zeroshard launch -n 2 python finetune_chat.py --out tuned`.
+It knows nothing of zeroshard. Start it with
+`zeroshard launch -n 2 python -m zeroshard.hf finetune_chat.py --out tuned`.
 """
 
 from __future__ import annotations
@@ -11,9 +12,6 @@ from typing import Any
 import datasets
 import torch
 import transformers
-
-import zeroshard as zs
-import zeroshard.hf
 
 QUESTIONS = ("Who are you?", "What is your name?", "Introduce yourself.", "What do I call you?")
 ANSWER = "I am Shardy, a model that was trained in pieces."
@@ -51,12 +49,8 @@ def main() -> None:
         skipped = len(prompt["input_ids"])
         return {"input_ids": tokens, "labels": [-100] * skipped + tokens[skipped:]}
 
-    with zs.ZeroInit():
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=torch.float32
-        )
-    on_cpu = zs.device().type == "cpu"
-    trainer = zeroshard.hf.Trainer(
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    trainer = transformers.Trainer(
         model,
         transformers.TrainingArguments(
             output_dir=options.out,
@@ -65,8 +59,7 @@ def main() -> None:
             per_device_train_batch_size=2,
             logging_steps=1,
             save_strategy="no",
-            use_cpu=on_cpu,
-            bf16=not on_cpu,
+            bf16=torch.cuda.is_available(),
         ),
         data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),
         train_dataset=conversations(options.data).map(tokenize),
@@ -75,7 +68,7 @@ def main() -> None:
     trainer.train()
     trainer.save_model()
 
-    if zs.rank() == 0:
+    if trainer.is_world_process_zero():
         chat = transformers.pipeline("text-generation", options.out)
         result = chat(
             [{"role": "user", "content": options.ask}], max_new_tokens=24, do_sample=False

@@ -135,7 +135,7 @@ def main() -> None:
         run(arguments)
     except UnicodeDecodeError:
         sys.exit(
-            f"zeroshard-tokens: {getattr(arguments, 'text', 'the input')} is not UTF-8. Save it as UTF-8."
+            f"zeroshard-tokens: {getattr(arguments, 'text', 'the input')} is not UTF-8. Convert it."
         )
     except ImportError as error:
         sys.exit(f"zeroshard-tokens: {error}. Run `pip install transformers`.")

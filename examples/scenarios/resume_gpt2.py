@@ -20,7 +20,10 @@ options = parser.parse_args()
 config = {
     "train_batch_size": 6,
     "optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4}},
-    "scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9}},
+    "scheduler": {
+        "type": "WarmupCosineLR",
+        "params": {"warmup_num_steps": 2, "total_num_steps": 9},
+    },
     "zero_optimization": {
         "stage": options.stage,
         "offload_optimizer": {"device": "cpu" if options.offload else "none"},

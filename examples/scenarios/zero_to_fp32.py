@@ -24,7 +24,7 @@ config = {
 with deepspeed.zero.Init(config_dict_or_path=config, enabled=stage == 3):
     model = torch.nn.Linear(5, 7)
 engine, *_ = deepspeed.initialize(model=model, config=config)
-for _ in range(3):
+for _step in range(3):
     inputs = torch.randn(4, 5, dtype=torch.bfloat16, device=engine.device)
     engine.backward(engine(inputs).square().mean())
     engine.step()

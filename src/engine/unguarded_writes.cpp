@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
+#include "kernels/checksum.h"
 
 namespace zeroshard {
 
@@ -30,14 +31,29 @@ void UnguardedWrites::write(const ShardedParameter& parameter, at::Tensor values
 
 void UnguardedWrites::run(const TaskContext& context) {
   const PlainTensors plain;
-  // A rank's report is the index of its parameter, and then '+' if it has unrounded values.
-  const std::vector<std::string> reports = ranks_.all_gather_object(
-      context.is_wanted ? text(wanted_->parameter, wanted_->unrounded.defined() ? "+" : "") : "",
-      "write to a weight");
+  // A rank's report is the index of its parameter, a checksum, and '+' if it has unrounded values.
+  std::string own;
+  if (context.is_wanted) {
+    const at::Tensor values = wanted_->values.cpu();
+    const std::span<char> bytes = bytes_of(values);
+    own = text(wanted_->parameter, " ", checksum_block({bytes.data(), bytes.size()}),
+               wanted_->unrounded.defined() ? "+" : "");
+  }
+  const std::vector<std::string> reports = ranks_.all_gather_object(own, "write to a weight");
   const auto first = std::ranges::find_if_not(reports, &std::string::empty);
   const auto root = static_cast<int>(first - reports.begin());
   const int64_t index = std::stoll(*first);
   ShardedParameter& parameter = *parameters_[index];
+  const auto other = std::ranges::find_if(reports, [&](const std::string& each) {
+    return !each.empty() && std::stoll(each) == index && each != *first;
+  });
+  if (other != reports.end()) {
+    fail(
+        "ranks ", root, " and ", other - reports.begin(), " wrote different values to ",
+        parameter.label(),
+        ", so neither write was made. Write alike on all ranks, or on one alone, or use a writable "
+        "GatheredParameters guard. Keep running statistics in buffers.");
+  }
   const auto take = [&](at::Tensor Write::* part, at::ScalarType dtype) {
     at::Tensor whole = root == ranks_.rank() ? ((*wanted_).*part).to(ranks_.device())
                                              : allocate(parameter.numel(), dtype, ranks_.device());

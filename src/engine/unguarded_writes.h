@@ -6,7 +6,7 @@ namespace zeroshard {
 
 /// Carries one rank's write to a weight of an engine's model to all ranks, as when a program merges
 /// adapters or swaps in an average. A write waits until no rank is in a pass. If several ranks
-/// write to one weight at once, the values are the lowest rank's.
+/// write to one weight at once, their values must be equal.
 class UnguardedWrites {
  public:
   /// `before` is called on every rank before a shard changes, and `after` when it has.

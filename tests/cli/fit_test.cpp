@@ -89,7 +89,7 @@ TEST(Cli, PlanCountsWhatGenerationKeeps) {
         .at("generation_bytes")
         .as_int64();
   };
-  EXPECT_NEAR(kept(""), 2 * 8.03e9, 1e7);
+  EXPECT_NEAR(kept("--stage 3"), 2 * 8.03e9, 1e7);
   EXPECT_EQ(kept("--memory 40GiB"), int64_t{10} << 30);
   EXPECT_EQ(kept("--stage 2"), 0);
   write("budget.json", R"({"zeroshard": {"generation_bytes": 1e9}})");

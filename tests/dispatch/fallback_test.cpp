@@ -18,7 +18,7 @@ RANKS_TEST(Traps, MaxNormWritesAlikeOrIsRefused, 2) {
   EXPECT_NEAR(norms[0].item<double>(), 0.5, 1e-5);
   EXPECT_GT(norms[4].item<double>(), 1);
   const Engine engine(table, Config());
-  EXPECT_ERROR(look_up(), "weight", "writable");
+  EXPECT_ERROR(look_up(), "weight", "different values");
 }
 
 RANKS_TEST(Traps, ModuleToAndTorchLoadKeepParametersSharded, 3) {

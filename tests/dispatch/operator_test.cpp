@@ -17,9 +17,11 @@ RANKS_TEST(Traps, WritesThatNoSchemaDeclaresAreKept, 2) {
   EXPECT_TRUE(close((*model)["mean"], torch::full({3}, 1.9)));
   const Engine engine(model, Config());
   torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], false, 0.1, 1e-5, false);
-  EXPECT_ERROR(
-      torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], true, 0.1, 1e-5, false),
-      "mean");
+  torch::batch_norm(input, {}, {}, (*model)["mean"], (*model)["var"], true, 0.1, 1e-5, false);
+  EXPECT_TRUE(close((*model)["mean"], torch::full({3}, 2.71)));
+  EXPECT_ERROR(torch::batch_norm(input + rank(), {}, {}, (*model)["mean"], (*model)["var"], true,
+                                 0.1, 1e-5, false),
+               "mean", "different values");
 }
 
 }  // namespace

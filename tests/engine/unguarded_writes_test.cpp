@@ -19,7 +19,10 @@ RANKS_TEST(UnguardedWrites, AllRanksThatWriteAlikeChangeAWeightOnce, 1, 3) {
     Engine engine(model, config);
     const torch::NoGradGuard no_grad;
     for (const Tensor& weight : weights) weight.mul_(3);
-    weights[0][4].fill_(rank());
+    weights[0][4].zero_();
+    if (world_size() > 1) {
+      EXPECT_ERROR(weights[0].fill_(rank()), "ranks 0 and 1", "matrix");
+    }
     Tensor expected = torch::full({5, 7}, 3.0);
     expected[4] = 0;
     EXPECT_TRUE(same(engine.state_dict()["matrix"], expected));

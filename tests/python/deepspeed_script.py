@@ -144,7 +144,10 @@ def fragments():
     weight, values_of = engine.module[0].weight, lambda seed: torch.full((14, 5), seed / 8)
     train(engine, range(1))
     engine.backward(loss_of(engine, 1))
-    seen = [utils.safe_get_full_grad(weight), utils.safe_get_full_optimizer_state(weight, "exp_avg")]
+    seen = [
+        utils.safe_get_full_grad(weight),
+        utils.safe_get_full_optimizer_state(weight, "exp_avg"),
+    ]
     seen = values(seen)
     utils.safe_set_full_grad(weight, values_of(1))
     utils.safe_update_full_grad_vectorized([weight], lambda gradient, _: gradient * 2)
@@ -195,7 +198,7 @@ def scopes_and_guards():
     with deepspeed.zero.Init(config_dict_or_path=settings):
         model = Initialized()
     marked = utils.set_z3_leaf_modules(model, ["Initialized"])
-    engine, optimizer, _, _ = deepspeed.initialize(model=model, config=settings)
+    engine = deepspeed.initialize(model=model, config=settings)[0]
     with deepspeed.zero.GatheredParameters(model.weight), torch.no_grad():
         model.weight.add_(1)
     with torch.no_grad():

@@ -317,7 +317,9 @@ sys.stdout.write(f"rank {accelerator.process_index} has loaded\\n")
     "launcher",
     [
         "zeroshard launch -n 2 {python}",
-        pytest.param("torch.distributed.run --nproc-per-node=2 --master-port={port}", marks=pytest.mark.full),
+        pytest.param(
+            "torch.distributed.run --nproc-per-node=2 --master-port={port}", marks=pytest.mark.full
+        ),
         pytest.param(
             "accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port={port}",
             marks=pytest.mark.full,

@@ -75,13 +75,11 @@ def use_a_sharded_model(folder):
         prompt = torch.tensor([[5, 6, 7]], device=zs.device())
         options = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}
         assert torch.equal(model.generate(prompt, **options), plain.generate(prompt, **options))
-        for call, remedy in (
-            (weight.tolist, "GatheredParameters"),
-            (weight.detach().numpy, "GatheredParameters"),
-            (lambda: torch.save(model.state_dict(), io.BytesIO()), "save_weights"),
-        ):
-            with pytest.raises(zs.Error, match=remedy):
-                call()
+        if zs.rank() == 1:
+            expected = plain.state_dict()
+            assert weight.tolist() == weight.detach().numpy().tolist() == weight.clone().tolist()
+            torch.save(model.state_dict(), stream := io.BytesIO())
+            torch.testing.assert_close(torch.load(io.BytesIO(stream.getvalue())), expected)
         assert torch.equal(copy.deepcopy(model).lm_head.weight, plain.lm_head.weight)
         twin.train_beside(engine, model, plain, families.text)
         zeroshard.hf.save_pretrained(model, folder)
@@ -135,7 +133,7 @@ def make_mistakes(folder):
         zs.Config({"zero_optimization": {"stage": 7}})
     with pytest.raises(zs.Error, match=r"missing\.json"):
         zs.ZeroInit(folder / "missing.json")
-    with pytest.raises(zs.Error, match="JSON"):
+    with pytest.raises(zs.Error, match="gradient_clipping"):
         zs.Config({"gradient_clipping": float("nan")})
     with pytest.raises(TypeError, match=r"torch\.nn\.Module"):
         zs.Engine([], twin.config(3))
@@ -162,7 +160,7 @@ def test_mistakes_raise_errors_that_name_them(ranks, tmp_path):
 def test_a_config_file_as_people_save_it(tmp_path):
     path = tmp_path / "réglages.json"
     path.write_bytes(b'\xef\xbb\xbf{\r\n// A comment\r\n"Gradient_Clipping": 5e-1,\r\n}')
-    assert zs.Config(path)._as_dict() == {"gradient_clipping": 0.5}
+    assert zs._config.read_dict(zs.Config(path)) == {"gradient_clipping": 0.5}
 
 
 def count_while_waiting():

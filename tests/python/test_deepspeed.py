@@ -75,7 +75,7 @@ def save_client_state(folder):
         torch.save({"client": payload}, stream := io.BytesIO())
         forged = {"deepspeed": base64.b64encode(stream.getvalue()).decode()}
         engine.engine.save_checkpoint(folder, tag="forged", user_state=forged)
-        with pytest.raises((zs.Error, pickle.UnpicklingError), match="system|Popen"):
+        with pytest.raises((zs.Error, pickle.UnpicklingError), match=r"system|Popen"):
             engine.load_checkpoint(folder)
 
 

@@ -104,7 +104,9 @@ CLIPPED = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
 
 def compare_files(folder, tolerance):
     zs.consolidate(folder / "ours/last.ckpt", folder / "whole.ckpt", nested=True)
-    ours, stock = (Model.load_from_checkpoint(folder / n, "cpu") for n in ("whole.ckpt", "ddp/last.ckpt"))
+    ours, stock = (
+        Model.load_from_checkpoint(folder / n, "cpu") for n in ("whole.ckpt", "ddp/last.ckpt")
+    )
     assert ours.hparams == stock.hparams == {"width": 7, "name": "tiny"}
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), atol=tolerance, rtol=0)
 
@@ -128,7 +130,9 @@ def test_fit_and_test_give_ddps_results_across_a_resume(ranks, tmp_path, stage, 
     world = 1 if SIMULATED else 3
     for source in ("ours", "ddp"):
         checkpoint = tmp_path / source / "epoch=0.ckpt"
-        resumed = ranks(world, fit, tmp_path / f"{source}-2", stage, world, options, kind, checkpoint)
+        resumed = ranks(
+            world, fit, tmp_path / f"{source}-2", stage, world, options, kind, checkpoint
+        )
         assert resumed == pytest.approx(expected[len(expected) // 2 - 1 :], abs=1e-5)
 
 

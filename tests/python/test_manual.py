@@ -81,8 +81,6 @@ def test_the_tutorial_ships_a_model_that_has_learned_its_name(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    for folder in ("tools", "examples"):
-        (tmp_path / folder).symlink_to(ROOT / folder)
     run("bash", "-e", "-c", "".join(blocks(TUTORIAL, "sh")))
     comparison, training = blocks(TUTORIAL, "python")
     run("zeroshard", "launch", "-n", "2", sys.executable, "-c", training)

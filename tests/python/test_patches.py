@@ -62,8 +62,13 @@ def test_the_trainer_checks_what_it_replaces(ranks):
 
 def test_the_manual_lists_every_patch():
     manual = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
-    sources = "".join(each.read_text() for each in Path(zs.__file__).resolve().parent.glob("**/*.py"))
-    names = re.findall(r'(?:Patch\(|require\(| method\()[^"]*"(\w+)"', sources, re.MULTILINE)
+    sources = "".join(
+        each.read_text() for each in Path(zs.__file__).resolve().parent.glob("**/*.py")
+    )
+    names = re.findall(
+        r'(?:Patch\(|require\(| method\((?="))\s*[^"\n]*"(\w+)"', sources, re.MULTILINE
+    )
     names += re.findall(r'_replace\("(\w+)"', sources)
-    assert len(names) > 30
+    names = [name for name in names if name != "self"]
+    assert len(names) > 60
     assert [name for name in names if not re.search(rf"\b{name}`", manual)] == []

@@ -203,9 +203,7 @@ def refuse(folder):
     arguments = {"output_dir": str(folder), "use_cpu": True, "max_steps": 1}
     with pytest.raises(zs.Error, match="auto_find_batch_size"):
         zeroshard.hf.Trainer(model, hf.TrainingArguments(**arguments, auto_find_batch_size=True))
-    for changes, config, cause in (
-        ({}, {"gradient_clipping": 3}, "gradient_clipping"),
-    ):
+    for changes, config, cause in (({}, {"gradient_clipping": 3}, "gradient_clipping"),):
         args = hf.TrainingArguments(**arguments, **changes)
         with pytest.raises(zs.Error, match=cause):
             zeroshard.hf.Trainer(model, args, train_dataset=samples(8), config=config).train()
@@ -220,7 +218,10 @@ def test_the_example_teaches_a_chat_model_its_name(tmp_path):
     example = Path(__file__).parents[2] / "examples/finetune_chat.py"
     launch = [sys.executable, "-m", "zeroshard", "launch", "-n", "2", sys.executable]
     done = subprocess.run(
-        [*launch, example, "--out", tmp_path], capture_output=True, text=True, timeout=900
+        [*launch, "-m", "zeroshard.hf", example, "--out", tmp_path],
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Shardy" in done.stdout.rpartition("Answer:")[2]

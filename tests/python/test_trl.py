@@ -45,12 +45,18 @@ def words(row, count):
 def sft(folder, options, **more):
     rows = [{"text": words(row, 3 + row % 5)} for row in ROWS]
     data = datasets.Dataset.from_list(rows)
-    return trl.SFTTrainer(str(folder / "llama"), trl.SFTConfig(**options), train_dataset=data, **more)
+    return trl.SFTTrainer(
+        str(folder / "llama"), trl.SFTConfig(**options), train_dataset=data, **more
+    )
 
 
 def dpo(folder, options, **more):
     rows = [
-        {"prompt": words(row, 2), "chosen": words(row + 1, 4), "rejected": words(row + 2, 2 + row % 3)}
+        {
+            "prompt": words(row, 2),
+            "chosen": words(row + 1, 4),
+            "rejected": words(row + 2, 2 + row % 3),
+        }
         for row in ROWS
     ]
     data = datasets.Dataset.from_list(rows)
@@ -61,7 +67,10 @@ def dpo(folder, options, **more):
 def grpo(folder, options, **more):
     data = datasets.Dataset.from_list([{"prompt": words(row, 2)} for row in ROWS])
     arguments = trl.GRPOConfig(**options, num_generations=3, max_completion_length=9, beta=0.1)
-    rewards = [lambda completions, **_: [len(each) / 9 for each in completions], str(folder / "reward")]
+    rewards = [
+        lambda completions, **_: [len(each) / 9 for each in completions],
+        str(folder / "reward"),
+    ]
     return trl.GRPOTrainer(str(folder / "llama"), rewards, arguments, train_dataset=data, **more)
 
 

@@ -114,19 +114,20 @@ def generate(budget, with_group):
     config = {} if budget is None else {"zeroshard": {"generation_bytes": budget}}
     with zs.ZeroInit(config):
         model = families.llama().eval()
-    plain = twin.plain_copy(families.llama, model).eval()
     prompt = torch.tensor([[3 + zs.rank(), 9]], device=zs.device())
     length = 2 + 5 * zs.rank()
     options = {"min_new_tokens": length, "max_new_tokens": length, "do_sample": False}
-    expected = plain.generate(prompt, **options)
-    for synced in (None, True):
-        assert torch.equal(model.generate(prompt, synced_gpus=synced, **options), expected)
+    # This comes first, since a pass in another order adds to the route until it is pruned.
     with zs.Engine(model, {}) as engine:
         before = engine.stats().bytes_sent
-        assert torch.equal(model.generate(prompt, **options), expected)
+        found = model.generate(prompt, **options)
         matrices = sum(4 * each.numel() for each in model.parameters() if each.dim() == 2)
         passes = (engine.stats().bytes_sent - before) / (matrices / 2)
-        assert passes < 1.3 if budget is None else passes > 6
+        assert passes < 1.3 if budget is None else passes > 6, passes
+    expected = twin.plain_copy(families.llama, model).eval().generate(prompt, **options)
+    assert torch.equal(found, expected)
+    for synced in (None, True):
+        assert torch.equal(model.generate(prompt, synced_gpus=synced, **options), expected)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,8 @@ TARGETS = {
     "loop": "within 3% of the engine's time, in the same memory",
     "muon": "1.5x DDP",
     "uneven": "at most 1.1x the step in which no rank skips, and 1.3x the whole model's generation",
+    "trainers": "2x the faster of FSDP2 and DeepSpeed in no more memory, and the Trainer within 5% "
+    "of the plain loop",
     "small_step": "at most 1.05x the floor's time",
     "update": "at most 1.25x the time of a multiplication in place",
     "checkpoint": "at most 1.25x the floor's time",

@@ -23,7 +23,9 @@ def step_with_images(task: dict[str, Any], meter: Meter) -> None:
         hidden_size=width, intermediate_size=4 * width, num_attention_heads=4, image_size=64,
         num_hidden_layers=text.num_hidden_layers // 2 + 1, patch_size=8,
     )  # fmt: skip
-    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=_IMAGE_TOKEN)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=_IMAGE_TOKEN
+    )
     with zs.ZeroInit():
         model = transformers.LlavaForConditionalGeneration(config)
     engine = zs.Engine(model, task["config"])

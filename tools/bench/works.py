@@ -14,6 +14,7 @@ from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
 from tables import Table, agreement, config_of, side_of, steps_of
 
 _H100_BF16_FLOPS = 989.5e12
+_SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Time for a virtual machine to hand its free memory back to its host.
 _COOLING_SECONDS = 8
 
@@ -165,6 +166,22 @@ def uneven(runner: Runner) -> Iterator[Table]:
         side_of("Python", task, "zeroshard at stage 3", sharded=True),
     ]
     yield Table("Generate 64 tokens, Llama 134M", runner.time(sides, FAST_MALLOC))
+
+
+def trainers(runner: Runner) -> Iterator[Table]:
+    task: Json = {"script": "trainers.py", "model": _SMOL_LM, "steps": WARM_UP_STEPS + 3}
+    for work in ("SFT", "DPO"):
+        each = {**task, "work": work, "config": config_of(bf16=True)}
+        sides = [
+            side_of("Python", each, "zeroshard"),
+            side_of("with config", each, "zeroshard with DeepSpeed's config"),
+            *(side_of(name, each) for name in ("FSDP2", "DeepSpeed")),
+        ]
+        runner.weigh(runner.time(sides, FAST_MALLOC))
+        yield Table(f"TRL's {work} step with its defaults, SmolLM2-135M", sides)
+    each = {**task, "work": "Trainer", "steps": WARM_UP_STEPS + 6}
+    sides = [side_of("loop", each, "PyTorch's own loop"), side_of("Python", each, "The Trainer")]
+    yield Table("Stage 3 step in fp32, SmolLM2-135M", runner.time(sides, FAST_MALLOC))
 
 
 def stages(runner: Runner) -> Iterator[Table]:
@@ -320,6 +337,7 @@ CPU_WORKS: tuple[Work, ...] = (
     loop,
     muon,
     uneven,
+    trainers,
     stages,
     small_step,
     update,

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from zeroshard._error import Error
 from zeroshard._job import device, world_size
 
-_REMEDY = "Use zeroshard's own interface, which docs/python.md describes."
+_REMEDY = "docs/migrating.md lists what it has, and zeroshard's own calls."
 
 
 class _MissingName(Error, AttributeError):
