@@ -47,6 +47,7 @@ void Pending::wait() {
   const PlainTensors plain;
   group_->guarded(label_, [work = std::exchange(work_, nullptr)] { work->wait(); });
   if (group_->watchdog_ != nullptr && group_->device_.is_cuda()) {
+    group_->is_settled_ = false;
     group_->log_->queue_wait(label_, [end = Fence(group_->device_)] { return end.is_over(); });
   }
 }
@@ -305,7 +306,7 @@ std::vector<std::string> Group::all_gather_object(std::string_view message,
       messages.emplace_back(start + sizeof header, std::min(header.length, width - sizeof header));
     }
     if (balance != 0) fail_as_diverged("some ranks that share shards or slices", label);
-    settled_ = signature_;
+    is_settled_ = true;
     if (needed <= width) return messages;
     width = needed;
   }
@@ -344,9 +345,9 @@ void Group::confirm(const std::string& label) {
 }
 
 void Group::settle(const std::string& label) {
-  if (watchdog_ == nullptr || host_backend_ != nullptr || settled_ == signature_) return;
+  if (watchdog_ == nullptr || host_backend_ != nullptr || is_settled_) return;
   guarded(label, [&] { Fence(device_).block_host(); });
-  settled_ = signature_;
+  is_settled_ = true;
 }
 
 void Group::throw_if_failed() const {

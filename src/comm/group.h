@@ -123,7 +123,7 @@ class Group {
   /// never completes such calls, so it needs no check.
   void confirm(const std::string& label);
   /// Like `confirm`, but not collective, and so only for collectives on which the ranks are known
-  /// to agree. Waits for the GPU, unless no collective has begun since the last check.
+  /// to agree. Waits for the GPU, unless no collective has been waited for since the last check.
   void settle(const std::string& label);
   /// Throws the job's error if the job has failed.
   void throw_if_failed() const;
@@ -174,8 +174,8 @@ class Group {
   std::unique_ptr<std::mutex> starting_ = std::make_unique<std::mutex>();
   // The collective log's rolling hash after the latest collective.
   uint64_t signature_ = 0;
-  // That hash at the last `all_gather_object` or `settle`.
-  uint64_t settled_ = 0;
+  // Whether the host has caught up with every wait of a stream for this group's collectives.
+  bool is_settled_ = true;
   int64_t bytes_sent_ = 0;
 };
 

@@ -5,6 +5,8 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include "base/json.h"
+#include "comm/process_groups.h"
+#include "comm/schedule.h"
 #include "gpu/simulated.h"
 #include "support/program.h"
 #include "support/twin.h"
@@ -98,13 +100,14 @@ TEST_F(SimulatedGpus, EveryGroupIsConnectedBeforeItsFirstCollective) {
 
 TEST_F(SimulatedGpus, ARankFailsIfItExitsWithACollectiveThatNoPeerJoins) {
   const auto ended = run_ranks(2, [] {
-    const auto layer = build([] { return nn::Linear(5, 3); });
-    shard(layer);
-    // The gather is only queued, so the rank reaches its end without an error.
-    if (rank() == 1) std::ignore = new HoldWeights(Tensors{layer->weight});
+    Mesh().any(true);
+    // The sum is only queued, so the rank reaches its end without an error.
+    const Together unannounced;
+    Group& all = Mesh().impl().groups(device()).all;
+    if (rank() == 1) all.all_reduce(data({3}, 0), "a lone sum").wait();
   });
   EXPECT_EQ(ended[1].code, 1);
-  EXPECT_TRUE(has_all(ended[1].output, {"rank 0 exited", "gather weight"}));
+  EXPECT_TRUE(has_all(ended[1].output, {"rank 0 exited", "a lone sum"}));
 }
 
 TEST_F(SimulatedGpus, RanksThatShareAGpuTalkThroughTheHost) {
