@@ -54,6 +54,10 @@ target_compile_options(zeroshard_caption PRIVATE -O0)
 add_test(NAME Example.CaptionsHeldOutImages COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_caption>)
 set_tests_properties(Example.CaptionsHeldOutImages PROPERTIES TIMEOUT 600)
 
+add_program(zeroshard_experts examples/experts.cpp zeroshard)
+target_compile_options(zeroshard_experts PRIVATE -O0)
+add_test(NAME Example.TrainsDividedExperts COMMAND zeroshard_cli launch -n 2 $<TARGET_FILE:zeroshard_experts>)
+set_tests_properties(Example.TrainsDividedExperts PROPERTIES TIMEOUT 600)
 add_test(NAME Resume.EveryCaseOfTheMatrixForAFewSteps CONFIGURATIONS Full
          COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/tools/resume_matrix.py" $<TARGET_FILE:zeroshard_cli>
                  --data "${PROJECT_SOURCE_DIR}/LICENSE" --steps 6 --save-at 3 --seq-len 16)

@@ -99,6 +99,9 @@ struct StepResult {
   std::optional<StepTimes> times;
   /// True on every rank if any rank has called `Engine::request_stop` since the last update.
   bool stop_requested = false;
+  /// Under expert parallelism: the busiest expert's tokens, over all ranks, divided by the mean of
+  /// its layer. It is 1 if the tokens fall evenly.
+  std::optional<double> expert_imbalance;
 };
 
 struct StateDictOptions {

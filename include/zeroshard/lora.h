@@ -23,7 +23,8 @@ struct LoraOptions {
   /// The layers that get an adapter. An entry matches a layer's whole name, or the end of that name
   /// after a dot, as "q_proj" does. An entry that matches nothing is an error. The default is every
   /// linear layer but the model's head, and in Python, but those whose weight the model reads
-  /// directly.
+  /// directly. A stack of experts counts as a layer with its parameter's name, such as
+  /// "experts.down_proj", and gets an adapter only if it is named.
   std::vector<std::string> targets;
 };
 

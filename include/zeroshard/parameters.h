@@ -42,6 +42,10 @@ struct ZEROSHARD_API LinearLayout {
   bool is_transposed = false;
 };
 
+/// A base class through which a module says that its parameters of three dimensions are stacks of
+/// experts, with the expert as the first index. See zeroshard/experts.h.
+struct ZEROSHARD_API HasExperts : LinearLayout {};
+
 /// Describes a sharded parameter, and the part of it that this rank stores.
 struct ShardInfo {
   /// Identifies the parameter. The ID is the same on all ranks of the mesh.

@@ -4,6 +4,7 @@
 #include <zeroshard/config.h>
 #include <zeroshard/engine.h>
 #include <zeroshard/error.h>
+#include <zeroshard/experts.h>
 #include <zeroshard/lora.h>
 #include <zeroshard/mesh.h>
 #include <zeroshard/optimizer.h>

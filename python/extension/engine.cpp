@@ -75,7 +75,8 @@ void bind_engine_structs(py::module_& module) {
       .def_readonly("learning_rate", &StepResult::learning_rate)
       .def_readonly("loss_scale", &StepResult::loss_scale)
       .def_readonly("times", &StepResult::times)
-      .def_readonly("stop_requested", &StepResult::stop_requested);
+      .def_readonly("stop_requested", &StepResult::stop_requested)
+      .def_readonly("expert_imbalance", &StepResult::expert_imbalance);
   py::class_<DiskStats>(module, "DiskStats")
       .def_readonly("bytes", &DiskStats::bytes)
       .def_readonly("bytes_read", &DiskStats::bytes_read)

@@ -10,6 +10,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <zeroshard/engine.h>
+#include <zeroshard/experts.h>
 
 #include "model/model_view.h"
 

@@ -67,7 +67,7 @@ void bind_parameters(py::module_& module) {
   py::class_<ModelView>(module, "ModelView")
       .def(py::init<Lister, Lister, Lister, decltype(ModelView::linear_layers),
                     decltype(ModelView::kept_in_fp32), Lister, decltype(ModelView::set_extra_state),
-                    ModelLibrary>());
+                    ModelLibrary, std::string>());
   py::class_<LoraOptions>(module, "LoraOptions")
       .def(py::init<int64_t, std::optional<double>, double, std::vector<std::string>>());
   module.def("add_lora", py::overload_cast<const ModelView&, const LoraOptions&>(add_lora),
@@ -102,8 +102,17 @@ void bind_parameters(py::module_& module) {
   py::class_<binding::MappedFiles>(module, "MappedFiles")
       .def(py::init<std::vector<std::filesystem::path>>())
       .def("read_later", &binding::MappedFiles::read_later, Blocks());
+  module.def("holds_codes", binding::holds_codes, Blocks());
+  module.def("names_decoded_format", binding::names_decoded_format);
   module.def("read_quantized_later", binding::read_quantized_later, Blocks());
   module.def("finish_loading", binding::finish_loading, Blocks());
+
+  py::class_<RoutedTokens>(module, "RoutedTokens")
+      .def("rows", &RoutedTokens::rows)
+      .def("experts", &RoutedTokens::experts, Blocks())
+      .def("linear", &RoutedTokens::linear, Blocks());
+  module.def("run_experts", run_experts, Blocks());
+  module.def("suits_run_experts", binding::suits_run_experts);
 
   py::enum_<DataAccess>(module, "Access")
       .value("ORDINARY", DataAccess::kOrdinary)

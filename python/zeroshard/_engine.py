@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _compile, _extra_state, _libraries, _plugin
+from . import _C, _compile, _experts, _extra_state, _libraries, _plugin
 from ._checkpoints import (
     LoadedCheckpoint,
     ModelConfig,
@@ -126,6 +126,7 @@ class Engine:
         self._release = weakref.finalize(self, self._native.close)
         if isinstance(optimizer, Loop):
             optimizer.client.hand_over_state(self._native)
+        _experts.follow(model)
         _compile.note_trained(model)
         self._stateful = weakref.WeakValueDictionary(_extra_state.owners(model))
 

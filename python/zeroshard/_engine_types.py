@@ -48,6 +48,8 @@ class StepResult:
         loss_scale: The loss scale that this step's backward passes used.
         times: None unless the config enables `wall_clock_breakdown`.
         stop_requested: Some rank has called `Engine.request_stop` since the last update.
+        expert_imbalance: Under expert parallelism, the busiest expert's tokens divided by the mean
+            of its layer. Otherwise None.
     """
 
     applied: bool
@@ -59,6 +61,7 @@ class StepResult:
     loss_scale: float
     times: StepTimes | None
     stop_requested: bool
+    expert_imbalance: float | None
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from . import _diffusers, _saving, _transformers
+from . import _diffusers, _experts, _saving, _transformers
 
 _waiting = {
     "transformers": _transformers.patches,
     "diffusers": _diffusers.patches,
-    "peft": _saving.peft_patches,
+    "peft": lambda: _saving.peft_patches() + _experts.peft_patches(),
 }
 
 

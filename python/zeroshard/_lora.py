@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from . import _C, _libraries
+from . import _C, _experts, _libraries
 from ._config import StrPath
 from ._job import enter_library
 from ._model import view_of
@@ -34,12 +34,14 @@ def add_lora(
         dropout: The probability with which training drops an element of an adapter's input.
         targets: The names of layers, or the ends of those names, such as "q_proj". The default is
             every linear layer but the model's head, and those whose weight the model reads
-            without calling the layer.
+            without calling the layer. A stack of experts counts as a layer with its parameter's
+            name, such as "experts.down_proj", and gets an adapter only if it is named.
     """
     enter_library()
     _libraries.install()
     names = [targets] if isinstance(targets, str) else list(targets)
     _C.add_lora(view_of(module), _C.LoraOptions(rank, alpha, dropout, names))
+    _experts.follow(module)
 
 
 def load_lora(module: nn.Module, folder: StrPath) -> None:
@@ -50,3 +52,4 @@ def load_lora(module: nn.Module, folder: StrPath) -> None:
     enter_library()
     _libraries.install()
     _C.load_lora(view_of(module), folder)
+    _experts.follow(module)

@@ -44,4 +44,5 @@ def view_of(model: nn.Module, publish: _publishing.Publisher | None = None) -> _
         lambda: _extra_state.encode(model),
         functools.partial(_extra_state.restore, model) if _extra_state.owners(model) else None,
         _library_of(model, publish),
+        type(next(iter(_stock.pretrained_in(model)), model)).__name__,
     )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C, _loading, _lone_calls, _whole
+from . import _C, _experts, _loading, _lone_calls, _whole
 from ._block import Block
 from ._error import Error
 from ._imports import after_import
@@ -111,6 +111,8 @@ def _freeze_linear_layers(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not _C.names_a_head(name):
             module.weight.requires_grad_(False)
+        for stack in _experts.stacks_of(module).values():
+            stack.requires_grad_(False)
 
 
 def _from_pretrained(call: Call) -> Any:

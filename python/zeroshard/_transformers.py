@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import json
 import os
 import threading
 from typing import Any
@@ -18,7 +19,7 @@ from ._patches import Call, Patch, require
 
 class _Source(threading.local):
     files: _C.MappedFiles | None = None  # None if the tensors come from a dict.
-    is_quantized = False  # bitsandbytes has quantized the folder.
+    is_quantized = False  # The config names a format that the library decodes.
 
 
 _source = _Source()
@@ -42,15 +43,22 @@ def _read(call: Call) -> Any:
     return call.run(thread_pool=None, tensor=_Deferred(call["tensor"]), device=None)
 
 
+def _is_decoded(settings: Any) -> bool:
+    """Whether the library has the format that a `quantization_config` names."""
+    values = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    return _C.names_decoded_format(json.dumps({"quantization_config": values}, default=str))
+
+
 def _choose_quantizer(call: Call) -> Any:
-    """The library decodes bitsandbytes' files itself, so transformers is shown a plain model."""
-    stored = getattr(call["config"], "quantization_config", None)
-    _source.is_quantized = isinstance(stored, dict) and bool(
-        stored.get("load_in_4bit") or stored.get("load_in_8bit")
-    )
-    if _source.is_quantized:
-        del call["config"].quantization_config
-    return call.run()
+    """The library decodes quantized files itself, so transformers is shown a plain model."""
+    config, wanted = call["config"], call["quantization_config"]
+    homes = (config, config.get_text_config(decoder=True))
+    _source.is_quantized = any(_is_decoded(vars(each).get("quantization_config")) for each in homes)
+    if not _source.is_quantized:
+        return call.run()
+    for home in homes:
+        vars(home).pop("quantization_config", None)
+    return call.run(quantization_config=None if _is_decoded(wanted) else wanted)
 
 
 def _assign(call: Call, **changes: Any) -> Any:
@@ -76,9 +84,9 @@ def _load(call: Call) -> Any:
     from_files = call["state_dict"] is None and files
     if from_files:
         _origins.note_files(call["model"], files)
-    if from_files and _source.is_quantized:
+    if from_files and (_source.is_quantized or _C.holds_codes(files)):
         folder = os.path.dirname(os.path.abspath(files[0]))
-        return _assign(call, state_dict=dict(_C.read_quantized_later(folder, settings.dtype)))
+        return _assign(call, state_dict=dict(_C.read_quantized_later(folder)))
     return _assign(call)
 
 
@@ -116,13 +124,13 @@ def patches() -> list[Patch]:
     require(models, "_keep_in_fp32_modules")
     require(models, "_keep_in_fp32_modules_strict")
     generation = require(importlib.import_module("transformers.generation"), "GenerationMixin")
-    fields = ("hf_quantizer", "device_map", "device_mesh", "dtype")
+    fields = ("hf_quantizer", "device_map", "device_mesh")
     require(modeling, "LoadStateDictConfig", fields)
     loaded = ("model", "state_dict", "checkpoint_files", "load_config", "expected_keys")
     read = ("thread_pool", "tensor", "device")
     return [
         Patch(importlib.import_module(loader), "spawn_materialize", read, _read),
-        Patch(modeling, "get_hf_quantizer", ["config"], _choose_quantizer),
+        Patch(modeling, "get_hf_quantizer", ["config", "quantization_config"], _choose_quantizer),
         Patch(models, "_load_pretrained_model", loaded, _load),
         Patch(models, "_move_missing_keys_from_meta_to_device", ["self"], _fill_gaps),
         Patch(models, "_finalize_model_loading", ["model"], _finish),

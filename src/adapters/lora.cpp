@@ -22,8 +22,11 @@ namespace {
 void attach(const LinearLayer& layer, const AdapterSettings& settings) {
   ShardedParameter& weight = *ShardedParameter::of(layer.weight);
   const Split slice = weight.layout().slice();
-  const int64_t inputs = slice.shape[layer.transposed ? 0 : 1];
-  const int64_t outputs = slice.shape[layer.transposed ? 1 : 0];
+  const int64_t experts = layer.is_expert_stack() ? slice.shape[0] : 0;
+  const auto matrix = std::span(slice.shape).last(2);
+  const int64_t inputs = matrix[layer.transposed ? 0 : 1];
+  const int64_t outputs = matrix[layer.transposed ? 1 : 0];
+  const int64_t inner = settings.rank * std::max<int64_t>(experts, 1);
   const bool is_split = weight.spec().split.has_value();
   const bool splits_outputs = slice.dim == (layer.transposed ? 1 : 0);
 
@@ -36,10 +39,10 @@ void attach(const LinearLayer& layer, const AdapterSettings& settings) {
   const Scope scope(spec);
   const c10::NoGradGuard no_grad;
   const double bound = 1 / std::sqrt(static_cast<double>(inputs));
-  const at::Tensor a = layer.add_weight(
-      "lora_A", at::empty({settings.rank, inputs}, at::kFloat).uniform_(-bound, bound));
+  const at::Tensor a =
+      layer.add_weight("lora_A", at::empty({inner, inputs}, at::kFloat).uniform_(-bound, bound));
   adopt(a, spec);
-  const at::Tensor b = layer.add_weight("lora_B", at::zeros({outputs, settings.rank}, at::kFloat));
+  const at::Tensor b = layer.add_weight("lora_B", at::zeros({outputs, inner}, at::kFloat));
   adopt(b, spec);
   if (is_split)
     splits_outputs ? split_parameter(b, 0, slice.fused) : split_parameter(a, 1, slice.fused);
@@ -52,6 +55,7 @@ void attach(const LinearLayer& layer, const AdapterSettings& settings) {
   weight.storage().set_adapter({.weight = decltype(Adapter::weight)(layer.weight.getIntrusivePtr()),
                                 .a = a,
                                 .b = b,
+                                .experts = experts,
                                 .scale = settings.scale,
                                 .dropout = settings.dropout,
                                 .transposed = layer.transposed,
@@ -84,7 +88,7 @@ void add_adapters(const ModelView& model, AdaptersByLayer wanted) {
     if (parameter.names.size() > 1) tied.insert(parameter.names.begin(), parameter.names.end());
   }
   for (const auto& [layer, settings] : chosen) {
-    if (tied.contains(layer.name + ".weight"))
+    if (tied.contains(layer.weight_name()))
       fail("the weight of ", layer.name, " is tied, and an adapter would change all of its uses. ",
            "Leave that layer out, or untie the weight.");
     if (!(settings.dropout >= 0 && settings.dropout < 1) || !std::isfinite(settings.scale))
@@ -105,7 +109,9 @@ std::vector<at::Tensor> check_fit(const PeftFolder& peft, const ModelView& model
   std::set<std::string> unmatched;
   for (const StoredTensor& tensor : peft.tensors) unmatched.insert(tensor.name);
   for (const auto& [layer, settings] : peft.adapters) {
-    if (unmatched.erase(layer + kLoraA) + unmatched.erase(layer + kLoraB) != 2)
+    if (unmatched.erase(settings.matrix_name(layer, kLoraA)) +
+            unmatched.erase(settings.matrix_name(layer, kLoraB)) !=
+        2)
       fail(peft.weights_file, " has only half of the adapter of ", layer, ". Save it again.");
   }
   std::vector<at::Tensor> trained;
@@ -146,7 +152,8 @@ void add_lora(const ModelView& model, const LoraOptions& options) {
   std::set<std::string> known;
   for (const LinearLayer& layer : model.linear_layers()) {
     known.insert(layer.name.substr(layer.name.rfind('.') + 1));
-    if (options.targets.empty() && !layer.is_head && !layer.is_read_directly(false))
+    if (options.targets.empty() && !layer.is_head && !layer.is_expert_stack() &&
+        !layer.is_read_directly(false))
       wanted[layer.name] = settings;
     for (const std::string& target : options.targets) {
       if (layer.name != target && !layer.name.ends_with("." + target)) continue;
@@ -162,7 +169,7 @@ void add_lora(const ModelView& model, const LoraOptions& options) {
 }
 
 void load_lora(const ModelView& model, const fs::path& folder) {
-  const PeftFolder peft = PeftFolder::read(locate_model(folder));
+  const PeftFolder peft = PeftFolder::read(locate_model(folder), stacks_of(model));
   const std::vector<at::Tensor> trained = check_fit(peft, model);
   const std::vector<ModelParameter> parameters = list_parameters(model);
   if (has_adapters(parameters)) {
@@ -172,7 +179,9 @@ void load_lora(const ModelView& model, const fs::path& folder) {
     for (const at::Tensor& parameter : trained) parameter.set_requires_grad(true);
   }
   load_weights(model, peft.weights_file,
-               {.allow_missing = true, .allow_unexpected = false, .rename = name_in_model});
+               {.allow_missing = true,
+                .allow_unexpected = false,
+                .rename = [&](const std::string& saved) { return peft.name_in_model(saved); }});
 }
 
 void add_lora(ModuleRef module, const LoraOptions& options) {

@@ -82,6 +82,21 @@ struct MappedFiles::Impl {
   bool has_checked_codes = false;
 };
 
+bool holds_codes(const std::vector<fs::path>& files) {
+  StoredTensors all;
+  for (const fs::path& path : files) {
+    if (path.extension() == ".safetensors")
+      std::ranges::move(read_weights_file(path), std::back_inserter(all));
+  }
+  const size_t count = all.size();
+  return count > 0 && decode_weights(std::move(all), files.front().parent_path()).size() != count;
+}
+
+bool names_decoded_format(const std::string& config) {
+  json::object parsed = parse_relaxed_json(config, "the model's config");
+  return drop_decoded_format(parsed);
+}
+
 MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_shared<Impl>()) {
   impl_->paths = paths;
   for (const fs::path& path : paths)
@@ -91,10 +106,11 @@ MappedFiles::MappedFiles(const std::vector<fs::path>& paths) : impl_(std::make_s
 at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
   // The library would take FP8 codes for values. They are refused if any file has their scales.
   if (at::isFloat8Type(mapped.scalar_type()) && !std::exchange(impl_->has_checked_codes, true)) {
-    StoredTensors all;
-    for (const fs::path& path : impl_->paths)
-      std::ranges::move(read_weights_file(path), std::back_inserter(all));
-    if (!all.empty()) decode_weights(std::move(all), impl_->paths.front().parent_path());
+    if (holds_codes(impl_->paths)) {
+      fail(impl_->paths.front().parent_path(),
+           " holds FP8 codes with scales, which only transformers' from_pretrained and "
+           "load_weights decode. Load its unquantized weights.");
+    }
   }
   if (!in_scope() || !is_dense_real(mapped) || !mapped.is_cpu() || !mapped.is_contiguous() ||
       ManagedStorage::of(mapped) != nullptr)
@@ -120,18 +136,20 @@ at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
       ->make_tensor();
 }
 
-NamedTensors read_quantized_later(const fs::path& folder, at::ScalarType dtype) {
+NamedTensors read_quantized_later(const fs::path& folder) {
   NamedTensors tensors;
   const PlainTensors plain;
   for (const StoredTensor& stored : WeightSource::open(folder, "").tensors) {
-    if (!at::isFloatingType(stored.dtype) || stored.shape.size() < 2) {
+    if (!at::isFloatingType(stored.dtype) || stored.numel() <= 1) {
       tensors.emplace_back(stored.name, read_whole(stored));
       continue;
     }
     const auto read = [stored](const at::Tensor& out, int64_t first) {
       stored.read_into(out, first);
     };
-    const Recipe recipe(dtype, stored.numel(), read_op("read " + stored.name, stored.dtype, read));
+    const at::ScalarType dtype = stored.element_bytes() > 1 ? stored.dtype : at::kFloat;
+    const Recipe recipe(dtype, stored.numel(),
+                        read_op("read " + stored.name, stored.dtype, read, stored.codes));
     tensors.emplace_back(stored.name, c10::make_intrusive<ManagedStorage>(
                                           recipe, stored.shape, at::kCPU, *Scope::current())
                                           ->make_tensor());
@@ -188,6 +206,13 @@ void meet(const ModelView& model, const std::string& label, const std::string& r
 bool is_quantized(const at::Tensor& tensor) {
   const ShardedParameter* parameter = ShardedParameter::of(tensor);
   return parameter != nullptr && parameter->spec().encoding;
+}
+
+bool suits_run_experts(const at::Tensor& stack) {
+  const ShardedParameter* parameter = ShardedParameter::of(stack);
+  return parameter != nullptr &&
+         (parameter->spec().expert_size > 1 || parameter->storage().adapter() != nullptr ||
+          parameter->spec().quantize_frozen != Quantization::kNone);
 }
 
 bool offer(const std::string& label) { return world_size() == 1 || Schedule::get().offer(label); }

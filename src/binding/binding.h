@@ -57,10 +57,13 @@ class ZEROSHARD_API MappedFiles {
   std::shared_ptr<Impl> impl_;
 };
 
-/// In a scope, returns the tensors of a folder that bitsandbytes has quantized. The matrices are
-/// decoded as they are read, and are deferred tensors of `dtype`.
-ZEROSHARD_API NamedTensors read_quantized_later(const std::filesystem::path& folder,
-                                                at::ScalarType dtype);
+/// Whether a model's files, or its config in JSON, show a quantized format that zeroshard decodes.
+ZEROSHARD_API bool holds_codes(const std::vector<std::filesystem::path>& files);
+ZEROSHARD_API bool names_decoded_format(const std::string& config);
+
+/// In a scope, returns the tensors of such a folder. They are deferred, and decoded as they are
+/// read.
+ZEROSHARD_API NamedTensors read_quantized_later(const std::filesystem::path& folder);
 
 /// Collective. Ends a load by `read_later`. The shards are allocated now, except those that may yet
 /// be quantized.
@@ -79,6 +82,9 @@ ZEROSHARD_API at::ScalarType saved_dtype(const at::Tensor& tensor);
 /// See `Provenance::differs_from_base`.
 ZEROSHARD_API bool differs_from_base(const at::Tensor& tensor);
 ZEROSHARD_API bool is_quantized(const at::Tensor& tensor);
+/// Whether a stack of experts gains by `run_experts`: if it is divided among the ranks, is to be
+/// quantized, or has an adapter.
+ZEROSHARD_API bool suits_run_experts(const at::Tensor& stack);
 /// Whether a GatheredParameters guard holds the tensor.
 ZEROSHARD_API bool is_guarded(const at::Tensor& tensor);
 /// Whether no parameter of the model is sharded, so that no call on it is collective.

@@ -15,12 +15,14 @@ using BaseTensor = FineTuning::BaseTensor;
 /// The name of the layer whose weight the parameter is.
 std::string layer_of(const ModelParameter& parameter) {
   const std::string& name = parameter.names.front();
-  return name.substr(0, name.rfind('.'));
+  return parameter.is_expert_stack ? name : name.substr(0, name.rfind('.'));
 }
 
 std::string quantization_of(const std::vector<ModelParameter>& parameters) {
   for (const ModelParameter& parameter : parameters) {
-    if (const auto& encoding = parameter.sharded->spec().encoding)
+    // A published model's own codes change no value.
+    if (const auto& encoding = parameter.sharded->spec().encoding;
+        encoding && !Encoding::is_published(encoding->kind))
       return encoding->kind == Encoding::Kind::kNf4 ? "nf4" : "int8";
   }
   return "";
@@ -47,6 +49,14 @@ fs::path moved_base(const fs::path& recorded, const fs::path& place) {
 
 }  // namespace
 
+PeftFolder::Stacks stacks_of(const ModelView& model) {
+  PeftFolder::Stacks stacks;
+  for (const LinearLayer& layer : model.linear_layers()) {
+    if (layer.is_expert_stack()) stacks.emplace_back(layer.name, layer.weight.size(0));
+  }
+  return stacks;
+}
+
 AdaptersByLayer describe_adapters(const ModelView& model,
                                   const std::vector<ModelParameter>& parameters) {
   std::map<std::string, LinearLayer> layers;
@@ -57,9 +67,14 @@ AdaptersByLayer describe_adapters(const ModelView& model,
     if (adapter == nullptr) continue;
     const std::string layer = layer_of(parameter);
     const bool has_trained = adapter->has_been_recorded && adapter->b._version() > 0;
-    adapters[layer] = {adapter->rank(), adapter->scale, adapter->dropout, adapter->transposed,
-                       layers[layer].is_read_directly(has_trained)};
+    adapters[layer] = {adapter->rank(),
+                       adapter->scale,
+                       adapter->dropout,
+                       adapter->transposed,
+                       layers[layer].is_read_directly(has_trained),
+                       adapter->experts};
   }
+  count_wrappers(adapters, stacks_of(model));
   return adapters;
 }
 
@@ -187,9 +202,9 @@ std::map<std::string, json::value> merge_adapters(const AdaptersByLayer& adapter
   for (const DerivedTensor& tensor : tensors) by_name[tensor.name] = tensor;
   std::map<std::string, json::value> merged;
   for (const auto& [layer, adapter] : adapters) {
-    const auto a = by_name.extract(layer + kLoraA);
-    const auto b = by_name.extract(layer + kLoraB);
-    const auto weight = by_name.find(layer + ".weight");
+    const auto a = by_name.extract(adapter.matrix_name(layer, kLoraA));
+    const auto b = by_name.extract(adapter.matrix_name(layer, kLoraB));
+    const auto weight = by_name.find(adapter.weight_name(layer));
     if (a.empty() || b.empty() || weight == by_name.end())
       fail("the weight or the adapter of ", layer, " is missing. Save the whole model.");
     merged[weight->first] =

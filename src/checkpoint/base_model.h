@@ -8,6 +8,8 @@
 
 namespace zeroshard {
 
+PeftFolder::Stacks stacks_of(const ModelView& model);
+
 AdaptersByLayer describe_adapters(const ModelView& model,
                                   const std::vector<ModelParameter>& parameters);
 /// Collective over `ranks`. Describes the parameters' adapters, and their base.

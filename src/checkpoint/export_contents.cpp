@@ -13,7 +13,7 @@ constexpr int64_t kUsualFileBytes = 5'000'000'000;
 std::string module_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
 
 bool is_adapter_matrix(const std::string& name) {
-  return name.ends_with(kLoraA) || name.ends_with(kLoraB);
+  return name.ends_with(kLoraA + 1) || name.ends_with(kLoraB + 1);
 }
 
 /// The adapters, and all else that the base's files lack. Of a module that was trained beside the

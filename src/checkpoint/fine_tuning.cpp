@@ -26,6 +26,9 @@ FineTuning FineTuning::from_json(const json::value& value) {
         entry.at("rank").to_number<int64_t>(), entry.at("scale").to_number<double>(),
         entry.at("dropout").to_number<double>(), entry.at("transposed").as_bool(),
         entry.as_object().contains("read_directly")};
+    if (!entry.as_object().contains("experts")) continue;
+    tuning.adapters[layer].experts = entry.at("experts").to_number<int32_t>();
+    tuning.adapters[layer].outer_wrappers = entry.at("outer_wrappers").to_number<uint8_t>();
   }
   if (const json::value* added = value.as_object().if_contains("added"))
     tuning.added = json::value_to<std::vector<std::string>>(*added);
@@ -51,6 +54,9 @@ json::object FineTuning::to_json() const {
                      {"dropout", each.dropout},
                      {"transposed", each.transposed}};
     if (each.is_read_directly) layers[layer].as_object()["read_directly"] = true;
+    if (each.experts == 0) continue;
+    layers[layer].as_object()["experts"] = each.experts;
+    layers[layer].as_object()["outer_wrappers"] = each.outer_wrappers;
   }
   json::object root{
       {"base", tensors}, {"adapters", layers}, {"trained", json::value_from(trained)}};
@@ -64,7 +70,9 @@ int FineTuning::version() const {
   const bool fits_version_2 =
       added.empty() && quantization.empty() &&
       std::ranges::all_of(base, [](const BaseTensor& each) { return each.formula.is_string(); }) &&
-      std::ranges::none_of(adapters, [](const auto& each) { return each.second.is_read_directly; });
+      std::ranges::none_of(adapters, [](const auto& each) {
+        return each.second.is_read_directly || each.second.experts > 0;
+      });
   return fits_version_2 ? 2 : 3;
 }
 

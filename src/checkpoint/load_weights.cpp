@@ -41,9 +41,13 @@ void before_write(const std::vector<ModelParameter>& parameters) {
 void WeightLoad::convert_source(const DerivedTensors& conversions) {
   const DerivedTensor::Lookup lookup = lookup_in(source_.tensors, source_.path);
   const auto earlier = std::exchange(formulas_, {});
-  source_.tensors.clear();
+  std::map<std::string, std::optional<Encoding>> codes;
+  for (const StoredTensor& tensor : std::exchange(source_.tensors, {}))
+    codes[tensor.name] = tensor.codes;
   for (DerivedTensor tensor : conversions) {
     source_.tensors.push_back(tensor.stored(tensor.evaluate(lookup)));
+    if (const json::string* name = tensor.formula.if_string())
+      source_.tensors.back().codes = codes[std::string(*name)];
     tensor.substitute(earlier);
     formulas_[tensor.name] = tensor.formula;
   }
@@ -234,7 +238,7 @@ void WeightLoad::record_reads(const LoadFailures& failures) const {
     if (!is_read_later(parameters_[i])) failures.watch(own);
     const auto read = [own](const at::Tensor& out, int64_t first) { own.read_into(out, first); };
     parameter->record(Region({0, parameter->numel()}),
-                      read_op("read " + matches_[i]->name, matches_[i]->dtype, read));
+                      read_op("read " + matches_[i]->name, own.dtype, read, own.codes));
   }
   agree_on_recipes(unowned);
 }
@@ -245,7 +249,12 @@ void WeightLoad::commit_parameter(const ModelParameter& parameter,
   if (group_ == nullptr) {
     if (match != nullptr) read_into_ordinary(*match, parameter.leaves.front());
   } else if (sharded->owner() == nullptr) {
-    if (!is_read_later(parameter)) materialize(std::array{sharded});
+    if (is_read_later(parameter)) return;
+    // Only now is it known whether the values come in codes that can be kept.
+    ShardingSpec spec = sharded->spec();
+    spec.encoding = encoding_for(parameter, spec);
+    change_spec(*sharded, spec);
+    materialize(std::array{sharded});
   } else if (match != nullptr) {
     const LocalVector master = sharded->owner()->master(*sharded);
     read_shard(*match, sharded->layout(), master);

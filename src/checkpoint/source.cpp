@@ -78,7 +78,7 @@ std::string read_model_config(const fs::path& source) {
   if (!fs::exists(config)) return "";
   json::object parsed = read_relaxed_json(config);
   // Such weights are decoded as they are read, so the config that goes with them is a plain one.
-  if (quantization_method(parsed) == "bitsandbytes") parsed.erase("quantization_config");
+  drop_decoded_format(parsed);
   return pretty_json(parsed);
 }
 

@@ -49,6 +49,27 @@ at::Device resolve_device(std::optional<at::Device> wanted) {
   return wanted->has_index() ? *wanted : device();
 }
 
+Group& Mesh::Impl::subgroup(Group& all, int stride, int count) {
+  if (count == all.size()) return all;
+  if (count == 1) return solitary_groups.emplace_back(all.device());
+  const int first = all.rank() - all.rank() / stride % count * stride;
+  std::vector<int> ranks(count);
+  for (int i = 0; i < count; ++i) ranks[i] = members[first + i * stride];
+  Group& group = Job::get().group(ranks, all.device());
+  all.add_subgroup(group);
+  return group;
+}
+
+const ExpertGroups& ProcessGroups::experts(int degree) {
+  const std::scoped_lock lock(mesh.mutex);
+  if (const auto found = expert_groups.find(degree); found != expert_groups.end())
+    return found->second;
+  const int holders = shard.size() / degree;
+  const ExpertGroups made{mesh.subgroup(all, tensor.size() * holders, degree),
+                          mesh.subgroup(all, tensor.size(), holders)};
+  return expert_groups.emplace(degree, made).first->second;
+}
+
 ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_size) {
   const std::scoped_lock lock(mutex);
   const int data_size = handle().data_size();
@@ -63,17 +84,7 @@ ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_si
   all.agree(
       {text("a tensor-parallel degree of ", tensor_size), text("shards over ", shards, " ranks")},
       "form a mesh", "Give every rank the same mesh, ZeRO stage and mics_shard_size.");
-  // Returns the group of `count` ranks, `stride` apart, that includes this rank.
-  const auto along = [&](int stride, int count) -> Group& {
-    if (count == all.size()) return all;
-    if (count == 1) return solitary_groups.emplace_back(device);
-    const int first = all.rank() - all.rank() / stride % count * stride;
-    std::vector<int> ranks(count);
-    for (int i = 0; i < count; ++i) ranks[i] = members[first + i * stride];
-    Group& subgroup = Job::get().group(ranks, device);
-    all.add_subgroup(subgroup);
-    return subgroup;
-  };
+  const auto along = [&](int stride, int count) -> Group& { return subgroup(all, stride, count); };
   return connected
       .try_emplace(key, ProcessGroups{*this, all, along(1, tensor_size),
                                       along(tensor_size, data_size), along(tensor_size, shards),

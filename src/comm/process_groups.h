@@ -12,6 +12,15 @@
 
 namespace zeroshard {
 
+/// The expert axis, which lies within the shard group. A stack of experts is sharded as any other
+/// parameter is, so the shards of consecutive ranks make up whole experts.
+struct ExpertGroups {
+  /// One rank for each part of the experts. Tokens travel between these.
+  Group& dispatch;
+  /// The ranks whose shards make up this rank's experts.
+  Group& holders;
+};
+
 /// This rank's process groups for one mesh, one device and one shard size. Each sharded parameter
 /// names its own ProcessGroups. Like the groups themselves, they live until the process exits.
 ///
@@ -27,6 +36,9 @@ struct ProcessGroups {
   int rank_of(int data_rank, int tensor_rank) const {
     return data_rank * tensor.size() + tensor_rank;
   }
+
+  /// The first call for a degree connects the groups, and is collective.
+  const ExpertGroups& experts(int degree);
 
   Mesh::Impl& mesh;
   /// Every rank of the mesh.
@@ -48,6 +60,7 @@ struct ProcessGroups {
   SideStream reductions{device()};
   /// The buffers that gathers and reductions use again on every step.
   std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>(device());
+  std::map<int, ExpertGroups> expert_groups{};  // By their degree.
 };
 
 struct Mesh::Impl {
@@ -55,6 +68,9 @@ struct Mesh::Impl {
   /// data-parallel ones. The first call for a device and a size connects the groups, and is
   /// collective.
   ProcessGroups& groups(at::Device device, std::optional<int> shard_size = std::nullopt);
+  /// Collective among its members. The group of `count` ranks of `all`, `stride` apart, that
+  /// includes this rank. The caller holds `mutex`.
+  Group& subgroup(Group& all, int stride, int count);
   /// A public handle, which need not own this object because meshes are never freed.
   Mesh handle() { return Mesh({std::shared_ptr<void>(), this}); }
   /// Whether an engine lives on the mesh.

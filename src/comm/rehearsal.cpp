@@ -50,10 +50,13 @@ class RehearsalBackend final : public c10d::Backend {
                     const c10d::BroadcastOptions& /*options*/) override {
     return start([] {});
   }
-  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& /*input*/,
-                        std::vector<int64_t>& /*received*/, std::vector<int64_t>& /*sent*/,
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& received,
+                        std::vector<int64_t>& sent,
                         const c10d::AllToAllOptions& /*options*/) override {
-    return start([=] { output.zero_(); });
+    const at::Tensor own = input.split_with_sizes(sent)[rank_];
+    const bool are_alike = std::ranges::count(received, own.numel()) == size_;
+    return start(
+        [=, this] { are_alike ? output.view({size_, own.numel()}).copy_(own) : output.zero_(); });
   }
 
  private:

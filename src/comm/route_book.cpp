@@ -3,7 +3,8 @@
 namespace zeroshard {
 namespace {
 
-constexpr size_t kMostRoutes = 256;
+// Under expert parallelism, each layer divides a pass into several.
+constexpr size_t kMostRoutes = 4096;
 // More ranks than this may stray in a large job. Later passes then add their traces.
 constexpr int kMostMergesForOnePass = 4;
 // A route of which every rank wants only a small part costs more than asking for each task does.

@@ -146,7 +146,7 @@ Schedule::Outcome Schedule::exchange(const Request& own, const std::string& labe
   message[kLostTask] = has_lost_task_ ? 1 : 0;
   message[kExitedRank] = vote_if(own.wish == Wish::kExit, *hosts_);
   message[kVote] = own.vote ? 1 : 0;
-  if (own.wish == Wish::kMeet || own.wish == Wish::kOffer)
+  if (own.wish == Wish::kMeet || own.wish == Wish::kOffer || own.wish == Wish::kOfferInForward)
     message[kLabelHash] = static_cast<int64_t>(hash_bytes(label) >> 2 | 1);
   message[kLabelComplement] = INT64_MAX - message[kLabelHash];
   hosts_->all_max(message, label, own.patience);
@@ -238,6 +238,12 @@ bool Schedule::offer(const std::string& label) {
   const bool all_came = wait({.wish = Wish::kOffer}, label).have_one_label;
   if (all_came) ++meetings_;
   return all_came;
+}
+
+bool Schedule::offer_in_pass(const std::string& label, bool waits) {
+  if (!is_active() || is_together) return true;
+  const std::scoped_lock lock(mutex_);
+  return wait({.wish = waits ? Wish::kOffer : Wish::kOfferInForward}, label).have_one_label;
 }
 
 void Schedule::exit(bool succeeded) {

@@ -44,6 +44,9 @@ class Schedule {
   /// For a call that all ranks usually make, but that one may make alone. Serves until no rank is
   /// in a pass, and returns whether all have then come with this label. If not, the others wait on.
   bool offer(const std::string& label);
+  /// Like `offer`, from inside a pass. Unless it `waits` for them too, it returns before any other
+  /// rank may begin a backward pass, write to a weight or drop a model.
+  bool offer_in_pass(const std::string& label, bool waits);
   /// Call this as the process ends. If it has `succeeded`, serves until the others end too. Later
   /// destructors never wait.
   void exit(bool succeeded);
@@ -64,6 +67,7 @@ class Schedule {
     kBackward,
     kLeave,
     kRest,
+    kOfferInForward,
     kForward,
     kTask
   };

@@ -24,7 +24,15 @@ struct TaskContext {
 class Task {
  public:
   /// In the order of their urgency in backward, for one parameter.
-  enum class Kind : uint8_t { kSummons, kWrite, kEndBackward, kFindWeightUnit, kReduce, kGather };
+  enum class Kind : uint8_t {
+    kSummons,
+    kWrite,
+    kEndBackward,
+    kFindWeightUnit,
+    kReduce,
+    kGather,
+    kReduceExperts
+  };
 
   /// `parameter` is the ID of the parameter that the task is for, or of its model's first one.
   Task(Kind kind, const Mesh& mesh, int64_t parameter, std::function<void(const TaskContext&)> work,

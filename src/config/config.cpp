@@ -78,6 +78,13 @@ void read_zero(ConfigReader& in, Settings& out) {
   assign(out.persistence_limit, in.integer(zero + "stage3_model_persistence_threshold", 0));
 }
 
+void read_experts(ConfigReader& in, Settings& out) {
+  // The reader has dropped a section that is off.
+  const auto enabled = in.flag("expert_parallel.enabled");
+  const auto degree = in.integer("expert_parallel.autoep_size", 1, 1 << 20);
+  if (enabled) out.expert_size = static_cast<int>(degree.value_or(1));
+}
+
 void read_precision(ConfigReader& in, Settings& out) {
   out.fp16 = in.flag("fp16.enabled");
   out.bf16 = in.flag("bf16.enabled");
@@ -98,10 +105,11 @@ void read_precision(ConfigReader& in, Settings& out) {
         "must be fp32. For 16-bit gradients and state, set \"zeroshard.master_weights\" to false.");
   }
   assign(out.master_weights, in.flag("zeroshard.master_weights"));
-  if (const auto name = in.choice("zeroshard.quantize_frozen", {"none", "nf4", "int8"})) {
-    out.quantize_frozen = name == "nf4"    ? Quantization::kNf4
-                          : name == "int8" ? Quantization::kInt8
-                                           : Quantization::kNone;
+  if (const auto name = in.choice("zeroshard.quantize_frozen", {"none", "nf4", "int8", "stored"})) {
+    out.quantize_frozen = name == "nf4"      ? Quantization::kNf4
+                          : name == "int8"   ? Quantization::kInt8
+                          : name == "stored" ? Quantization::kStored
+                                             : Quantization::kNone;
   }
   out.generation_bytes = in.integer("zeroshard.generation_bytes", 0);
   out.buffer_dtype = read_dtype(in, "zeroshard.buffer_dtype");
@@ -201,6 +209,7 @@ std::shared_ptr<const Settings> read_settings(const json::object& root, std::str
   settings->accumulation = in.integer("gradient_accumulation_steps", 1, kLargestBatch);
   settings->clipping = in.number("gradient_clipping", 0);
   read_zero(in, *settings);
+  read_experts(in, *settings);
   read_precision(in, *settings);
   read_optimizer(in, *settings);
   read_schedule(in, *settings);

@@ -130,6 +130,12 @@ Tier tier(bool is_offloaded, bool is_on_disk) {
 
 }  // namespace
 
+void check_expert_size(int expert_size, int ranks) {
+  if (ranks % expert_size == 0) return;
+  fail("\"expert_parallel.autoep_size\" is ", expert_size, ", which does not divide the ", ranks,
+       " ranks among which the weights are sharded. Change one of them.");
+}
+
 TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
   supply<int64_t>(s, kBatch, s.batch, given.batch_size, 1);
   supply<int64_t>(s, kMicroBatch, s.micro_batch, given.micro_batch_size, 1);
@@ -140,11 +146,16 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
   resolve_precision(s, given.precision);
   const bool offloads_weights = s.offload_parameters == true;
   const int stage = s.stage.value_or(3);
+  // A rank's experts are those that its shard is a part of, so stage 0 then shards as stage 1 does.
+  const int expert_size = s.expert_size.value_or(1);
+  const int shard_size = stage == 0 && expert_size == 1 ? 1 : s.shard_size.value_or(data_ranks);
+  check_expert_size(expert_size, shard_size);
   return {.origin = s.origin,
           .lines = s.lines,
           .ignored = s.ignored,
           .stage = stage,
-          .shard_size = stage == 0 ? 1 : s.shard_size.value_or(data_ranks),
+          .shard_size = shard_size,
+          .expert_size = expert_size,
           .reduce_every_micro_batch = stage >= 2,
           .reshard_weights = stage == 3,
           .persistence_threshold = s.persistence_threshold,

@@ -60,6 +60,8 @@ struct TrainingPlan {
   // Placement. These members are all that a stage means.
   /// The number of ranks among which each parameter's optimizer state is sharded. 1 at stage 0.
   int shard_size = 1;
+  /// The number of parts into which each stack of experts is divided. It divides `shard_size`.
+  int expert_size = 1;
   /// Whether gradients are reduced to shards after every backward pass, as at stages 2 and 3.
   /// Otherwise each rank adds up full gradients, and reduces them once for each update.
   bool reduce_every_micro_batch = false;
@@ -96,6 +98,9 @@ struct TrainingPlan {
 
   MonitorSettings monitor;
 };
+
+/// Throws unless the expert-parallel degree divides the `ranks` among which a weight is sharded.
+void check_expert_size(int expert_size, int ranks);
 
 /// Resolves a config for a mesh of `data_ranks` data-parallel ranks. `given` supplies the values
 /// that the config leaves out or sets to "auto". Throws if a value is missing, or contradicts

@@ -11,8 +11,9 @@
 
 namespace zeroshard {
 
-/// The number format in which frozen weights are kept.
-enum class Quantization : uint8_t { kNone, kNf4, kInt8 };
+/// The number format in which frozen weights are kept. kStored is that of their files, if those
+/// hold FP8 or FP4 codes.
+enum class Quantization : uint8_t { kNone, kNf4, kInt8, kStored };
 
 /// Where offloaded state is kept on disk.
 struct DiskSettings {
@@ -102,6 +103,8 @@ struct Settings {
 
   std::optional<int> stage;       // If empty, the model decides.
   std::optional<int> shard_size;  // Empty means all data-parallel ranks.
+  std::optional<int>
+      expert_size;  // The expert-parallel degree. If empty, the model's scope decides.
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
   DiskSettings disk;

@@ -72,7 +72,9 @@ bool run_low_rank(const Call& call) {
   const at::Tensor input = call.arguments()[product->input].toTensor();
   const at::Tensor weight = call.arguments()[product->weight].toTensor();
   const Adapter* adapter = adapter_of(weight);
-  if (adapter == nullptr || weight.dim() != 2 || weight.storage_offset() != 0) return false;
+  if (adapter == nullptr || adapter->experts > 0 || weight.dim() != 2 ||
+      weight.storage_offset() != 0)
+    return false;
   const at::Tensor matrix = product->transposes ? weight.t() : weight;
   const Shape& shape = ShardedParameter::of(weight)->shape();
   const bool is_as_stored = matrix.sizes() == shape && matrix.is_contiguous();
@@ -104,8 +106,8 @@ at::Tensor with_adapter(const at::Tensor& tensor) {
   }
   adapter->has_been_recorded |= at::GradMode::is_enabled();
   const Scope pause(std::nullopt);
-  const auto [a, b] = adapter->use(*adapter);
-  const at::Tensor change = adapter->transposed ? at::mm(a.t(), b.t()) : at::mm(b, a);
+  const auto [a, b] = adapter->experts > 0 ? adapter->stacked() : adapter->use(*adapter);
+  const at::Tensor change = adapter->transposed ? at::matmul(a.mT(), b.mT()) : at::matmul(b, a);
   return at::add(ManagedStorage::of(tensor)->make_tensor(), change, adapter->scale)
       .to(tensor.scalar_type())
       .contiguous()

@@ -301,9 +301,8 @@ void GradientSync::receive(size_t parameter, at::Tensor gradient) {
          "loss.backward() on the thread that made the Optimizer, and outside compiled code.");
   }
   if (!gradient.defined() || ignores_) return;
-  if (pass_->factor != 1) gradient = gradient * pass_->factor;
-  reducer_.take(state, std::move(gradient));
-  if (sends()) tasks_->reduce(parameter);
+  const Extent extent = reducer_.take(state, std::move(gradient), pass_->factor);
+  if (sends()) tasks_->reduce(parameter, extent);
 }
 
 bool GradientSync::replays(const GuardedRegion& region) const {

@@ -17,22 +17,26 @@ GradientTasks::GradientTasks(OwnedModel& model, Reducer& reducer, std::function<
           [this](const TaskContext& context) { run_end(context); }, [] { return "end backward"; }) {
   for (size_t i = 0; i < model.parameters().size(); ++i) {
     const ShardedParameter& parameter = *model.parameters()[i].sharded;
-    reductions_.emplace_back(
-        Task::Kind::kReduce, model.groups().mesh.handle(), parameter.id(),
-        [this, i](const TaskContext& context) { run_reduction(i, context); },
-        [&parameter] { return "reduce the gradient of " + parameter.label(); });
+    const auto add = [&](Extent extent, Task::Kind kind) {
+      reductions_.try_emplace(
+          {i, extent}, kind, model.groups().mesh.handle(), parameter.id(),
+          [this, i, extent](const TaskContext& context) { run_reduction(i, extent, context); },
+          [&parameter] { return "reduce the gradient of " + parameter.label(); });
+    };
+    add(Extent::kWhole, Task::Kind::kReduce);
+    if (model.parameters()[i].is_expert_stack) add(Extent::kOwnExperts, Task::Kind::kReduceExperts);
   }
 }
 
 void GradientTasks::reduce_remaining() {
-  for (size_t i = reductions_.size(); i-- > 0;) {
-    if (model_.parameters()[i].gradient.unreduced.defined()) reduce(i);
+  for (auto& [key, task] : reductions_ | std::views::reverse) {
+    if (model_.parameters()[key.first].gradient.unreduced_of(key.second).defined()) task.request();
   }
 }
 
 void GradientTasks::flush() {
   const auto has_own = [](const ParameterState& state) {
-    return state.gradient.unreduced.defined();
+    return state.gradient.unreduced.defined() || state.gradient.unreduced_experts.defined();
   };
   if (std::ranges::none_of(model_.parameters(), has_own)) return;
   const Schedule::Backward pass(~static_cast<uint64_t>(model_.id()), /*update_follows=*/true);
@@ -49,13 +53,13 @@ void GradientTasks::note_left(bool has_failed) {
   HeldWeights::get().release_latest();
 }
 
-void GradientTasks::run_reduction(size_t parameter, const TaskContext& context) {
+void GradientTasks::run_reduction(size_t parameter, Extent extent, const TaskContext& context) {
   ParameterState& state = model_.parameters()[parameter];
   const bool is_late = context.pass >= 0 && context.pass == left_pass_;
-  if (is_late && has_failed_) return reducer_.add_for_others(state);
+  if (is_late && has_failed_) return reducer_.add_for_others(state, extent);
   if (!std::exchange(has_begun_, true)) begin_pass_();
-  is_late&& dropped_since_[parameter] ? reducer_.add_for_others(state)
-                                      : reducer_.add_to_bucket(state);
+  is_late&& dropped_since_[parameter] ? reducer_.add_for_others(state, extent)
+                                      : reducer_.add_to_bucket(state, extent);
 }
 
 void GradientTasks::run_end(const TaskContext& context) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "comm/task.h"
 #include "engine/owned_model.h"
 #include "engine/reducer.h"
@@ -16,7 +18,7 @@ class GradientTasks {
                 std::function<void()> end);
 
   /// Asks for the reduction of the gradient of the parameter with this index.
-  void reduce(size_t parameter) { reductions_[parameter].request(); }
+  void reduce(size_t parameter, Extent extent) { reductions_.at({parameter, extent}).request(); }
   /// Asks for the reduction of all gradients that have only been added up on this rank.
   void reduce_remaining();
   /// Call this last in a backward pass. It waits for the reductions.
@@ -33,7 +35,7 @@ class GradientTasks {
   void note_dropped(size_t parameter) { dropped_since_[parameter] = true; }
 
  private:
-  void run_reduction(size_t parameter, const TaskContext& context);
+  void run_reduction(size_t parameter, Extent extent, const TaskContext& context);
   void run_end(const TaskContext& context);
 
   OwnedModel& model_;
@@ -46,7 +48,7 @@ class GradientTasks {
   std::vector<bool> dropped_since_;
   // The destructor of a task may run any of them, so they come last.
   Task end_;
-  std::deque<Task> reductions_;
+  std::map<std::pair<size_t, Extent>, Task> reductions_;
 };
 
 }  // namespace zeroshard

@@ -118,7 +118,7 @@ void OwnedModel::keep() {
   const auto must_stay_sharded = [](const ParameterState& state) {
     return state.sharded->spec().encoding || state.adapter() != nullptr;
   };
-  if (!plan_.reshard_weights && groups_.tensor.size() == 1 &&
+  if (!plan_.reshard_weights && groups_.tensor.size() == 1 && plan_.expert_size == 1 &&
       std::ranges::none_of(parameters_, must_stay_sharded)) {
     for (ShardedParameter::Attachment& attachment : attachments_) attachment.end_as_ordinary();
   }
@@ -156,6 +156,12 @@ void OwnedModel::start_unshard(ShardedParameter& parameter, const TaskContext& c
 
 bool OwnedModel::expects(const ShardedParameter& parameter) const {
   return prefetcher_.expects(parameter);
+}
+
+void OwnedModel::note_routing(const ShardedParameter& stack, std::span<const int64_t> tokens) {
+  std::vector<int64_t>& sums = index_.at(&stack)->routed_tokens;
+  sums.resize(tokens.size());
+  std::ranges::transform(sums, tokens, sums.begin(), std::plus());
 }
 
 void OwnedModel::check_write(const ShardedParameter& parameter, std::string_view op) {

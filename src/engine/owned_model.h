@@ -77,6 +77,7 @@ class OwnedModel final : public ParameterOwner {
   void start_unshard(ShardedParameter& parameter, const TaskContext& context) override;
   bool update_follows() const override { return update_follows_(); }
   bool expects(const ShardedParameter& parameter) const override;
+  void note_routing(const ShardedParameter& stack, std::span<const int64_t> tokens) override;
   Stopwatch& stopwatch() override { return stopwatch_; }
   void check_write(const ShardedParameter& parameter, std::string_view op) override;
   void write(ShardedParameter& parameter, at::Tensor values, at::Tensor unrounded) override;

@@ -8,10 +8,19 @@
 
 namespace zeroshard {
 
+/// The part of a parameter that a gradient is for.
+enum class Extent : uint8_t { kWhole, kOwnExperts };
+
 /// A parameter's gradient on its way from autograd to the optimizer.
 struct GradientState {
+  at::Tensor& unreduced_of(Extent extent) {
+    return extent == Extent::kWhole ? unreduced : unreduced_experts;
+  }
+
   /// This rank's own gradients that have not been reduced yet, added up. It has the full size.
   at::Tensor unreduced;
+  /// The same for only this rank's experts, if the parameter is a stack that `has_own_experts`.
+  at::Tensor unreduced_experts;
   /// This rank's chunk of the sum over ranks and micro-batches. The buffer may outlive its values.
   LocalVector reduced;
   /// If the gradient is offloaded: terms on the device that add up to the squares of `reduced`.
@@ -53,6 +62,8 @@ struct ParameterState : ModelParameter {
   bool is_persistent = false;
   std::optional<GradientHook> hook;
   std::optional<GradientHook> dropping_hook;  // For an excluded parameter that requires grad.
+  /// For a stack of experts: the tokens that this rank has routed to each since the last step.
+  std::vector<int64_t> routed_tokens;
   GradientState gradient;
   OptimizerState optimizer;
 };

@@ -25,36 +25,48 @@ void Reducer::begin_pass() {
     trained_elements_ += state.is_trained() ? state.sharded->numel() : 0;
 }
 
-void Reducer::take(ParameterState& state, at::Tensor gradient) {
+Extent Reducer::take(ParameterState& state, at::Tensor gradient, double factor) {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
-  gradient = (gradient.is_sparse() ? gradient.to_dense() : gradient).reshape(-1).contiguous();
+  // `expert_product` makes such a gradient, and no operator of LibTorch's does.
+  const ShardedParameter& parameter = *state.sharded;
+  const bool is_for_experts = gradient.is_sparse() && state.is_expert_stack &&
+                              parameter.has_own_experts() && gradient.sparse_dim() == 1 &&
+                              gradient._nnz() * parameter.spec().expert_size == gradient.size(0);
+  const Extent extent = is_for_experts ? Extent::kOwnExperts : Extent::kWhole;
+  if (gradient.is_sparse()) gradient = is_for_experts ? gradient._values() : gradient.to_dense();
+  gradient = (factor != 1 ? gradient * factor : gradient).reshape(-1).contiguous();
   stream_.borrow(gradient);
   const auto home = stream_.enter();
-  at::Tensor& unreduced = state.gradient.unreduced;
+  at::Tensor& unreduced = state.gradient.unreduced_of(extent);
   if (unreduced.defined()) {
     accumulate(unreduced, plan_.master_dtype(state.sharded->dtype()), gradient);
   } else {
     unreduced = gradient;
   }
   state.gradient.used = true;
+  return extent;
 }
 
-void Reducer::add_to_bucket(ParameterState& state) {
+void Reducer::add_to_bucket(ParameterState& state, Extent extent) {
   const Stopwatch::Section timed(&stopwatch_, &Stopwatch::reducing);
   const PlainTensors plain;
   const auto home = stream_.enter();
   const ShardedParameter& parameter = *state.sharded;
-  auto bucket = std::ranges::find_if(open_buckets_, [&](const Bucket& open) {
-    return &open.first().groups() == &parameter.groups() &&
-           open.first().dtype() == parameter.dtype();
-  });
   // A gradient may come in parts, as from nested backward passes.
   if (!added_.insert(&state).second) {
-    if (bucket != open_buckets_.end() && std::ranges::count(bucket->members, &state) > 0) return;
+    const auto earlier = std::ranges::find_if(open_buckets_, [&](const Bucket& open) {
+      return std::ranges::count(open.members, &state) > 0;
+    });
+    if (earlier != open_buckets_.end() && earlier->extent == extent) return;
+    if (earlier != open_buckets_.end()) close(earlier);
     finish_reductions();
   }
-  if (bucket == open_buckets_.end()) bucket = open_buckets_.emplace(bucket);
+  auto bucket = std::ranges::find_if(open_buckets_, [&](const Bucket& open) {
+    return &open.first().groups() == &parameter.groups() &&
+           open.first().dtype() == parameter.dtype() && open.extent == extent;
+  });
+  if (bucket == open_buckets_.end()) bucket = open_buckets_.insert(bucket, {.extent = extent});
   bucket->members.push_back(&state);
   bucket->elements += parameter.numel();
   added_elements_ += parameter.numel();
@@ -63,14 +75,18 @@ void Reducer::add_to_bucket(ParameterState& state) {
   const int64_t capacity =
       is_final ? 0 : plan_.bucket_elements(trained_elements_, ranks_.device().is_cpu());
   if (bucket->elements < capacity && bucket->members.size() < kMostCoalesced) return;
-  Bucket full = std::move(*bucket);
-  open_buckets_.erase(bucket);
-  reduce(std::move(full), /*is_last=*/added_elements_ >= trained_elements_);
+  close(bucket);
 }
 
-void Reducer::add_for_others(ParameterState& state) {
+void Reducer::close(std::vector<Bucket>::iterator bucket) {
+  Bucket closed = std::move(*bucket);
+  open_buckets_.erase(bucket);
+  reduce(std::move(closed), /*is_last=*/added_elements_ >= trained_elements_);
+}
+
+void Reducer::add_for_others(ParameterState& state, Extent extent) {
   for_others_.insert(&state);
-  add_to_bucket(state);
+  add_to_bucket(state, extent);
 }
 
 at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const {
@@ -92,8 +108,8 @@ bool Reducer::has_lasting_buffers(const Bucket& bucket, bool is_last) const {
   if (store_.offloaded()) return true;
   const ProcessGroups& groups = bucket.first().groups();
   const bool adds_up_locally = !plan_.reduce_every_micro_batch && plan_.accumulation > 1;
-  return groups.device().is_cpu() && groups.shard.size() > 1 && groups.replica.size() == 1 &&
-         !adds_up_locally && (!is_last || plan_.accumulation > 1);
+  return groups.device().is_cpu() && bucket.shard_group().size() > 1 &&
+         groups.replica.size() == 1 && !adds_up_locally && (!is_last || plan_.accumulation > 1);
 }
 
 void Reducer::reduce(Bucket bucket, bool is_last) {
@@ -155,6 +171,7 @@ void Reducer::zero(ParameterState& state) const {
   const PlainTensors plain;
   GradientState& gradient = state.gradient;
   gradient.unreduced.reset();
+  gradient.unreduced_experts.reset();
   gradient.factor = 1;
   gradient.device_factor.reset();
   if (!gradient.has_reduced) return;
@@ -180,6 +197,7 @@ void Reducer::replace(ParameterState& state, const at::Tensor& values) const {
   GradientState& gradient = state.gradient;
   // A sum on the device may share its memory with autograd, and so is not written to.
   gradient = {.unreduced = gradient.unreduced,
+              .unreduced_experts = gradient.unreduced_experts,
               .reduced = store_.offloaded() ? gradient.reduced : LocalVector(),
               .used = gradient.used};
   const int64_t padding = state.sharded->layout().partition.chunk - values.numel();

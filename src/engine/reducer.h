@@ -25,12 +25,12 @@ class Reducer {
   void start();
   /// Prepares for a pass that gives gradients, on this rank or on another.
   void begin_pass();
-  /// Adds a gradient from autograd to this rank's own sum.
-  void take(ParameterState& state, at::Tensor gradient);
+  /// Adds a gradient from autograd, times `factor`, to this rank's own sum.
+  Extent take(ParameterState& state, at::Tensor gradient, double factor);
   /// Collective. Puts the parameter into a bucket, and starts reducing that if it is full.
-  void add_to_bucket(ParameterState& state);
+  void add_to_bucket(ParameterState& state, Extent extent);
   /// Like `add_to_bucket`, on a rank that neither gives a term nor keeps its part of the sum.
-  void add_for_others(ParameterState& state);
+  void add_for_others(ParameterState& state, Extent extent);
   /// Collective. Reduces the buckets that are not full, and waits for all reductions.
   void end_pass();
 
@@ -55,6 +55,8 @@ class Reducer {
   double divisor() const { return divisor_; }
 
  private:
+  /// Takes a bucket out of `open_buckets_`, and reduces it.
+  void close(std::vector<Bucket>::iterator bucket);
   /// `is_last` says that the activations have been freed by now.
   void reduce(Bucket bucket, bool is_last);
   at::ScalarType reduction_dtype(const ShardedParameter& parameter) const;
@@ -76,7 +78,7 @@ class Reducer {
   // The state of the present pass.
   int64_t trained_elements_ = 0;
   int64_t added_elements_ = 0;
-  std::vector<Bucket> open_buckets_;  // One for each set of groups and each dtype.
+  std::vector<Bucket> open_buckets_;  // One for each set of groups, dtype and extent.
   /// The parameters that are in an open bucket, or whose reduction may be in flight.
   std::unordered_set<const ParameterState*> added_;
   /// Those that `add_for_others` has added, and the states that take their place in a reduction.

@@ -7,8 +7,11 @@
 namespace zeroshard {
 
 Reduction::Reduction(Bucket bucket, const Options& options, const GradientStore& store)
-    : bucket_(std::move(bucket)), store_(store), groups_(bucket_.first().groups()) {
-  groups_.shard.size() > 1 ? start_scatter(options) : start_unsharded_sum(options);
+    : bucket_(std::move(bucket)),
+      store_(store),
+      groups_(bucket_.first().groups()),
+      shards_(bucket_.shard_group()) {
+  shards_.size() > 1 ? start_scatter(options) : start_unsharded_sum(options);
   const at::Device device = groups_.device();
   if (device.is_cpu()) return;
   scattering_.emplace(device, groups_.reductions.run([&] { after_scatter(); }));
@@ -46,8 +49,10 @@ void Reduction::start_scatter(const Options& options) {
   for (ParameterState* state : bucket_.members) {
     const Partition& partition = state->sharded->layout().partition;
     // NCCL needs the padding of the last chunks, and the host backends do not.
-    const int64_t length = groups_.device().is_cpu() ? partition.numel : partition.padded();
-    at::Tensor& input = inputs_.emplace_back(std::exchange(state->gradient.unreduced, {}));
+    const int64_t padded = partition.chunk * shards_.size();
+    const int64_t length = groups_.device().is_cpu() ? std::min(padded, partition.numel) : padded;
+    at::Tensor& input =
+        inputs_.emplace_back(std::exchange(state->gradient.unreduced_of(bucket_.extent), {}));
     // A reduce-scatter only reads its input, so a gradient that needs no change needs no copy.
     if (!input.defined() || input.scalar_type() != options.dtype || input.numel() != length ||
         options.divisor != 1) {
@@ -65,13 +70,13 @@ void Reduction::start_scatter(const Options& options) {
   for (auto piece = pieces.begin(); at::Tensor& output : outputs) {
     if (!output.defined()) output = *piece++;
   }
-  pending_ = groups_.shard.reduce_scatter_coalesced(std::move(outputs), inputs_, bucket_.label);
+  pending_ = shards_.reduce_scatter_coalesced(std::move(outputs), inputs_, bucket_.label);
 }
 
 void Reduction::start_unsharded_sum(const Options& options) {
   if (groups_.replica.size() == 1) {
     for (ParameterState* state : bucket_.members) {
-      const at::Tensor gradient = std::exchange(state->gradient.unreduced, {});
+      const at::Tensor gradient = std::exchange(state->gradient.unreduced_of(bucket_.extent), {});
       if (gradient.defined()) expect(*state, gradient, options);
     }
     return;
@@ -80,13 +85,14 @@ void Reduction::start_unsharded_sum(const Options& options) {
   std::vector<Conversion> conversions;
   for (auto member = bucket_.members.begin();
        const at::Tensor& piece : divide_sum(bucket_.members, options))
-    conversions.push_back({piece, std::exchange((*member++)->gradient.unreduced, {})});
+    conversions.push_back(
+        {piece, std::exchange((*member++)->gradient.unreduced_of(bucket_.extent), {})});
   convert_all(conversions, 1 / options.divisor);
   pending_ = groups_.replica.all_reduce(sum_, bucket_.label);
 }
 
 void Reduction::after_scatter() {
-  if (groups_.shard.size() == 1) return;
+  if (shards_.size() == 1) return;
   pending_.wait();
   if (groups_.replica.size() > 1) pending_ = groups_.replica.all_reduce(sum_, bucket_.label);
 }

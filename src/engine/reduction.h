@@ -5,10 +5,16 @@
 namespace zeroshard {
 
 /// Parameters whose gradients are reduced together, by one coalesced collective. The parameters of
-/// a bucket have the same dtype and the same process groups.
+/// a bucket have the same dtype, process groups and extent.
 struct Bucket {
   const ShardedParameter& first() const { return *members.front()->sharded; }
 
+  /// The ranks whose shards make up what the gradients are for.
+  Group& shard_group() const {
+    return extent == Extent::kWhole ? first().groups().shard : first().expert_groups().holders;
+  }
+
+  Extent extent = Extent::kWhole;
   std::vector<ParameterState*> members;
   int64_t elements = 0;
   std::string label;
@@ -50,6 +56,7 @@ class Reduction {
   Bucket bucket_;
   const GradientStore& store_;
   ProcessGroups& groups_;
+  Group& shards_;
   int stages_ended_ = 0;
 
   std::vector<at::Tensor> inputs_;  // Full gradients, which the reduce-scatter reads.

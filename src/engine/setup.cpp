@@ -11,6 +11,7 @@
 #include "base/plain_tensors.h"
 #include "comm/job.h"
 #include "device/random_state.h"
+#include "engine/expert_parallel.h"
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
 #include "engine/stats.h"
@@ -154,6 +155,7 @@ struct Engine::State::Setup {
       settings.set_stage(is_plain(parameters) ? 0 : 3);
       settings.lines.push_back(text("no stage, and so stage ", *settings.stage));
     }
+    if (!settings.expert_size) settings.expert_size = expert_size_of(parameters);
     // A plain loop clips for itself.
     if (use.has_plain_loop) settings.clipping = settings.clipping.value_or(0);
     TrainingPlan plan = make_plan(settings, options.automatic, mesh.data_size());
@@ -163,6 +165,7 @@ struct Engine::State::Setup {
           " accumulation steps, but an Optimizer updates at every step. Remove the batch sizes and "
           "gradient_accumulation_steps, and call backward several times before each step.");
     }
+    require_experts(model, parameters, plan);
     // With no precision named, the model computes in its own.
     const bool has_precision = settings.precision() || options.automatic.precision;
     if (use.has_fp16_autocast || (!has_precision && has_fp16(parameters)))
@@ -242,6 +245,7 @@ Engine::State::State(ModelView model, Setup setup, const EngineOptions& options,
     backup.add(buffers);
     place_buffers(buffers, device, plan_.buffer_dtype);
     synchronize_ranks(model_);
+    start_expert_parallelism(model_);
     model_.flush_swap_files();
   } catch (...) {
     const auto undo = c10::make_scope_exit([&] {

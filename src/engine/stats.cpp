@@ -59,7 +59,8 @@ EngineStats stats_of(const OwnedModel& model) {
     const bool persistent = state.sharded->residency() == ShardedParameter::Residency::kPersistent;
     const int64_t optimizer = state.optimizer.bytes();
     stats.weight_bytes += persistent ? bytes(unsharded) : shard.bytes();
-    stats.gradient_bytes += state.gradient.reduced.bytes() + bytes(state.gradient.unreduced);
+    stats.gradient_bytes += state.gradient.reduced.bytes() + bytes(state.gradient.unreduced) +
+                            bytes(state.gradient.unreduced_experts);
     stats.optimizer_bytes += optimizer;
     add_offloaded(state.sharded->spec().tier(), shard.bytes());
     add_offloaded(model.plan().optimizer_tier, optimizer + state.gradient.reduced.bytes());
@@ -72,9 +73,11 @@ EngineStats stats_of(const OwnedModel& model) {
     stats.disk.waiting_seconds += file->traffic().waiting_seconds;
   }
   // Several of these may be the same group, which must count once.
-  for (const Group* group :
-       std::set<const Group*>{&model.groups().all, &model.groups().tensor, &model.groups().data,
-                              &model.groups().shard, &model.groups().replica}) {
+  const ProcessGroups& own = model.groups();
+  std::set<const Group*> groups{&own.all, &own.tensor, &own.data, &own.shard, &own.replica};
+  for (const auto& [degree, experts] : own.expert_groups)
+    groups.insert({&experts.dispatch, &experts.holders});
+  for (const Group* group : groups) {
     stats.collectives += group->collectives();
     stats.bytes_sent += group->bytes_sent();
   }

@@ -15,6 +15,7 @@ inline std::vector<std::pair<std::string, double>> step_scalars(const StepResult
       {"grad_norm", result.gradient_norm},
       {"loss_scale", result.loss_scale},
       {"peak_memory_bytes", static_cast<double>(peak_memory_bytes(device))}};
+  if (result.expert_imbalance) scalars.emplace_back("expert_imbalance", *result.expert_imbalance);
   if (const auto& times = result.times) {
     scalars.insert(scalars.end(), {{"compute_seconds", times->compute},
                                    {"gather_seconds", times->gather},

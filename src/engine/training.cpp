@@ -6,6 +6,7 @@
 #include "comm/schedule.h"
 #include "dispatch/scope.h"
 #include "engine/backward_pass.h"
+#include "engine/expert_parallel.h"
 #include "engine/state.h"
 #include "engine/state_dict.h"
 #include "engine/stats.h"
@@ -109,6 +110,7 @@ StepResult Engine::State::update(int64_t micro_batches) {
   if (totals.votes.save_failed) wait_for_checkpoint();
   result.stop_requested = totals.votes.stop;
   stop_requested_ = false;
+  result.expert_imbalance = take_expert_imbalance(model_);
   if (!accept(totals)) return result;
 
   const auto length = static_cast<double>(plan_.accumulation);

@@ -39,13 +39,12 @@ json::array operands_of(const std::vector<json::value>& formulas) {
   return json::value_from(formulas).as_array();
 }
 
-json::value transpose_of(const DerivedTensor& matrix) {
-  const int64_t width = matrix.shape.at(1);
+json::value strided_view(const DerivedTensor& tensor, const Shape& sizes, const Shape& strides) {
   return {{"op", "view"},
-          {"of", operands_of(std::vector(1, matrix.formula))},
+          {"of", operands_of(std::vector(1, tensor.formula))},
           {"offset", 0},
-          {"sizes", {width, matrix.shape[0]}},
-          {"strides", {1, width}}};
+          {"sizes", json::value_from(sizes)},
+          {"strides", json::value_from(strides)}};
 }
 
 }  // namespace
@@ -149,10 +148,19 @@ DerivedTensor::Lookup lookup_in(const StoredTensors& tensors, const std::string&
 
 json::value low_rank_sum(const DerivedTensor& weight, const DerivedTensor& a,
                          const DerivedTensor& b, double scale, bool transposed) {
-  const json::value product{{"op", "product"},
-                            {"of", transposed ? operands_of({transpose_of(a), transpose_of(b)})
-                                              : operands_of({b.formula, a.formula})},
-                            {"sizes", {1, weight.shape.at(0), a.shape.at(0), weight.shape.at(1)}}};
+  const int64_t count = weight.shape.size() == 3 ? std::max<int64_t>(weight.shape[0], 1) : 1;
+  const int64_t rank = a.shape.at(0) / count;
+  const int64_t inputs = a.shape.at(1);
+  const int64_t outputs = b.shape.at(0);
+  const json::array factors =
+      transposed ? operands_of({strided_view(a, {count, inputs, rank}, {rank * inputs, 1, inputs}),
+                                strided_view(b, {count, rank, outputs}, {1, count, rank * count})})
+                 : operands_of({strided_view(b, {count, outputs, rank}, {1, rank * count, count}),
+                                a.formula});
+  const json::value product{
+      {"op", "product"},
+      {"of", factors},
+      {"sizes", {count, transposed ? inputs : outputs, rank, transposed ? outputs : inputs}}};
   const json::value change{
       {"op", "multiply"}, {"of", operands_of(std::vector(1, product))}, {"by", scale}};
   return {{"op", "add"}, {"of", operands_of({weight.formula, change})}};

@@ -66,7 +66,8 @@ DerivedTensors copies_of(const StoredTensors& tensors);
 /// Finds tensors by their names and aliases. `origin` names their file in errors.
 DerivedTensor::Lookup lookup_in(const StoredTensors& tensors, const std::string& origin);
 
-/// The formula of `weight + scale * B @ A`, or of that with the product transposed.
+/// The formula of `weight + scale * B @ A`, or of that with the product transposed. For a stack
+/// of experts, A is [experts * rank, in] and B is [out, rank * experts].
 json::value low_rank_sum(const DerivedTensor& weight, const DerivedTensor& a,
                          const DerivedTensor& b, double scale, bool transposed);
 

@@ -22,18 +22,35 @@ struct AdapterSettings {
   bool transposed = false;  // Whether the layer's weight is [in, out].
   /// Whether the model reads the weight without calling the layer. PEFT's adapter would miss that.
   bool is_read_directly = false;
+  /// Above 0 for a stack of experts, whose layer has the name of that parameter.
+  int64_t experts = 0;
+  /// PEFT wraps a module once for each adapted stack. This many wrappers lie around this stack's.
+  int64_t outer_wrappers = 0;
+
+  std::string weight_name(const std::string& layer) const {
+    return experts > 0 ? layer : layer + ".weight";
+  }
+  /// The name in the model of the matrix kLoraA or kLoraB.
+  std::string matrix_name(const std::string& layer, const char* matrix) const {
+    return experts > 0 ? layer + "_" + (matrix + 1) : layer + matrix;
+  }
 };
 using AdaptersByLayer = std::map<std::string, AdapterSettings>;
 
 struct PeftFolder {
+  /// The names of a model's stacks of experts, in the model's order, and their numbers of experts.
+  using Stacks = std::vector<std::pair<std::string, int64_t>>;
   /// Throws if the adapters use a variant of LoRA whose arithmetic is different.
-  static PeftFolder read(const fs::path& folder);
+  static PeftFolder read(const fs::path& folder, const Stacks& stacks);
+  /// The name in the model of a tensor in the file.
+  std::string name_in_model(std::string saved) const;
 
   fs::path weights_file;
   AdaptersByLayer adapters;
   /// The adapters' matrices, and any other tensors, under their names in the model.
   StoredTensors tensors;
   std::vector<std::string> whole_modules;  // The modules that were trained without adapters.
+  std::map<std::string, std::string> stack_matrices;  // From PEFT's names to the model's.
 };
 
 /// Describes a folder for PEFT. `tensors` have their names in the model, and `base_model` may be
@@ -42,7 +59,7 @@ ModelFolder adapter_folder(const AdaptersByLayer& adapters, const DerivedTensors
                            const std::set<std::string>& whole_modules,
                            const std::string& base_model, bool is_language_model);
 
-/// The name in the model of a tensor in PEFT's file.
-std::string name_in_model(std::string saved);
+/// Sets `outer_wrappers` for the adapters of `stacks`.
+void count_wrappers(AdaptersByLayer& adapters, const PeftFolder::Stacks& stacks);
 
 }  // namespace zeroshard

@@ -25,6 +25,7 @@ constexpr auto kDtypes = std::to_array<std::pair<std::string_view, at::ScalarTyp
     {"BF16", at::kBFloat16},
     {"F8_E4M3", at::kFloat8_e4m3fn},
     {"F8_E5M2", at::kFloat8_e5m2},
+    {"F8_E8M0", at::kFloat8_e8m0fnu},
     {"C64", at::kComplexFloat},
     {"I64", at::kLong},
     {"I32", at::kInt},

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,7 @@
 
 #include "base/file.h"
 #include "base/split.h"
+#include "kernels/encoding_math.h"
 
 namespace zeroshard {
 
@@ -35,6 +37,8 @@ struct StoredTensor {
   std::vector<std::string> aliases;
   /// True for a buffer that may have another shape in the model that loads it.
   bool resizable = false;
+  /// Set if the values are decoded from a published model's codes, which this encoding can hold.
+  std::optional<Encoding> codes;
 };
 
 using StoredTensors = std::vector<StoredTensor>;

@@ -19,6 +19,8 @@ template <typename Visit>
 void with_kind(Kind kind, const Visit& visit) {
   if (kind == Kind::kNf4) return visit.template operator()<Kind::kNf4>();
   if (kind == Kind::kInt8) return visit.template operator()<Kind::kInt8>();
+  if (kind == Kind::kFp8) return visit.template operator()<Kind::kFp8>();
+  if (kind == Kind::kFp4) return visit.template operator()<Kind::kFp4>();
   if (kind == Kind::kFirstMoment) return visit.template operator()<Kind::kFirstMoment>();
   visit.template operator()<Kind::kSecondMoment>();
 }
@@ -35,6 +37,44 @@ ZEROSHARD_INLINE void for_each_value(int64_t block, int64_t stride, const Visit&
 #pragma GCC ivdep
     for (int64_t i = 0; i < stride; ++i) visit(row * stride + i, i);
   }
+}
+
+template <Kind kKind>
+ZEROSHARD_INLINE uint8_t nearest_code(float level) {
+  if constexpr (kKind == Kind::kFp8) return c10::Float8_e4m3fn(level).x;
+  int code = std::signbit(level) ? 8 : 0;
+  for (int i = 0; i < 7; ++i)
+    code += (float_level<2, 1>(i) + float_level<2, 1>(i + 1)) / 2 < std::fabs(level) ? 1 : 0;
+  return static_cast<uint8_t>(code);
+}
+
+/// Fills in the codes of one block, and returns its scale. If the values are products of codes and
+/// one scale, as those of a published file are, the result decodes to exactly those values.
+///
+/// A power of two can move between the scale and the codes. So the `largest` value may be taken to
+/// have the highest code of its mantissa, which leaves a few scales to try.
+template <Kind kKind>
+float recover_codes(const Encoding& encoding, const float* values, float largest, uint8_t* codes) {
+  const auto encode_with = [&](float scale, bool must_be_exact) {
+    const float inverse = scale > 0 ? 1 / scale : 0;
+    for (int64_t i = 0; i < encoding.unit(); i += encoding.stride) {
+      codes[i] = nearest_code<kKind>(std::isfinite(inverse) ? values[i] * inverse : 0);
+      if (must_be_exact && decode_value<kKind>(codes[i], scale) != values[i]) return false;
+    }
+    return true;
+  };
+  constexpr int kTopCode = kKind == Kind::kFp8 ? 126 : 7;
+  constexpr int kMantissas = kKind == Kind::kFp8 ? 8 : 2;
+  for (int top = kTopCode; top > kTopCode - kMantissas; --top) {
+    const float guess = largest / decode_value<kKind>(top, 1);
+    for (const int ulps : {0, 1, -1}) {
+      const float scale = from_magnitude_bits(magnitude_bits(guess) + ulps);
+      if (encode_with(scale, /*must_be_exact=*/true)) return scale;
+    }
+  }
+  const float scale = largest / decode_value<kKind>(kTopCode, 1);
+  encode_with(scale, /*must_be_exact=*/false);
+  return scale;
 }
 
 template <Kind kKind>
@@ -56,11 +96,16 @@ ZEROSHARD_VECTOR_CLONES void encode_units(const Encoding encoding, const float* 
             from_magnitude_bits(std::max(magnitude_bits(scales[scale]), magnitude_bits(values[i])));
       });
     }
-    uint8_t* codes = kKind == Kind::kNf4 ? unpacked.data() : packed;
-    for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
-      codes[i] = encode_value<kKind>(values[i], scales[scale], 0.5F);
-    });
-    if constexpr (kKind == Kind::kNf4) {
+    uint8_t* codes = Encoding::is_packed(kKind) ? unpacked.data() : packed;
+    if constexpr (Encoding::is_published(kKind)) {
+      for (int64_t i = 0; i < encoding.stride; ++i)
+        scales[i] = recover_codes<kKind>(encoding, values + i, scales[i], codes + i);
+    } else {
+      for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
+        codes[i] = encode_value<kKind>(values[i], scales[scale], 0.5F);
+      });
+    }
+    if constexpr (Encoding::is_packed(kKind)) {
 #pragma GCC ivdep
       for (int64_t i = 0; i < unit / 2; ++i)
         packed[i] = static_cast<uint8_t>(codes[2 * i] << 4 | codes[2 * i + 1]);
@@ -72,16 +117,17 @@ ZEROSHARD_VECTOR_CLONES void encode_units(const Encoding encoding, const float* 
 using EightFloats = float __attribute__((vector_size(32)));
 using EightCodes = int32_t __attribute__((vector_size(32)));
 
-ZEROSHARD_INLINE void look_up_nf4(const uint8_t* codes, int64_t count, float* levels) {
+template <Kind kKind>
+ZEROSHARD_INLINE void look_up_levels(const uint8_t* codes, int64_t count, float* levels) {
 #ifdef __clang__  // Clang has no shuffle with indices that are known only at run time.
   for (int64_t i = 0; i < count; ++i)
-    levels[i] = nf4_level(codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15);
+    levels[i] = decode_value<kKind>(codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15, 1);
 #else
   EightFloats low{};
   EightFloats high{};
   for (int code = 0; code < 8; ++code) {
-    low[code] = nf4_level(code);
-    high[code] = nf4_level(8 + code);
+    low[code] = decode_value<kKind>(code, 1);
+    high[code] = decode_value<kKind>(8 + code, 1);
   }
   for (int64_t i = 0; i < count; i += 8) {
     int32_t word = 0;
@@ -98,15 +144,15 @@ template <Kind kKind, typename T>
 ZEROSHARD_VECTOR_CLONES void decode_units(const Encoding encoding, const uint8_t* bytes,
                                           int64_t units, T* out) {
   const int64_t unit = encoding.unit();
-  std::vector<float> buffer(kKind == Kind::kNf4 ? unit : 0);
+  std::vector<float> buffer(Encoding::is_packed(kKind) ? unit : 0);
   float* levels = buffer.data();
   for (; units > 0; --units, out += unit, bytes += encoding.unit_bytes()) {
     const auto* scales = reinterpret_cast<const float*>(bytes);
     const uint8_t* codes = bytes + 4 * encoding.stride;
-    if constexpr (kKind == Kind::kNf4) look_up_nf4(codes, unit, levels);
+    if constexpr (Encoding::is_packed(kKind)) look_up_levels<kKind>(codes, unit, levels);
     for_each_value(encoding.block, encoding.stride, [=](int64_t i, int64_t scale) {
-      round_into(out[i], kKind == Kind::kNf4 ? levels[i] * scales[scale]
-                                             : decode_value<kKind>(codes[i], scales[scale]));
+      round_into(out[i], Encoding::is_packed(kKind) ? levels[i] * scales[scale]
+                                                    : decode_value<kKind>(codes[i], scales[scale]));
     });
   }
 }

@@ -6,7 +6,7 @@ namespace zeroshard::cuda {
 namespace {
 
 // Each loop iteration decodes one pack, which lies within one unit.
-template <Encoding::Kind kKind, typename Values>
+template <Encoding::Kind kKind, bool kIsPacked, typename Values>
 __global__ void decode_kernel(EncodedValues encoded, Values* out) {
   for (int64_t pack = thread_index(); pack < encoded.count / Values::kSize;
        pack += thread_count()) {
@@ -19,8 +19,7 @@ __global__ void decode_kernel(EncodedValues encoded, Values* out) {
     ZEROSHARD_UNROLL
     for (int j = 0; j < Values::kSize; ++j) {
       const int i = first + j;
-      const uint8_t code =
-          kKind == Encoding::Kind::kNf4 ? codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15 : codes[i];
+      const uint8_t code = kIsPacked ? codes[i / 2] >> (i % 2 == 0 ? 4 : 0) & 15 : codes[i];
       const float scale = reinterpret_cast<const float*>(unit)[stride == 1 ? 0 : i % stride];
       round_into(values.values[j], decode_value<kKind>(code, scale));
     }
@@ -36,12 +35,16 @@ void decode(const EncodedValues& encoded, void* out, c10::ScalarType dtype, c10:
     with_pack<T>(encoded.count | encoded.unit, {out}, [&]<typename Values>(Values /*pack*/) {
       const unsigned blocks = blocks_for(encoded.count / Values::kSize);
       const auto stream = c10::cuda::getCurrentCUDAStream();
-      if (encoded.kind == Encoding::Kind::kNf4) {
-        decode_kernel<Encoding::Kind::kNf4, Values>
-            <<<blocks, kThreads, 0, stream>>>(encoded, static_cast<Values*>(out));
+      using Kind = Encoding::Kind;
+      auto* packs = static_cast<Values*>(out);
+      if (encoded.kind == Kind::kNf4) {
+        decode_kernel<Kind::kNf4, true, Values><<<blocks, kThreads, 0, stream>>>(encoded, packs);
+      } else if (encoded.kind == Kind::kFp4) {
+        decode_kernel<Kind::kFp4, true, Values><<<blocks, kThreads, 0, stream>>>(encoded, packs);
+      } else if (encoded.kind == Kind::kFp8) {
+        decode_kernel<Kind::kFp8, false, Values><<<blocks, kThreads, 0, stream>>>(encoded, packs);
       } else {
-        decode_kernel<Encoding::Kind::kInt8, Values>
-            <<<blocks, kThreads, 0, stream>>>(encoded, static_cast<Values*>(out));
+        decode_kernel<Kind::kInt8, false, Values><<<blocks, kThreads, 0, stream>>>(encoded, packs);
       }
     });
   });

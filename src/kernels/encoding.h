@@ -12,7 +12,7 @@ namespace zeroshard {
 /// Encodes fp32 values on the host.
 void encode(const Encoding& encoding, const at::Tensor& values, const at::Tensor& bytes);
 
-/// Fills `out`, which may have any floating-point dtype. A GPU decodes only NF4 and int8.
+/// Fills `out`, which may have any floating-point dtype. A GPU decodes no moments.
 void decode(const Encoding& encoding, const at::Tensor& bytes, const at::Tensor& out);
 
 /// Returns a checksum of fp32 values on the host, which are a tensor's elements from `first` on.

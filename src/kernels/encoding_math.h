@@ -23,11 +23,17 @@ struct Encoding {
     kInt8,          // 255 evenly spaced levels.
     kFirstMoment,   // Signed. The square root of the ratio is evenly spaced.
     kSecondMoment,  // Not negative. The fourth root of the ratio is evenly spaced.
+    // The codes of published models. A value is its code's level times the scale.
+    kFp8,  // E4M3.
+    kFp4,  // E2M1, two codes to a byte as for NF4.
   };
+
+  static constexpr bool is_packed(Kind kind) { return kind == Kind::kNf4 || kind == Kind::kFp4; }
+  static constexpr bool is_published(Kind kind) { return kind == Kind::kFp8 || kind == Kind::kFp4; }
 
   int64_t unit() const { return block * stride; }
   int64_t unit_bytes() const {
-    return 4 * stride + round_up(kind == Kind::kNf4 ? unit() / 2 : unit(), 4);
+    return 4 * stride + round_up(is_packed(kind) ? unit() / 2 : unit(), 4);
   }
   int64_t bytes_for(int64_t numel) const { return ceil_div(numel, unit()) * unit_bytes(); }
   bool operator==(const Encoding&) const = default;
@@ -67,10 +73,28 @@ ZEROSHARD_INLINE float from_magnitude_bits(int32_t bits) {
   return value;
 }
 
+/// The level of a small floating-point code, which has a sign, an exponent and a mantissa.
+template <int kExponentBits, int kMantissaBits>
+ZEROSHARD_INLINE float float_level(int code) {
+  constexpr int kSign = 1 << (kExponentBits + kMantissaBits);
+  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
+  constexpr float kSmallest = 2.0F / (1 << (kBias + kMantissaBits));
+  const int magnitude = code & (kSign - 1);
+  const float level =
+      magnitude < 1 << kMantissaBits
+          ? static_cast<float>(magnitude) * kSmallest
+          : from_magnitude_bits((magnitude << (23 - kMantissaBits)) + ((127 - kBias) << 23));
+  return (code & kSign) != 0 ? -level : level;
+}
+
 template <Encoding::Kind kKind>
 ZEROSHARD_INLINE float decode_value(uint8_t code, float scale) {
   if constexpr (kKind == Encoding::Kind::kNf4) {
     return nf4_level(code) * scale;
+  } else if constexpr (kKind == Encoding::Kind::kFp8) {
+    return float_level<4, 3>(code) * scale;
+  } else if constexpr (kKind == Encoding::Kind::kFp4) {
+    return float_level<2, 1>(code) * scale;
   } else if constexpr (kKind == Encoding::Kind::kSecondMoment) {
     const float root = static_cast<float>(code) / 255;
     return root * root * (root * root) * scale;

@@ -95,19 +95,26 @@ std::vector<ModelParameter> list_parameters(const ModelView& model) {
   }
   note_pins(model, parameters);
   std::map<std::string, LinearLayer> layers;
-  for (const LinearLayer& layer : model.linear_layers()) layers[layer.name + ".weight"] = layer;
+  for (const LinearLayer& layer : model.linear_layers()) layers[layer.weight_name()] = layer;
   for (ModelParameter& parameter : parameters) {
     const auto layer = layers.find(parameter.names.front());
     if (layer == layers.end()) continue;
     parameter.is_quantizable =
         parameter.names.size() == 1 && !layer->second.is_head && layer->second.weight.numel() > 0;
     parameter.transposed = layer->second.transposed;
+    parameter.is_expert_stack = layer->second.is_expert_stack();
   }
   return parameters;
 }
 
 std::optional<Encoding> encoding_for(const ModelParameter& parameter, const ShardingSpec& spec) {
   if (spec.quantize_frozen == Quantization::kNone || parameter.requires_grad()) return std::nullopt;
+  if (spec.quantize_frozen == Quantization::kStored) {
+    if (spec.encoding && Encoding::is_published(spec.encoding->kind)) return spec.encoding;
+    // A shard holds rounded values, from which the codes cannot be told.
+    const bool is_unread = parameter.sharded && !parameter.sharded->store().padded().defined();
+    return is_unread ? parameter.sharded->recipe().codes() : std::nullopt;
+  }
   const auto kind =
       spec.quantize_frozen == Quantization::kNf4 ? Encoding::Kind::kNf4 : Encoding::Kind::kInt8;
   if (spec.encoding && spec.encoding->kind == kind) return spec.encoding;
@@ -116,10 +123,10 @@ std::optional<Encoding> encoding_for(const ModelParameter& parameter, const Shar
   const Split slice = parameter.slice();
   if (slice.shape[slice.dim] / slice.fused % slice.ranks != 0) return Encoding{kind, kNf4Block};
   const Shape shape = slice.slice_shape();
-  if (kind == Encoding::Kind::kInt8) return Encoding{kind, shape[1]};
+  if (kind == Encoding::Kind::kInt8) return Encoding{kind, shape.back()};
   // bitsandbytes' blocks run along the input features, which are the rows of a transposed weight.
-  return Encoding{kind, kNf4Block,
-                  parameter.transposed && shape[0] % kNf4Block == 0 ? shape[1] : 1};
+  const bool has_columns = parameter.transposed && shape[shape.size() - 2] % kNf4Block == 0;
+  return Encoding{kind, kNf4Block, has_columns ? shape.back() : 1};
 }
 
 NamedTensors list_buffers(const ModelView& model) {

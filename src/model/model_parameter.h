@@ -37,6 +37,8 @@ struct ModelParameter {
   /// Whether the parameter is the weight of a linear layer, and is neither tied nor the head's.
   bool is_quantizable = false;
   bool transposed = false;  // Whether that weight is [in, out].
+  /// Whether the weight is [experts, out, in], or [experts, in, out].
+  bool is_expert_stack = false;
 };
 
 /// The model's floating-point parameters, with tied weights merged. Throws if a parameter cannot be

@@ -29,27 +29,31 @@ void refuse_complex_parameters(const NamedTensors& parameters) {
 }
 
 ModelRecord::ModelRecord(const ModelView& model) : parameters_(floating_among(model.parameters())) {
-  for (const auto& [name, tensor] : parameters_)
+  for (const auto& [name, tensor] : parameters_) {
+    places_[name] = sharded_.size();
     sharded_.push_back(ShardedParameter::of(tensor)->share());
+  }
   for (const auto& [name, buffer] : list_buffers(model))
     buffer_shapes_[name] = buffer.sizes().vec();
 }
 
 void ModelRecord::check(const ModelView& model) const {
   const NamedTensors now = floating_among(model.parameters());
-  const auto name_of = &NamedTensors::value_type::first;
-  const auto [new_one, old_one] = std::ranges::mismatch(now, parameters_, {}, name_of, name_of);
-  if (new_one != now.end() && std::ranges::count(parameters_, new_one->first, name_of) == 0)
-    refuse_change(new_one->first, "added to the model");
-  if (old_one != parameters_.end())
-    refuse_change(old_one->first, "removed from the model or moved in it");
-  for (size_t i = 0; i < now.size(); ++i) {
-    const auto& [name, tensor] = now[i];
+  // The order may change, as when a parametrization is removed from a module.
+  for (const auto& [name, tensor] : now) {
+    const auto found = places_.find(name);
+    if (found == places_.end()) refuse_change(name, "added to the model");
+    const size_t i = found->second;
     const ParameterPtr& parameter = sharded_[i];
     if (!tensor.is_same(parameters_[i].second) || ShardedParameter::of(tensor) != parameter.get())
       refuse_change(name, "replaced");
     if (!parameter->storage().is_filled_by(tensor) || tensor.sizes() != parameter->shape())
       refuse_change(name, "reshaped, resized or transposed");
+  }
+  for (size_t i = 0; i < parameters_.size() && now.size() < parameters_.size(); ++i) {
+    const std::string& name = parameters_[i].first;
+    if (std::ranges::count(now, name, &NamedTensors::value_type::first) == 0)
+      refuse_change(name, "removed from the model");
   }
 }
 

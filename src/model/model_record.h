@@ -2,6 +2,7 @@
 
 #include <map>
 #include <set>
+#include <unordered_map>
 
 #include "model/model_parameter.h"
 
@@ -25,6 +26,7 @@ class ModelRecord {
  private:
   NamedTensors parameters_;  // Those that are floating point. The others count as buffers.
   std::vector<ParameterPtr> sharded_;
+  std::unordered_map<std::string, size_t> places_;  // In those two.
   std::map<std::string, Shape> buffer_shapes_;
   std::set<std::string> resized_;
 };

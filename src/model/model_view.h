@@ -20,13 +20,18 @@ namespace zeroshard {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-/// A layer that multiplies its input by a matrix, its parameter `weight`.
+/// A layer that multiplies its input by a matrix, its parameter `weight`. A stack of experts, which
+/// has a matrix for each, counts as a layer too, under the name of its parameter.
 struct LinearLayer {
+  bool is_expert_stack() const { return weight.dim() == 3; }
+  std::string weight_name() const { return is_expert_stack() ? name : name + ".weight"; }
+
   std::string name;
   at::Tensor weight;
   bool transposed = false;  // Whether the weight is [in, out].
   bool is_head = false;     // Whether the layer makes the model's output.
-  /// Gives the layer a submodule whose only parameter is `weight`, and returns that parameter.
+  /// Gives the layer a submodule whose only parameter is `weight`, and returns that parameter. For
+  /// a stack, the submodule lies beside it, and its name begins with the stack's and an underscore.
   std::function<at::Tensor(const std::string& submodule, const at::Tensor& weight)> add_weight;
   std::function<bool()> is_training;
   /// Whether the model reads the weight without calling the layer. `has_run` says that the model is
@@ -70,7 +75,7 @@ struct ModelView {
   std::function<NamedTensors()> buffers;
   /// The buffers that no checkpoint or state dict holds, which PyTorch calls non-persistent.
   std::function<NamedTensors()> unsaved_buffers = [] { return NamedTensors(); };
-  /// Only quantization and LoRA need to know these.
+  /// Only quantization, LoRA and expert parallelism need to know these.
   std::function<std::vector<LinearLayer>()> linear_layers = [] {
     return std::vector<LinearLayer>();
   };
@@ -83,6 +88,7 @@ struct ModelView {
   std::function<NamedTensors()> extra_state = [] { return NamedTensors(); };
   std::function<void(const NamedTensors&)> set_extra_state;
   ModelLibrary library;
+  std::string class_name;
 };
 
 inline constexpr std::string_view kPickleSuffix = "_extra_state.pickle";

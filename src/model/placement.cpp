@@ -22,6 +22,12 @@ void choose_dtype(ShardingSpec& spec, const Placement& wanted, const ParameterRo
 
 }  // namespace
 
+void check_experts(const std::string& stack, int64_t experts, int expert_size) {
+  if (experts % expert_size == 0) return;
+  fail("\"expert_parallel.autoep_size\" is ", expert_size, ", which does not divide the ", experts,
+       " experts of ", stack, ". Choose a degree that does.");
+}
+
 Placement Placement::of_scope(const Settings& settings, const InitOptions& options,
                               const ShardingSpec* outer) {
   Mesh::Impl& mesh = options.mesh       ? options.mesh->impl()
@@ -33,10 +39,15 @@ Placement Placement::of_scope(const Settings& settings, const InitOptions& optio
   const at::Device device =
       options.device || outer == nullptr ? resolve_device(options.device) : outer->groups->device();
   Placement wanted{.groups = &mesh.groups(device, shard_size),
+                   .expert_size = settings.expert_size,
                    .offloaded = settings.offload_parameters,
                    .quantize_frozen = settings.quantize_frozen,
                    .generation_bytes = settings.generation_bytes,
                    .has_8bit_moments = settings.optimizer.has_8bit_moments};
+  // A nested scope on other ranks has no part in the outer one's expert parallelism.
+  if (!wanted.expert_size && outer != nullptr && outer->groups != wanted.groups)
+    wanted.expert_size = 1;
+  check_expert_size(wanted.expert_size.value_or(1), wanted.groups->shard.size());
   if (const auto& folder = settings.disk.weight_folder; folder && settings.offload_parameters)
     wanted.swap = SwapFile::in(*folder, settings.disk.window_bytes);
   if (!settings.master_weights) wanted.expects_masters = false;
@@ -59,6 +70,7 @@ Placement Placement::of_engine(const TrainingPlan& plan, ProcessGroups& groups,
   return {
       .groups = &groups,
       .reshards = plan.reshard_weights,
+      .expert_size = plan.expert_size,
       .offloaded = plan.weight_tier != Tier::kDevice,
       .swap = std::move(swap),
       .dtype = plan.compute_dtype != at::kFloat ? std::optional(plan.compute_dtype) : std::nullopt,
@@ -73,6 +85,7 @@ Placement Placement::of_engine(const TrainingPlan& plan, ProcessGroups& groups,
 ShardingSpec place(ShardingSpec present, const Placement& wanted, const ParameterRole& role) {
   ShardingSpec spec = std::move(present);
   if (wanted.groups != nullptr) spec.groups = wanted.groups;
+  spec.expert_size = wanted.expert_size.value_or(spec.expert_size);
   if (wanted.offloaded) {
     spec.offloaded = *wanted.offloaded;
     spec.swap = wanted.swap;
@@ -89,10 +102,15 @@ ShardingSpec place(ShardingSpec present, const Placement& wanted, const Paramete
   // shard.
   const bool is_encoded = encoding_for(*role.parameter, spec).has_value();
   const bool is_hidden = is_encoded || role.parameter->adapter() != nullptr;
-  if (is_hidden && !wanted.reshards)
+  // Experts that are divided among the ranks stay sharded at every stage.
+  const bool is_divided = role.parameter->is_expert_stack && spec.expert_size > 1;
+  if (is_divided)
+    check_experts(role.parameter->names.front(), role.parameter->leaves.front().size(0),
+                  spec.expert_size);
+  if (is_hidden && !is_divided && !wanted.reshards)
     spec.groups = &spec.groups->mesh.groups(spec.groups->device(), 1);
   if (!role.is_persistent) return spec;
-  if (!is_hidden && role.is_persistent()) {
+  if (!is_hidden && !is_divided && role.is_persistent()) {
     spec.offloaded = false;
     spec.swap = nullptr;
   }

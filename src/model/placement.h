@@ -23,6 +23,7 @@ struct Placement {
   ProcessGroups* groups = nullptr;
   /// False below stage 3, where a parameter must be usable without communication.
   bool reshards = true;
+  std::optional<int> expert_size;
   std::optional<bool> offloaded;
   std::shared_ptr<SwapFile> swap;
   std::optional<at::ScalarType> dtype;
@@ -46,6 +47,9 @@ struct ParameterRole {
   /// Asked at most once: whether the parameter stays whole on the device.
   std::function<bool()> is_persistent;
 };
+
+/// Throws unless the expert-parallel degree divides the number of experts in a stack.
+void check_experts(const std::string& stack, int64_t experts, int expert_size);
 
 /// Returns the spec of a parameter that has the spec `present` now.
 ShardingSpec place(ShardingSpec present, const Placement& wanted, const ParameterRole& role = {});

@@ -10,7 +10,12 @@ namespace zeroshard {
 /// A LoRA adapter, which makes a frozen weight W act as W + scale * B * A. The weight's storage
 /// holds the adapter, and the dispatcher fallback applies it.
 struct Adapter {
-  int64_t rank() const { return a.size(0); }
+  int64_t rank() const { return a.size(0) / std::max<int64_t>(experts, 1); }
+  /// For a stack of experts: views of `a` as [experts, rank, in], and of `b` as [experts, out,
+  /// rank].
+  std::pair<at::Tensor, at::Tensor> stacked() const {
+    return {a.view({experts, rank(), -1}), b.view({-1, rank(), experts}).permute({2, 0, 1})};
+  }
   /// Whether `tensor`, which is on the weight's storage, is the weight or a view of it. A detached
   /// alias is neither. It shows the frozen values alone, as a state dict needs.
   bool applies_to(const at::Tensor& tensor) const {
@@ -20,8 +25,10 @@ struct Adapter {
 
   /// A weak pointer, because the weight owns the adapter.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weight;
-  at::Tensor a;  // [rank, in]
-  at::Tensor b;  // [out, rank]
+  // For a stack of experts, the matrices have PEFT's layout.
+  at::Tensor a;  // [rank, in], or [experts * rank, in]
+  at::Tensor b;  // [out, rank], or [out, rank * experts]
+  int64_t experts = 0;
   double scale = 0;
   double dropout = 0;
   bool transposed = false;  // Whether the weight is [in, out].

@@ -84,7 +84,11 @@ class Copy final : public InitOp {
   }
   void collect(RankInputs& inputs) override { source_.recipe.collect(inputs); }
   bool rounds_to(at::ScalarType dtype) const override {
-    return is_wider(source_.recipe.dtype(), dtype);
+    return !codes() && is_wider(source_.recipe.dtype(), dtype);
+  }
+  std::optional<Encoding> codes() const override {
+    const bool is_exact = source_.recipe.dtype() == at::kFloat && source_.shift == 0;
+    return is_exact ? source_.recipe.codes() : std::nullopt;
   }
   int64_t cost() const override { return 1 + source_.recipe.cost(); }
 
@@ -105,8 +109,8 @@ class Join final : public InitOp {
       const auto index = std::ranges::upper_bound(starts_, column) - starts_.begin() - 1;
       const auto& [source, run] = parts_[index];
       const int64_t count = std::min(out.numel() - done, starts_[index + 1] - column);
-      Copy(source).run(out.narrow(0, done, count),
-                       (first + done) / width * run + column - starts_[index]);
+      source.recipe.evaluate(out.narrow(0, done, count),
+                             source.shift + (first + done) / width * run + column - starts_[index]);
       done += count;
     }
   }
@@ -117,6 +121,14 @@ class Join final : public InitOp {
   }
   void collect(RankInputs& inputs) override {
     for (const JoinedPart& part : parts_) part.source.recipe.collect(inputs);
+  }
+  std::optional<Encoding> codes() const override {
+    const std::optional<Encoding> first = parts_.front().source.recipe.codes();
+    const auto fits = [&](const JoinedPart& part) {
+      return part.source.recipe.codes() == first && part.source.shift % first->unit() == 0 &&
+             part.run % first->unit() == 0;
+    };
+    return first && std::ranges::all_of(parts_, fits) ? first : std::nullopt;
   }
   int64_t cost() const override {
     int64_t most = 0;  // An element comes from one part only.
@@ -249,17 +261,24 @@ class Pointwise final : public InitOp {
 
 class Read final : public InitOp {
  public:
-  Read(std::string description, at::ScalarType dtype, ReadElements read)
-      : description_(std::move(description)), dtype_(dtype), read_(std::move(read)) {}
+  Read(std::string description, at::ScalarType dtype, ReadElements read,
+       std::optional<Encoding> codes)
+      : description_(std::move(description)),
+        dtype_(dtype),
+        read_(std::move(read)),
+        codes_(codes) {}
 
   void run(const at::Tensor& out, int64_t first) const override { read_(out, first); }
   std::string describe() const override { return description_; }
-  bool rounds_to(at::ScalarType dtype) const override { return is_wider(dtype_, dtype); }
+  // Codes have less precision than any dtype, so no master weights need their exact values.
+  bool rounds_to(at::ScalarType dtype) const override { return !codes_ && is_wider(dtype_, dtype); }
+  std::optional<Encoding> codes() const override { return codes_; }
 
  private:
   std::string description_;
   at::ScalarType dtype_;
   ReadElements read_;
+  std::optional<Encoding> codes_;
 };
 
 }  // namespace
@@ -294,8 +313,9 @@ InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> opera
   return std::make_shared<Pointwise>(op, std::move(operands));
 }
 
-InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read) {
-  return std::make_shared<Read>(std::move(description), dtype, std::move(read));
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read,
+                  std::optional<Encoding> codes) {
+  return std::make_shared<Read>(std::move(description), dtype, std::move(read), codes);
 }
 
 }  // namespace zeroshard

@@ -53,6 +53,7 @@ InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> opera
 /// Gets the elements from outside, such as from a file, where they have the type `dtype`. `read`
 /// may be called from several threads.
 using ReadElements = std::function<void(const at::Tensor& out, int64_t first)>;
-InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read);
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read,
+                  std::optional<Encoding> codes = std::nullopt);
 
 }  // namespace zeroshard

@@ -23,6 +23,8 @@ class ParameterOwner {
   virtual bool update_follows() const = 0;
   /// Whether the parameter will be needed again so soon that it should stay unsharded.
   virtual bool expects(const ShardedParameter& parameter) const = 0;
+  /// This rank has routed so many tokens to each expert of the stack.
+  virtual void note_routing(const ShardedParameter& stack, std::span<const int64_t> tokens) = 0;
   /// Times the waits for gathers.
   virtual Stopwatch& stopwatch() = 0;
 

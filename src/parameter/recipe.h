@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "base/ranges.h"
+#include "kernels/encoding_math.h"
 
 namespace zeroshard {
 
@@ -39,6 +40,9 @@ class InitOp {
   virtual bool needs_alignment() const { return false; }
   /// Whether the write takes values that have more precision than `dtype` can hold.
   virtual bool rounds_to(at::ScalarType /*dtype*/) const { return false; }
+  /// If the write only moves the values of a published model's codes, the encoding that holds them.
+  /// Such a write gives their exact values when it runs on fp32.
+  virtual std::optional<Encoding> codes() const { return std::nullopt; }
   /// The number of operations that `run` performs, counting this one and those of its operands.
   virtual int64_t cost() const { return 1; }
 };
@@ -67,6 +71,10 @@ class Recipe {
   bool rounds() const;
   /// Whether the recipe is one write that replaces every element.
   bool is_one_write() const { return overwrites_ && writes_.size() == 1; }
+  /// See `InitOp::codes`.
+  std::optional<Encoding> codes() const {
+    return is_one_write() ? writes_.front().op->codes() : std::nullopt;
+  }
 
   /// Adds a write. If the write replaces every element, the earlier writes are dropped.
   void append(const Region& region, InitOpPtr op);

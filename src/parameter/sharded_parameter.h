@@ -93,6 +93,11 @@ class ShardedParameter {
   ProcessGroups& groups() const { return *spec().groups; }
   /// The elements that belong to this rank.
   Range range() const { return layout().range(); }
+  /// For a stack of experts: whether a few ranks' shards make up exactly this rank's experts.
+  bool has_own_experts() const {
+    return spec().expert_size > 1 && layout().partition.padded() == numel();
+  }
+  const ExpertGroups& expert_groups() const { return groups().experts(spec().expert_size); }
 
   // What the rank holds now.
 
@@ -185,6 +190,9 @@ class ShardedParameter {
   /// A guard keeps the parameter open for as long as it is noted here.
   GuardState& guards() { return guards_; }
   const GuardState& guards() const { return guards_; }
+
+  /// For a stack of experts: whether the latest pass with gradients ran it without the other ranks.
+  bool ran_experts_alone = false;
 
   // Engines.
 

@@ -42,6 +42,8 @@ struct ShardingSpec {
   std::optional<Encoding> encoding;
   /// The cuts between shards fall on multiples of this number, as an 8-bit optimizer needs.
   int64_t granule = 1;
+  /// The expert-parallel degree, if the parameter turns out to be a stack of experts.
+  int expert_size = 1;
   /// If set, the parameter is this rank's tensor-parallel slice of a larger tensor.
   std::optional<Split> split;
 };

@@ -49,7 +49,9 @@ TEST(Config, TheManualListsEveryKeyThatIsIgnoredOrRefused) {
 
 TEST(Config, AKeyIsAcceptedWithTheValueThatChangesNothing) {
   const auto nested = [](const std::string& path, const std::string& value) {
-    return text("{\"", boost::replace_all_copy(path, ".", "\": {\""), "\": ", value,
+    // A section that is off may have any keys.
+    const char* on = path.starts_with("expert_parallel.") ? R"(, "enabled": true)" : "";
+    return text("{\"", boost::replace_all_copy(path, ".", "\": {\""), "\": ", value, on,
                 std::string(1 + std::ranges::count(path, '.'), '}'));
   };
   for (const ForeignKey& key : foreign_keys()) {

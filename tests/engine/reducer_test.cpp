@@ -55,8 +55,8 @@ RANKS_TEST(Buckets, EachParameterIsReducedInItsOwnGroups, 4) {
   Reducer reducer(parameters, plan, groups_of_model(listed).data, stopwatch);
   reducer.begin_pass();
   for (int i = 0; ParameterState& state : parameters) {
-    reducer.take(state, data({7, 3}, 10 * i++ + rank()));
-    reducer.add_to_bucket(state);
+    reducer.take(state, data({7, 3}, 10 * i++ + rank()), 1);
+    reducer.add_to_bucket(state, Extent::kWhole);
   }
   reducer.end_pass();
   for (int i = 0; i < 6; ++i) {

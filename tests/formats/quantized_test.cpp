@@ -24,8 +24,11 @@ RANKS_TEST(Formats, CodesThatCannotBeDecodedAreRefusedByName, 1) {
   const Tensor fp8 = torch::ones({2, 4}).to(torch::kFloat8_e4m3fn);
   const Tensor int8 = torch::ones({2, 4}, torch::kChar);
   const Tensor scales = torch::ones({2});
-  EXPECT_ERROR(load_layer("{}", {{"weight", fp8}, {"weight_scale_inv", scales}}), "FP8",
-               "0.weight");
+  const std::string fp8_config = R"({"quantization_config": {"quant_method": "fp8"}})";
+  EXPECT_ERROR(load_layer(fp8_config, {{"weight", fp8}}), "0.weight_scale_inv", "missing");
+  EXPECT_ERROR(load_layer(fp8_config, {{"weight", fp8}, {"weight_scale_inv", scales}}),
+               "0.weight_scale_inv", "[1, 1]");
+  EXPECT_ERROR(load_layer("{}", {{"weight", fp8}, {"other_scale", scales}}), "FP8", "0.weight");
   EXPECT_ERROR(load_layer(R"({"quantization_config": {"quant_method": "gptq"}})",
                           {{"qweight", int8.to(torch::kInt)}}),
                "gptq", "0.qweight");

@@ -7,6 +7,7 @@
 
 #include "config/plan.h"
 #include "gpu/simulated.h"
+#include "support/mixture.h"
 #include "support/program.h"
 
 namespace zeroshard::test {
@@ -88,6 +89,26 @@ class SimulatedStep : public OnSimulator {
     return {cost.launches, activations};
   }
 };
+
+TEST_F(SimulatedStep, ALayerOfExpertsWaitsOnceInForwardAndNeverInBackward) {
+  on_ranks(4, [] {
+    for (const std::string& offload : {std::string(), kOffload}) {
+      const Config config = config_of(3, experts_over(2), offload);
+      const auto net = build([] { return std::make_shared<Mixture>(); }, config);
+      Engine engine(net, config);
+      const Tensor tokens = data({7, 5}, rank());
+      for (int step = 0; step < 3; ++step) {
+        Tensor loss;
+        const Counts forward = cost_of([&] { loss = net->layer(1, net->layer(0, tokens)).sum(); });
+        const Counts backward = cost_of([&] { engine.backward(loss); });
+        engine.step();
+        if (rank() != 0 || step == 0) continue;
+        EXPECT_EQ(forward.host_syncs, 2);
+        EXPECT_EQ(backward.host_syncs, 0);
+      }
+    }
+  });
+}
 
 TEST_F(SimulatedStep, Llama8bTakesFewCollectivesAndLaunchesAndOneHostWait) {
   struct Layout {
@@ -231,7 +252,7 @@ TEST_F(SimulatedStep, APlainLoopWithClippingCostsWhatAnEnginesStepDoes) {
     const auto model =
         models::as<models::LanguageModel>(models::from_config(small_llama(4), {.config = config}));
     Optimizer optimizer(model, torch::optim::AdamW(model->parameters()), config);
-    const Tensor tokens = torch::arange(16).view({1, 16});
+    const Tensor tokens = torch::arange(8).view({1, 8});
     const auto step = [&] {
       model->loss(tokens, tokens).backward();
       // This is what Python's clip_grad_norm_ does. LibTorch's also reads the norm on the host.

@@ -20,6 +20,28 @@ Tensor decoded(const Encoding& encoding, const Tensor& bytes, int64_t count,
   return values.cpu();
 }
 
+RANKS_TEST(Encoding, ProductsOfPublishedCodesAndAnyScaleAreKeptExactly, 1) {
+  torch::manual_seed(0);
+  const Tensor fp8 =
+      torch::arange(127).to(torch::kByte).view(torch::kFloat8_e4m3fn).to(torch::kFloat);
+  const Tensor fp4 = torch::tensor({0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F});
+  for (const Encoding encoding :
+       {Encoding{EncodingKind::kFp8, 128}, Encoding{EncodingKind::kFp8, 8},
+        Encoding{EncodingKind::kFp4, 16}, Encoding{EncodingKind::kFp4, 32, 3}}) {
+    const Tensor& levels = encoding.kind == EncodingKind::kFp8 ? fp8 : fp4;
+    const Shape blocks{300, 1, encoding.stride};
+    const Shape shape{300, encoding.block, encoding.stride};
+    // Each block has its own highest code.
+    const Tensor codes =
+        (torch::rand(shape) * torch::rand(blocks) * levels.numel()).to(torch::kLong);
+    const Tensor values =
+        (levels.index({codes}) * torch::randn(shape).sign() * (torch::randn(blocks) * 5).exp())
+            .flatten();
+    EXPECT_TRUE(
+        same(decoded(encoding, encoded(encoding, values).to(device()), values.numel()), values));
+  }
+}
+
 RANKS_TEST(Encoding, DecodedValuesAreCloseAndEncodeToThemselves, 1) {
   const std::vector<std::pair<Encoding, double>> errors{
       {{EncodingKind::kNf4, 64}, 0.16},

@@ -18,6 +18,8 @@ struct IdleOwner : ParameterOwner {
     zeroshard::start_unshard(std::array{parameter.share()}, Buffers::kOneOff);
   }
   bool expects(const ShardedParameter& /*parameter*/) const override { return false; }
+  void note_routing(const ShardedParameter& /*stack*/,
+                    std::span<const int64_t> /*tokens*/) override {}
   Stopwatch& stopwatch() override { return watch; }
   void check_write(const ShardedParameter& /*parameter*/, std::string_view /*op*/) override {}
   void write(ShardedParameter& /*parameter*/, Tensor /*values*/, Tensor /*unrounded*/) override {}

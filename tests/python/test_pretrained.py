@@ -257,14 +257,16 @@ def load_fp8_with_no_config(folder):
     model = families.llama()
     state = model.state_dict()
     name = "model.layers.0.mlp.up_proj.weight"
-    state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    codes = state[name].to(torch.float8_e4m3fn)
+    state |= {name: codes, f"{name}_scale_inv": torch.full((1, 1), 3.0)}
     # The codes and their scales are in different files.
     model.save_pretrained(folder, state_dict=state, max_shard_size=1)
-    with pytest.raises(zs.Error, match=r"FP8.*up_proj"), zs.ZeroInit():
-        hf.LlamaForCausalLM.from_pretrained(folder)
+    with zs.ZeroInit():
+        loaded = hf.LlamaForCausalLM.from_pretrained(folder)
+    assert torch.equal(loaded.get_parameter(name).cpu(), codes.float() * 3)
 
 
-def test_fp8_codes_are_refused_though_the_config_is_silent(ranks, tmp_path):
+def test_fp8_codes_are_decoded_though_the_config_is_silent(ranks, tmp_path):
     ranks(1, load_fp8_with_no_config, tmp_path)
 
 

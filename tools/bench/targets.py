@@ -12,6 +12,9 @@ TARGETS = {
     "uneven": "at most 1.1x the step in which no rank skips, and 1.3x the whole model's generation",
     "trainers": "2x the faster of FSDP2 and DeepSpeed in no more memory, and the Trainer within 5% "
     "of the plain loop",
+    "experts": "at 128 tokens, 1.5x transformers' expert parallelism in no more memory",
+    "expert_qlora": "within 20 GiB",
+    "expert_load": "within its shards plus 256 MiB, and at most 1.5x its share of the bytes",
     "small_step": "at most 1.05x the floor's time",
     "update": "at most 1.25x the time of a multiplication in place",
     "checkpoint": "at most 1.25x the floor's time",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from expert_works import EXPERT_WORKS
 from large_works import LARGE_WORKS
 from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
 from tables import Table, agreement, config_of, side_of, steps_of
@@ -346,5 +347,6 @@ CPU_WORKS: tuple[Work, ...] = (
     export,
     scaling,
     *LARGE_WORKS,
+    *EXPERT_WORKS,
 )
 GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_kernels, gpu_offload)

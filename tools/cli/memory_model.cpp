@@ -21,12 +21,28 @@ bool is_quantized(const Parameter& each, const TrainingPlan& plan) {
          plan.quantize_frozen.value_or(Quantization::kNone) != Quantization::kNone;
 }
 
+bool is_divided(const Parameter& each, const TrainingPlan& plan) {
+  return each.is_expert_stack() && plan.expert_size > 1;
+}
+
+bool stays_whole(const Parameter& each, const TrainingPlan& plan, int64_t& kept_elements) {
+  if (is_divided(each, plan)) return false;
+  return is_quantized(each, plan) ? !plan.reshard_weights
+                                  : plan.keeps_whole(each.shape, kept_elements);
+}
+
+/// The elements that a rank computes with.
+int64_t used_elements(const Parameter& each, const TrainingPlan& plan) {
+  return is_divided(each, plan) ? each.numel / plan.expert_size : each.numel;
+}
+
 /// The size of so many elements of the parameter, as they are kept and gathered.
 int64_t stored_bytes(const Parameter& each, int64_t numel, const TrainingPlan& plan) {
   if (!is_quantized(each, plan)) return numel * width_of(plan.compute_dtype);
-  return (plan.quantize_frozen == Quantization::kNf4
-              ? Encoding{Encoding::Kind::kNf4, kNf4Block}
-              : Encoding{Encoding::Kind::kInt8, each.shape[1]})
+  return (plan.quantize_frozen == Quantization::kNf4 ? Encoding{Encoding::Kind::kNf4, kNf4Block}
+          : plan.quantize_frozen == Quantization::kInt8
+              ? Encoding{Encoding::Kind::kInt8, each.shape.back()}
+              : Encoding{Encoding::Kind::kFp8, 128})
       .bytes_for(numel);
 }
 
@@ -34,6 +50,9 @@ int64_t stored_bytes(const Parameter& each, int64_t numel, const TrainingPlan& p
 int64_t saved_for_token(const Parameter& each, const Census& census, const Setting& setting) {
   const int64_t narrow = width_of(setting.plan.compute_dtype);
   const std::string& name = each.name;
+  // Each of a token's experts keeps the inputs and the outputs of its products.
+  if (each.is_expert_stack())
+    return narrow * census.experts_for_token * (each.shape[1] + each.shape[2] * 3 / 2);
   if (!name.ends_with(".weight") || contains(name, "cross")) return 0;
   // A normalization keeps its input, and the next layer keeps its output. RMSNorm also keeps the
   // values before their scaling, and works in fp32.
@@ -73,6 +92,11 @@ Activations predict_activations(const Census& census, const Setting& setting) {
     if (!each.is_head) continue;
     // linear_cross_entropy keeps some pieces of the logits, and works on one more.
     const int64_t all = tokens * each.shape[0];
+    // transformers' loss keeps all of them, and has two more copies in fp32 at its peak.
+    if (census.experts > 0) {
+      found.logits = (narrow + 12) * all;
+      continue;
+    }
     const int64_t piece = std::min(
         all, tokens * round_up((int64_t{1} << (setting.on_cpu ? 19 : 26)) / tokens + 1, 1024));
     const int64_t room = std::max<int64_t>(each.numel, 1 << 24);
@@ -101,18 +125,19 @@ Totals totals_of(const Census& census, const TrainingPlan& plan) {
   Totals totals{.bytes_in_blocks = static_cast<double>(narrow)};
   for (const Parameter& each : census.parameters) {
     int64_t& largest = each.is_tied ? totals.sizes.largest_tied : totals.sizes.largest_untied;
-    largest = std::max(largest, each.numel);
-    totals.sizes.total += each.numel;
-    if (each.is_linear) totals.largest_in_block = std::max(totals.largest_in_block, each.numel);
+    const int64_t used = used_elements(each, plan);
+    largest = std::max(largest, used);
+    totals.sizes.total += used;
+    if (each.is_linear) totals.largest_in_block = std::max(totals.largest_in_block, used);
     if (is_quantized(each, plan)) {
-      totals.decoded = std::max(totals.decoded, narrow * each.numel);
+      totals.decoded = std::max(totals.decoded, narrow * used);
       totals.bytes_in_blocks = static_cast<double>(stored_bytes(each, each.numel, plan)) /
                                static_cast<double>(each.numel);
     }
     if (!each.is_trained) continue;
-    totals.trained += each.numel;
+    totals.trained += used;
     totals.trained_here += Partition::of(each.shape, plan.shard_size).chunk;
-    totals.largest_trained = std::max(totals.largest_trained, each.numel);
+    totals.largest_trained = std::max(totals.largest_trained, used);
     if (each.is_head) totals.head = narrow * each.numel;
   }
   return totals;
@@ -174,15 +199,14 @@ ModelState predict_state(const Census& census, const TrainingPlan& plan) {
   int64_t kept_elements = 0;
   for (const Parameter& each : census.parameters) {
     const int64_t own = Partition::of(each.shape, plan.shard_size).chunk;
-    const bool is_whole = is_quantized(each, plan) ? !plan.reshard_weights
-                                                   : plan.keeps_whole(each.shape, kept_elements);
+    const bool is_whole = stays_whole(each, plan, kept_elements);
     const Tier tier = is_whole ? Tier::kDevice : plan.weight_tier;
     const int64_t weights = stored_bytes(each, is_whole ? each.numel : own, plan);
     state.weights += weights;
     state.in(tier) += weights;
     if (tier == Tier::kHost) state.pinned += weights;
     if (!each.is_trained) continue;
-    const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : wide * each.numel;
+    const int64_t unreduced = plan.reduce_every_micro_batch ? 0 : wide * used_elements(each, plan);
     const int64_t reduced =
         plan.reduce_every_micro_batch || plan.offloads_optimizer() ? wide * own : 0;
     const int64_t moment = optimizer.has_8bit_moments && each.numel >= kSmallestWith8bitMoments
@@ -267,9 +291,8 @@ int64_t predict_kept_in_generation(const Census& census, const Setting& setting,
   int64_t bytes = 0;
   int64_t kept_elements = 0;
   for (const Parameter& each : census.parameters) {
-    const bool is_whole = is_quantized(each, plan) ? !plan.reshard_weights
-                                                   : plan.keeps_whole(each.shape, kept_elements);
-    if (!is_whole) bytes += stored_bytes(each, each.numel, plan);
+    const bool is_whole = stays_whole(each, plan, kept_elements);
+    if (!is_whole && !is_divided(each, plan)) bytes += stored_bytes(each, each.numel, plan);
   }
   return std::min(bytes, budget);
 }

@@ -10,6 +10,8 @@ namespace zeroshard::cli {
 /// The parameters of a model, as one tensor-parallel rank holds them.
 struct Census {
   struct Parameter {
+    bool is_expert_stack() const { return is_linear && shape.size() == 3; }
+
     std::string name;
     Shape shape;
     int64_t numel = 0;
@@ -32,6 +34,9 @@ struct Census {
   int64_t heads = 0;
   bool has_residual_dropout = false;
   bool has_attention_dropout = false;
+  // For a mixture of experts: how many a layer has, and to how many each token goes.
+  int64_t experts = 0;
+  int64_t experts_for_token = 0;
 };
 
 /// One way to train a model.

@@ -3,6 +3,7 @@
 #include <boost/format.hpp>
 
 #include "display.h"
+#include "expert_model.h"
 #include "fit.h"
 
 namespace zeroshard::cli {
@@ -14,7 +15,10 @@ std::optional<json::object> row_for(const Census& census, const Setting& chosen,
   json::object zero{{"stage", stage}};
   if (offload != "none")
     zero[offload == "optimizer" ? "offload_optimizer" : "offload_param"] = {{"device", "cpu"}};
-  const json::object config{{"zero_optimization", zero}, {"bf16", {{"enabled", mixed}}}};
+  const json::object config{
+      {"zero_optimization", zero},
+      {"bf16", {{"enabled", mixed}}},
+      {"expert_parallel", {{"enabled", true}, {"autoep_size", chosen.plan.expert_size}}}};
   TrainingPlan plan =
       make_plan(Config::from_json(json::serialize(config)).settings(), {}, chosen.data_ranks);
   // Leave out the rows in which the plan ignores the offload of parameters.
@@ -67,13 +71,25 @@ struct PlanFlags : SettingFlags {
   bool as_json = false;
 };
 
+Census census_of(const PlanFlags& flags) {
+  const models::ModelConfig model = model_config_of(flags.name);
+  const std::optional<Census> mixture = census_of_experts(model, flags);
+  if (mixture && flags.tensor_size > 1)
+    throw CLI::ValidationError("--tp is for the built-in models. For experts, give --ep");
+  const int degree = flags.config().settings().expert_size.value_or(1);
+  if (degree > 1 && (!mixture || mixture->experts % degree != 0)) {
+    fail("the expert-parallel degree is ", degree, ", but ", flags.name, " has ",
+         mixture ? mixture->experts : 0, " experts in a layer. Choose a degree that divides them.");
+  }
+  return mixture ? *mixture : Census::take(model, Mesh({flags.tensor_size}), at::kCPU, flags);
+}
+
 void run_plan(PlanFlags flags) {
   check_degree(flags.tensor_size, flags.ranks);
   const int data_ranks = flags.ranks / flags.tensor_size;
   // The last tensor-parallel rank has the largest slices.
   rehearse(flags.tensor_size - 1, flags.tensor_size);
-  const Census census =
-      Census::take(model_config_of(flags.name), Mesh({flags.tensor_size}), at::kCPU, flags);
+  const Census census = census_of(flags);
   const Config config = flags.config();
   // Where `train` would refuse its default batch of 8 sequences, take the next size that it
   // accepts.
@@ -100,6 +116,8 @@ void run_plan(PlanFlags flags) {
                         {"plans", table_for(census, setting)},
                         {"peak", peak.to_json()},
                         {"generation_bytes", generation}};
+    if (census.experts > 0)
+      report["recommended_expert_size"] = recommend_expert_size(census, setting);
     if (fastest) {
       report["fastest"] = {{"flags", fastest->flags},
                            {"config", fastest->config},
@@ -120,6 +138,11 @@ void run_plan(PlanFlags flags) {
                     : ", without the activations, which are known only for language models")
             << ", a rank peaks at\n"
             << peak.describe() << ".\n";
+  if (census.experts > 0) {
+    std::cout << "For its " << census.experts << " experts, the least is sent with --ep "
+              << recommend_expert_size(census, setting)
+              << ", which is \"expert_parallel.autoep_size\" in a config.\n";
+  }
   if (generation > 0)
     std::cout << "Generation keeps up to " << in_units(generation)
               << " of whole weights beside the model state.\n";
@@ -147,6 +170,8 @@ void add_plan(CLI::App& app) {
       ->transform(at_least(1));
   command->add_option("--tp", flags->tensor_size, "The tensor-parallel degree")
       ->capture_default_str()
+      ->transform(at_least(1));
+  command->add_option("--ep", flags->expert_size, "The expert-parallel degree")
       ->transform(at_least(1));
   flags->add_weight_flags(*command);
   flags->add_training_flags(*command);

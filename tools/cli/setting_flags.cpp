@@ -58,7 +58,7 @@ void SettingFlags::add_weight_flags(CLI::App& command) {
       ->transform(one_of({"none", "optimizer", "all"}));
   add("--nvme-path", nvme_path, "Offload to this folder on a local disk (by default, all)");
   add("--quantize", quantize, "Keep the frozen linear weights in 4 or 8 bits")
-      ->transform(one_of({"none", "nf4", "int8"}));
+      ->transform(one_of({"none", "nf4", "int8", "stored"}));
 }
 
 void SettingFlags::add_training_flags(CLI::App& command) {
@@ -141,6 +141,10 @@ json::object SettingFlags::merged() const {
       set("--offload", section + ".device", !moves ? "none" : nvme_path ? "nvme" : "cpu");
       if (moves && nvme_path) set("--nvme-path", section + ".nvme_path", json::value(*nvme_path));
     }
+  }
+  if (expert_size) {
+    set("--ep", "expert_parallel.enabled", true);
+    set("--ep", "expert_parallel.autoep_size", *expert_size);
   }
   if (quantize) set("--quantize", "zeroshard.quantize_frozen", json::value(*quantize));
   if (optimizer) set("--optimizer", "optimizer.type", json::value(*optimizer));

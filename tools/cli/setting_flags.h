@@ -35,6 +35,7 @@ struct SettingFlags {
   OptionalText quantize;
 
   std::optional<int> stage;
+  std::optional<int> expert_size;
   OptionalText optimizer;
   OptionalText schedule;
   std::optional<double> weight_decay;

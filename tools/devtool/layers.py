@@ -32,6 +32,7 @@ _PUBLIC_HEADERS = {
     "mesh.h": "comm",
     "parameters.h": "model",
     "zero_init.h": "model",
+    "experts.h": "parallel",
     "tensor_parallel.h": "parallel",
     "checkpoint.h": "checkpoint",
     "weights.h": "checkpoint",

@@ -1,0 +1,75 @@
+#include "parallel/all_to_all.h"
+
+#include <numeric>
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "base/fail.h"
+#include "base/plain_tensors.h"
+
+namespace zeroshard {
+namespace {
+
+struct RowExchange : torch::CustomClassHolder {
+  RowExchange(std::vector<int64_t> sent, std::vector<int64_t> received, Group& ranks,
+              std::string label)
+      : sent(std::move(sent)),
+        received(std::move(received)),
+        ranks(ranks),
+        label(std::move(label)) {}
+
+  std::vector<int64_t> sent;
+  std::vector<int64_t> received;
+  Group& ranks;
+  std::string label;
+};
+
+struct AllToAll : torch::autograd::Function<AllToAll> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& rows,
+                            const c10::intrusive_ptr<RowExchange>& exchange) {
+    context->saved_data["exchange"] = c10::IValue::make_capsule(exchange);
+    const at::Tensor input = rows.contiguous();
+    const InStep in_step(exchange->ranks, exchange->label);
+    const PlainTensors plain;
+    const auto in_elements = [width = rows.size(1)](std::vector<int64_t> counts) {
+      for (int64_t& count : counts) count *= width;
+      return counts;
+    };
+    const int64_t count = std::reduce(exchange->received.begin(), exchange->received.end());
+    at::Tensor output = at::empty({count, rows.size(1)}, rows.options());
+    exchange->ranks
+        .all_to_all(output.view(-1), input.view(-1), in_elements(exchange->received),
+                    in_elements(exchange->sent), exchange->label)
+        .wait();
+    return output;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto& forward = dynamic_cast<RowExchange&>(*context->saved_data["exchange"].toCapsule());
+    return {all_to_all(gradients[0], forward.received, forward.sent, forward.ranks,
+                       forward.label + ", in backward"),
+            at::Tensor()};
+  }
+};
+
+}  // namespace
+
+InStep::InStep(const Group& ranks, const std::string& label) {
+  if (ranks.size() > 1 && !Schedule::get().offer_in_pass(label, /*waits=*/true)) {
+    ranks.fail_job(text("rank ", rank(), " is at \"", label,
+                        "\", but another rank has not come there. If all ranks have run a layer of "
+                        "experts, all or none must run backward through it. To leave out one "
+                        "rank's batch, multiply its loss by 0."));
+  }
+  together_.emplace();
+}
+
+at::Tensor all_to_all(const at::Tensor& rows, const std::vector<int64_t>& sent,
+                      const std::vector<int64_t>& received, Group& ranks,
+                      const std::string& label) {
+  if (ranks.size() == 1) return rows;
+  return AllToAll::apply(rows, c10::make_intrusive<RowExchange>(sent, received, ranks, label));
+}
+
+}  // namespace zeroshard
