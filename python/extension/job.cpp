@@ -9,6 +9,7 @@ void bind_job(py::module_& module) {
   module.def("rank", rank, Blocks());
   module.def("world_size", world_size, Blocks());
   module.def("device", device, Blocks());
+  module.def("meet_elsewhere", binding::meet_elsewhere, Blocks());
   module.def("offer", binding::offer, Blocks());
   // It is never destroyed, since another rank may send one for as long as this process lives.
   py::class_<binding::Summons, std::unique_ptr<binding::Summons, py::nodelete>>(module, "Summons")

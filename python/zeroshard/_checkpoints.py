@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import _C, _stock
+from . import _C, _stock, _user_state
 from ._config import StrPath, to_json
 from ._job import enter_library
 from ._model import view_of
@@ -79,7 +79,7 @@ def save_options(
     permanent: bool,
 ) -> _C.SaveOptions:
     with integers_of_any_size():
-        state = to_json({} if user_state is None else user_state, "user_state")
+        state = _user_state.encode(user_state)
     return _C.SaveOptions(
         tag, state, _config_text(model_config), keep_last, asynchronous, permanent
     )

@@ -47,19 +47,24 @@ def _fused(optimizer: optim.Optimizer, group: Group) -> _C.GroupSettings | None:
 class Client:
     """It must not refer to what owns the engine, which could then never be freed."""
 
-    def __init__(self, optimizers: list[optim.Optimizer], elementwise: bool = False) -> None:
+    def __init__(
+        self,
+        optimizers: list[optim.Optimizer],
+        elementwise: bool = False,
+        whole_model: bool = False,
+    ) -> None:
         for each in optimizers:
             if not isinstance(each, optim.Optimizer):
                 raise Error(f"{each!r} is no torch.optim.Optimizer. Make one for the parameters.")
         self.optimizers = optimizers
-        self._elementwise = elementwise
+        self._promises = (elementwise, whole_model)
         self._plugins: dict[int, tuple[_plugin.Plugin, _C.Plugin]] = {}
         # An optimizer that cannot be used is refused before the model changes.
         self.groups()
 
     def _plugin_of(self, optimizer: optim.Optimizer) -> tuple[_plugin.Plugin, _C.Plugin]:
         if id(optimizer) not in self._plugins:
-            plugin = _plugin.Plugin(optimizer, _reach.reach_of(optimizer, self._elementwise))
+            plugin = _plugin.Plugin(optimizer, _reach.reach_of(optimizer, *self._promises))
             self._plugins[id(optimizer)] = (plugin, _plugin.native(plugin))
         return self._plugins[id(optimizer)]
 

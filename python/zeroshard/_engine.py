@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _compile, _experts, _extra_state, _libraries, _plugin
+from . import _C, _compile, _experts, _extra_state, _libraries, _plugin, _user_state
 from ._checkpoints import (
     LoadedCheckpoint,
     ModelConfig,
@@ -233,7 +232,7 @@ class Engine:
         Args:
             folder: The folder of checkpoints.
             tag: The name of the new folder. The default is `step-N`.
-            user_state: Anything that JSON can hold, such as the position in the data. Only rank
+            user_state: Plain values, such as a scheduler's state or a place in the data. Only rank
                 0's value is saved.
             model_config: What `consolidate` will write to config.json, as a dict or as text.
             keep_last: If given, only this many of the newest checkpoints are kept.
@@ -266,7 +265,9 @@ class Engine:
         options = _C.LoadOptions(tag, weights_only, progress, keep_group_settings)
         loaded = self._native.load_checkpoint(folder, options)
         with integers_of_any_size():
-            return LoadedCheckpoint(loaded.path, loaded.steps, json.loads(loaded.user_state))
+            return LoadedCheckpoint(
+                loaded.path, loaded.steps, _user_state.decode(loaded.user_state)
+            )
 
     def wait_for_checkpoint(self) -> None:
         """Waits until the last asynchronous save is on disk, and raises its error if it failed."""

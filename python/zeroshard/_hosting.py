@@ -50,8 +50,21 @@ def _unload_adapters(call: Call) -> Any:
     return merged
 
 
+def _cast_trained(call: Call) -> Any:
+    """Scripts cast a trained model to save it, often on rank 0 alone. That ends its training."""
+    parameters = [each for each in call["self"].parameters() if _C.has_engine(each)]
+    if parameters and (unit := unit_of(parameters[0])) and unit.sharded.last_step:
+        dtype = call["fn"](torch.empty(0, dtype=parameters[0].dtype)).dtype
+        if dtype != parameters[0].dtype:
+            ids = [info.id for each in parameters if (info := _C.info(each))]
+            _lone_calls.on_all_ranks(unit.name, "cast", ids, _C.dtype_name(dtype, "the model"))
+    return call.run()
+
+
 @functools.cache
 def _install() -> None:
+    Patch(nn.Module, "_apply", ["self", "fn"], _cast_trained, _lone_calls.are_allowed).install()
+
     def patch(tuners: Any) -> None:
         Patch(
             tuners.BaseTuner,
@@ -137,6 +150,13 @@ class Unit:
 
     def save(self, folder: str) -> None:
         self.sharded.save_checkpoint(folder, keep_last=1)
+
+    def cast(self, ids: list[int], dtype: str) -> None:
+        """Closes the unit, and converts the parameters that have these IDs."""
+        wanted = set(ids)
+        chosen = [p for p in self.model.parameters() if (info := _C.info(p)) and info.id in wanted]
+        self.close()
+        nn.ParameterList(chosen).to(_C.dtype_named(dtype, "the model"))
 
     @property
     def is_closed(self) -> bool:

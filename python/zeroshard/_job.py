@@ -5,13 +5,15 @@ from __future__ import annotations
 import atexit
 import signal
 import sys
+import threading
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import _C
 from ._error import Error
-from ._patches import require
+from ._patches import Call, Patch, require
 
 
 def enter_library() -> None:
@@ -25,6 +27,21 @@ def enter_library() -> None:
     # Until Python starts CUDA, it only queues a seed, which would later replace a restored state.
     if _C.device().type == "cuda":
         torch.cuda.init()
+
+
+def _connect_group(call: Call) -> Any:
+    """A rank serves the others first, because it will wait for them outside any operator."""
+    if not call.get("use_local_synchronization"):
+        _C.meet_elsewhere("torch.distributed's new group")
+    return call.run()
+
+
+def install() -> None:
+    def applies() -> bool:
+        return threading.current_thread() is threading.main_thread()
+
+    for name in ("_new_group_with_tag", "rendezvous") if dist.is_available() else ():
+        Patch(dist.distributed_c10d, name, [], _connect_group, applies).install()
 
 
 @atexit.register

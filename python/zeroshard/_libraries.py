@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 from . import _diffusers, _experts, _saving, _transformers
+from ._patches import Patch
 
-_waiting = {
+_waiting: dict[str, Callable[[], list[Patch]]] = {
     "transformers": _transformers.patches,
     "diffusers": _diffusers.patches,
     "peft": lambda: _saving.peft_patches() + _experts.peft_patches(),

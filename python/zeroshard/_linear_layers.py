@@ -54,7 +54,7 @@ def find(model: nn.Module) -> list[_C.LinearLayer]:
     head = None
     with contextlib.suppress(AttributeError, NotImplementedError):
         head = model.get_output_embeddings()
-    found = []
+    found: list[_C.LinearLayer] = []
     for prefix, module in _names.modules(model):
         found += _stacks(prefix, module)
         name, weight = prefix[:-1], module._parameters.get("weight")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,34 +19,7 @@ from ._engine import Engine, Loop
 from ._engine_types import StepResult
 from ._error import Error
 from ._job import Mesh
-
-
-def _members(client: Client) -> list[tuple[Tensor, optim.Optimizer, Group]]:
-    groups = ((each, group) for each in client.optimizers for group in each.param_groups)
-    return [(parameter, each, group) for each, group in groups for parameter in group["params"]]
-
-
-class _WholeState(Mapping[Tensor, dict[str, Any]]):
-    """Reading one parameter's state is collective, and gives whole copies."""
-
-    def __init__(self, engine: Engine, client: Client) -> None:
-        self._engine, self._client = engine, client
-
-    def read(self, parameter: Tensor, optimizer: optim.Optimizer, group: Group) -> dict[str, Any]:
-        tensors = self._engine._native.optimizer_state(parameter)
-        return self._client.decode(optimizer, group, list(tensors))
-
-    def __getitem__(self, parameter: Tensor) -> dict[str, Any]:
-        for member in _members(self._client):
-            if member[0] is parameter:
-                return self.read(*member)
-        raise KeyError(parameter)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (member[0] for member in _members(self._client))
-
-    def __len__(self) -> int:
-        return len(_members(self._client))
+from ._whole_state import WholeState
 
 
 class Optimizer(optim.Optimizer):  # type: ignore[misc]
@@ -64,6 +37,8 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
             the offload. The default is stage 3. It clips only if it states `gradient_clipping`.
         elementwise: Promises that an optimizer of an unknown class updates each element by itself,
             so that it can run on shards. Otherwise it gets each tensor whole, on one rank.
+        whole_model: Gives such an optimizer all tensors at once, on rank 0. Set this if it begins
+            to look across tensors only after some steps, which zeroshard cannot find out.
         mesh: As for an `Engine`.
         device: As for an `Engine`.
         automatic: As for an `Engine`.
@@ -84,6 +59,7 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         config: ConfigLike | None = None,
         *,
         elementwise: bool = False,
+        whole_model: bool = False,
         mesh: Mesh | None = None,
         device: torch.device | str | None = None,
         automatic: AutoValues | None = None,
@@ -92,7 +68,7 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         given = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
         if not given or any(isinstance(each, Optimizer) for each in given):
             raise Error("zs.Optimizer needs an optimizer of torch.optim, and not one of its own.")
-        self._client = Client(given, elementwise)
+        self._client = Client(given, elementwise, whole_model)
         # An earlier optimizer of this model may be garbage that has not been collected yet.
         if isinstance(model, nn.Module) and any(map(_C.has_engine, model.parameters())):
             gc.collect()
@@ -110,7 +86,7 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         self._is_made = False
         super().__init__([{"params": []}], given[0].defaults)
         self._is_made = True
-        self.state = _WholeState(self.engine, self._client)
+        self.state = WholeState(self.engine, self._client)
 
     @property
     def param_groups(self) -> list[Group]:
@@ -138,6 +114,7 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         """Updates the weights. If a gradient is not finite, all ranks skip the update."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        self.state.take_changes(ends_loans=True)
         self.last_step = self.engine.step()
         # A scheduler that was made for one of these would warn that it has never stepped.
         for each in self._client.optimizers:
@@ -160,7 +137,8 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the whole state, in PyTorch's form. For a large model, save a checkpoint."""
-        members = _members(self._client)
+        self.state.take_changes()
+        members = self.state.members()
         states = {index: self.state.read(*member) for index, member in enumerate(members)}
         indices = iter(range(len(members)))
         return {
@@ -183,18 +161,18 @@ class Optimizer(optim.Optimizer):  # type: ignore[misc]
         for own, group in zip(self.param_groups, saved, strict=True):
             own.update({key: value for key, value in group.items() if key != "params"})
         indices = [index for group in saved for index in group["params"]]
-        for index, (parameter, optimizer, group) in zip(
-            indices, _members(self._client), strict=True
-        ):
-            state = self._client.encode(optimizer, group, state_dict["state"].get(index, {}))
-            self.engine._native.load_optimizer_state(parameter, state)
+        self.state.take_changes(ends_loans=True)
+        for index, member in zip(indices, self.state.members(), strict=True):
+            self.state.write(*member, state_dict["state"].get(index, {}))
 
     def save_checkpoint(self, folder: StrPath, **options: Any) -> Path:
         """As `Engine.save_checkpoint`. The checkpoint also has the settings of the groups."""
+        self.state.take_changes()
         return self.engine.save_checkpoint(folder, **options)
 
     def load_checkpoint(self, folder: StrPath, **options: Any) -> LoadedCheckpoint:
         """As `Engine.load_checkpoint`. With `keep_group_settings`, the groups stay as they are."""
+        self.state.take_changes(ends_loans=True)
         return self.engine.load_checkpoint(folder, **options)
 
     def close(self) -> None:

@@ -112,7 +112,7 @@ def _why_not_in_turns(optimizer: optim.Optimizer) -> str:
     return "updates each tensor with what it finds in the others"
 
 
-def reach_of(optimizer: optim.Optimizer, elementwise: bool) -> Reach:
+def reach_of(optimizer: optim.Optimizer, elementwise: bool, whole_model: bool = False) -> Reach:
     name = type(optimizer).__name__
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
@@ -122,6 +122,8 @@ def reach_of(optimizer: optim.Optimizer, elementwise: bool) -> Reach:
         )
     if elementwise or is_elementwise(optimizer):
         return Reach.ELEMENT
+    if whole_model:
+        return Reach.MODEL
     if not (reason := _why_not_in_turns(optimizer)):
         return Reach.TENSOR
     if rank() == 0:

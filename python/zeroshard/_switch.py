@@ -25,6 +25,7 @@ class _State:
     is_enabled = False
     given: JobConfig | None = None  # To `enable`. It overrides the script's.
     of_script: JobConfig | None = None  # From `deepspeed=` or a DeepSpeedPlugin.
+    is_taken = False  # Whether a Trainer has taken `of_script`, which no other may then inherit.
     of_block: JobConfig | None = None
     # As in transformers, an HfDeepSpeedConfig counts for as long as the script keeps it.
     kept: Callable[[], Any] = staticmethod(lambda: None)
@@ -60,7 +61,18 @@ def adopt(of_script: JobConfig) -> None:
         _whole.print_once(
             "the config given to zeroshard.hf replaces the script's DeepSpeed config."
         )
-    _state.of_script, _state.kept = of_script, lambda: None
+    _state.of_script, _state.is_taken, _state.kept = of_script, False, lambda: None
+
+
+def forget_taken() -> None:
+    if _state.is_taken:
+        _state.of_script, _state.is_taken = None, False
+
+
+def take(own: JobConfig | None) -> None:
+    """Call this as a Trainer is made, with the config of its own arguments."""
+    adopt(own) if own else forget_taken()
+    _state.is_taken = True
 
 
 @contextlib.contextmanager

@@ -95,6 +95,9 @@ class ZeroShardStrategy(DDPStrategy):  # type: ignore[misc]
         source = f"precision={precision!r} gives"
         if key := _TRUE_PRECISIONS.get(precision):
             config.settle({f"{key}.enabled": True, "zeroshard.buffer_dtype": key}, source)
+        # Lightning does not scale this precision's loss, so it expects no step to be skipped.
+        if key == "fp16" and config.get("fp16.initial_scale_power") is None:
+            config.set("fp16.initial_scale_power", 0)
         dtype = (
             torch.bfloat16 if "bf16" in precision else torch.float16 if "16" in precision else None
         )

@@ -217,6 +217,10 @@ bool suits_run_experts(const at::Tensor& stack) {
 
 bool offer(const std::string& label) { return world_size() == 1 || Schedule::get().offer(label); }
 
+void meet_elsewhere(const std::string& label) {
+  Schedule::get().meet_elsewhere(label, std::chrono::milliseconds(0));
+}
+
 at::Tensor whole_master(const at::Tensor& parameter) {
   ShardedParameter* sharded = ShardedParameter::of(parameter);
   if (sharded == nullptr || sharded->owner() == nullptr) return parameter.detach().clone();

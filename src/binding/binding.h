@@ -95,6 +95,9 @@ ZEROSHARD_API void meet(const ModelView& model, const std::string& label,
 
 /// See Schedule::offer.
 ZEROSHARD_API bool offer(const std::string& label);
+/// See Schedule::meet_elsewhere.
+ZEROSHARD_API void meet_elsewhere(const std::string& label);
+
 /// Lets one rank make all ranks run a collective call, such as a save that a script makes on rank
 /// 0.
 class ZEROSHARD_API Summons {

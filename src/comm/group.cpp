@@ -105,7 +105,8 @@ void Group::fail_as_diverged(const std::string& who, const std::string& label) {
                       3s);
 }
 
-Pending Group::begin(std::string label, at::TensorList payload, int64_t sent, const Start& start) {
+Pending Group::begin(const std::string& label, at::TensorList payload, int64_t sent,
+                     const Start& start) {
   const Together together(*this, label);
   return launch(label, label, payload, sent, start);
 }
@@ -130,29 +131,29 @@ Pending Group::launch(std::string label, std::string_view identity, at::TensorLi
   return pending;
 }
 
-Pending Group::all_gather(at::Tensor output, at::Tensor input, std::string label) {
-  return all_gather_coalesced({std::move(output)}, {std::move(input)}, std::move(label));
+Pending Group::all_gather(at::Tensor output, at::Tensor input, const std::string& label) {
+  return all_gather_coalesced({std::move(output)}, {std::move(input)}, label);
 }
 
-Pending Group::reduce_scatter(at::Tensor output, at::Tensor input, std::string label) {
-  return reduce_scatter_coalesced({std::move(output)}, {std::move(input)}, std::move(label));
+Pending Group::reduce_scatter(at::Tensor output, at::Tensor input, const std::string& label) {
+  return reduce_scatter_coalesced({std::move(output)}, {std::move(input)}, label);
 }
 
 Pending Group::all_gather_coalesced(std::vector<at::Tensor> outputs, std::vector<at::Tensor> inputs,
-                                    std::string label) {
+                                    const std::string& label) {
   const int64_t bytes = drop_empty(outputs, inputs);
   for (size_t i = 0; i < inputs.size() && !backend_; ++i) {
     if (outputs[i].data_ptr() != inputs[i].data_ptr()) outputs[i].copy_(inputs[i]);
   }
   if (!backend_ || bytes == 0) return {};
-  return begin(std::move(label), outputs, bytes * (size_ - 1), [&] {
+  return begin(label, outputs, bytes * (size_ - 1), [&] {
     return inputs.size() == 1 ? backend_->_allgather_base(outputs[0], inputs[0], {})
                               : backend_->allgather_into_tensor_coalesced(outputs, inputs, {});
   });
 }
 
 Pending Group::reduce_scatter_coalesced(std::vector<at::Tensor> outputs,
-                                        std::vector<at::Tensor> inputs, std::string label) {
+                                        std::vector<at::Tensor> inputs, const std::string& label) {
   const int64_t bytes = drop_empty(inputs, outputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const int64_t missing = outputs[i].numel() * size_ - inputs[i].numel();
@@ -161,37 +162,36 @@ Pending Group::reduce_scatter_coalesced(std::vector<at::Tensor> outputs,
     if (!backend_) outputs[i].copy_(inputs[i]);
   }
   if (!backend_ || bytes == 0) return {};
-  return begin(std::move(label), inputs, bytes * (size_ - 1), [&] {
+  return begin(label, inputs, bytes * (size_ - 1), [&] {
     return inputs.size() == 1 ? backend_->_reduce_scatter_base(outputs[0], inputs[0], {})
                               : backend_->reduce_scatter_tensor_coalesced(outputs, inputs, {});
   });
 }
 
-Pending Group::all_reduce(const at::Tensor& tensor, std::string label) {
+Pending Group::all_reduce(const at::Tensor& tensor, const std::string& label) {
   if (!backend_ || tensor.numel() == 0) return {};
   std::vector<at::Tensor> tensors{tensor};
-  return begin(std::move(label), tensor,
-               2 * static_cast<int64_t>(tensor.nbytes()) * (size_ - 1) / size_,
+  return begin(label, tensor, 2 * static_cast<int64_t>(tensor.nbytes()) * (size_ - 1) / size_,
                [&] { return backend_->allreduce(tensors, {}); });
 }
 
-Pending Group::broadcast(const at::Tensor& tensor, int root, std::string label) {
+Pending Group::broadcast(const at::Tensor& tensor, int root, const std::string& label) {
   if (!backend_ || tensor.numel() == 0) return {};
   std::vector<at::Tensor> tensors{tensor};
   c10d::BroadcastOptions options;
   options.rootRank = root;
-  return begin(std::move(label), tensor, static_cast<int64_t>(tensor.nbytes()),
+  return begin(label, tensor, static_cast<int64_t>(tensor.nbytes()),
                [&] { return backend_->broadcast(tensors, options); });
 }
 
 Pending Group::all_to_all(at::Tensor output, at::Tensor input, std::vector<int64_t> received,
-                          std::vector<int64_t> sent, std::string label) {
+                          std::vector<int64_t> sent, const std::string& label) {
   if (!backend_) {
     output.copy_(input);
     return {};
   }
   // The sizes differ between the ranks, and so are no part of the signature.
-  return begin(std::move(label), {}, (input.numel() - sent[rank_]) * input.element_size(),
+  return begin(label, {}, (input.numel() - sent[rank_]) * input.element_size(),
                [&] { return backend_->alltoall_base(output, input, received, sent, {}); });
 }
 

@@ -68,24 +68,27 @@ class Group {
   void add_subgroup(const Group& subgroup);
 
   /// Concatenates every rank's `input` into `output`, in rank order.
-  [[nodiscard]] Pending all_gather(at::Tensor output, at::Tensor input, std::string label);
+  [[nodiscard]] Pending all_gather(at::Tensor output, at::Tensor input, const std::string& label);
   /// Sums `input` over the ranks, and writes this rank's chunk of the sum to `output`. If `input`
   /// has fewer than `size() * output.numel()` elements, the missing elements count as zeros.
-  [[nodiscard]] Pending reduce_scatter(at::Tensor output, at::Tensor input, std::string label);
+  [[nodiscard]] Pending reduce_scatter(at::Tensor output, at::Tensor input,
+                                       const std::string& label);
   /// The two collectives above for many tensors at once. Each counts as one collective, and NCCL
   /// runs it with no copy. The tensors of a reduce-scatter must have one dtype.
   [[nodiscard]] Pending all_gather_coalesced(std::vector<at::Tensor> outputs,
-                                             std::vector<at::Tensor> inputs, std::string label);
+                                             std::vector<at::Tensor> inputs,
+                                             const std::string& label);
   [[nodiscard]] Pending reduce_scatter_coalesced(std::vector<at::Tensor> outputs,
-                                                 std::vector<at::Tensor> inputs, std::string label);
+                                                 std::vector<at::Tensor> inputs,
+                                                 const std::string& label);
   /// Sums `tensor` over the ranks, in place.
-  [[nodiscard]] Pending all_reduce(const at::Tensor& tensor, std::string label);
-  [[nodiscard]] Pending broadcast(const at::Tensor& tensor, int root, std::string label);
+  [[nodiscard]] Pending all_reduce(const at::Tensor& tensor, const std::string& label);
+  [[nodiscard]] Pending broadcast(const at::Tensor& tensor, int root, const std::string& label);
   /// Sends `sent[r]` elements of the vector `input` to each rank r in turn, and fills `output` with
   /// the `received[r]` elements that each rank sends to this one.
   [[nodiscard]] Pending all_to_all(at::Tensor output, at::Tensor input,
                                    std::vector<int64_t> received, std::vector<int64_t> sent,
-                                   std::string label);
+                                   const std::string& label);
 
   /// For a group on the CPU. Replaces each number with its maximum over the ranks, and blocks the
   /// calling thread. A rank sends one message for each doubling of the group's size. The ranks'
@@ -148,7 +151,7 @@ class Group {
 
   /// Records a collective in the log and starts it. The sizes and dtypes of `payload` become part
   /// of the signature, and `sent` is added to `bytes_sent`.
-  Pending begin(std::string label, at::TensorList payload, int64_t sent, const Start& start);
+  Pending begin(const std::string& label, at::TensorList payload, int64_t sent, const Start& start);
   /// Like `begin`, with no meeting before it. `identity` takes the label's place in the signature.
   Pending launch(std::string label, std::string_view identity, at::TensorList payload, int64_t sent,
                  const Start& start);

@@ -133,7 +133,8 @@ int Job::ranks_on_host() const {
   if (environment_.rehearses) return 1;
   for (const char* name :
        {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"}) {
-    if (const int count = std::atoi(variable(name).value_or("").c_str()); count > 0) return count;
+    const int64_t count = std::strtol(variable(name).value_or("").c_str(), nullptr, 10);
+    if (count > 0 && count <= environment_.size) return static_cast<int>(count);
   }
   return environment_.size;
 }

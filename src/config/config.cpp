@@ -81,7 +81,7 @@ void read_zero(ConfigReader& in, Settings& out) {
 void read_experts(ConfigReader& in, Settings& out) {
   // The reader has dropped a section that is off.
   const auto enabled = in.flag("expert_parallel.enabled");
-  const auto degree = in.integer("expert_parallel.autoep_size", 1, 1 << 20);
+  const auto degree = in.integer("expert_parallel.autoep_size", 1, 1 << 16);
   if (enabled) out.expert_size = static_cast<int>(degree.value_or(1));
 }
 

@@ -284,7 +284,10 @@ bool defer_result(const Call& call) {
   // The result takes its shape from the first argument that has no data yet.
   const auto input = std::ranges::find_if(
       call.managed, [](const Call::Managed& managed) { return is_replayable(managed.tensor); });
-  if (input == call.managed.end() || input->tensor.numel() <= kLargestEager) return false;
+  if (input == call.managed.end()) return false;
+  // A published model's codes can be kept only as long as they have not been read.
+  if (input->tensor.numel() <= kLargestEager && !(converts && input->storage->recipe().codes()))
+    return false;
   // Outside a scope a result must have data. The exception is the conversion that `Module::to`
   // makes, whose result becomes the parameter.
   const bool module_to = converts && !call.named("dtype").isNone() && input->tensor.is_leaf() &&

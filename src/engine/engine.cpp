@@ -41,9 +41,9 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() {
   // A forked child must not end what belongs to its parent.
-  if (state_ && state_->creator.is_forked())
-    std::ignore =
-        new std::shared_ptr(std::move(state_));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+  if (!state_ || !state_->creator.is_forked()) return;
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
+  std::ignore = new (std::nothrow) std::shared_ptr(std::move(state_));
 }
 
 void Engine::backward(const torch::Tensor& loss) { backward(loss, {}); }

@@ -46,6 +46,7 @@ class GradientMarker::View final : public GradientView {
     const ShardedParameter& parameter = *state().sharded;
     const std::string what = "the gradient of " + parameter_;
     const at::Tensor own = values().own(state());
+    marker->was_read_ = true;
     const Together together(parameter.groups().all, "gather " + what);
     at::Tensor all = gather_slice(parameter.layout(), own.to(parameter.dtype()), what);
     parameter.groups().shard.confirm(what);
@@ -54,7 +55,6 @@ class GradientMarker::View final : public GradientView {
   void assign(const at::Tensor& all) override {
     change_elements(
         [&](const at::Tensor& own) { own.copy_(slice(all, state().sharded->range())); });
-    state().gradient.used = true;
   }
 
   GradientMarker* marker;  // Null once the gradient has been dropped.
@@ -102,7 +102,7 @@ void GradientMarker::remove() {
   if (const auto view = std::exchange(view_, {}).lock()) view->marker = nullptr;
   for (const at::Tensor& leaf : state_.leaves) leaf.mutable_grad().reset();
   held_.reset();
-  exists_ = zeroed_ = false;
+  exists_ = zeroed_ = was_read_ = false;
 }
 
 at::Tensor GradientMarker::assigned() const {

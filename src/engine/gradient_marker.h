@@ -20,6 +20,8 @@ class GradientMarker {
   ~GradientMarker() { remove(); }
 
   bool exists() const { return exists_; }
+  /// Whether an operation has read the values since the marker was made.
+  bool was_read() const { return was_read_; }
   /// Puts the marker into `grad()`, and makes one if there is none.
   void show();
   /// Makes `grad()` undefined, so that autograd can store a gradient. The marker stays valid.
@@ -41,6 +43,7 @@ class GradientMarker {
   GradientValues* values_;
   bool exists_ = false;
   bool zeroed_ = false;
+  bool was_read_ = false;
   std::weak_ptr<View> view_;  // The marker's storage owns it.
   at::Tensor held_;
 };

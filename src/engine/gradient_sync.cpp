@@ -126,8 +126,11 @@ GradientSync::Changes GradientSync::find_changes() {
     tasks_->note_dropped(index);
     if (change == Change::kAssigned) {
       const at::Tensor given = scaled_copy(marker.assigned(), loss_scale_.value);
+      // An unused parameter shows zeros in place of None, and a copy of those is no gradient.
+      const bool is_unused = !state.gradient.used && marker.was_read() && !given.any().item<bool>();
       marker.remove();
       reducer_.assign(state, given);
+      state.gradient.used = !is_unused;
       values_.expect_changes();
       has_stepped_ = false;
     } else if (change == Change::kReset) {

@@ -74,7 +74,7 @@ void Reduction::start_scatter(const Options& options) {
 }
 
 void Reduction::start_unsharded_sum(const Options& options) {
-  if (groups_.replica.size() == 1) {
+  if (groups_.replica.size() == 1 && options.divisor == 1) {
     for (ParameterState* state : bucket_.members) {
       const at::Tensor gradient = std::exchange(state->gradient.unreduced_of(bucket_.extent), {});
       if (gradient.defined()) expect(*state, gradient, options);

@@ -39,7 +39,8 @@ void check_available(const std::vector<ModelParameter>& parameters, const Mesh& 
     if (parameter.sharded->owner() != nullptr || parameter.sharded->is_open()) {
       fail(parameter.names.front(),
            " is held by another engine or by a GatheredParameters "
-           "guard. Destroy that first.");
+           "guard. Destroy or close that first. For several optimizers of one model, give them all "
+           "to one Optimizer.");
     }
     if (&parameter.sharded->groups().mesh != &mesh.impl()) {
       fail(parameter.names.front(),

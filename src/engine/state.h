@@ -64,6 +64,7 @@ struct Engine::State final {
   // training.cpp
   bool has_plain_loop() const { return gradients_.driver() == GradientSync::Driver::kAutograd; }
   void follow_zero_grad();
+  std::string label_of_step() const;
   StepResult update(int64_t micro_batches);
   /// Collective. Returns false, after dropping the gradients, if there is nothing to update with.
   bool accept(const StepTotals& totals);

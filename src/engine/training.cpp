@@ -60,13 +60,24 @@ void Engine::State::follow_zero_grad() {
   if (changes.are_all_dropped) accumulation_.forget_losses();
 }
 
+// The ranks compare their labels, and so find out if a scheduler has followed one rank's loss.
+std::string Engine::State::label_of_step() const {
+  std::vector<double> rates;
+  for (const GroupSettings& group : updater_.groups()) {
+    // An optimizer that runs on one rank may change its rate there.
+    if (client_ && !group.plugin) rates.push_back(group.rate);
+  }
+  return rates.empty() ? "step" : "step at the learning rates " + listing(rates);
+}
+
 StepResult Engine::State::step() {
   model_.refuse_if_half_loaded("step");
   model_.refuse_in_backward("step");
   follow_zero_grad();
   if (accumulation_.at_last_micro_batch()) {
     gradients_.flush();
-    const Together together(model_.groups().all, "step", /*vote=*/true);
+    follow_groups();
+    const Together together(model_.groups().all, label_of_step(), /*vote=*/true);
     return update(plan_.accumulation);
   }
   const StepResult result{.learning_rate = learning_rate(0),
@@ -80,14 +91,15 @@ StepResult Engine::State::end_accumulation() {
   model_.refuse_in_backward("engine.end_accumulation");
   follow_zero_grad();
   gradients_.flush();
-  const Together together(model_.groups().all, "step", accumulation_.micro_batches() > 0);
+  follow_groups();
+  const Together together(model_.groups().all, label_of_step(), accumulation_.micro_batches() > 0);
   if (together.any()) return update(accumulation_.micro_batches());
   return {.learning_rate = learning_rate(0), .loss_scale = gradients_.loss_scale().value};
 }
 
 StepResult Engine::State::update(int64_t micro_batches) {
   // A rank that has run no backward pass may not have seen that a parameter is now trained.
-  follow_groups();
+  prepare_optimizer_states();
   Accumulation::Summary summary = accumulation_.summary(micro_batches, gradients_.has_gradients());
   summary.history += gradients_.failures();
   LossScale& loss_scale = gradients_.loss_scale();

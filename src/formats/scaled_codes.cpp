@@ -217,8 +217,10 @@ class ScaledFolder {
 
   void require_shape(const StoredTensor& scales, const Shape& shape,
                      const StoredTensor& codes) const {
-    const bool is_number = at::isFloatingType(scales.dtype) || scales.dtype == at::kByte;
-    if (is_number && (scales.shape == shape || element_count(shape) * scales.numel() == 1)) return;
+    if (!at::isFloatingType(scales.dtype) && scales.dtype != at::kByte)
+      fail(folder_, ": ", scales.name, " is ", scales.dtype, ", which is no type of a scale. ",
+           kRemedy);
+    if (scales.shape == shape || element_count(shape) * scales.numel() == 1) return;
     fail(folder_, ": ", scales.name, " is ", scales.dtype, " [", listing(scales.shape),
          "], but the codes in ", codes.name, " need scales of the shape [", listing(shape), "]. ",
          kRemedy);

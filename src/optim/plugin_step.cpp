@@ -25,6 +25,7 @@ class PluginTurn {
 
   void run_on_owners() {
     std::vector<Relayed> relayed;
+    relayed.reserve(updates_.size());
     for (size_t i = 0; i < updates_.size(); ++i) {
       relayed.push_back(
           {&updates_[i].parameter->layout(), weights_[i].scalar_type(), *updates_[i].state->owner});

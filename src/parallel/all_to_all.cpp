@@ -57,10 +57,11 @@ struct AllToAll : torch::autograd::Function<AllToAll> {
 
 InStep::InStep(const Group& ranks, const std::string& label) {
   if (ranks.size() > 1 && !Schedule::get().offer_in_pass(label, /*waits=*/true)) {
-    ranks.fail_job(text("rank ", rank(), " is at \"", label,
-                        "\", but another rank has not come there. If all ranks have run a layer of "
-                        "experts, all or none must run backward through it. To leave out one "
-                        "rank's batch, multiply its loss by 0."));
+    ranks.fail_job(
+        text("rank ", rank(), " is at \"", label,
+             "\", but another rank has not come there. If all ranks have run a layer of "
+             "experts, all or none must run backward through it, in one order. To leave out one "
+             "rank's batch, multiply its loss by 0."));
   }
   together_.emplace();
 }

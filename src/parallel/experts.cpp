@@ -1,4 +1,5 @@
 // The dispatch of tokens to experts, and the way back.
+#include <atomic>
 #include <numeric>
 
 #include <torch/csrc/autograd/graph_task.h>
@@ -155,7 +156,9 @@ at::Tensor run_experts(const at::Tensor& tokens, const at::Tensor& chosen,
   Group& ranks = is_divided && all_ranks_came(*parameter, tokens, variant)
                      ? parameter->expert_groups().dispatch
                      : alone;
-  const std::string name = is_divided ? parameter->label() : "";
+  // The number keeps one rank's backward pass from meeting another's for a different forward pass.
+  static std::atomic<int64_t> calls = 0;
+  const std::string name = ranks.size() > 1 ? text(parameter->label(), " #", ++calls) : "";
 
   const auto [sorted, order] = chosen.reshape(-1).to(at::kLong).sort(/*stable=*/true, 0, false);
   const Traffic traffic = Traffic::exchange(sorted, experts, ranks, "count the tokens for " + name);

@@ -67,7 +67,7 @@ RANKS_TEST(Muon, AnyMeshGivesOneRanksResultAndResumesIt, 4) {
   const auto alone = build(matrices, Config(), {.mesh = Mesh::solo()});
   Engine reference(alone, config_of(3, kMuon));
   muon_steps(reference, *alone, 2);
-  const fs::path saved = reference.save_checkpoint(scratch() / text(rank()));
+  reference.save_checkpoint(scratch() / text(rank()));
   muon_steps(reference, *alone, 2);
   const std::string disk =
       text(R"("offload_optimizer": {"device": "nvme", "nvme_path": )", scratch(), "},");

@@ -82,7 +82,7 @@ def mxfp4(name, weight):
 
 
 def publish(family, folder, encode, settings):
-    """Writes `folder / "codes"`, with the scales in a file of their own, and `folder / "values"`."""
+    """Writes `folder / "codes"`, whose scales have their own file, and `folder / "values"`."""
     values, files = load_file(save(family, folder / "values") / "model.safetensors"), ({}, {})
     for name, weight in values.items():
         is_chosen = weight.dim() == 3 if encode is mxfp4 else weight.dim() == 2 and "layers" in name

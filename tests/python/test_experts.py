@@ -94,6 +94,30 @@ def test_every_gradient_is_the_twins(ranks, tmp_path, family, count, degree):
     ranks(count, train_family, family, degree, tmp_path)
 
 
+def train_in_fp16(folder):
+    base, config = saved("mixtral", folder), divided(2, fp16={"loss_scale": 64})
+    with zs.ZeroInit(config):
+        model = load(base, dtype=torch.float16)
+    assert_trains_alike(model, load(base, dtype=torch.float16), config, 0.03, 1)
+
+
+def test_a_rank_that_holds_its_experts_alone_scales_them_rightly_in_fp16(ranks, tmp_path):
+    ranks(2, train_in_fp16, tmp_path)
+
+
+def swap_the_backward_passes(folder):
+    with zs.ZeroInit(divided(2)):
+        model = load(saved("mixtral", folder))
+    with zs.Optimizer(model, torch.optim.SGD(model.parameters())):
+        losses = [loss_of(model, step, 0) for step in (0, 3)]
+        with pytest.raises(RuntimeError, match="in one order"):
+            losses[zs.rank()].backward()
+
+
+def test_backward_passes_in_different_orders_are_refused(ranks, tmp_path):
+    ranks(2, swap_the_backward_passes, tmp_path)
+
+
 def generate_unevenly(folder):
     base = saved("qwen3_moe", folder)
     options = {"use_cache": True, "output_router_logits": False}

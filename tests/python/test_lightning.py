@@ -149,8 +149,8 @@ def test_a_16_bit_run_stays_near_the_fp32_one(ranks, tmp_path, precision):
     expected = ranks(2, fit, tmp_path / "ddp", None, 2, {})
     found = ranks(2, fit, tmp_path / "ours", 3, 2, {"precision": precision})
     assert found != expected and found[0] == pytest.approx(expected[0], rel=2e-2)
-    # fp16 skips its first steps, while its loss scale comes down.
-    if "bf16" in precision:
+    # Mixed fp16 skips its first steps, while its loss scale comes down.
+    if precision != "16-mixed":
         assert found == pytest.approx(expected, rel=2e-2)
         ranks(1, compare_files, tmp_path, 1e-2)
     assert found[-2] < found[-1]

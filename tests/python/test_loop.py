@@ -431,3 +431,66 @@ def drop_and_replace():
 
 def test_dropping_frees_and_mistakes_are_named(ranks):
     ranks(2, drop_and_replace)
+
+
+def pair_of(make):
+    torch.manual_seed(0)
+    model = torch.nn.ModuleList(torch.nn.Linear(5, 3) for _ in range(2)).to(zs.device())
+    plain = copy.deepcopy(model)
+    return (model, zs.Optimizer(model, make(model.parameters()))), (plain, make(plain.parameters()))
+
+
+def edit_state_and_unused_gradients(kind):
+    def halve(model, optimizer):
+        for each in model.parameters():
+            each.grad = None if each.grad is None else each.grad / 2
+
+    def decay(model, optimizer):
+        for each in model.parameters():
+            if each.grad is not None:
+                each.grad.add_(each.data, alpha=0.1)
+
+    def zero_a_moment(model, optimizer):
+        name = "exp_avg" if kind is torch.optim.AdamW else "row_var"
+        optimizer.state[model[0].weight][name].zero_()
+
+    def drop_one(model, optimizer):
+        del optimizer.state[model[0].weight]
+
+    pair = pair_of(lambda parameters: kind(parameters, 0.1, weight_decay=0.1))
+    edits = [halve, decay, zero_a_moment, drop_one, lambda _, optimizer: optimizer.state.clear()]
+    for step, edit in enumerate([*edits, halve]):
+        for model, optimizer in pair:
+            model[0](torch.arange(5.0, device=zs.device()) - step).sin().sum().backward()
+            edit(model, optimizer)
+            optimizer.step()
+            optimizer.zero_grad()
+        for ours, theirs in zip(*(model.parameters() for model, _ in pair), strict=True):
+            torch.testing.assert_close(ours + 0, theirs, msg=f"after step {step}")
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_edits_of_the_state_count_and_those_of_unused_gradients_do_not(ranks, kind):
+    ranks(2, edit_state_and_unused_gradients, kind)
+
+
+def save_schedules_and_disagree(folder):
+    (model, optimizer), _ = pair_of(lambda parameters: torch.optim.SGD(parameters, 0.1))
+    schedules = torch.optim.lr_scheduler
+    made = (schedules.MultiStepLR(optimizer, [1, 3]), schedules.ReduceLROnPlateau(optimizer))
+    state = [each.state_dict() for each in made]
+    optimizer.save_checkpoint(folder, user_state=state)
+    assert optimizer.load_checkpoint(folder).user_state == state
+    if zs.rank() == 0:
+        model[0](torch.ones(5, device=zs.device()))
+    torch.distributed.init_process_group("gloo")
+    if zs.rank() == 0:
+        model[1](torch.ones(5, device=zs.device()))
+    torch.distributed.new_group([0, 1])
+    optimizer.param_groups[0]["lr"] = 0.1 / (1 + zs.rank())
+    with pytest.raises(zs.Error, match=r"rates 0\.1.*rates 0\.05"):
+        optimizer.step()
+
+
+def test_schedules_resume_new_groups_serve_and_unequal_rates_are_refused(ranks, tmp_path):
+    ranks(2, save_schedules_and_disagree, tmp_path, seconds=120)

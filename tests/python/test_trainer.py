@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers as hf
 from conftest import SIMULATED
+from safetensors.torch import load_file
 
 import zeroshard as zs
 import zeroshard.hf
@@ -225,3 +226,24 @@ def test_the_example_teaches_a_chat_model_its_name(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Shardy" in done.stdout.rpartition("Answer:")[2]
+
+
+def train_twice_and_cast(folder):
+    zeroshard.hf.enable()
+    rows = [{"input_ids": torch.arange(3, 9), "labels": torch.arange(3, 9)}] * 8
+    common = {"max_steps": 1, "per_device_train_batch_size": 1, "save_strategy": "no"}
+    configs = [{"optimizer": {"type": "SGD"}}, None]
+    for config, kind in zip(configs, (torch.optim.SGD, torch.optim.AdamW), strict=True):
+        arguments = hf.TrainingArguments(folder / "run", deepspeed=config, **common)
+        trainer = hf.Trainer(families.llama(), arguments, train_dataset=rows)
+        trainer.train()
+        assert trainer.optimizer.defaults.keys() == kind([torch.ones(1)]).defaults.keys()
+    expected = trainer.model.lm_head.weight.clone().half()
+    if zs.rank() == 0:
+        trainer.model.to(torch.float16).save_pretrained(folder / "half")
+        assert torch.equal(load_file(folder / "half/model.safetensors")["lm_head.weight"], expected)
+    torch.distributed.barrier()
+
+
+def test_a_config_counts_for_one_trainer_and_rank_0_may_cast_alone(ranks, tmp_path):
+    ranks(2, train_twice_and_cast, tmp_path)

@@ -47,7 +47,8 @@ class ExpertCensus {
   ExpertCensus(SizeReader& sizes, const SettingFlags& flags, int64_t experts)
       : sizes_(sizes), flags_(flags) {
     census.experts = experts;
-    census.experts_for_token = sizes.required({"num_experts_per_tok", "experts_per_token"});
+    census.experts_for_token = sizes.required({"num_experts_per_tok", "experts_per_token",
+                                               "num_experts_per_token", "top_k_experts", "moe_k"});
     census.positions = sizes.size({"max_position_embeddings"}, 4096);
     const int64_t width = census.width = sizes.required({"hidden_size"});
     const Shape table{sizes.required({"vocab_size"}), width};
@@ -65,7 +66,8 @@ class ExpertCensus {
       add("post_attention_layernorm.weight", {width});
       sizes.size({"kv_lora_rank"}) > 0 ? add_latent_attention() : add_attention();
       const int64_t period = std::max<int64_t>(1, sizes.size({"decoder_sparse_step"}));
-      const bool is_dense = layer < sizes.size({"first_k_dense_replace"}) ||
+      const bool is_dense = layer < sizes.size({"first_k_dense_replace", "moe_layer_start_index",
+                                                "num_dense_layers"}) ||
                             sizes.lists("mlp_only_layers", layer) || (layer + 1) % period != 0;
       is_dense ? add_mlp("mlp.", sizes.required({"intermediate_size"})) : add_experts();
     }
@@ -145,7 +147,8 @@ class ExpertCensus {
     add_linear("mlp.experts.gate_up_proj", {census.experts, 2 * inner, census.width}, is_gpt_oss());
     add_linear("mlp.experts.down_proj", {census.experts, census.width, inner}, is_gpt_oss());
     const int64_t gated = sizes_.size({"shared_expert_intermediate_size"});
-    const int64_t shared = gated + inner * sizes_.size({"n_shared_experts"});
+    const int64_t shared = gated + inner * sizes_.size({"n_shared_experts", "num_shared_experts",
+                                                        "moe_num_shared_experts"});
     if (shared > 0) add_mlp("mlp.shared_experts.", shared);
     if (gated > 0) add("mlp.shared_expert_gate", {1, census.width});
   }
@@ -162,7 +165,8 @@ class ExpertCensus {
 std::optional<Census> census_of_experts(const models::ModelConfig& config,
                                         const SettingFlags& flags) {
   SizeReader sizes(config);
-  const int64_t experts = sizes.size({"n_routed_experts", "num_local_experts", "num_experts"});
+  const int64_t experts =
+      sizes.size({"n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"});
   if (experts < 2) return std::nullopt;
   return ExpertCensus(sizes, flags, experts).census;
 }

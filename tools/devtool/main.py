@@ -29,12 +29,14 @@ _MEMORY_TESTS = (
     "|NeverInMemory|PredictsThePeak"
 )
 # Simulated GPUs run these only under --full. Most are about files, flags and processes. Those of
-# the last line take the longest there, and quicker tests take the same paths.
+# the last lines take the longest there, and quicker tests take the same paths.
 _CPU_TESTS = (
     r"^(Backend|Config|Consolidate|Crash|Example|Export|FloatTypes|Formats|Launchers|Lint|LlamaMath"
     r"|MemoryLimit|Ranges|StoreExchange)\.|^Cli\.(.*CtrlC|Launch|Mistakes|EveryForm|Flags|PlanNames"
     r"|.*Masked|.*Best|Resuming|ABadToken|ConfigsAs|APreset|Sigterm)"
     r"|RankZeroOf512|GradientsThatShareMemory|EveryViewAndInPlace|EvenForOneHuge|ARankThatStalls"
+    r"|PlanPredictsThePeakOfUnseen|TrainingLearnsAlike|TrainingAndResumingGiveTheBits|ADebuggerStops"
+    r"|StockModulesAndWeights|LoadsAtAnyDegreeAndConsolidates"
 )
 _SANITIZED_TESTS = {
     # The example is not built.

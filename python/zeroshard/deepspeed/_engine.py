@@ -105,6 +105,28 @@ class DeepSpeedEngine(SteppingEngine):
             self._load_schedule(state, path)
         return str(path), state["client"]
 
+    def module_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any]:
+        """Not collective. Returns the model's state dict."""
+        frozen = self._frozen_names() if exclude_frozen_parameters else []
+        return {name: each for name, each in self.module.state_dict().items() if name not in frozen}
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        """Loads the whole weights in `checkpoint["module"]`."""
+        self.engine.load_state_dict(checkpoint["module"], strict=strict)
+
+    def optimizer_name(self) -> Any:
+        """Not collective. Returns the config's type of optimizer, in lower case, or None."""
+        return self._settings.get("optimizer.type")
+
+    def scheduler_name(self) -> Any:
+        """Not collective. Returns the class of the config's scheduler, or None."""
+        return self._settings.get("scheduler.type") and type(self.lr_scheduler).__name__
+
+    def get_batch_info(self) -> tuple[int, int, int]:
+        """Not collective. Returns the sizes of a batch and a micro-batch, and the accumulation."""
+        sizes = (self.train_batch_size(), self.train_micro_batch_size_per_gpu())
+        return (*sizes, self.gradient_accumulation_steps())
+
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         """Not collective. Returns whether `save_16bit_model` saves at stage 3."""
         keys = ("stage3_gather_16bit", "stage3_gather_fp16", "gather_16bit")

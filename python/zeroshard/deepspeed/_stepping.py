@@ -24,6 +24,14 @@ class _ZeroOptimizer(HostedOptimizer):
     def overflow(self) -> bool:
         return self.step_was_skipped
 
+    @property
+    def loss_scale(self) -> float:
+        """That of the last step."""
+        last = self.unit.sharded.last_step if self.unit else None
+        return last.loss_scale if last else 1.0
+
+    cur_scale = loss_scale
+
 
 class _Divisor:
     """A plain `loss.backward()` is divided by the accumulation steps, as `engine.backward` is."""

@@ -13,6 +13,7 @@ from .._patches import Call, Patch, require
 from ._host import PRECISIONS
 
 SOURCE = "the Trainer's arguments give"
+_OWN_CONFIG = "_zeroshard_config"
 _UNSUPPORTED = {
     "deepspeed_plugin": "Call zeroshard.hf.enable() before you make the arguments.",
     "fsdp": "Remove it, since zeroshard shards the model.",
@@ -71,6 +72,7 @@ def _post_init(call: Call) -> None:
     """transformers does not see the script's DeepSpeed config, and so never imports DeepSpeed."""
     args = call["self"]
     source, args.deepspeed = args.deepspeed, None
+    _switch.forget_taken()
     if source:
         is_text = isinstance(source, str) and source.lstrip().startswith("{")
         _switch.adopt(JobConfig.from_text(source) if is_text else JobConfig(source))
@@ -80,6 +82,13 @@ def _post_init(call: Call) -> None:
         config = JobConfig(_switch.config())
         config.settle_precision(PRECISIONS.get(args.mixed_precision), SOURCE)
         _switch.adopt(config)
+        vars(args)[_OWN_CONFIG] = config.values
+
+
+def take_config(args: Any) -> None:
+    """Puts in force the `deepspeed=` of these arguments, and not that of an earlier Trainer's."""
+    own = vars(args).get(_OWN_CONFIG)
+    _switch.take(None if own is None else JobConfig(own))
 
 
 def patch(module: Any) -> None:

@@ -25,6 +25,7 @@ _8BIT_ADAMS = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_
 
 def _create_accelerator(call: Call) -> None:
     trainer = call["self"]
+    _arguments.take_config(trainer.args)
     _arguments.check(trainer.args)
     call.run()
     host = host_of(trainer.accelerator)
