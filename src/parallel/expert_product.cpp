@@ -23,7 +23,7 @@ ShardedParameter* with_own_experts(const at::Tensor& stack, const ExpertRows& ro
   return fits ? parameter : nullptr;
 }
 
-/// Collective. Returns the elements of this rank's experts, as a vector.
+/// Collective. Returns the elements of this rank's experts as they are kept, in a vector.
 at::Tensor gather_own_experts(ShardedParameter& stack) {
   const Stopwatch::Section timed(stack.owner() != nullptr ? &stack.owner()->stopwatch() : nullptr,
                                  &Stopwatch::gathering);
@@ -35,48 +35,50 @@ at::Tensor gather_own_experts(ShardedParameter& stack) {
   const LocalVector& kept = stack.store().padded();
   at::Tensor own = kept.is_on_disk() ? upload(kept.load(), stack.device())
                                      : kept.tensor().to(stack.device(), /*non_blocking=*/true);
-  BufferPool& pool = *stack.groups().pool;
-  if (holders.size() > 1) {
-    at::Tensor all = pool.take(own.numel() * holders.size(), own.scalar_type());
-    holders.all_gather(all, own, label).wait();
-    own = std::move(all);
-  }
-  if (!stack.spec().encoding) return own;
-  at::Tensor decoded = pool.take(stack.numel() / stack.spec().expert_size, stack.dtype());
-  decode(*stack.spec().encoding, own, decoded);
-  return decoded;
+  if (holders.size() == 1) return own;
+  at::Tensor all = stack.groups().pool->take(own.numel() * holders.size(), own.scalar_type());
+  holders.all_gather(all, own, label).wait();
+  return all;
 }
 
-/// The matrices of the rank's experts, which are in memory for as long as this object lives.
+/// The matrices of the rank's experts, which are in memory for as long as this object lives. If
+/// they are encoded, only those in use are decoded, one at a time.
 class FetchedExperts {
  public:
-  FetchedExperts(const at::Tensor& stack, const ExpertRows& rows) {
+  FetchedExperts(const at::Tensor& stack, const ExpertRows& rows)
+      : shape_{stack.size(1), stack.size(2)}, dtype_(stack.scalar_type()) {
     const int64_t count = std::ssize(rows.counts);
     prepare_access(stack);
     ShardedParameter* parameter = ShardedParameter::of(stack);
     // A guard may have written to the whole stack, and not yet to the shards.
-    if (with_own_experts(stack, rows) != nullptr && !parameter->guards().any()) {
-      const at::Tensor own = gather_own_experts(*parameter);
+    const bool is_whole = parameter != nullptr && !parameter->guards().any() &&
+                          stack.sizes() == parameter->shape() && stack.is_contiguous();
+    if (is_whole) encoding_ = parameter->spec().encoding;
+    if (is_whole && with_own_experts(stack, rows) != nullptr) {
+      values_ = gather_own_experts(*parameter);
       const PlainTensors plain;
-      matrices_ = own.view({count, stack.size(1), stack.size(2)});
-      return;
+      if (!encoding_) values_ = values_.view({count, shape_[0], shape_[1]});
+    } else if (encoding_) {
+      values_ = gather_codes(parameter->share());
+      first_ = rows.first_expert;
+    } else {
+      if (parameter != nullptr)
+        whole_.emplace(UnshardGuard::for_operation(std::array{parameter->share()}));
+      const PlainTensors plain;
+      values_ = stack.narrow(0, rows.first_expert, count);
+      if (values_.stride(1) != 1 && values_.stride(2) != 1) values_ = values_.contiguous();
     }
-    if (parameter != nullptr)
-      whole_.emplace(UnshardGuard::for_operation(std::array{parameter->share()}));
-    const PlainTensors plain;
-    matrices_ = stack.narrow(0, rows.first_expert, count);
-    if (matrices_.stride(1) != 1 && matrices_.stride(2) != 1) matrices_ = matrices_.contiguous();
   }
 
   /// Multiplies each expert's rows by its matrix, which is [out, in] unless `transposed`.
   at::Tensor multiply(const at::Tensor& input, bool transposed, const ExpertRows& rows) const {
     const PlainTensors plain;
-    const at::Tensor factors = transposed ? matrices_ : matrices_.transpose(1, 2);
-    at::Tensor output = at::empty({input.size(0), factors.size(2)}, input.options());
+    at::Tensor output = at::empty({input.size(0), shape_[transposed ? 1 : 0]}, input.options());
     for (int64_t expert = 0, row = 0; const int64_t count : rows.counts) {
       if (count > 0) {
         at::Tensor part = output.narrow(0, row, count);
-        at::mm_out(part, input.narrow(0, row, count), factors[expert]);
+        const at::Tensor factor = matrix(expert);
+        at::mm_out(part, input.narrow(0, row, count), transposed ? factor : factor.t());
       }
       row += count;
       ++expert;
@@ -85,8 +87,22 @@ class FetchedExperts {
   }
 
  private:
+  at::Tensor matrix(int64_t expert) const {
+    if (!encoding_) return values_[expert];
+    const int64_t size = element_count(shape_);
+    const int64_t begin = (first_ + expert) * size;
+    const int64_t skipped = begin % encoding_->unit();
+    const at::Tensor decoded = scratch_vector(skipped + size, dtype_, values_.device());
+    decode(*encoding_, values_.slice(0, encoding_->bytes_for(begin - skipped)), decoded);
+    return decoded.narrow(0, skipped, size).view(shape_);
+  }
+
+  Shape shape_;  // Of one matrix.
+  at::ScalarType dtype_;
   std::optional<UnshardGuard> whole_;
-  at::Tensor matrices_;
+  std::optional<Encoding> encoding_;
+  at::Tensor values_;  // The matrices, or bytes of which the rank's experts begin with `first_`.
+  int64_t first_ = 0;
 };
 
 /// Each expert's matrix is the product of its rows of `left`, transposed, and its rows of `right`.

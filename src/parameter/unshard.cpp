@@ -28,7 +28,34 @@ bool is_evaluating() {
   return c10::InferenceMode::is_enabled() || c10::AutogradState::get_tls_state().get_fw_grad_mode();
 }
 
+/// Gets one of an operation's `operands` whole, for this rank. The caller holds the Schedule's
+/// mutex.
+void fetch(ShardedParameter& parameter, Parameters operands) {
+  HeldWeights& held = HeldWeights::get();
+  Group& ranks = parameter.groups().shard;
+  // A failed job may have left a buffer half gathered.
+  if (!parameter.is_open()) ranks.throw_if_failed();
+  if (!parameter.is_open() && !held.has(parameter)) {
+    held.begin_operation(operands);
+    const bool update_follows = parameter.owner() != nullptr && parameter.owner()->update_follows();
+    Task& gather = parameter.gather_task();
+    ranks.size() > 1 ? gather.request(update_follows) : gather.run_alone(update_follows);
+  }
+  parameter.wait_for_unshard();
+  // NCCL ends an aborted gather without an error. In training the step finds that out, but the
+  // results of an evaluation go straight to the user.
+  if (is_evaluating()) ranks.settle("check the gathered weights");
+}
+
 }  // namespace
+
+at::Tensor gather_codes(const ParameterPtr& parameter) {
+  const std::scoped_lock lock(Schedule::get().mutex());
+  const Parameters operands(&parameter, 1);
+  const Stopwatch::Section timed(stopwatch_of(operands), &Stopwatch::gathering);
+  fetch(*parameter, operands);
+  return parameter->padded_unsharded();
+}
 
 void start_unshard(Parameters parameters, Buffers buffers) {
   std::vector<ParameterPtr> missing;
@@ -81,23 +108,10 @@ void UnshardGuard::hold(const ParameterPtr& parameter) {
 UnshardGuard UnshardGuard::for_operation(Parameters parameters) {
   const std::scoped_lock lock(Schedule::get().mutex());
   const Stopwatch::Section timed(stopwatch_of(parameters), &Stopwatch::gathering);
-  HeldWeights& held = HeldWeights::get();
   UnshardGuard guard;
   for (const ParameterPtr& parameter : parameters) {
-    Group& ranks = parameter->groups().shard;
-    // A failed job may have left a buffer half gathered.
-    if (!parameter->is_open()) ranks.throw_if_failed();
-    if (!parameter->is_open() && !held.has(*parameter)) {
-      held.begin_operation(parameters);
-      const bool update_follows =
-          parameter->owner() != nullptr && parameter->owner()->update_follows();
-      Task& gather = parameter->gather_task();
-      ranks.size() > 1 ? gather.request(update_follows) : gather.run_alone(update_follows);
-    }
+    fetch(*parameter, parameters);
     guard.hold(parameter);
-    // NCCL ends an aborted gather without an error. In training the step finds that out, but the
-    // results of an evaluation go straight to the user.
-    if (is_evaluating()) ranks.settle("check the gathered weights");
   }
   return guard;
 }

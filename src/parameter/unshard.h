@@ -18,6 +18,10 @@ void end_unshard(ShardedParameter& parameter);
 /// The work of a parameter's `gather_task`.
 void run_gather_task(ShardedParameter& parameter, const TaskContext& context);
 
+/// Like `UnshardGuard::for_operation`, for an encoded parameter. Returns the bytes of all its
+/// elements, and decodes none.
+at::Tensor gather_codes(const ParameterPtr& parameter);
+
 /// Keeps parameters unsharded and open while it lives. At its end, each parameter is resharded
 /// unless something else holds it open, or its owner expects to need it soon.
 class UnshardGuard {

@@ -197,6 +197,7 @@ def resume_and_save(source, target):
         engine.save_checkpoint(target, user_state=loaded.user_state, model_config=text)
 
 
+@pytest.mark.full
 def test_checkpoints_pass_between_the_languages(ranks, tmp_path):
     def command(*words):
         line = [sys.executable, "-m", "zeroshard", *map(str, words)]

@@ -46,7 +46,7 @@ except KeyboardInterrupt:
     ("launcher", "group"),
     [
         ("torchrun", "before"),
-        ("launch", "after"),
+        pytest.param("launch", "after", marks=pytest.mark.full),
         pytest.param("torchrun", "none", marks=pytest.mark.full),
         pytest.param("torchrun", "after", marks=pytest.mark.full),
         pytest.param("launch", "none", marks=pytest.mark.full),
@@ -73,6 +73,7 @@ def test_a_program_runs_with_or_without_torch_distributed(launcher, group):
     assert "rank 0 has trained" in done.stdout and "rank 1 has trained" in done.stdout
 
 
+@pytest.mark.full
 def test_ctrl_c_ends_a_wait_for_other_ranks():
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     waiter, sleeper = (

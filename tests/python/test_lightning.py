@@ -116,7 +116,7 @@ def compare_files(folder, tolerance):
     [
         pytest.param(3, CLIPPED, Model, id="3", marks=pytest.mark.gpu),
         pytest.param(3, {}, Adversaries, id="two-optimizers"),
-        pytest.param(1, {**CLIPPED, "gradient_clip_algorithm": "value"}, Model, id="1"),
+        pytest.param(1, {**CLIPPED, "gradient_clip_algorithm": "value"}, Model, id="1", marks=full),
         pytest.param(2, CLIPPED, Model, id="2", marks=full),
         pytest.param(3, {"precision": "64-true"}, Model, id="fp64", marks=full),
     ],

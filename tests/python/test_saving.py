@@ -91,6 +91,7 @@ def save_on_one_rank(folder):
     assert not (folder / "out").exists()
 
 
+@pytest.mark.full
 def test_a_call_on_one_rank_is_an_error_with_the_remedy(ranks, tmp_path):
     ranks(2, save_on_one_rank, tmp_path, seconds=120)
 

@@ -186,11 +186,11 @@ def train_until_killed(folder, point):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.full)])
-def test_a_resume_picks_a_finished_checkpoint_after_any_kill(ranks, tmp_path, stride):
+@pytest.mark.full
+def test_a_resume_picks_a_finished_checkpoint_after_any_kill(ranks, tmp_path):
     ranks(1, save_start, tmp_path)
     expected = ranks(1, train_until_killed, tmp_path / "whole", -1)
-    for point in itertools.count(0, stride):
+    for point in itertools.count(0):
         try:
             ranks(1, train_until_killed, tmp_path / str(point), point)
             break

@@ -171,5 +171,6 @@ def wait_for_each_other():
     assert time.monotonic() - began < 60
 
 
+@pytest.mark.full
 def test_a_deadlock_with_torch_distributed_is_named_within_a_minute(ranks):
     ranks(2, wait_for_each_other, seconds=120)

@@ -36,7 +36,7 @@ def experts(runner: Runner) -> Iterator[Table]:
     writer = side_of("Python", task, work="write")
     writer.ranks = 1
     runner.run(writer, {})
-    for length, steps in ((128, 6), (2048, 2)):
+    for length, steps in ((128, 6), (2048, 1)):
         task |= {"work": "step", "length": length, "steps": WARM_UP_STEPS + steps}
         task["config"] = _divided(runner.options.ranks)
         sides = [
@@ -45,16 +45,17 @@ def experts(runner: Runner) -> Iterator[Table]:
             side_of("DeepSpeed", task, "DeepSpeed's AutoEP"),
             side_of("Python", task, "zeroshard at plain stage 3", config=_divided(1)),
         ]
-        runner.weigh(runner.time(sides, FAST_MALLOC))
+        runner.time(sides, FAST_MALLOC)
+        runner.weigh(sides if length == 128 else [])
         yield Table(f"Step of Qwen3-MoE 160M, {length} tokens a rank", sides, agreement(sides))
 
 
 def expert_qlora(runner: Runner) -> Iterator[Table]:
     real = _qwen(48, 2048, 768, 128, 8, num_attention_heads=32, head_dim=128, vocab_size=151936)
-    task = {"script": "experts.py", "work": "qlora", "length": 64}
+    task = {"script": "experts.py", "work": "qlora", "length": 8}
     side = side_of("Python", task, "zeroshard", shape=_TINY if runner.options.small else real)
     side.ranks = 1
-    title = "QLoRA step, Qwen3-30B-A3B in bf16, 64 tokens, the program included"
+    title = "QLoRA step, Qwen3-30B-A3B in bf16, 8 tokens, the program included"
     yield Table(title, runner.time([side], LEAN_MALLOC))
 
 

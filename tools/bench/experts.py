@@ -88,7 +88,8 @@ def write(task: Json) -> None:
 def qlora(task: Json, meter: Meter) -> None:
     import peft
 
-    config = {"bf16": {"enabled": True}, "zeroshard": {"quantize_frozen": "nf4"}}
+    config: Json = {"bf16": {"enabled": True}, "zeroshard": {"quantize_frozen": "nf4"}}
+    config["optimizer"] = {"type": "AdamW8bit"}
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], target_parameters=stacks)
     with zs.ZeroInit(config):

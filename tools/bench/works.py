@@ -170,16 +170,16 @@ def uneven(runner: Runner) -> Iterator[Table]:
 
 
 def trainers(runner: Runner) -> Iterator[Table]:
-    task: Json = {"script": "trainers.py", "model": _SMOL_LM, "steps": WARM_UP_STEPS + 3}
+    task: Json = {"script": "trainers.py", "model": _SMOL_LM, "steps": WARM_UP_STEPS + 2}
+    # TRL's default is bf16, in which a CPU that lacks it spends all its time on products.
+    bf16 = runner.options.device != "cpu" or "bf16" in Path("/proc/cpuinfo").read_text()
     for work in ("SFT", "DPO"):
-        each = {**task, "work": work, "config": config_of(bf16=True)}
-        sides = [
-            side_of("Python", each, "zeroshard"),
-            side_of("with config", each, "zeroshard with DeepSpeed's config"),
-            *(side_of(name, each) for name in ("FSDP2", "DeepSpeed")),
-        ]
+        each = {**task, "work": work, "config": config_of(bf16=bf16)}
+        sides = [side_of("Python", each, "zeroshard")]
+        sides += [side_of("with config", each, "zeroshard with DeepSpeed's config")] * bf16
+        sides += [side_of(name, each) for name in ("FSDP2", "DeepSpeed")]
         runner.weigh(runner.time(sides, FAST_MALLOC))
-        yield Table(f"TRL's {work} step with its defaults, SmolLM2-135M", sides)
+        yield Table(f"TRL's {work} step in {'bf16' if bf16 else 'fp32'}, SmolLM2-135M", sides)
     each = {**task, "work": "Trainer", "steps": WARM_UP_STEPS + 6}
     sides = [side_of("loop", each, "PyTorch's own loop"), side_of("Python", each, "The Trainer")]
     yield Table("Stage 3 step in fp32, SmolLM2-135M", runner.time(sides, FAST_MALLOC))

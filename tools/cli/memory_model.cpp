@@ -130,7 +130,9 @@ Totals totals_of(const Census& census, const TrainingPlan& plan) {
     totals.sizes.total += used;
     if (each.is_linear) totals.largest_in_block = std::max(totals.largest_in_block, used);
     if (is_quantized(each, plan)) {
-      totals.decoded = std::max(totals.decoded, narrow * used);
+      totals.decoded =
+          std::max(totals.decoded,
+                   narrow * (each.is_expert_stack() ? each.numel / each.shape[0] : each.numel));
       totals.bytes_in_blocks = static_cast<double>(stored_bytes(each, each.numel, plan)) /
                                static_cast<double>(each.numel);
     }

@@ -34,9 +34,16 @@ _CPU_TESTS = (
     r"^(Backend|Config|Consolidate|Crash|Example|Export|FloatTypes|Formats|Launchers|Lint|LlamaMath"
     r"|MemoryLimit|Ranges|StoreExchange)\.|^Cli\.(.*CtrlC|Launch|Mistakes|EveryForm|Flags|PlanNames"
     r"|.*Masked|.*Best|Resuming|ABadToken|ConfigsAs|APreset|Sigterm)"
-    r"|RankZeroOf512|GradientsThatShareMemory|EveryViewAndInPlace|EvenForOneHuge|ARankThatStalls"
-    r"|PlanPredictsThePeakOfUnseen|TrainingLearnsAlike|TrainingAndResumingGiveTheBits|ADebuggerStops"
-    r"|StockModulesAndWeights|LoadsAtAnyDegreeAndConsolidates"
+    r"|RankZeroOf512|EveryViewAndInPlace|EvenForOneHuge|TrainingLearnsAlike|StockModulesAndWeights"
+    r"|LoadsAtAnyDegreeAndConsolidates|MemoryIsTheModelStateThe|ASplitModelStartsAndTrains"
+    r"|FollowZerosFormulae|GlooConforms|ASteadyStep|AdaptersAreTrainedResumed|ADeathDuringAnAsync"
+    r"|InitStreamsAModel|PlanIsWithinFive|AGanTrains|AnyLimitsHold"
+)
+# These take the longest on the CPU, and also run only under --full.
+_SLOW_TESTS = (
+    "PlanPredictsThePeakOfUnseen|ARankThatStalls|WhereFoldersCannotBeRenamed|WatchdogIsStuck"
+    "|ADebuggerStops|GradientsThatShareMemory|OutlastTheTimeout|EveryFormOfTheSameTokens"
+    "|TrafficInProportionToTheRanks|TrainingAndResumingGiveTheBits"
 )
 _SANITIZED_TESTS = {
     # The example is not built.
@@ -52,9 +59,10 @@ def test(options: argparse.Namespace, extra: list[str]) -> None:
         extra = [*_SANITIZED_TESTS[options.sanitize], *extra]
     elif options.simulate:
         made = build.cpu_build().make()
-        extra = extra if options.full or extra else ["-E", _CPU_TESTS]
+        extra = extra if options.full or extra else ["-E", f"{_CPU_TESTS}|{_SLOW_TESTS}"]
     else:
         made = (build.wheel_build(options.torch) if options.torch else build.native_build()).make()
+        extra = extra if options.full or extra else ["-E", _SLOW_TESTS]
     env = {**made.env, **matrix_variables(options.full)}
     ctest = ("ctest", "--test-dir", str(made.folder), "--output-on-failure", "--no-tests=error")
     # Many tests spend their time waiting, so even a small machine runs three at once.
@@ -125,7 +133,9 @@ def _parser() -> argparse.ArgumentParser:
         name: commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         for name, command in _COMMANDS.items()
     }
-    each["test"].add_argument("--full", action="store_true", help="run matrices whole")
+    each["test"].add_argument(
+        "--full", action="store_true", help="run the slow tests, and matrices whole"
+    )
     other = each["test"].add_mutually_exclusive_group()
     other.add_argument("--sanitize", choices=_SANITIZED_TESTS, help="address includes UBSan")
     other.add_argument("--simulate", action="store_true", help="on 8 simulated GPUs")
