@@ -32,7 +32,7 @@ class _Loan:
             return dict, (dict(self),)
 
     def __init__(self, state: State) -> None:
-        self._before, self._last = copy.deepcopy(state), _aliases(state)
+        self._before, self._last = _copies(state), _aliases(state)
         self._tensors = [weakref.ref(each) for each in state.values() if isinstance(each, Tensor)]
 
     def lend(self, state: State) -> State:
@@ -48,12 +48,16 @@ class _Loan:
         now, before = self._last if lent is None else _aliases(lent), self._before
         if now.keys() == before.keys() and all(_is_same(now[key], before[key]) for key in now):
             return None
-        self._before = copy.deepcopy(now)
+        self._before = _copies(now)
         return now
 
 
 def _aliases(state: State) -> State:
     return {key: each.detach() if isinstance(each, Tensor) else each for key, each in state.items()}
+
+
+def _copies(state: State) -> State:
+    return {k: v.clone() if isinstance(v, Tensor) else copy.deepcopy(v) for k, v in state.items()}
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -169,7 +169,9 @@ def adapt_with_peft(family, codes, degree, folder):
         ours, stock = (folder / each / "adapter_model.safetensors" for each in ("ours", "stock"))
         folders.assert_same_tensors(folders.tensors_in(ours)[0], folders.tensors_in(stock)[0], 1e-5)
         zeroshard.hf.save_pretrained(model, folder / "merged", merge=True)
-    expected = peft.PeftModel.from_pretrained(load(base), folder / "stock").merge_and_unload()
+    expected = peft.PeftModel.from_pretrained(
+        load(base), folder / "stock", torch_device="cpu"
+    ).merge_and_unload()
     torch.testing.assert_close(load(folder / "merged").state_dict(), expected.state_dict())
 
 
@@ -197,7 +199,7 @@ def adapt_with_ours(family, folder):
         again = load(base)
     zs.load_lora(again, folder / "adapters")
     others = [
-        peft.PeftModel.from_pretrained(load(base), folder / "adapters"),
+        peft.PeftModel.from_pretrained(load(base), folder / "adapters", torch_device="cpu"),
         load(folder / "merged"),
     ]
     with torch.no_grad():

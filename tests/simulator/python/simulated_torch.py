@@ -57,9 +57,16 @@ def through_the_host(collective):
             if isinstance(leaf, torch.Tensor) and leaf.is_cuda
         }
         given, named = structure.unflatten([copies.get(*each) for each in enumerate(leaves)])
-        work = collective(*given, **named)
+        # Unlike NCCL, Gloo has no mean of integers.
+        averages = (
+            named.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.AVG
+            and not given[0].is_floating_point()
+        )
+        work = collective(*given, **(named | {"op": dist.ReduceOp.SUM} if averages else named))
         if work is not None:
             work.wait()
+        if averages:
+            given[0].floor_divide_(dist.get_world_size(named.get("group")))
         for index, copy in copies.items():
             leaves[index].detach().copy_(copy)
         return work
