@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +40,6 @@ def _project(module: Any, name: str, routed: _C.RoutedTokens, rows: torch.Tensor
     return output + getattr(module, f"{name}_bias")[routed.experts()] if module.has_bias else output
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _forward(
     module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
@@ -60,9 +60,16 @@ def _forward(
     )
 
 
-def _take_over(module: nn.Module) -> None:
+@functools.cache
+def _register() -> None:
+    """Runs at first use, since `torch.compiler.disable` imports the whole compiler."""
     moe = importlib.import_module("transformers.integrations.moe")
-    require(moe, "ALL_EXPERTS_FUNCTIONS").register(_IMPLEMENTATION, _forward)
+    forward = torch.compiler.disable(_forward)
+    require(moe, "ALL_EXPERTS_FUNCTIONS").register(_IMPLEMENTATION, forward)
+
+
+def _take_over(module: nn.Module) -> None:
+    _register()
     if require(module.config, "_experts_implementation_internal") != _IMPLEMENTATION:
         # Other models may share the config, and `generate` switches its implementation.
         module.config = copy.copy(module.config)
