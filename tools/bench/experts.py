@@ -61,7 +61,7 @@ def _deepspeed(task: Json) -> tuple[Any, _Update]:
     config = task["config"]
     config["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     config["expert_parallel"] |= {"preset_model": "qwen3_moe", "use_grouped_mm": CUDA}
-    config["zero_optimization"]["stage"] = 1  # Its fastest.
+    config["zero_optimization"]["stage"] = 1
     engine = deepspeed.initialize(model=_load(task["model"]), config=config)[0]
     return engine, _by_engine(engine)
 
