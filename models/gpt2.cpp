@@ -69,10 +69,11 @@ struct Gpt2Attention : torch::nn::Module {
   /// Computes the queries from `x`, and the keys and values from `source`. For self-attention, pass
   /// the same tensor as both.
   Tensor forward(const Tensor& x, const Tensor& source, const Tensor& visible,
-                 KvCache::Layer* cache) {
+                 KvCache::Layer* cache, const SequenceSplit& split) {
     std::vector<Tensor> parts = fused->forward(source).chunk(query ? 2 : 3, 2);
     if (query) parts.insert(parts.begin(), query->forward(x));
-    const Attention attend{!query, is_training() ? dropout : 0, scale, cache, &mesh, visible};
+    const Attention attend{!query, is_training() ? dropout : 0, scale, cache, &mesh, visible,
+                           split};
     return output->forward(attend(split_heads(parts[0], head), split_heads(parts[1], head),
                                   split_heads(parts[2], head)));
   }
@@ -102,15 +103,21 @@ struct Block : torch::nn::Module {
   }
 
   /// `inputs` holds the hidden states, optionally followed by the encoder's hidden states.
-  Tensor forward(const Tensors& inputs, const Tensor& visible, KvCache::Layer* cache) {
+  Tensor forward(const Tensors& inputs, const Tensor& visible, KvCache::Layer* cache,
+                 const SequenceSplit& split) {
     Tensor x = inputs.front();
     const auto add = [&](const Tensor& change) {
       x = x + torch::dropout(change, dropout, is_training());
     };
     const Tensor normed = attention_norm(x);
-    add(attention->forward(normed, normed, visible, cache));
-    if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), {}, nullptr));
-    add(down->forward(activate(up->forward(mlp_norm(x)))));
+    add(attention->forward(normed, normed, visible, cache, split));
+    if (inputs.size() > 1) add(cross->forward(cross_norm(x), inputs.back(), {}, nullptr, {}));
+    const auto mlp =
+        [self = std::static_pointer_cast<Block>(shared_from_this())](const Tensor& given) {
+          return self->down->forward(self->activate(self->up->forward(self->mlp_norm(given))));
+        };
+    add(per_token(LongSequences::of(mlp_norm->weight).tiled_mlp, mlp, x,
+                  {mlp_norm.get(), up.get(), down.get()}));
     return x;
   }
 
@@ -154,7 +161,7 @@ Gpt2::Gpt2(const ModelConfig& config)
 }
 
 Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
-                           const DecoderInputs& inputs) {
+                           const DecoderInputs& inputs, const SequenceSplit& split) {
   Body& body = *body_;
   const Tensor words = body.tokens(tokens);
   const Tensor places = body.positions(
@@ -170,12 +177,11 @@ Tensor Gpt2::hidden_states(const Tensor& tokens, int64_t first_position,
     state.push_back(inputs.encoder_states.to(words.scalar_type()));
   }
   for (size_t layer = 0; layer < body.blocks.size(); ++layer) {
-    const auto run = [block = body.blocks[layer], visible = inputs.attention_mask,
+    const auto run = [block = body.blocks[layer], visible = inputs.attention_mask, split,
                       cache = cache_layer(inputs, layer)](const Tensors& given) {
-      return Tensors{block->forward(given, visible, cache)};
+      return Tensors{block->forward(given, visible, cache, split)};
     };
-    state.front() =
-        (recomputes() && inputs.cache == nullptr ? recompute(run, state) : run(state)).front();
+    state.front() = (recomputes_blocks(inputs) ? recompute(run, state) : run(state)).front();
   }
   return body.norm(state.front());
 }

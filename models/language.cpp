@@ -64,21 +64,34 @@ Tensor LanguageModel::logits(const Tensor& hidden) const {
                      head_mesh_);
 }
 
-Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs) {
+Tensor LanguageModel::decode(const Tensor& tokens, const DecoderInputs& inputs,
+                             SequenceSplit* split) {
   const int64_t first = inputs.cache != nullptr ? inputs.cache->length : 0;
   if (tokens.dim() != 2 || tokens.size(1) == 0 || first + tokens.size(1) > max_positions_) {
     fail("the model takes tokens of shape [batch, positions] with 1 to ", max_positions_,
          " positions, but got ", tokens.sizes(),
          first > 0 ? text(" after ", first, " cached ones") : "", ".");
   }
-  Tensor hidden = hidden_states(upload(tokens, head_.device()), first,
-                                with_full_mask(inputs, tokens, first, head_.device()));
+  const Tensor placed = upload(tokens, head_.device());
+  DecoderInputs own = with_full_mask(inputs, tokens, first, head_.device());
+  SequenceSplit parts;
+  if (split != nullptr && inputs.cache == nullptr)
+    parts = *split = {head_, tokens.size(1), {placed}};
+  if (parts.size() > 1) {
+    if (!own.positions.defined())
+      own.positions =
+          torch::arange(tokens.size(1), placed.options().dtype(torch::kLong)).unsqueeze(0);
+    own.positions = parts.cut(own.positions, 1);
+  }
+  Tensor hidden = hidden_states(parts.cut(placed, 1), first, own, parts);
   if (inputs.cache != nullptr) inputs.cache->length += tokens.size(1);
   return hidden;
 }
 
 Tensor LanguageModel::forward(const Tensor& tokens, const DecoderInputs& inputs) {
-  return logits(decode(tokens, inputs));
+  SequenceSplit split;
+  const Tensor hidden = decode(tokens, inputs, &split);
+  return logits(split.join(hidden, 1));
 }
 
 Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
@@ -86,7 +99,16 @@ Tensor LanguageModel::loss(const Tensor& tokens, const Tensor& targets,
   // Autograd adds a sparse gradient to a dense one in place only if the sparse one arrives first.
   // This alias is older than the embedding's lookup, so backward passes through the alias later.
   const Tensor head = tied_ ? head_.alias() : head_;
-  return linear_cross_entropy(decode(tokens, inputs), head, targets);
+  SequenceSplit split;
+  const Tensor hidden = decode(tokens, inputs, &split);
+  if (split.size() == 1) return linear_cross_entropy(hidden, head, targets);
+  if (targets.numel() != tokens.numel())
+    fail("the tokens have the shape ", tokens.sizes(), ", but the targets ", targets.sizes(),
+         ". Give one for each token.");
+  const Tensor all = upload(targets, head_.device()).reshape(tokens.sizes());
+  const Tensor own = split.cut(all, 1, -100);
+  return split.sum(linear_cross_entropy(hidden, head, own) * own.ne(-100).sum()) /
+         all.ne(-100).sum().clamp_min(1);
 }
 
 WeightedLoss LanguageModel::weighted_loss(const Tensor& tokens, const Tensor& targets,

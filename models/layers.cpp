@@ -1,5 +1,7 @@
 #include "layers.h"
 
+#include <zeroshard/recompute.h>
+
 #include "base/fail.h"
 
 namespace zeroshard::models {
@@ -84,7 +86,15 @@ Tensor split_heads(const Tensor& x, int64_t head_size) {
   return x.unflatten(2, {-1, head_size}).transpose(1, 2);
 }
 
-Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) const {
+Tensor Attention::operator()(const Tensor& query, const Tensor& keys, const Tensor& values) const {
+  const auto whole = [this](const Tensor& own_query, const Tensor& own_keys,
+                            const Tensor& own_values, int64_t /*first_head*/) {
+    return at_all_positions(own_query, own_keys, own_values);
+  };
+  return split.attend(query, keys, values, whole).transpose(1, 2).flatten(2);
+}
+
+Tensor Attention::at_all_positions(const Tensor& query, Tensor keys, Tensor values) const {
   if (cache != nullptr && cache->keys.defined()) {
     keys = torch::cat({cache->keys, keys}, 2);
     values = torch::cat({cache->values, values}, 2);
@@ -104,9 +114,16 @@ Tensor Attention::operator()(const Tensor& query, Tensor keys, Tensor values) co
   if (mesh != nullptr && dropout > 0) own_masks.emplace(*mesh);
   return torch::scaled_dot_product_attention(query, keys, values, mask, dropout,
                                              causal && earlier == 0 && !mask, scale,
-                                             /*enable_gqa=*/keys.size(1) != query.size(1))
-      .transpose(1, 2)
-      .flatten(2);
+                                             /*enable_gqa=*/keys.size(1) != query.size(1));
+}
+
+Tensor per_token(bool is_tiled, const std::function<Tensor(const Tensor&)>& function,
+                 const Tensor& x, std::initializer_list<const torch::nn::Module*> modules) {
+  if (!is_tiled) return function(x);
+  Tensors weights;
+  for (const torch::nn::Module* module : modules)
+    std::ranges::copy(module->parameters(), std::back_inserter(weights));
+  return tiled(function, x, weights);
 }
 
 KvCache::Layer* cache_layer(const DecoderInputs& inputs, size_t layer) {

@@ -69,11 +69,19 @@ struct Attention {
   const Mesh* mesh = nullptr;
   /// If defined, this says which keys each query sees, in place of `causal`.
   Tensor visible;
+  SequenceSplit split;
 
   /// Takes tensors in the layout of `split_heads`, and returns [batch, positions, heads *
   /// head_size]. The keys and values may have fewer heads than the query (grouped-query attention).
-  Tensor operator()(const Tensor& query, Tensor keys, Tensor values) const;
+  Tensor operator()(const Tensor& query, const Tensor& keys, const Tensor& values) const;
+
+ private:
+  Tensor at_all_positions(const Tensor& query, Tensor keys, Tensor values) const;
 };
+
+/// Returns `function(x)`, by `tiled` if `is_tiled`. The function uses the modules' parameters.
+Tensor per_token(bool is_tiled, const std::function<Tensor(const Tensor&)>& function,
+                 const Tensor& x, std::initializer_list<const torch::nn::Module*> modules);
 
 /// Returns the cache entry of `layer`, creating it if necessary, or null if `inputs` has no cache.
 KvCache::Layer* cache_layer(const DecoderInputs& inputs, size_t layer);

@@ -69,6 +69,12 @@ struct RmsNorm : torch::nn::Module {
   double epsilon;
 };
 
+/// RMSNorm keeps two copies of its input in fp32, so it is tiled whenever the MLP is.
+Tensor normalize(const std::shared_ptr<RmsNorm>& norm, const Tensor& x) {
+  return per_token(LongSequences::of(norm->weight).tiled_mlp,
+                   [norm](const Tensor& given) { return norm->forward(given); }, x, {norm.get()});
+}
+
 std::shared_ptr<RmsNorm> add_norm(torch::nn::Module& parent, const char* name, const Fields& in) {
   return parent.register_module(name, std::make_shared<RmsNorm>(in.size("hidden_size", 4096),
                                                                 in.number("rms_norm_eps", 1e-6)));
@@ -118,22 +124,30 @@ struct LlamaLayer : torch::nn::Module {
   }
 
   Tensor forward(const Tensor& input, const Tensor& cosine, const Tensor& sine,
-                 const Tensor& visible, KvCache::Layer* cache) {
+                 const Tensor& visible, KvCache::Layer* cache, const SequenceSplit& split) {
     // If each row has its own positions, the tables cover all rows, one after another.
     const auto rotate = [&](const Tensor& x) {
       if (cosine.size(0) == x.size(1)) return rope(x, cosine, sine);
       return rope(x.flatten(0, 1).unsqueeze(0), cosine, sine).view_as(x);
     };
-    Tensor normed = copy_to_slices(attention_norm->forward(input), mesh);
+    const Tensor normed = copy_to_slices(normalize(attention_norm, input), mesh);
     const Tensor queries = split_heads(rotate(query(normed)), head);
     const Tensor keys = split_heads(rotate(key(normed)), head);
     const Attention attend{.causal = true,
                            .dropout = is_training() ? dropout : 0,
                            .cache = cache,
                            .mesh = &mesh,
-                           .visible = visible};
+                           .visible = visible,
+                           .split = split};
     const Tensor x = input + output(attend(queries, keys, split_heads(value(normed), head)));
-    normed = copy_to_slices(mlp_norm->forward(x), mesh);
+    const auto self = std::static_pointer_cast<LlamaLayer>(shared_from_this());
+    return per_token(LongSequences::of(mlp_norm->weight).tiled_mlp,
+                     [self](const Tensor& given) { return self->feed_forward(given); }, x,
+                     {mlp_norm.get(), gate.get(), up.get(), down.get()});
+  }
+
+  Tensor feed_forward(const Tensor& x) {
+    const Tensor normed = copy_to_slices(mlp_norm->forward(x), mesh);
     const Tensor gates = gate(normed);
     const Tensor ups = up(normed);
     return x + down(activate == silu ? swiglu(gates, ups) : activate(gates) * ups);
@@ -186,7 +200,7 @@ Llama::Llama(const ModelConfig& config)
 Tensor Llama::rotary_frequencies() const { return body_->frequencies; }
 
 Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position,
-                            const DecoderInputs& inputs) {
+                            const DecoderInputs& inputs, const SequenceSplit& split) {
   if (inputs.encoder_states.defined())
     fail("Llama has no cross-attention. Use GPT-2 as a decoder.");
   Body& body = *body_;
@@ -201,13 +215,13 @@ Tensor Llama::hidden_states(const Tensor& tokens, int64_t first_position,
   const Tensor cosine = angles.cos();
   const Tensor sine = angles.sin();
   for (size_t i = 0; i < body.layers.size(); ++i) {
-    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine, sine,
+    const auto run = [layer = body.layers[i], cache = cache_layer(inputs, i), cosine, sine, split,
                       visible = inputs.attention_mask](const Tensor& given) {
-      return layer->forward(given, cosine, sine, visible, cache);
+      return layer->forward(given, cosine, sine, visible, cache, split);
     };
-    x = recomputes() && inputs.cache == nullptr ? recompute(run, x) : run(x);
+    x = recomputes_blocks(inputs) ? recompute(run, x) : run(x);
   }
-  return body.norm->forward(x);
+  return normalize(body.norm, x);
 }
 
 std::string Llama::name_of_saved(const std::string& saved) const {

@@ -21,6 +21,9 @@ struct MeshOptions {
   /// The tensor-parallel degree. Each run of this many consecutive ranks forms a tensor-parallel
   /// group, whose ranks split layers among themselves and must be given the same batch.
   int tensor_size = 1;
+  /// The sequence-parallel degree, which a config's "sequence_parallel_size" sets as well. So many
+  /// ranks, or tensor-parallel groups, take the same batch and divide its sequences.
+  int sequence_size = 1;
 };
 
 /// The set of ranks that share a model. A Mesh is a handle that is cheap to copy. A call is
@@ -45,6 +48,9 @@ class ZEROSHARD_API Mesh {
   /// size of that group.
   int tensor_rank() const;
   int tensor_size() const;
+  /// The same for its sequence-parallel group, whose ranks take the same data too.
+  int sequence_rank() const;
+  int sequence_size() const { return sequence_size_; }
 
   /// Collective. Returns the mean of `value` over the ranks. The result is detached and is on the
   /// same device as `value`.
@@ -58,11 +64,13 @@ class ZEROSHARD_API Mesh {
 
   /// Internal.
   struct Impl;
-  explicit Mesh(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+  explicit Mesh(std::shared_ptr<Impl> impl, int sequence_size = 1)
+      : impl_(std::move(impl)), sequence_size_(sequence_size) {}
   Impl& impl() const { return *impl_; }
 
  private:
   std::shared_ptr<Impl> impl_;
+  int sequence_size_ = 1;
 };
 
 }  // namespace zeroshard

@@ -5,6 +5,7 @@
 #include <zeroshard/engine.h>
 #include <zeroshard/error.h>
 #include <zeroshard/experts.h>
+#include <zeroshard/long_sequences.h>
 #include <zeroshard/lora.h>
 #include <zeroshard/mesh.h>
 #include <zeroshard/optimizer.h>

@@ -36,6 +36,7 @@ std::shared_ptr<T> make_blocking(Arguments&&... arguments) {
 void bind_errors(py::module_& module);
 void bind_job(py::module_& module);
 void bind_parameters(py::module_& module);
+void bind_sequences(py::module_& module);
 void bind_checkpoints(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_engine(py::module_& module);

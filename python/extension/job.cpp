@@ -19,10 +19,13 @@ void bind_job(py::module_& module) {
   module.def("take_part_in", binding::take_part_in, Blocks());
 
   py::class_<Mesh>(module, "Mesh")
-      .def(py::init(), Blocks())
+      .def(py::init([](int sequence_size) { return Mesh({.sequence_size = sequence_size}); }),
+           Blocks())
       .def_static("solo", Mesh::solo, Blocks())
       .def("data_rank", &Mesh::data_rank)
       .def("data_size", &Mesh::data_size)
+      .def("sequence_rank", &Mesh::sequence_rank)
+      .def("sequence_size", &Mesh::sequence_size)
       .def("mean", &Mesh::mean, Blocks())
       .def("all_gather", &Mesh::all_gather, Blocks())
       .def("any", &Mesh::any, Blocks());

@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   bind_errors(module);
   bind_job(module);
   bind_parameters(module);
+  bind_sequences(module);
   bind_checkpoints(module);
   bind_optimizer(module);
   bind_engine(module);

@@ -8,7 +8,7 @@ A call is *collective* if every rank must make it, in the same order as its othe
 """
 
 from . import _version  # isort: skip  (This check must run before the extension is loaded.)
-from . import _compile, _functions, _job, _scope, _tensor_methods
+from . import _compile, _functions, _job, _saved_tensors, _scope, _tensor_methods
 from ._checkpoints import (
     LoadedCheckpoint,
     LoadReport,
@@ -81,5 +81,6 @@ __all__ = [
 _compile.install()
 _functions.install()
 _job.install()
+_saved_tensors.install()
 _scope.install()
 _tensor_methods.install()

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from . import _C, _compile, _experts, _extra_state, _libraries, _plugin, _user_state
+from . import _C, _compile, _experts, _extra_state, _libraries, _long, _plugin, _user_state
 from ._checkpoints import (
     LoadedCheckpoint,
     ModelConfig,
@@ -61,6 +61,14 @@ def _use_of(optimizer: Any) -> _C.EngineUse:
         )
     return _C.EngineUse(
         None, lambda group: _plugin.native(_plugin.Plugins(optimizer, group)), False, False, False
+    )
+
+
+def _is_trained(model: nn.Module, optimizer: Any) -> bool:
+    if not isinstance(optimizer, Loop):
+        return any(each.requires_grad for each in model.parameters())
+    return any(
+        group["params"] for each in optimizer.client.optimizers for group in each.param_groups
     )
 
 
@@ -126,6 +134,11 @@ class Engine:
         if isinstance(optimizer, Loop):
             optimizer.client.hand_over_state(self._native)
         _experts.follow(model)
+        try:
+            _long.follow(model, trains=_is_trained(model, optimizer))
+        except Error:
+            self._release()
+            raise
         _compile.note_trained(model)
         self._stateful = weakref.WeakValueDictionary(_extra_state.owners(model))
 

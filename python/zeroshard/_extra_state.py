@@ -67,5 +67,5 @@ def restore(model: nn.Module, encoded: _names.NamedTensors) -> None:
 
 def take_rank_0s(state: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
     """Collective."""
-    own = pickled("the extra state", state if mesh.data_rank() == 0 else {})
+    own = pickled("the extra state", state if mesh.data_rank() == mesh.sequence_rank() == 0 else {})
     return dict(unpickled(mesh.all_gather(own)[0]))

@@ -69,16 +69,22 @@ def device() -> torch.device:
 
 
 class Mesh:
-    """The ranks that share a model. `Mesh()` is all the ranks of the job."""
+    """The ranks that share a model. `Mesh()` is all the ranks of the job.
 
-    def __init__(self, *, tensor_size: int = 1) -> None:
+    Args:
+        tensor_size: Only 1.
+        sequence_size: So many ranks take the same batch and divide its sequences, as with a
+            config's `sequence_parallel_size`.
+    """
+
+    def __init__(self, *, tensor_size: int = 1, sequence_size: int = 1) -> None:
         if tensor_size != 1:
             raise Error(
                 "Python has no tensor parallelism, so the ranks of a `tensor_size` above 1 would "
                 "only repeat each other's work. Use Mesh()."
             )
         enter_library()
-        self._native = _C.Mesh()
+        self._native = _C.Mesh(sequence_size)
 
     @classmethod
     def _of(cls, native: _C.Mesh) -> Mesh:
@@ -99,6 +105,14 @@ class Mesh:
     def data_size(self) -> int:
         """Returns the number of ranks that train on different data."""
         return self._native.data_size()
+
+    def sequence_rank(self) -> int:
+        """Returns this rank's index among the ranks that divide one batch's sequences."""
+        return self._native.sequence_rank()
+
+    def sequence_size(self) -> int:
+        """Returns the number of those ranks."""
+        return self._native.sequence_size()
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
         """Collective. Returns the mean of `value` over the ranks, detached."""

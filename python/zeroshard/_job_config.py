@@ -15,6 +15,7 @@ from torch import optim
 from . import _C, _fused, _schedules
 from ._config import AutoValues, Config, ConfigLike, read_dict
 from ._error import Error
+from ._job import Mesh
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _LOOP_KEYS = (*BATCH_KEYS, "optimizer", "scheduler", "managed_gradient_accumulation")
@@ -106,6 +107,10 @@ class JobConfig:
         if self.get("optimizer.type") == "adamw8bit":
             values["optimizer"] = {"type": "AdamW8bit"}
         return self._parse(values)
+
+    def mesh(self) -> Mesh:
+        """Says which ranks take different batches."""
+        return Mesh(sequence_size=int(self.get("sequence_parallel_size", 1)))
 
     def plan(self, keys: Iterable[str]) -> _C.Plan:
         """What an engine would make of these keys."""

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from . import _C, _experts, _whole
+from . import _C, _experts, _long, _whole
 from ._error import Error
 from ._model import view_of
 
@@ -70,6 +70,7 @@ def finish(model: nn.Module) -> None:
     """Reads the shards."""
     _C.finish_loading(view_of(model))
     _experts.follow(model)
+    _long.follow(model)
 
 
 def refuse_placement(*arguments: object) -> None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from . import _C, _experts, _libraries
+from . import _C, _experts, _libraries, _long
 from ._block import Block
 from ._job import enter_library
 from ._model import view_of
@@ -63,6 +63,7 @@ def shard(module: nn.Module) -> None:
     _libraries.install()
     _C.shard(view_of(module))
     _experts.follow(module)
+    _long.follow(module)
 
 
 class GatheredParameters(Block):

@@ -9,26 +9,26 @@ from torch import nn
 from . import _names
 
 
-def _is_instance(module: nn.Module, home: str, kind: str) -> bool:
+def is_instance(module: nn.Module, home: str, kind: str) -> bool:
     return isinstance(_names.unwrapped(module), getattr(sys.modules.get(home), kind, ()))
 
 
 def is_transformer(module: nn.Module) -> bool:
-    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def is_pretrained(module: nn.Module) -> bool:
     """Whether the module has a `from_pretrained` that loads all of its weights."""
-    is_diffuser = _is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
+    is_diffuser = is_instance(module, "diffusers.models.modeling_utils", "ModelMixin")
     return is_diffuser or is_transformer(module)
 
 
 def is_peft_model(module: nn.Module) -> bool:
-    return _is_instance(module, "peft.peft_model", "PeftModel")
+    return is_instance(module, "peft.peft_model", "PeftModel")
 
 
 def is_peft_layer(module: nn.Module) -> bool:
-    return _is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+    return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
 
 
 def saves_itself(module: nn.Module) -> bool:

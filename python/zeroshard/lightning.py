@@ -88,6 +88,12 @@ class ZeroShardStrategy(DDPStrategy):  # type: ignore[misc]
         self._unit_is_for: LightningModule | None = None
         self._loading: Path | None = None
 
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        """The ranks of a sequence-parallel group take the same batches."""
+        degree = int(self._config.get("sequence_parallel_size", 1))
+        return {"num_replicas": self.world_size // degree, "rank": self.global_rank // degree}
+
     def _settled(self) -> JobConfig:
         config, precision = JobConfig(self._config), self.precision_plugin.precision
         if precision.startswith("transformer-engine"):

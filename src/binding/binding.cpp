@@ -117,9 +117,10 @@ at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
     return mapped;
   const PlainTensors plain;
   const at::ScalarType dtype = mapped.scalar_type();
-  LocalVector::Read read = [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
-    out.copy_(values.narrow(0, first, out.numel()));
-  };
+  InitOpPtr read = read_op("read a file", dtype,
+                           [values = mapped.view(-1)](const at::Tensor& out, int64_t first) {
+                             out.copy_(values.narrow(0, first, out.numel()));
+                           });
   if (!impl_->mappings) impl_->find_mappings();
   const auto address = reinterpret_cast<uintptr_t>(mapped.const_data_ptr());
   for (const auto& [begin, end, offset, file] : *impl_->mappings) {
@@ -128,11 +129,10 @@ at::Tensor MappedFiles::read_later(const at::Tensor& mapped) const {
     const StoredTensor stored{
         .dtype = dtype,
         .read = contiguous_reader(file, offset + static_cast<int64_t>(address - begin), dtype)};
-    read = [stored](const at::Tensor& out, int64_t first) { stored.read_into(out, first); };
+    read = file_op("read a file", stored);
   }
-  return c10::make_intrusive<ManagedStorage>(
-             Recipe(dtype, mapped.numel(), read_op("read a file", dtype, read)),
-             mapped.sizes().vec(), at::kCPU, *Scope::current())
+  return c10::make_intrusive<ManagedStorage>(Recipe(dtype, mapped.numel(), read),
+                                             mapped.sizes().vec(), at::kCPU, *Scope::current())
       ->make_tensor();
 }
 
@@ -144,12 +144,8 @@ NamedTensors read_quantized_later(const fs::path& folder) {
       tensors.emplace_back(stored.name, read_whole(stored));
       continue;
     }
-    const auto read = [stored](const at::Tensor& out, int64_t first) {
-      stored.read_into(out, first);
-    };
     const at::ScalarType dtype = stored.element_bytes() > 1 ? stored.dtype : at::kFloat;
-    const Recipe recipe(dtype, stored.numel(),
-                        read_op("read " + stored.name, stored.dtype, read, stored.codes));
+    const Recipe recipe(dtype, stored.numel(), file_op("read " + stored.name, stored));
     tensors.emplace_back(stored.name, c10::make_intrusive<ManagedStorage>(
                                           recipe, stored.shape, at::kCPU, *Scope::current())
                                           ->make_tensor());
@@ -190,6 +186,12 @@ at::ScalarType saved_dtype(const at::Tensor& tensor) {
 bool differs_from_base(const at::Tensor& tensor) {
   const ShardedParameter* parameter = ShardedParameter::of(tensor);
   return parameter != nullptr && parameter->provenance().differs_from_base;
+}
+
+bool shows_weight(const at::Tensor& tensor) {
+  const ManagedStorage* storage = ManagedStorage::of(tensor);
+  return storage != nullptr &&
+         (storage->parameter() != nullptr || storage->kind() == ManagedStorage::Kind::kLazyCast);
 }
 
 bool is_guarded(const at::Tensor& tensor) {

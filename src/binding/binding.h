@@ -85,6 +85,8 @@ ZEROSHARD_API bool is_quantized(const at::Tensor& tensor);
 /// Whether a stack of experts gains by `run_experts`: if it is divided among the ranks, is to be
 /// quantized, or has an adapter.
 ZEROSHARD_API bool suits_run_experts(const at::Tensor& stack);
+/// Whether the tensor is a sharded parameter, a view of one, or autocast's version of one.
+ZEROSHARD_API bool shows_weight(const at::Tensor& tensor);
 /// Whether a GatheredParameters guard holds the tensor.
 ZEROSHARD_API bool is_guarded(const at::Tensor& tensor);
 /// Whether no parameter of the model is sharded, so that no call on it is collective.

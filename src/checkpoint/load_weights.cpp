@@ -236,11 +236,22 @@ void WeightLoad::record_reads(const LoadFailures& failures) const {
     StoredTensor own = matches_[i]->sliced(parameter->layout().slice());
     // An error in a later read is thrown to the caller that needs the values.
     if (!is_read_later(parameters_[i])) failures.watch(own);
-    const auto read = [own](const at::Tensor& out, int64_t first) { own.read_into(out, first); };
-    parameter->record(Region({0, parameter->numel()}),
-                      read_op("read " + matches_[i]->name, own.dtype, read, own.codes));
+    parameter->record(Region({0, parameter->numel()}), file_op("read " + matches_[i]->name, own));
   }
   agree_on_recipes(unowned);
+}
+
+void WeightLoad::read_unowned(const Progress& progress) const {
+  std::vector<ParameterPtr> unowned;
+  for (const ModelParameter& parameter : parameters_) {
+    if (parameter.sharded->owner() != nullptr || is_read_later(parameter)) continue;
+    // Only now is it known whether the values come in codes that can be kept.
+    ShardingSpec spec = parameter.sharded->spec();
+    spec.encoding = encoding_for(parameter, spec);
+    change_spec(*parameter.sharded, spec);
+    unowned.push_back(parameter.sharded);
+  }
+  materialize(unowned, progress);
 }
 
 void WeightLoad::commit_parameter(const ModelParameter& parameter,
@@ -248,14 +259,7 @@ void WeightLoad::commit_parameter(const ModelParameter& parameter,
   const ParameterPtr& sharded = parameter.sharded;
   if (group_ == nullptr) {
     if (match != nullptr) read_into_ordinary(*match, parameter.leaves.front());
-  } else if (sharded->owner() == nullptr) {
-    if (is_read_later(parameter)) return;
-    // Only now is it known whether the values come in codes that can be kept.
-    ShardingSpec spec = sharded->spec();
-    spec.encoding = encoding_for(parameter, spec);
-    change_spec(*sharded, spec);
-    materialize(std::array{sharded});
-  } else if (match != nullptr) {
+  } else if (sharded->owner() != nullptr && match != nullptr) {
     const LocalVector master = sharded->owner()->master(*sharded);
     read_shard(*match, sharded->layout(), master);
     sharded->assign(master);
@@ -279,7 +283,20 @@ void WeightLoad::commit(const LoadFailures& failures, const Progress& progress) 
   for (StoredTensor& tensor : source_.tensors) failures.watch(tensor);
   int64_t total = 0;
   for (const StoredTensor* match : matches_) total += match != nullptr ? match->bytes() : 0;
+  const auto is_unowned = [&](size_t i) {
+    return group_ != nullptr && parameters_[i].sharded->owner() == nullptr;
+  };
   int64_t done = 0;
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    done += matches_[i] != nullptr && is_unowned(i) ? matches_[i]->bytes() : 0;
+  // A shard's dtype may differ from its file's, in whose bytes the progress is counted.
+  if (group_ != nullptr) {
+    read_unowned([&](int64_t read, int64_t all) {
+      progress(std::llround(static_cast<double>(done) * static_cast<double>(read) /
+                            static_cast<double>(std::max<int64_t>(all, 1))),
+               total);
+    });
+  }
   std::vector<ModelParameter> loaded;
   for (size_t i = 0; i < parameters_.size(); ++i) {
     commit_parameter(parameters_[i], matches_[i]);
@@ -287,7 +304,7 @@ void WeightLoad::commit(const LoadFailures& failures, const Progress& progress) 
     parameters_[i].bump_version();
     note_origin(parameters_[i], origin_of(*matches_[i]));
     loaded.push_back(parameters_[i]);
-    progress(done += matches_[i]->bytes(), total);
+    if (!is_unowned(i)) progress(done += matches_[i]->bytes(), total);
   }
   for (ParameterOwner* owner : owners_of(loaded)) owner->after_write();
   commit_buffers();
@@ -318,7 +335,7 @@ LoadReport load_weights(const ModelView& model, const fs::path& source,
   }
   const LoadFailures failures;
   try {
-    load.commit(failures, failures.watch(options.progress));
+    load.commit(failures, failures.watch(options.progress ? options.progress : print_progress()));
     failures.throw_read_error(group);
   } catch (...) {
     for (ParameterOwner* owner : owners_of(parameters)) owner->after_failed_write();

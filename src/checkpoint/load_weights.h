@@ -53,6 +53,8 @@ class WeightLoad {
   void record_reads(const LoadFailures& failures) const;
   json::value formula_of(const StoredTensor& match) const;
   std::optional<Origin> origin_of(const StoredTensor& match) const;
+  /// Collective. Runs the recipes that `record_reads` has made.
+  void read_unowned(const Progress& progress) const;
   void commit_parameter(const ModelParameter& parameter, const StoredTensor* match) const;
   void commit_buffers() const;
 

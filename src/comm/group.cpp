@@ -15,6 +15,7 @@
 #include "device/memory.h"
 #include "device/streams.h"
 #include "device/upload.h"
+#include "kernels/cuda.h"
 
 namespace zeroshard {
 namespace {
@@ -64,6 +65,8 @@ Group::Group(at::Device device, const BackendPtr& backend, std::shared_ptr<Colle
       log_(std::move(log)),
       watchdog_(watchdog) {
   if (watchdog_ == nullptr) return;
+  if (host_backend_ == nullptr && device.is_cuda())
+    coalesces_ = cuda::library().nccl_coalesces(*backend);
   watchdog_->watch(log_, [backend, device] {
     const c10::DeviceGuard guard(device);
     backend->abort();

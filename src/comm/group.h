@@ -58,6 +58,9 @@ class Group {
   int size() const { return size_; }
   at::Device device() const { return device_; }
   std::string backend_name() const;
+  /// Whether a coalesced collective is one launch. If not, a caller that repeats it should pack its
+  /// tensors into one.
+  bool coalesces() const { return coalesces_; }
   /// Returns the number of collectives that this rank has started in the group.
   int64_t collectives() const;
   /// Returns the bytes that this rank would have sent in those collectives with an ideal algorithm.
@@ -169,6 +172,7 @@ class Group {
   std::shared_ptr<c10d::Backend> backend_;
   // Points to `backend_` if that is a HostBackend, and is null otherwise.
   HostBackend* host_backend_ = nullptr;
+  bool coalesces_ = true;
   std::shared_ptr<CollectiveLog> log_;
   Watchdog* watchdog_ = nullptr;
   std::set<const Group*> subgroups_;

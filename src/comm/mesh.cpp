@@ -70,6 +70,13 @@ const ExpertGroups& ProcessGroups::experts(int degree) {
   return expert_groups.emplace(degree, made).first->second;
 }
 
+Group& ProcessGroups::sequence(int degree) {
+  const std::scoped_lock lock(mesh.mutex);
+  Group*& group = sequence_groups[degree];
+  if (group == nullptr) group = &mesh.subgroup(all, tensor.size(), degree);
+  return *group;
+}
+
 ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_size) {
   const std::scoped_lock lock(mutex);
   const int data_size = handle().data_size();
@@ -95,12 +102,25 @@ ProcessGroups& Mesh::Impl::groups(at::Device device, std::optional<int> shard_si
 Mesh::Mesh() : Mesh(MeshOptions{}) {}
 
 Mesh::Mesh(const MeshOptions& options)
-    : Mesh(lasting_mesh(0, world_size(), dividing_the_job(options.tensor_size))) {}
+    : Mesh(lasting_mesh(0, world_size(), dividing_the_job(options.tensor_size))) {
+  if (options.sequence_size < 1 || data_size() % options.sequence_size != 0) {
+    fail("the sequence-parallel degree is ", options.sequence_size, ", which does not divide the ",
+         data_size(), " data-parallel ranks. Change one of them.");
+  }
+  sequence_size_ = options.sequence_size;
+}
 
 Mesh Mesh::solo() { return lasting_mesh(rank(), 1, 1); }
 
-int Mesh::data_rank() const { return (rank() - impl_->members.front()) / tensor_size(); }
-int Mesh::data_size() const { return static_cast<int>(impl_->members.size()) / tensor_size(); }
+int Mesh::data_rank() const {
+  return (rank() - impl_->members.front()) / tensor_size() / sequence_size_;
+}
+int Mesh::data_size() const {
+  return static_cast<int>(impl_->members.size()) / tensor_size() / sequence_size_;
+}
+int Mesh::sequence_rank() const {
+  return (rank() - impl_->members.front()) / tensor_size() % sequence_size_;
+}
 int Mesh::tensor_rank() const { return (rank() - impl_->members.front()) % tensor_size(); }
 int Mesh::tensor_size() const { return impl_->tensor_size; }
 
@@ -156,8 +176,8 @@ std::vector<at::Tensor> Mesh::all_gather(const at::Tensor& value) const {
   rows = value.is_cpu() ? group.to_host(rows, kLabel) : rows.to(value.device());
   std::vector<at::Tensor> values;
   values.reserve(shapes.size());
-  for (const Shape& shape : shapes)
-    values.push_back(rows[std::ssize(values)].narrow(0, 0, element_count(shape)).view(shape));
+  for (int source = 0; source < group.size(); source += sequence_size_)
+    values.push_back(rows[source].narrow(0, 0, element_count(shapes[source])).view(shapes[source]));
   return values;
 }
 

@@ -37,15 +37,17 @@ struct ProcessGroups {
     return data_rank * tensor.size() + tensor_rank;
   }
 
-  /// The first call for a degree connects the groups, and is collective.
+  // The first call for a degree connects the groups, and is collective.
   const ExpertGroups& experts(int degree);
+  /// The neighbours in `data` that divide one batch's sequences.
+  Group& sequence(int degree);
 
   Mesh::Impl& mesh;
   /// Every rank of the mesh.
   Group& all;
   /// The tensor-parallel ranks. They take the same batch, and each holds a different slice.
   Group& tensor;
-  /// The data-parallel ranks. They take different batches, and hold the same slices as this rank.
+  /// The data-parallel ranks. They take different tokens, and hold the same slices as this rank.
   /// The size of this group is the product of the sizes of the next two.
   Group& data;
   /// The data-parallel ranks among which one copy of a parameter is sharded.
@@ -61,6 +63,7 @@ struct ProcessGroups {
   /// The buffers that gathers and reductions use again on every step.
   std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>(device());
   std::map<int, ExpertGroups> expert_groups{};  // By their degree.
+  std::map<int, Group*> sequence_groups{};
 };
 
 struct Mesh::Impl {
@@ -72,7 +75,9 @@ struct Mesh::Impl {
   /// includes this rank. The caller holds `mutex`.
   Group& subgroup(Group& all, int stride, int count);
   /// A public handle, which need not own this object because meshes are never freed.
-  Mesh handle() { return Mesh({std::shared_ptr<void>(), this}); }
+  Mesh handle(int sequence_size = 1) {
+    return Mesh({std::shared_ptr<void>(), this}, sequence_size);
+  }
   /// Whether an engine lives on the mesh.
   bool is_training() const { return engines.use_count() > 1; }
 

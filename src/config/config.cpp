@@ -85,6 +85,14 @@ void read_experts(ConfigReader& in, Settings& out) {
   if (enabled) out.expert_size = static_cast<int>(degree.value_or(1));
 }
 
+void read_sequences(ConfigReader& in, SequenceSettings& out) {
+  if (const auto degree = in.integer("sequence_parallel_size", 1, 1 << 16))
+    out.parallel_size = static_cast<int>(*degree);
+  out.tiled_loss = in.flag("zeroshard.tiled_loss");
+  out.tiled_mlp = in.flag("zeroshard.tiled_mlp");
+  out.offload_activations = in.flag("zeroshard.offload_activations");
+}
+
 void read_precision(ConfigReader& in, Settings& out) {
   out.fp16 = in.flag("fp16.enabled");
   out.bf16 = in.flag("bf16.enabled");
@@ -210,6 +218,7 @@ std::shared_ptr<const Settings> read_settings(const json::object& root, std::str
   settings->clipping = in.number("gradient_clipping", 0);
   read_zero(in, *settings);
   read_experts(in, *settings);
+  read_sequences(in, settings->sequences);
   read_precision(in, *settings);
   read_optimizer(in, *settings);
   read_schedule(in, *settings);

@@ -167,7 +167,6 @@ constexpr auto kForeignKeys = std::to_array<ForeignKey>({
     {"data_types.buffer_dtype", "null"},
     {"data_types.keep_in_fp32_modules", "[[]]"},
     {"weight_quantization", "null"},
-    {"sequence_parallel_size", "1"},
     {"zero_optimization.zero_quantized_weights", "false"},
     {"zero_optimization.zero_quantized_nontrainable_weights", "false"},
     {"zero_optimization.zero_quantized_gradients", "false"},

@@ -136,11 +136,19 @@ void check_expert_size(int expert_size, int ranks) {
        " ranks among which the weights are sharded. Change one of them.");
 }
 
+void check_sequence_size(int sequence_size, int ranks) {
+  if (ranks % sequence_size == 0) return;
+  fail("\"sequence_parallel_size\" is ", sequence_size, ", which does not divide the ", ranks,
+       " data-parallel ranks. Change one of them.");
+}
+
 TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
   supply<int64_t>(s, kBatch, s.batch, given.batch_size, 1);
   supply<int64_t>(s, kMicroBatch, s.micro_batch, given.micro_batch_size, 1);
   supply<int64_t>(s, kAccumulation, s.accumulation, given.accumulation_steps, 1);
-  resolve_batch(s, data_ranks);
+  const int sequence_size = s.sequences.parallel_size.value_or(1);
+  check_sequence_size(sequence_size, data_ranks);
+  resolve_batch(s, data_ranks / sequence_size);
   resolve_learning_rate(s, given.learning_rate);
   resolve_schedule(s, given);
   resolve_precision(s, given.precision);
@@ -165,6 +173,7 @@ TrainingPlan make_plan(Settings s, const AutoValues& given, int data_ranks) {
               tier(s.offload_optimizer || offloads_weights, s.disk.optimizer_folder.has_value()),
           .disk = s.disk,
           .communication = s.communication,
+          .sequences = s.sequences,
           .compute_dtype = s.precision().value_or(c10::kFloat),
           .master_weights = s.master_weights,
           .quantize_frozen = s.quantize_frozen,

@@ -75,6 +75,7 @@ struct TrainingPlan {
   Tier optimizer_tier = Tier::kDevice;  // The gradient shards are kept with the optimizer state.
   DiskSettings disk;
   CommunicationSettings communication;
+  SequenceSettings sequences;
 
   // Precision.
   c10::ScalarType compute_dtype = c10::kFloat;
@@ -102,9 +103,12 @@ struct TrainingPlan {
 /// Throws unless the expert-parallel degree divides the `ranks` among which a weight is sharded.
 void check_expert_size(int expert_size, int ranks);
 
-/// Resolves a config for a mesh of `data_ranks` data-parallel ranks. `given` supplies the values
-/// that the config leaves out or sets to "auto". Throws if a value is missing, or contradicts
-/// another. Settings that name no stage get stage 3.
+/// Throws unless the sequence-parallel degree divides the `ranks` that hold the same slices.
+void check_sequence_size(int sequence_size, int ranks);
+
+/// Resolves a config for `data_ranks` data-parallel and sequence-parallel ranks. `given` supplies
+/// the values that the config leaves out or sets to "auto". Throws if a value is missing, or
+/// contradicts another. Settings that name no stage get stage 3.
 TrainingPlan make_plan(Settings settings, const AutoValues& given, int data_ranks);
 
 }  // namespace zeroshard

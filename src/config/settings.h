@@ -87,6 +87,15 @@ struct CommunicationSettings {
   std::optional<c10::ScalarType> reduce_dtype;
 };
 
+/// The switches for long sequences. One that is empty is left to the enclosing or the model's
+/// scope.
+struct SequenceSettings {
+  std::optional<int> parallel_size;
+  std::optional<bool> tiled_loss;
+  std::optional<bool> tiled_mlp;
+  std::optional<bool> offload_activations;
+};
+
 struct MonitorSettings {
   std::optional<std::filesystem::path> tensorboard_folder;
   bool wall_clock_breakdown = false;
@@ -108,6 +117,7 @@ struct Settings {
   std::optional<bool> offload_parameters;
   bool offload_optimizer = false;
   DiskSettings disk;
+  SequenceSettings sequences;
   CommunicationSettings communication;
   std::optional<int64_t> persistence_threshold;
   int64_t persistence_limit = INT64_MAX;

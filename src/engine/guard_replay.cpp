@@ -34,6 +34,7 @@ void GuardReplay::pass_boundaries(uint64_t sequence) {
     std::vector<ParameterPtr> parameters = regions_[boundary.region]->parameters;
     // Another engine may have ended since, and made its parameters ordinary tensors.
     std::erase_if(parameters, std::logical_not());
+    if (!parameters.empty()) parameters.front()->guards().trained_guard = label_of(parameters);
     unsharded_[boundary.region].emplace(UnshardGuard::for_operation(parameters));
   }
 }

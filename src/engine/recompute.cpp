@@ -1,17 +1,15 @@
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/autocast_mode.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <map>
 
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <zeroshard/long_sequences.h>
 #include <zeroshard/recompute.h>
 
 #include "base/fail.h"
-#include "base/plain_tensors.h"
-#include "device/random_state.h"
-#include "dispatch/scope.h"
-#include "engine/buffer_keeper.h"
+#include "device/offloaded_activation.h"
 #include "engine/graph.h"
+#include "engine/rerun.h"
 #include "parallel/slices.h"
 #include "parameter/guarded_region.h"
 
@@ -20,24 +18,6 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 using torch::autograd::AutogradContext;
-
-/// The state besides its inputs on which a function's result depends: random numbers and autocast.
-struct Circumstances {
-  explicit Circumstances(at::Device device)
-      : random(device),
-        autocast(at::autocast::is_autocast_enabled(device.type())),
-        autocast_dtype(at::autocast::get_autocast_dtype(device.type())) {}
-
-  void restore() const {
-    random.restore();
-    at::autocast::set_autocast_enabled(random.device.type(), autocast);
-    at::autocast::set_autocast_dtype(random.device.type(), autocast_dtype);
-  }
-
-  RandomState random;
-  bool autocast;
-  at::ScalarType autocast_dtype;
-};
 
 /// Whether a tensor's gradient is summed over the tensor-parallel ranks already. A block may also
 /// take or return a slice, for which that question has no answer.
@@ -54,23 +34,19 @@ struct Block : torch::CustomClassHolder {
 
   /// Calls the function on detached inputs, which it returns in `detached`.
   Tensors call(std::span<const at::Tensor> given, Tensors& detached) const {
-    const Scope pause(std::nullopt);
-    const at::AutoGradMode record(true);
-    // Autocast caches a weight's cast with its autograd node, which would link this graph to
-    // another.
-    const bool cached = at::autocast::is_autocast_cache_enabled();
-    at::autocast::set_autocast_cache_enabled(false);
-    const auto restore =
-        c10::make_scope_exit([&] { at::autocast::set_autocast_cache_enabled(cached); });
-    Tensors arguments;
-    for (const at::Tensor& input : given) {
-      // The detached input is a leaf that requires grad, and must not be taken for a parameter.
-      if (ManagedStorage* storage = ManagedStorage::of(input)) storage->rule_out_parameter();
-      detached.push_back(input.detach().requires_grad_(input.requires_grad()));
-      arguments.push_back(copied_inputs[arguments.size()] ? mark_copied_to_slices(detached.back())
-                                                          : detached.back());
-    }
-    return function(arguments);
+    Tensors results;
+    record_graph([&] {
+      Tensors arguments;
+      for (const at::Tensor& input : given) {
+        // The detached input is a leaf that requires grad, and must not be taken for a parameter.
+        if (ManagedStorage* storage = ManagedStorage::of(input)) storage->rule_out_parameter();
+        detached.push_back(input.detach().requires_grad_(input.requires_grad()));
+        arguments.push_back(copied_inputs[arguments.size()] ? mark_copied_to_slices(detached.back())
+                                                            : detached.back());
+      }
+      results = function(arguments);
+    });
+    return results;
   }
 
   std::function<Tensors(const Tensors&)> function;
@@ -79,6 +55,12 @@ struct Block : torch::CustomClassHolder {
   Tensors outputs;  // Of the first call, until autograd has taken them.
   std::vector<bool> differentiable;
   std::vector<bool> copied_inputs;  // What `is_copied` says of each input.
+
+  struct Offloaded {
+    std::shared_ptr<OffloadedActivation> values;
+    bool requires_grad;
+  };
+  std::map<size_t, Offloaded> offloaded;  // By their place among the inputs.
 };
 
 /// One autograd node for the whole block. The node's inputs are the function's inputs, followed by
@@ -87,7 +69,17 @@ struct Block : torch::CustomClassHolder {
 struct Recompute : torch::autograd::Function<Recompute> {
   static Tensors forward(AutogradContext* context, at::TensorList sources,
                          const c10::intrusive_ptr<Block>& block) {
-    context->save_for_backward(sources.vec());
+    Tensors saved = sources.vec();
+    const bool offloads = std::ranges::any_of(sources, [](const at::Tensor& each) {
+      return LongSequences::of(each).offload_activations;
+    });
+    for (size_t i = 0; offloads && i < block->inputs; ++i) {
+      if (!OffloadedActivation::suits(saved[i]) || ShardedParameter::of(saved[i]) != nullptr)
+        continue;
+      block->offloaded[i] = {OffloadedActivation::start(saved[i]), saved[i].requires_grad()};
+      saved[i].reset();
+    }
+    context->save_for_backward(saved);
     context->saved_data["block"] = c10::IValue::make_capsule(block);
     context->set_materialize_grads(false);
     Tensors constants;
@@ -102,18 +94,16 @@ struct Recompute : torch::autograd::Function<Recompute> {
     if (at::GradMode::is_enabled()) {
       fail("zs::recompute has no second derivative. Call the function directly for create_graph.");
     }
-    const auto& block = dynamic_cast<Block&>(*context->saved_data["block"].toCapsule());
-    const Tensors saved = context->get_saved_variables();
+    auto& block = dynamic_cast<Block&>(*context->saved_data["block"].toCapsule());
+    Tensors saved = context->get_saved_variables();
+    for (const auto& [index, input] : block.offloaded)
+      saved[index] = input.values->fetch().requires_grad_(input.requires_grad);
+    if (!torch::autograd::get_current_graph_task_keep_graph()) block.offloaded.clear();
     Tensors sources;
     Tensors outputs;
-    {
-      const Circumstances present(block.circumstances.random.device);
-      const auto restore =
-          c10::make_scope_exit([&] { std::ignore = failure_of([&] { present.restore(); }); });
-      block.circumstances.restore();
-      BufferKeeper::rerun(
-          [&] { outputs = block.call(std::span(saved).first(block.inputs), sources); });
-    }
+    Circumstances(block.circumstances).rerun([&] {
+      outputs = block.call(std::span(saved).first(block.inputs), sources);
+    });
     sources.insert(sources.end(), saved.begin() + static_cast<ptrdiff_t>(block.inputs),
                    saved.end());
 
@@ -126,28 +116,6 @@ struct Recompute : torch::autograd::Function<Recompute> {
     }
     Tensors result = differentiate(roots, seeds, sources);
     result.emplace_back();  // The argument `block` has no gradient.
-    return result;
-  }
-
-  static Tensors differentiate(const Tensors& roots, const Tensors& seeds, const Tensors& sources) {
-    Tensors result(sources.size());
-    if (roots.empty()) return result;
-    Tensors wanted;
-    std::ranges::copy_if(sources, std::back_inserter(wanted), &at::Tensor::requires_grad);
-    // A parameter's own hooks belong to the outer pass, and must not run here as well.
-    std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks(
-        wanted.size());
-    const auto swap_hooks = [&] {
-      for (size_t i = 0; i < wanted.size(); ++i)
-        hooks[i].swap(torch::autograd::impl::hooks(wanted[i]));
-    };
-    swap_hooks();
-    const auto restore = c10::make_scope_exit(swap_hooks);
-    const Tensors found = torch::autograd::grad(roots, wanted, seeds, /*retain_graph=*/false,
-                                                /*create_graph=*/false, /*allow_unused=*/true);
-    for (size_t i = 0, next = 0; i < sources.size(); ++i) {
-      if (sources[i].requires_grad()) result[i] = found[next++];
-    }
     return result;
   }
 };

@@ -93,7 +93,7 @@ at::ScalarType Reducer::reduction_dtype(const ShardedParameter& parameter) const
   const at::ScalarType dtype = parameter.dtype();
   if (dtype == at::kDouble) return at::kDouble;
   // NCCL rounds a sum after adding each rank's term, whereas the host backends round once. So with
-  // more than two GPUs, 16-bit gradients are reduced in fp32. fp16 gradients always are, because
+  // more than two GPUs, 16-bit gradients are summed in fp32. fp16 gradients always are, because
   // their sum could overflow, and dividing the terms first could make those underflow.
   const bool rounds_often = !parameter.device().is_cpu() && parameter.groups().data.size() > 2;
   return plan_.communication.reduce_dtype.value_or(rounds_often || dtype == at::kHalf ? at::kFloat
@@ -122,8 +122,12 @@ void Reducer::reduce(Bucket bucket, bool is_last) {
   std::ranges::stable_partition(bucket.members, [](const ParameterState* state) {
     return state->sharded->layout().partition.chunk % 8 == 0;
   });
-  const Reduction::Options options{reduction_dtype(bucket.first()), divisor_,
-                                   has_lasting_buffers(bucket, is_last)};
+  const at::ScalarType dtype = reduction_dtype(bucket.first());
+  // Below stage 2, a rank's term may be its own sum in fp32, which must not be rounded.
+  const bool sends_as_computed =
+      plan_.reduce_every_micro_batch && !plan_.communication.reduce_dtype;
+  const Reduction::Options options{dtype, sends_as_computed ? bucket.first().dtype() : dtype,
+                                   divisor_, has_lasting_buffers(bucket, is_last)};
   std::vector<ParameterPtr> members;
   for (ParameterState*& state : bucket.members) {
     members.push_back(state->sharded);

@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include <ATen/ATen.h>
+
 #include "kernels/convert.h"
 
 namespace zeroshard {
@@ -10,8 +12,15 @@ Reduction::Reduction(Bucket bucket, const Options& options, const GradientStore&
     : bucket_(std::move(bucket)),
       store_(store),
       groups_(bucket_.first().groups()),
-      shards_(bucket_.shard_group()) {
-  shards_.size() > 1 ? start_scatter(options) : start_unsharded_sum(options);
+      shards_(bucket_.shard_group()),
+      divisor_(options.divisor) {
+  if (shards_.size() == 1) {
+    start_unsharded_sum(options);
+  } else if (options.sent_dtype != options.dtype || !shards_.coalesces()) {
+    start_packed(options);
+  } else {
+    start_scatter(options);
+  }
   const at::Device device = groups_.device();
   if (device.is_cpu()) return;
   scattering_.emplace(device, groups_.reductions.run([&] { after_scatter(); }));
@@ -42,30 +51,55 @@ std::vector<at::Tensor> Reduction::divide_sum(const std::vector<ParameterState*>
   return pieces;
 }
 
-void Reduction::start_scatter(const Options& options) {
+void Reduction::take_inputs(const Options& options, double divisor) {
+  // A reduce-scatter of the host backends needs no padding in the last chunks.
+  const bool pads = !groups_.device().is_cpu() || options.sent_dtype != options.dtype;
   std::vector<Conversion> conversions;
+  for (ParameterState* state : bucket_.members) {
+    const Partition& partition = state->sharded->layout().partition;
+    const int64_t padded = partition.chunk * shards_.size();
+    const int64_t length = pads ? padded : std::min(padded, partition.numel);
+    at::Tensor& input =
+        inputs_.emplace_back(std::exchange(state->gradient.unreduced_of(bucket_.extent), {}));
+    // A collective only reads its input, so a gradient that needs no change needs no copy.
+    if (!input.defined() || input.scalar_type() != options.sent_dtype || input.numel() != length ||
+        divisor != 1) {
+      conversions.push_back({groups_.pool->take(length, options.sent_dtype), input});
+      input = conversions.back().to;
+    }
+  }
+  convert_all(conversions, 1 / divisor);
+}
+
+void Reduction::start_packed(const Options& options) {
+  const bool sums_here = options.sent_dtype != options.dtype;
+  // Dividing the terms could make them underflow, so the sum is divided if it is made here.
+  take_inputs(options, sums_here ? 1 : options.divisor);
+  for (at::Tensor& input : inputs_)
+    input = input.view({shards_.size(), input.numel() / shards_.size()});
+  inputs_ = {inputs_.size() > 1 ? at::cat(inputs_, 1) : inputs_.front()};
+  const at::Tensor& rows = inputs_.front();
+  divide_sum(bucket_.members, options);
+  if (!sums_here) {
+    pending_ = shards_.reduce_scatter(sum_, rows.view(-1), bucket_.label);
+    return;
+  }
+  terms_ = groups_.pool->take(rows.numel(), options.sent_dtype).view(rows.sizes());
+  const std::vector<int64_t> counts(shards_.size(), rows.size(1));
+  pending_ = shards_.all_to_all(terms_.view(-1), rows.view(-1), counts, counts, bucket_.label);
+}
+
+void Reduction::start_scatter(const Options& options) {
+  take_inputs(options, options.divisor);
   std::vector<at::Tensor> outputs;
   std::vector<ParameterState*> unclaimed;
   for (ParameterState* state : bucket_.members) {
-    const Partition& partition = state->sharded->layout().partition;
-    // NCCL needs the padding of the last chunks, and the host backends do not.
-    const int64_t padded = partition.chunk * shards_.size();
-    const int64_t length = groups_.device().is_cpu() ? std::min(padded, partition.numel) : padded;
-    at::Tensor& input =
-        inputs_.emplace_back(std::exchange(state->gradient.unreduced_of(bucket_.extent), {}));
-    // A reduce-scatter only reads its input, so a gradient that needs no change needs no copy.
-    if (!input.defined() || input.scalar_type() != options.dtype || input.numel() != length ||
-        options.divisor != 1) {
-      conversions.push_back({groups_.pool->take(length, options.dtype), input});
-      input = conversions.back().to;
-    }
     // The sum over the replicas takes all chunks in one buffer.
     outputs.push_back(groups_.replica.size() == 1
                           ? store_.claim(*state, options.dtype, options.lasting)
                           : at::Tensor());
     if (!outputs.back().defined()) unclaimed.push_back(state);
   }
-  convert_all(std::exchange(conversions, {}), 1 / options.divisor);
   const std::vector<at::Tensor> pieces = divide_sum(unclaimed, options);
   for (auto piece = pieces.begin(); at::Tensor& output : outputs) {
     if (!output.defined()) output = *piece++;
@@ -94,6 +128,10 @@ void Reduction::start_unsharded_sum(const Options& options) {
 void Reduction::after_scatter() {
   if (shards_.size() == 1) return;
   pending_.wait();
+  if (terms_.defined()) {
+    at::sum_out(sum_, terms_, 0, /*keepdim=*/false, sum_.scalar_type());
+    if (divisor_ != 1) sum_.div_(divisor_);
+  }
   if (groups_.replica.size() > 1) pending_ = groups_.replica.all_reduce(sum_, bucket_.label);
 }
 
@@ -107,6 +145,7 @@ void Reduction::end_stage() {
   if (stages_ended_++ == 0) {
     on_cpu ? after_scatter() : scattering_.reset();
     inputs_.clear();
+    terms_.reset();
   } else {
     on_cpu ? after_sum() : storing_.reset();
   }

@@ -15,6 +15,7 @@
 #include "engine/parameter_groups.h"
 #include "engine/state.h"
 #include "engine/stats.h"
+#include "model/placement.h"
 #include "model/shard_model.h"
 #include "optim/torch_plugin.h"
 
@@ -30,6 +31,15 @@ ProcessGroups& groups_before_engine(const std::vector<ModelParameter>& parameter
   return options.mesh && !built_in_scope
              ? options.mesh->impl().groups(resolve_device(options.device))
              : groups_of_model(parameters);
+}
+
+int sequence_size_of(const std::vector<ModelParameter>& parameters) {
+  int degree = 1;
+  for (const ModelParameter& parameter : parameters) {
+    if (const ManagedStorage* storage = ManagedStorage::of(parameter.leaves.front()))
+      degree = std::max(degree, storage->spec().sequences.parallel_size.value_or(1));
+  }
+  return degree;
 }
 
 void check_available(const std::vector<ModelParameter>& parameters, const Mesh& mesh) {
@@ -148,7 +158,7 @@ struct Engine::State::Setup {
                        const EngineUse& use) {
     std::vector<ModelParameter> parameters = list_parameters(model);
     ProcessGroups& before = groups_before_engine(parameters, options);
-    const Mesh mesh = options.mesh.value_or(before.mesh.handle());
+    const Mesh mesh = (options.mesh ? options.mesh->impl() : before.mesh).handle();
     check_available(parameters, mesh);
     refuse_complex_parameters(model.parameters());
     Settings settings = config.settings();
@@ -157,6 +167,10 @@ struct Engine::State::Setup {
       settings.lines.push_back(text("no stage, and so stage ", *settings.stage));
     }
     if (!settings.expert_size) settings.expert_size = expert_size_of(parameters);
+    const int sequence_size =
+        stated_sequence_size(settings, options.mesh).value_or(sequence_size_of(parameters));
+    settings.sequences.parallel_size = sequence_size;
+    if (sequence_size > 1) settings.lines.push_back(text("sequences divided by ", sequence_size));
     // A plain loop clips for itself.
     if (use.has_plain_loop) settings.clipping = settings.clipping.value_or(0);
     TrainingPlan plan = make_plan(settings, options.automatic, mesh.data_size());
@@ -176,7 +190,7 @@ struct Engine::State::Setup {
     ProcessGroups& groups = mesh.impl().groups(
         options.device ? resolve_device(options.device) : before.device(), plan.shard_size);
     print_notices(plan, parameters, mesh.data_size());
-    return {std::move(parameters), mesh, std::move(plan), groups};
+    return {std::move(parameters), mesh.impl().handle(sequence_size), std::move(plan), groups};
   }
 
   std::vector<ModelParameter> parameters;
@@ -191,7 +205,8 @@ std::shared_ptr<Engine::State> Engine::State::make(const ModelView& model, const
   std::shared_ptr<State> state(
       new State(model, Setup::resolve(model, config, options, use), options, use));
   state->gradients_.start(state);
-  state->accumulation_.start(state->mesh_, state->model_.id(), state->model_.groups().all);
+  state->accumulation_.start(state->mesh_.impl().handle(), state->model_.id(),
+                             state->model_.groups().all);
   state->monitor_.restart();
   return state;
 }

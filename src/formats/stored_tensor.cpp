@@ -10,8 +10,10 @@ namespace zeroshard {
 void StoredTensor::read_into(const at::Tensor& out, int64_t first) const {
   if (out.numel() == 0) return;
   if (out.is_cpu() && out.scalar_type() == dtype) return read(bytes_of(out), first);
-  constexpr int64_t kScratchElements = int64_t{1} << 20;
-  const at::Tensor scratch = at::empty({std::min(out.numel(), kScratchElements)}, dtype);
+  constexpr int64_t kScratchElements = int64_t{1} << 21;
+  // A GPU copies from pinned memory at several times the speed.
+  const at::Tensor scratch = at::empty({std::min(out.numel(), kScratchElements)},
+                                       at::TensorOptions(dtype).pinned_memory(out.is_cuda()));
   for (const at::Tensor& piece : out.view(-1).split(kScratchElements)) {
     const at::Tensor part = scratch.narrow(0, 0, piece.numel());
     read(bytes_of(part), first);

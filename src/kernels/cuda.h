@@ -83,6 +83,9 @@ struct NcclMember {
 };
 /// Creates the group's NCCL backend. Blocks until every member of the group has made this call.
 c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member);
+/// Whether such a backend runs a coalesced collective as one launch, and not as one for each
+/// tensor.
+bool nccl_coalesces(const c10d::Backend& backend);
 
 /// Pointers to the functions above, through which other code calls them without linking to CUDA.
 struct Library {
@@ -101,6 +104,7 @@ struct Library {
   decltype(&cuda::row_log_sum_exp) row_log_sum_exp;
   decltype(&cuda::logit_gradient) logit_gradient;
   decltype(&cuda::connect_nccl) connect_nccl;
+  decltype(&cuda::nccl_coalesces) nccl_coalesces;
 };
 
 /// Returns null in a build without CUDA: CMake compiles either cuda_library.cpp or no_cuda.cpp. The

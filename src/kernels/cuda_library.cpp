@@ -1,9 +1,11 @@
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using c10d::ProcessGroupNCCL;
+constexpr bool kGroupsLaunches = true;
 #else  // LibTorch 2.16 has only the newer nccl2 implementation.
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 using c10d::nccl2::ProcessGroupNCCL;
+constexpr bool kGroupsLaunches = false;  // Its coalesced collectives are loops.
 #endif
 
 #include "kernels/cuda.h"
@@ -22,10 +24,16 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(const NcclMember& member) {
   return backend;
 }
 
+bool nccl_coalesces(const c10d::Backend& backend) {
+  return kGroupsLaunches && backend.supportsCoalescing();
+}
+
 const Library* zeroshard_cuda_library() {
-  static constexpr Library kLibrary{uuid, versions, is_capturing,    allocate_host,  free_host,
-                                    fill, update,   squares,         convert,        decode,
-                                    rope, swiglu,   row_log_sum_exp, logit_gradient, connect_nccl};
+  static constexpr Library kLibrary{
+      uuid,          versions, is_capturing,    allocate_host,  free_host,
+      fill,          update,   squares,         convert,        decode,
+      rope,          swiglu,   row_log_sum_exp, logit_gradient, connect_nccl,
+      nccl_coalesces};
   return &kLibrary;
 }
 

@@ -1,6 +1,7 @@
 // The multi-tensor kernels. table.h explains their tables.
 
 #include <cub/block/block_reduce.cuh>
+#include <cub/warp/warp_reduce.cuh>
 
 #include "kernels/cuda.h"
 #include "kernels/device_code.h"
@@ -38,20 +39,117 @@ __device__ Share<Item> share_of(const Table<Item>& table, int64_t tile) {
   return {item, begin + threadIdx.x, begin + kTableTile < count ? begin + kTableTile : count};
 }
 
+// A thread updates runs of this many elements, which fill 16 bytes even in the narrowest dtype.
+constexpr int kRun = 8;
+
+/// Whether a whole run can be loaded from element `i` on, in pieces of 16 bytes.
+__device__ bool has_run(const UpdateItem& item, int64_t i, bool has_plain_moments) {
+  const auto bits = [](const void* address) { return reinterpret_cast<uintptr_t>(address); };
+  const uintptr_t moments = has_plain_moments ? bits(item.first) | bits(item.second) : 0;
+  return i + kRun <= item.count &&
+         (bits(item.weight) | bits(item.gradient) | bits(item.rounded) | moments) % 16 == 0;
+}
+
+template <typename T>
+ZEROSHARD_INLINE Pack<T, kRun>& run_of(const void* vector, int64_t i) {
+  return static_cast<Pack<T, kRun>*>(const_cast<void*>(vector))[i / kRun];
+}
+
+/// A run of weights and gradients in registers. `item` shows them to the code for one element.
+template <typename Weight, typename Gradient, typename Rounded>
+struct LoadedRun {
+  ZEROSHARD_INLINE LoadedRun(const UpdateItem& whole, int64_t i)
+      : weight(run_of<Weight>(whole.weight, i)),
+        gradient(run_of<Gradient>(whole.gradient, i)),
+        item{kRun, whole.rule, weight.values, gradient.values, nullptr, nullptr, rounded.values} {
+    item.rule.noise += static_cast<uint32_t>(i);
+  }
+
+  ZEROSHARD_INLINE void store(const UpdateItem& whole, int64_t i) const {
+    run_of<Weight>(whole.weight, i) = weight;
+    if constexpr (!std::is_void_v<Rounded>) run_of<Rounded>(whole.rounded, i) = rounded;
+  }
+
+  Pack<Weight, kRun> weight;
+  Pack<Gradient, kRun> gradient;
+  Pack<std::conditional_t<std::is_void_v<Rounded>, Weight, Rounded>, kRun> rounded{};
+  UpdateItem item;
+};
+
+template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
+ZEROSHARD_INLINE void update_run(const UpdateItem& item, int64_t i) {
+  constexpr bool kHasFirst = kKind != UpdateRule::Kind::kSgd;
+  constexpr bool kHasSecond = kKind == UpdateRule::Kind::kAdam;
+  LoadedRun<Weight, Gradient, Rounded> run(item, i);
+  Pack<Weight, kRun> first{};
+  Pack<Weight, kRun> second{};
+  if constexpr (kHasFirst) first = run_of<Weight>(item.first, i);
+  if constexpr (kHasSecond) second = run_of<Weight>(item.second, i);
+  run.item.first = first.values;
+  run.item.second = second.values;
+  ZEROSHARD_UNROLL
+  for (int j = 0; j < kRun; ++j) update_element<kKind, Weight, Gradient, Rounded>(run.item, j);
+  run.store(item, i);
+  if constexpr (kHasFirst) run_of<Weight>(item.first, i) = first;
+  if constexpr (kHasSecond) run_of<Weight>(item.second, i) = second;
+}
+
+/// The first element of this thread's first run.
+ZEROSHARD_INLINE int64_t first_run(const Share<UpdateItem>& share) {
+  return share.first + int64_t{threadIdx.x} * (kRun - 1);
+}
+
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
 __global__ void update_kernel(Table<UpdateItem> table) {
   const Share<UpdateItem> share = share_of(table, blockIdx.x);
-  if (share.first >= share.end) return;
+  if (first_run(share) >= share.end) return;
   const UpdateItem item = *share.item;
-  for (int64_t i = share.first; i < share.end; i += kThreads)
-    update_element<kKind, Weight, Gradient, Rounded>(item, i);
+  for (int64_t i = first_run(share); i < share.end; i += kThreads * kRun) {
+    if (has_run(item, i, /*has_plain_moments=*/true)) {
+      update_run<kKind, Weight, Gradient, Rounded>(item, i);
+      continue;
+    }
+    for (int64_t j = i; j < i + kRun && j < share.end; ++j)
+      update_element<kKind, Weight, Gradient, Rounded>(item, j);
+  }
 }
 
 // 8-bit Adam takes two launches. The first finds each block's new scales, and the second overwrites
 // the codes and the scales. The second takes the old scales from `scales` too, so that no thread
-// reads a scale that another thread has already replaced.
-static_assert(kThreads == kMomentBlock);
-constexpr int64_t kBlocksInTile = kTableTile / kMomentBlock;
+// reads a scale that another thread has already replaced. A warp's runs make up one block.
+constexpr int kWarp = 32;
+static_assert(kWarp * kRun == kMomentBlock);
+constexpr int64_t kRoundsInTile = kTableTile / (kThreads * kRun);
+
+/// The place in `scales` of the old and the new scales of element `i`.
+ZEROSHARD_INLINE int64_t scales_of(int64_t tile, int64_t i) {
+  return (tile * kTableTile + i % kTableTile) / kMomentBlock * 2;
+}
+
+/// A run's codes in registers. They follow a block's scale, and so are aligned to only 4 bytes.
+struct LoadedCodes {
+  struct alignas(4) Codes {
+    uint8_t values[kRun];
+  };
+
+  ZEROSHARD_INLINE LoadedCodes(const MomentBlock& whole, int j)
+      : first(*reinterpret_cast<const Codes*>(whole.first + j)),
+        second(*reinterpret_cast<const Codes*>(whole.second + j)),
+        block(whole) {
+    block.start = 0;
+    block.first = first.values;
+    block.second = second.values;
+  }
+
+  ZEROSHARD_INLINE void store(const MomentBlock& whole, int j) const {
+    *reinterpret_cast<Codes*>(whole.first + j) = first;
+    *reinterpret_cast<Codes*>(whole.second + j) = second;
+  }
+
+  Codes first;
+  Codes second;
+  MomentBlock block;
+};
 
 struct LargerMagnitudes {
   __device__ MomentPair operator()(MomentPair a, MomentPair b) const {
@@ -62,31 +160,62 @@ struct LargerMagnitudes {
 
 template <typename Weight, typename Gradient>
 __global__ void scales_kernel(Table<UpdateItem> table, MomentPair* scales) {
-  const Share<UpdateItem> share = share_of(table, blockIdx.x / kBlocksInTile);
-  const int64_t i = share.first + blockIdx.x % kBlocksInTile * kMomentBlock;
-  if (i - threadIdx.x >= share.end) return;
-  const MomentBlock block(*share.item, i / kMomentBlock);
+  const int64_t tile = blockIdx.x / kRoundsInTile;
+  const Share<UpdateItem> share = share_of(table, tile);
+  const int64_t i = first_run(share) + blockIdx.x % kRoundsInTile * kThreads * kRun;
+  const auto start = static_cast<int>(i % kMomentBlock);
+  if (i - start >= share.end) return;
+  const UpdateItem item = *share.item;
+  const MomentBlock block(item, i / kMomentBlock);
   const MomentPair before = block.scales();
-  const MomentPair own =
-      i < share.end ? next_moments<Weight, Gradient>(*share.item, block, threadIdx.x, before)
-                    : MomentPair{0, 0};
-  const MomentPair all = cub::BlockReduce<MomentPair, kThreads>().Reduce(own, LargerMagnitudes());
-  if (threadIdx.x != 0) return;
-  scales[2 * int64_t{blockIdx.x}] = before;
-  scales[2 * int64_t{blockIdx.x} + 1] = {std::fabs(all.first), std::fabs(all.second)};
+  const LargerMagnitudes larger;
+  MomentPair own{0, 0};
+  if (has_run(item, i, /*has_plain_moments=*/false)) {
+    const LoadedRun<Weight, Gradient, void> run(item, i);
+    const LoadedCodes codes(block, start);
+    ZEROSHARD_UNROLL
+    for (int j = 0; j < kRun; ++j)
+      own = larger(own, next_moments<Weight, Gradient>(run.item, codes.block, j, before));
+  } else {
+    for (int j = start; j < start + kRun && block.start + j < share.end; ++j)
+      own = larger(own, next_moments<Weight, Gradient>(item, block, j, before));
+  }
+  // A whole warp reduces by shuffles, and leaves this storage alone.
+  typename cub::WarpReduce<MomentPair>::TempStorage unused;
+  const MomentPair all = cub::WarpReduce<MomentPair>(unused).Reduce(own, larger);
+  if (start != 0) return;
+  scales[scales_of(tile, i)] = before;
+  scales[scales_of(tile, i) + 1] = {std::fabs(all.first), std::fabs(all.second)};
 }
 
 template <typename Weight, typename Gradient, typename Rounded>
 __global__ void update_8bit_kernel(Table<UpdateItem> table, const MomentPair* scales) {
   const Share<UpdateItem> share = share_of(table, blockIdx.x);
-  if (share.first >= share.end) return;
+  if (first_run(share) >= share.end) return;
   const UpdateItem item = *share.item;
-  scales += 2 * kBlocksInTile * blockIdx.x;
-  for (int64_t i = share.first; i < share.end; i += kThreads, scales += 2) {
+  for (int64_t i = first_run(share); i < share.end; i += kThreads * kRun) {
     const MomentBlock block(item, i / kMomentBlock);
-    const MomentPair moments = next_moments<Weight, Gradient>(item, block, threadIdx.x, scales[0]);
-    finish_element<Weight, Rounded>(item, block, threadIdx.x, moments, scales[1]);
-    if (threadIdx.x == 0) block.set_scales(scales[1]);
+    const MomentPair before = scales[scales_of(blockIdx.x, i)];
+    const MomentPair after = scales[scales_of(blockIdx.x, i) + 1];
+    const auto start = static_cast<int>(i % kMomentBlock);
+    if (has_run(item, i, /*has_plain_moments=*/false)) {
+      LoadedRun<Weight, Gradient, Rounded> run(item, i);
+      LoadedCodes codes(block, start);
+      ZEROSHARD_UNROLL
+      for (int j = 0; j < kRun; ++j) {
+        finish_element<Weight, Rounded>(
+            run.item, codes.block, j,
+            next_moments<Weight, Gradient>(run.item, codes.block, j, before), after);
+      }
+      run.store(item, i);
+      codes.store(block, start);
+    } else {
+      for (int j = start; j < start + kRun && block.start + j < share.end; ++j) {
+        finish_element<Weight, Rounded>(
+            item, block, j, next_moments<Weight, Gradient>(item, block, j, before), after);
+      }
+    }
+    if (start == 0) block.set_scales(after);
   }
 }
 
@@ -101,7 +230,7 @@ struct DeviceUpdate {
     const auto stream = c10::cuda::getCurrentCUDAStream();
     if constexpr (kKind == UpdateRule::Kind::kAdam8bit) {
       scales_kernel<Weight, Gradient>
-          <<<work.table.tiles * kBlocksInTile, kThreads, 0, stream>>>(work.table, work.scales);
+          <<<work.table.tiles * kRoundsInTile, kThreads, 0, stream>>>(work.table, work.scales);
       update_8bit_kernel<Weight, Gradient, Rounded>
           <<<work.table.tiles, kThreads, 0, stream>>>(work.table, work.scales);
     } else {

@@ -49,17 +49,44 @@ std::vector<at::Tensor> copy_exposed_shards(Parameters parameters) {
   return copies;
 }
 
+/// Whether a guard has been a part of a training pass before. Such a guard takes its parameters
+/// from the prefetcher and leaves the checks that would wait for a GPU to the step, as operations
+/// do.
+bool is_part_of_training(Parameters parameters) {
+  return at::GradMode::is_enabled() && std::ranges::all_of(parameters, &ShardedParameter::owner) &&
+         parameters.front()->groups().all.size() == world_size() &&
+         parameters.front()->guards().trained_guard == label_of(parameters);
+}
+
+/// Collective. Tells the owners of the use, so that they gather ahead for the next guard.
+UnshardGuard gather_in_training(Parameters parameters) {
+  const std::scoped_lock lock(Schedule::get().mutex());
+  const TaskContext context{.is_wanted = true,
+                            .in_backward = Schedule::Backward::current() != nullptr,
+                            .update_follows = true};
+  for (const ParameterPtr& parameter : parameters) {
+    const bool is_persistent = parameter->residency() == ShardedParameter::Residency::kPersistent;
+    if (!is_persistent && !parameter->guards().any())
+      parameter->owner()->start_unshard(*parameter, context);
+  }
+  return UnshardGuard::for_region(parameters, Buffers::kRecycled);
+}
+
 }  // namespace
 
 struct GatheredParameters::Impl {
-  Impl(std::vector<ParameterPtr> guarded, std::optional<int> source_rank)
+  Impl(std::vector<ParameterPtr> guarded, std::optional<int> source_rank, bool in_training)
       : parameters(std::move(guarded)),
         source(source_rank),
-        unsharded(UnshardGuard::for_region(parameters, Buffers::kOneOff)),
+        in_training(in_training),
+        unsharded(in_training ? gather_in_training(parameters)
+                              : UnshardGuard::for_region(parameters, Buffers::kOneOff)),
         shards_before(source ? copy_exposed_shards(parameters) : std::vector<at::Tensor>()) {
     // What is computed under the guard may reach the user before the guard ends.
-    parameters.front()->groups().all.confirm("enter the guard of " + names_of(parameters));
-    if (!source) pointer_writes.emplace(parameters);
+    if (!in_training)
+      parameters.front()->groups().all.confirm("enter the guard of " + names_of(parameters));
+    if (!source && (!in_training || parameters.front()->device().is_cpu()))
+      pointer_writes.emplace(parameters);
     for (const ParameterPtr& parameter : parameters) parameter->guards().begin(source.has_value());
   }
 
@@ -130,9 +157,14 @@ struct GatheredParameters::Impl {
     // Other ranks may still need other weights, and this guard's count as held until they have
     // come.
     std::optional<Together> together;
+    const at::Tensor written = pointer_writes ? pointer_writes->find(parameters) : at::Tensor();
+    const bool has_news = !in_training || (written.defined() && written.any().item<bool>()) ||
+                          std::ranges::any_of(parameters, [](const ParameterPtr& each) {
+                            return each->guards().has_refused_write();
+                          });
     const auto failure = failure_of([&] {
       together.emplace(parameters.front()->groups().all,
-                       "leave the guard of " + names_of(parameters));
+                       "leave the guard of " + names_of(parameters), /*vote=*/has_news);
     });
     std::string refused;
     std::string reshaped;
@@ -147,6 +179,7 @@ struct GatheredParameters::Impl {
       if (parameter->guards().take_refused_write()) refused = parameter->label();
     }
     if (failure) fail(*failure);
+    if (!together->any()) return region.end(parameters);
     // A rank's report starts with one byte for each parameter. Under a writable guard it says if
     // the rank has copied fp32 values into the parameter, and otherwise if a pointer has written to
     // it. Then comes '!' if an exception is ending the rank's guard. The rest of the report names a
@@ -155,7 +188,7 @@ struct GatheredParameters::Impl {
     const size_t count = parameters.size();
     const auto reports = parameters.front()->groups().all.all_gather_object(
         marks + (unwinding ? "!" : " ") + refused, "leave the guard of " + names_of(parameters),
-        std::ssize(marks) + 48, pointer_writes ? pointer_writes->find(parameters) : at::Tensor());
+        std::ssize(marks) + 48, written);
     for (int rank = 0; rank < std::ssize(reports); ++rank) {
       if (!is_source(rank) || reports[rank][count] != '!') continue;
       undo_writes();
@@ -177,6 +210,7 @@ struct GatheredParameters::Impl {
 
   std::vector<ParameterPtr> parameters;
   std::optional<int> source;
+  bool in_training;
   UnshardGuard unsharded;
   std::vector<at::Tensor> shards_before;        // For a writable guard: see `copy_exposed_shards`.
   std::optional<PointerWrites> pointer_writes;  // For a read-only guard.
@@ -197,8 +231,9 @@ GatheredParameters::GatheredParameters(const std::vector<at::Tensor>& tensors,
          ranks - 1, ".");
   }
   const Together together(parameters.front()->groups().all,
-                          "enter the guard of " + label_of(parameters));
-  impl_ = std::make_unique<Impl>(std::move(parameters), source_rank);
+                          "enter the guard of " + label_of(parameters),
+                          /*vote=*/source_rank || !is_part_of_training(parameters));
+  impl_ = std::make_unique<Impl>(std::move(parameters), source_rank, !together.any());
 }
 
 GatheredParameters::~GatheredParameters() noexcept(false) {

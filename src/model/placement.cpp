@@ -20,7 +20,24 @@ void choose_dtype(ShardingSpec& spec, const Placement& wanted, const ParameterRo
     spec.dtype = wanted.statistics_dtype.value_or(at::kFloat);
 }
 
+void choose_sequences(SequenceSettings& present, const SequenceSettings& wanted) {
+  if (wanted.parallel_size) present.parallel_size = wanted.parallel_size;
+  if (wanted.tiled_loss) present.tiled_loss = wanted.tiled_loss;
+  if (wanted.tiled_mlp) present.tiled_mlp = wanted.tiled_mlp;
+  if (wanted.offload_activations) present.offload_activations = wanted.offload_activations;
+}
+
 }  // namespace
+
+std::optional<int> stated_sequence_size(const Settings& settings, const std::optional<Mesh>& mesh) {
+  const std::optional<int> stated = settings.sequences.parallel_size;
+  if (!mesh || mesh->sequence_size() == 1) return stated;
+  if (stated && stated != mesh->sequence_size()) {
+    fail(settings.origin, ": \"sequence_parallel_size\" is ", *stated, ", but the mesh has ",
+         mesh->sequence_size(), ". Change one of them.");
+  }
+  return mesh->sequence_size();
+}
 
 void check_experts(const std::string& stack, int64_t experts, int expert_size) {
   if (experts % expert_size == 0) return;
@@ -40,11 +57,16 @@ Placement Placement::of_scope(const Settings& settings, const InitOptions& optio
       options.device || outer == nullptr ? resolve_device(options.device) : outer->groups->device();
   Placement wanted{.groups = &mesh.groups(device, shard_size),
                    .expert_size = settings.expert_size,
+                   .sequences = settings.sequences,
                    .offloaded = settings.offload_parameters,
                    .quantize_frozen = settings.quantize_frozen,
                    .generation_bytes = settings.generation_bytes,
                    .has_8bit_moments = settings.optimizer.has_8bit_moments};
-  // A nested scope on other ranks has no part in the outer one's expert parallelism.
+  std::optional<int>& sequence_size = wanted.sequences.parallel_size;
+  sequence_size = stated_sequence_size(settings, options.mesh);
+  // A nested scope on other ranks has no part in the outer one's parallelism.
+  if (!sequence_size && outer != nullptr && &outer->groups->mesh != &mesh) sequence_size = 1;
+  check_sequence_size(sequence_size.value_or(1), wanted.groups->data.size());
   if (!wanted.expert_size && outer != nullptr && outer->groups != wanted.groups)
     wanted.expert_size = 1;
   check_expert_size(wanted.expert_size.value_or(1), wanted.groups->shard.size());
@@ -71,6 +93,7 @@ Placement Placement::of_engine(const TrainingPlan& plan, ProcessGroups& groups,
       .groups = &groups,
       .reshards = plan.reshard_weights,
       .expert_size = plan.expert_size,
+      .sequences = plan.sequences,
       .offloaded = plan.weight_tier != Tier::kDevice,
       .swap = std::move(swap),
       .dtype = plan.compute_dtype != at::kFloat ? std::optional(plan.compute_dtype) : std::nullopt,
@@ -86,6 +109,7 @@ ShardingSpec place(ShardingSpec present, const Placement& wanted, const Paramete
   ShardingSpec spec = std::move(present);
   if (wanted.groups != nullptr) spec.groups = wanted.groups;
   spec.expert_size = wanted.expert_size.value_or(spec.expert_size);
+  choose_sequences(spec.sequences, wanted.sequences);
   if (wanted.offloaded) {
     spec.offloaded = *wanted.offloaded;
     spec.swap = wanted.swap;

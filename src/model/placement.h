@@ -24,6 +24,7 @@ struct Placement {
   /// False below stage 3, where a parameter must be usable without communication.
   bool reshards = true;
   std::optional<int> expert_size;
+  SequenceSettings sequences;
   std::optional<bool> offloaded;
   std::shared_ptr<SwapFile> swap;
   std::optional<at::ScalarType> dtype;
@@ -50,6 +51,9 @@ struct ParameterRole {
 
 /// Throws unless the expert-parallel degree divides the number of experts in a stack.
 void check_experts(const std::string& stack, int64_t experts, int expert_size);
+
+/// The sequence-parallel degree that the config or the program's mesh states. They may not differ.
+std::optional<int> stated_sequence_size(const Settings& settings, const std::optional<Mesh>& mesh);
 
 /// Returns the spec of a parameter that has the spec `present` now.
 ShardingSpec place(ShardingSpec present, const Placement& wanted, const ParameterRole& role = {});

@@ -21,7 +21,8 @@ ZeroInit::~ZeroInit() = default;
 
 Mesh ZeroInit::current_mesh() {
   const ShardingSpec* spec = Scope::current();
-  return spec != nullptr ? spec->groups->mesh.handle() : Mesh::solo();
+  return spec != nullptr ? spec->groups->mesh.handle(spec->sequences.parallel_size.value_or(1))
+                         : Mesh::solo();
 }
 
 ZeroInit::Pause::Pause() : scope_(std::make_unique<Scope>(std::nullopt)) {}

@@ -24,4 +24,8 @@ class InStep {
 at::Tensor all_to_all(const at::Tensor& rows, const std::vector<int64_t>& sent,
                       const std::vector<int64_t>& received, Group& ranks, const std::string& label);
 
+/// Returns every rank's `own`, stacked along a new first dimension. Backward sums the ranks'
+/// gradients for it.
+at::Tensor stack_ranks(const at::Tensor& own, Group& ranks, const std::string& label);
+
 }  // namespace zeroshard

@@ -3,21 +3,19 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <zeroshard/long_sequences.h>
 #include <zeroshard/tensor_parallel.h>
 
 #include "base/fail.h"
 #include "base/plain_tensors.h"
-#include "device/upload.h"
 #include "dispatch/adapted.h"
-#include "dispatch/scope.h"
+#include "dispatch/hold_data.h"
 #include "kernels/logits.h"
+#include "parallel/targets.h"
 #include "parameter/owner.h"
-#include "parameter/unshard.h"
 
 namespace zeroshard {
 namespace {
-
-constexpr int64_t kSkipped = -100;
 
 at::ScalarType wide_dtype(const at::Tensor& tensor) {
   return at::promote_types(tensor.scalar_type(), at::kFloat);
@@ -38,20 +36,6 @@ struct Hits {
   at::Tensor columns;
   at::Tensor misses;
 };
-
-/// Gives the tensors their data for as long as the result lives, so that a weight is gathered once
-/// for all pieces of the vocabulary.
-std::optional<UnshardGuard> hold_data(std::initializer_list<at::Tensor> tensors) {
-  std::vector<ParameterPtr> parameters;
-  for (const at::Tensor& tensor : tensors) {
-    ManagedStorage* storage = ManagedStorage::of(tensor);
-    if (storage == nullptr) continue;
-    recognize_parameter(tensor, *storage);
-    storage->materialize_if_deferred();
-    if (storage->parameter() != nullptr) parameters.push_back(storage->parameter()->share());
-  }
-  return parameters.empty() ? std::nullopt : std::optional(UnshardGuard::for_operation(parameters));
-}
 
 /// Returns memory for the gradient of a weight that `hold_data` holds. The memory may be that of
 /// the gathered weight, so each piece must be read for the last time before its gradient is
@@ -78,17 +62,15 @@ std::vector<Range> vocabulary_pieces(const at::Tensor& hidden, int64_t vocabular
 }
 
 /// Computes each row's log-sum-exp and target logit, as two columns, for the logits `hidden` x
-/// `weight`. Forward keeps as many logits as the weight has elements, but at least 2^24, and
-/// backward computes the other logits again.
+/// `weight`. Forward keeps at most `room` logits, and backward computes the others again.
 struct LogitSummary : torch::autograd::Function<LogitSummary> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& hidden,
-                            const at::Tensor& weight, const at::Tensor& targets, bool trains) {
+                            const at::Tensor& weight, const at::Tensor& targets, int64_t room) {
     // This shows UnshardGuard that grad mode is off for a Function, and not for an evaluation.
     const c10::AutoFwGradMode in_function(false);
     const auto held = hold_data({hidden, weight});
     const PlainTensors plain;
     std::vector<at::Tensor> saved{hidden, weight, targets, at::Tensor()};
-    int64_t room = trains ? std::max<int64_t>(weight.numel(), 1 << 24) : 0;
     at::Tensor total;
     at::Tensor picked;
     for (const Range piece : vocabulary_pieces(hidden, weight.size(0))) {
@@ -138,19 +120,6 @@ struct LogitSummary : torch::autograd::Function<LogitSummary> {
   }
 };
 
-/// Returns the targets as a vector on the device of `rows`, which must have one row for each
-/// target.
-at::Tensor checked_targets(const at::Tensor& targets, const at::Tensor& rows, int64_t vocabulary) {
-  if (targets.numel() != rows.size(0) || targets.is_floating_point()) {
-    fail("the cross-entropy has ", rows.size(0), " positions, but ", targets.scalar_type(),
-         " targets of shape ", targets.sizes(), ". Give one integer for each position.");
-  }
-  at::Tensor flat = upload(targets, rows.device(), at::kLong).reshape(-1);
-  at::_assert_async((flat >= 0).logical_and_(flat < vocabulary).logical_or_(flat == kSkipped).all(),
-                    "a target is outside the vocabulary, and is not -100");
-  return flat;
-}
-
 at::Tensor mean_loss(const at::Tensor& summary, const at::Tensor& targets, const Mesh& mesh) {
   at::Tensor losses;
   if (mesh.tensor_size() == 1) {
@@ -194,12 +163,21 @@ at::Tensor linear_cross_entropy(const at::Tensor& hidden, const at::Tensor& weig
     fail("zs::linear_cross_entropy needs a weight of shape [vocabulary, ", hidden.size(-1),
          "] that is whole or split by rows, but got ", weight.sizes(), ".");
   }
+  const bool is_tiled = LongSequences::of(weight).tiled_loss;
+  // A split head has no row's log-sum-exp before all ranks have seen the row, so it takes two
+  // passes.
+  if (is_tiled && !is_split) {
+    const at::Tensor flat = upload(targets, weight.device());
+    return tiled_cross_entropy(hidden, weight, flat) / flat.ne(kSkipped).sum().clamp_min(1);
+  }
   const Mesh mesh = is_split ? parameter->groups().mesh.handle() : Mesh::solo();
   const at::Tensor rows =
       copy_to_slices(hidden, mesh).reshape({-1, weight.size(1)}).to(weight.scalar_type());
   const at::Tensor flat = checked_targets(targets, rows, split.shape[0]);
-  const at::Tensor summary = LogitSummary::apply(
-      rows, with_adapter(weight), flat - split.span().begin, at::GradMode::is_enabled());
+  const bool keeps_logits = at::GradMode::is_enabled() && !is_tiled;
+  const at::Tensor summary =
+      LogitSummary::apply(rows, with_adapter(weight), flat - split.span().begin,
+                          keeps_logits ? std::max<int64_t>(weight.numel(), 1 << 24) : 0);
   return mean_loss(summary, flat, mesh);
 }
 

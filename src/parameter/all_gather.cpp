@@ -1,5 +1,7 @@
 #include "parameter/all_gather.h"
 
+#include <ATen/ATen.h>
+
 #include "base/plain_tensors.h"
 #include "kernels/cuda.h"
 
@@ -34,7 +36,32 @@ void AllGather::wait() {
   const auto home = stream_.enter();
   upload_.reset();
   pending_.wait();
+  if (packed_.defined()) unpack();
   buffers_.clear();
+  packed_.reset();
+}
+
+void AllGather::launch_packed(const std::vector<at::Tensor>& shards) {
+  at::Tensor own = packed_[groups_.shard.rank()];
+  std::vector<at::Tensor> bytes;
+  int64_t offset = 0;
+  for (const at::Tensor& shard : shards) {
+    const int64_t count = bytes.emplace_back(shard.view(at::kByte)).numel();
+    if (is_offloaded_) own.narrow(0, offset, count).copy_(bytes.back(), /*non_blocking=*/true);
+    offset += count;
+  }
+  if (!is_offloaded_) at::cat_out(own, bytes);
+  pending_ = groups_.shard.all_gather(packed_.view(-1), own, label_);
+}
+
+void AllGather::unpack() const {
+  const PlainTensors plain;
+  std::vector<at::Tensor> places;
+  std::vector<int64_t> widths;
+  for (const at::Tensor& buffer : buffers_)
+    widths.push_back(
+        places.emplace_back(buffer.view(at::kByte).view({packed_.size(0), -1})).size(1));
+  at::split_with_sizes_copy_out(places, packed_, widths, 1);
 }
 
 void AllGather::launch() {
@@ -43,7 +70,13 @@ void AllGather::launch() {
   const PlainTensors plain;
   const auto home = stream_.enter();
   std::vector<at::Tensor> shards = std::exchange(shards_, {});
+  if (shards.size() > 1 && !groups_.shard.coalesces()) {
+    int64_t bytes = 0;
+    for (const at::Tensor& buffer : buffers_) bytes += static_cast<int64_t>(buffer.nbytes());
+    packed_ = allocate(bytes, at::kByte, groups_.device()).view({groups_.shard.size(), -1});
+  }
   const auto gather = [&] {
+    if (packed_.defined()) return launch_packed(shards);
     for (size_t i = 0; is_offloaded_ && i < shards.size(); ++i) {
       at::Tensor own = own_chunk(buffers_[i], groups_.shard);
       if (!shards[i].is_alias_of(own)) own.copy_(shards[i], /*non_blocking=*/true);

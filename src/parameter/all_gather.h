@@ -35,6 +35,9 @@ class AllGather {
 
  private:
   static void start_together(Parameters parameters, std::span<const at::Tensor> buffers);
+  /// For a backend that does not coalesce: gathers all shards as one row of `packed_`.
+  void launch_packed(const std::vector<at::Tensor>& shards);
+  void unpack() const;
 
   ProcessGroups& groups_;
   HomeStream stream_;
@@ -44,6 +47,7 @@ class AllGather {
   std::vector<Transfer> reads_;
   Pending pending_;
   std::vector<at::Tensor> buffers_;
+  at::Tensor packed_;  // Bytes, with a row for each rank. Undefined unless the shards are packed.
   // The upload of offloaded shards. It is declared last, so that a gather that is dropped waits for
   // the upload before `buffers_` are freed.
   std::optional<SideWork> upload_;

@@ -26,8 +26,12 @@ class GuardState {
   bool any_writable() const { return writable_ > 0; }
   int64_t writable_begun() const { return writable_begun_; }
 
+  /// The label of the latest guard that began with this parameter and that backward has passed.
+  std::string trained_guard;
+
   /// Notes an attempt to write under a read-only guard, so that the guard can tell the other ranks.
   void note_refused_write() { write_refused_ = true; }
+  bool has_refused_write() const { return write_refused_; }
   /// Whether such an attempt has been made since the last call.
   bool take_refused_write() { return std::exchange(write_refused_, false); }
 

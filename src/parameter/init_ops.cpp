@@ -90,6 +90,7 @@ class Copy final : public InitOp {
     const bool is_exact = source_.recipe.dtype() == at::kFloat && source_.shift == 0;
     return is_exact ? source_.recipe.codes() : std::nullopt;
   }
+  bool reads_files() const override { return source_.recipe.reads_files(); }
   int64_t cost() const override { return 1 + source_.recipe.cost(); }
 
  private:
@@ -129,6 +130,10 @@ class Join final : public InitOp {
              part.run % first->unit() == 0;
     };
     return first && std::ranges::all_of(parts_, fits) ? first : std::nullopt;
+  }
+  bool reads_files() const override {
+    return std::ranges::all_of(
+        parts_, [](const JoinedPart& part) { return part.source.recipe.reads_files(); });
   }
   int64_t cost() const override {
     int64_t most = 0;  // An element comes from one part only.
@@ -185,6 +190,7 @@ class Slice final : public InitOp {
     inputs.sliced = true;
   }
   bool rounds_to(at::ScalarType /*dtype*/) const override { return unsplit_.rounds(); }
+  bool reads_files() const override { return unsplit_.reads_files(); }
   int64_t cost() const override { return 1 + unsplit_.cost(); }
 
  private:
@@ -261,24 +267,36 @@ class Pointwise final : public InitOp {
 
 class Read final : public InitOp {
  public:
-  Read(std::string description, at::ScalarType dtype, ReadElements read,
-       std::optional<Encoding> codes)
-      : description_(std::move(description)),
-        dtype_(dtype),
-        read_(std::move(read)),
-        codes_(codes) {}
+  Read(std::string description, at::ScalarType dtype, ReadElements read)
+      : description_(std::move(description)), dtype_(dtype), read_(std::move(read)) {}
 
   void run(const at::Tensor& out, int64_t first) const override { read_(out, first); }
   std::string describe() const override { return description_; }
-  // Codes have less precision than any dtype, so no master weights need their exact values.
-  bool rounds_to(at::ScalarType dtype) const override { return !codes_ && is_wider(dtype_, dtype); }
-  std::optional<Encoding> codes() const override { return codes_; }
+  bool rounds_to(at::ScalarType dtype) const override { return is_wider(dtype_, dtype); }
 
  private:
   std::string description_;
   at::ScalarType dtype_;
   ReadElements read_;
-  std::optional<Encoding> codes_;
+};
+
+class ReadFile final : public InitOp {
+ public:
+  ReadFile(std::string description, StoredTensor stored)
+      : description_(std::move(description)), stored_(std::move(stored)) {}
+
+  void run(const at::Tensor& out, int64_t first) const override { stored_.read_into(out, first); }
+  std::string describe() const override { return description_; }
+  // Codes have less precision than any dtype, so no master weights need their exact values.
+  bool rounds_to(at::ScalarType dtype) const override {
+    return !stored_.codes && is_wider(stored_.dtype, dtype);
+  }
+  std::optional<Encoding> codes() const override { return stored_.codes; }
+  bool reads_files() const override { return true; }
+
+ private:
+  std::string description_;
+  StoredTensor stored_;
 };
 
 }  // namespace
@@ -313,9 +331,12 @@ InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> opera
   return std::make_shared<Pointwise>(op, std::move(operands));
 }
 
-InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read,
-                  std::optional<Encoding> codes) {
-  return std::make_shared<Read>(std::move(description), dtype, std::move(read), codes);
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read) {
+  return std::make_shared<Read>(std::move(description), dtype, std::move(read));
+}
+
+InitOpPtr file_op(std::string description, StoredTensor stored) {
+  return std::make_shared<ReadFile>(std::move(description), std::move(stored));
 }
 
 }  // namespace zeroshard

@@ -8,6 +8,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "base/split.h"
+#include "formats/stored_tensor.h"
 #include "parameter/recipe.h"
 
 namespace zeroshard {
@@ -50,10 +51,12 @@ InitOpPtr values_op(const at::Tensor& values);
 /// An element-wise operator, which is in-place if the first operand is Output.
 InitOpPtr pointwise_op(const c10::OperatorHandle& op, std::vector<Operand> operands);
 
-/// Gets the elements from outside, such as from a file, where they have the type `dtype`. `read`
-/// may be called from several threads.
+/// Gets the elements from memory, where they have the type `dtype`. `read` may be called from
+/// several threads.
 using ReadElements = std::function<void(const at::Tensor& out, int64_t first)>;
-InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read,
-                  std::optional<Encoding> codes = std::nullopt);
+InitOpPtr read_op(std::string description, at::ScalarType dtype, ReadElements read);
+
+/// Gets the elements from a file.
+InitOpPtr file_op(std::string description, StoredTensor stored);
 
 }  // namespace zeroshard

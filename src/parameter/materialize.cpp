@@ -173,9 +173,10 @@ void agree_on_recipes(Parameters parameters) {
   }
 }
 
-void materialize(Parameters parameters) {
+void materialize(Parameters parameters, const ReadProgress& progress) {
   if (std::ranges::all_of(parameters, &ShardedParameter::is_up_to_date)) return;
   agree_on_recipes(parameters);
+  read_in_parallel(parameters, progress ? progress : print_progress());
   for (const ParameterPtr& parameter : parameters) {
     if (!parameter->is_up_to_date()) parameter->materialize();
   }

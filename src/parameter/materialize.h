@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parameter/sharded_parameter.h"
+#include "parameter/parallel_read.h"
 
 namespace zeroshard {
 
@@ -11,7 +11,8 @@ void agree_on_recipes(Parameters parameters);
 
 /// Collective. Agrees on the recipes, allocates the shards that are missing, and runs each recipe
 /// on its shard. Does nothing, and does not communicate, if all the parameters are up to date.
-void materialize(Parameters parameters);
+/// By default, a long read from files prints its progress.
+void materialize(Parameters parameters, const ReadProgress& progress = {});
 
 /// Collective. Shards a parameter by another spec, and keeps its values.
 void change_spec(ShardedParameter& parameter, const ShardingSpec& given);

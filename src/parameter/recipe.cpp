@@ -13,8 +13,9 @@ namespace {
 
 // A recipe is replayed in blocks. A block on the host is small enough to stay in the cache through
 // all the writes, and a block on a GPU is large enough to hide the cost of launching kernels.
+// Reads from files take large blocks too, since a network file system charges for each call.
 constexpr int64_t kHostBlock = int64_t{1} << 16;
-constexpr int64_t kDeviceBlock = int64_t{1} << 21;
+constexpr int64_t kLargeBlock = int64_t{1} << 21;
 
 }  // namespace
 
@@ -54,7 +55,7 @@ void Recipe::apply(const at::Tensor& out, int64_t first) const { replay(out, fir
 void Recipe::replay(const at::Tensor& out, int64_t first, bool from_zero) const {
   const Range wanted{first, first + out.numel()};
   if (wanted.empty()) return;
-  const int64_t block_size = out.is_cpu() ? kHostBlock : kDeviceBlock;
+  const int64_t block_size = out.is_cpu() && !reads_files() ? kHostBlock : kLargeBlock;
 
   const auto run_block = [&](int64_t index) {
     const PlainTensors plain;

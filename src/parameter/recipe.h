@@ -43,6 +43,8 @@ class InitOp {
   /// If the write only moves the values of a published model's codes, the encoding that holds them.
   /// Such a write gives their exact values when it runs on fp32.
   virtual std::optional<Encoding> codes() const { return std::nullopt; }
+  /// Whether the write only brings values from files. Any thread may run such a write.
+  virtual bool reads_files() const { return false; }
   /// The number of operations that `run` performs, counting this one and those of its operands.
   virtual int64_t cost() const { return 1; }
 };
@@ -71,6 +73,8 @@ class Recipe {
   bool rounds() const;
   /// Whether the recipe is one write that replaces every element.
   bool is_one_write() const { return overwrites_ && writes_.size() == 1; }
+  /// See `InitOp::reads_files`.
+  bool reads_files() const { return is_one_write() && writes_.front().op->reads_files(); }
   /// See `InitOp::codes`.
   std::optional<Encoding> codes() const {
     return is_one_write() ? writes_.front().op->codes() : std::nullopt;

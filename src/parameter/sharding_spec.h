@@ -44,6 +44,8 @@ struct ShardingSpec {
   int64_t granule = 1;
   /// The expert-parallel degree, if the parameter turns out to be a stack of experts.
   int expert_size = 1;
+  /// How the model of this parameter handles long sequences.
+  SequenceSettings sequences;
   /// If set, the parameter is this rank's tensor-parallel slice of a larger tensor.
   std::optional<Split> split;
 };

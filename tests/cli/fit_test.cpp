@@ -55,6 +55,42 @@ TEST(Cli, PlanPredictsThePeakOfUnseenJobs) {
   }
 }
 
+const std::string kLongSequenceFlags = " --tiled-loss --tiled-mlp --offload-activations ";
+
+TEST(Cli, PlanPredictsLongSequencesAtOneLengthAndAtTenTimesThat) {
+  write("long.json", R"({"model_type": "llama", "vocab_size": 1002, "hidden_size": 32,
+      "intermediate_size": 112, "num_hidden_layers": 4, "num_attention_heads": 4,
+      "num_key_value_heads": 1, "max_position_embeddings": 8192})");
+  const std::string job = "long.json --batch-size 1 --sp 2" + kLongSequenceFlags + "--seq-len ";
+  const std::vector<double> ratios = peak_ratios(2, {job + "301", job + "3010"});
+  EXPECT_THAT(ratios, testing::Each(testing::Lt(1.1)));
+  if (simulated()) {
+    EXPECT_THAT(ratios, testing::Each(testing::Gt(0.9)));
+  }
+}
+
+TEST(Cli, PlanGivesTheLongestSequenceThatFits) {
+  const std::string command =
+      "plan --model llama-8b --precision bf16 --device cuda --batch-size 1 --json" +
+      kLongSequenceFlags;
+  for (const auto& [flags, goal] :
+       {std::pair{"-n 1 --offload optimizer", 600'000}, {"-n 8 --sp 8", 4'000'000}}) {
+    const auto longest = json::parse(stdout_of(command + flags + " --memory 80GB"))
+                             .at("longest")
+                             .at("tokens")
+                             .as_int64();
+    EXPECT_GE(longest, goal);
+    const auto peak_at = [&](int64_t length) {
+      return json::parse(stdout_of(text(command, flags, " --seq-len ", length)))
+          .at("peak")
+          .at("total_bytes")
+          .as_int64();
+    };
+    EXPECT_LE(peak_at(longest), 80e9);
+    EXPECT_GT(peak_at(longest + 1024), 80e9);
+  }
+}
+
 TEST(Cli, PlanNamesTheFastestSettingThatFits) {
   const std::string command =
       "plan --model llama-8b -n 8 --precision bf16 --device cuda --batch-size 32 --json --memory ";

@@ -5,10 +5,12 @@
 
 #include <zeroshard/models.h>
 
+#include "comm/process_groups.h"
 #include "config/plan.h"
 #include "gpu/simulated.h"
 #include "support/mixture.h"
 #include "support/program.h"
+#include "support/twin.h"
 
 namespace zeroshard::test {
 namespace {
@@ -154,6 +156,102 @@ TEST_F(SimulatedStep, Llama8bTakesFewCollectivesAndLaunchesAndOneHostWait) {
       const int64_t overlapped_per_parameter = offloads ? layout.copies_per_parameter - 1 : 0;
       EXPECT_GE(step.overlapped_copies, overlapped_per_parameter * (parameters - 10));
     }
+  });
+}
+
+TEST_F(SimulatedStep, Llama8bTakesAsFewCollectivesWhereNcclDoesNotCoalesce) {
+  ::setenv("ZEROSHARD_SIMULATOR_NCCL", "nccl2", 1);
+  std::cout << on_ranks(full() ? 8 : 3, [] {
+    for (const char* keys : {"", R"("communication_data_type": "bf16",)"}) {
+      Job job(Sizes().config("", keys), 32);
+      const Counts step = cost_of([&] { job.step(); });
+      if (rank() != 0) continue;
+      std::cout << "nccl2: " << step.collectives << " collectives, "
+                << step.launches - cost_of_plain_model(job.tokens, 32).first << " own launches\n";
+      EXPECT_LE(step.collectives, 100);
+      EXPECT_EQ(step.collectives - step.overlapped_collectives, 4);
+      EXPECT_EQ(step.host_syncs, 1);
+    }
+  });
+}
+
+TEST_F(SimulatedStep, PackedCollectivesTrainLikeTheTwin) {
+  ::setenv("ZEROSHARD_SIMULATOR_NCCL", "nccl2", 1);
+  on_ranks(4, [] {
+    for (const std::string& keys : {std::string(), shards_over(2), kOffload})
+      expect_twin(make_net, net_loss, config_of(3, kAdamW, keys));
+    expect_twin(make_net, net_loss, config_of(1, kAdamW + kTwoMicroBatches));
+  });
+}
+
+TEST_F(SimulatedStep, GuardedAndHeldBlocksOverlapAsEagerOnesDo) {
+  on_ranks(2, [] {
+    const Config config =
+        config_of(3, kSgd, R"("reduce_bucket_size": 500, "stage3_prefetch_bucket_size": 1000,)");
+    const auto cost_under = [&](const auto& guard_of) {
+      const nn::ModuleList blocks = build(
+          [] {
+            nn::ModuleList made;
+            for (int i = 0; i < 8; ++i)
+              made->push_back(nn::Sequential(nn::Linear(16, 16), nn::Linear(16, 16)));
+            return made;
+          },
+          config);
+      Engine engine(blocks, config);
+      const Tensor input = data({3, 16}, rank());
+      const auto step = [&] {
+        Tensor x = input;
+        for (const auto& block : *blocks) {
+          [[maybe_unused]] const auto guard = guard_of(block);
+          x = block->as<nn::Sequential>()->forward(x);
+        }
+        engine.backward(x.sum());
+        engine.step();
+      };
+      step(), step(), step();
+      return cost_of(step);
+    };
+    const Counts eager = cost_under([](const auto&) { return std::optional<int>(); });
+    const Counts guarded = cost_under([](const auto& block) { return GatheredParameters(block); });
+    const Counts held = cost_under([](const auto& block) { return HoldWeights(block); });
+    if (rank() != 0) return;
+    for (const Counts& cost : {guarded, held}) {
+      EXPECT_EQ(cost.host_syncs, eager.host_syncs);
+      EXPECT_EQ(cost.collectives, eager.collectives);
+      EXPECT_GE(cost.overlapped_collectives, eager.overlapped_collectives - 2);
+    }
+  });
+}
+
+TEST_F(SimulatedStep, SixteenBitGradientsHaveThePeersTrafficAndTheErrorOfFp32) {
+  std::cout << on_ranks(8, [] {
+    constexpr int64_t kCount = 10'007;
+    const auto term_of = [](int source) { return data({kCount, 2}, source).to(torch::kBFloat16); };
+    Tensor exact = torch::zeros({kCount, 2}, torch::kDouble);
+    for (int source = 0; source < world_size(); ++source)
+      exact += term_of(source).cpu() / world_size();
+    const auto measure = [&](const std::string& name, const std::string& keys) {
+      const Config config = config_of(2, R"("bf16": {"enabled": true},)" + keys);
+      const auto model =
+          build([] { return bag([](Bag& module) { module.add("w", torch::ones({kCount, 2})); }); },
+                config);
+      Engine engine(model, config);
+      const Group& ranks = Mesh().impl().groups(device()).shard;
+      const int64_t before = ranks.bytes_sent();
+      engine.backward(((*model)["w"] * term_of(rank())).sum());
+      const int64_t sent = ranks.bytes_sent() - before;
+      const auto error =
+          ((engine.gradient((*model)["w"]).cpu() - exact).norm() / exact.norm()).item<double>();
+      std::cout << name << ": " << sent << " bytes, a relative error of " << error << '\n';
+      return std::pair(sent, error);
+    };
+    const auto ours = measure("the default", "");
+    const auto wide = measure("fp32", R"("communication_data_type": "fp32",)");
+    const auto peers = measure("bf16", R"("communication_data_type": "bf16",)");
+    EXPECT_EQ(ours.first, peers.first);
+    EXPECT_EQ(2 * ours.first, wide.first);
+    EXPECT_LT(std::max(ours.second, wide.second), 1e-7);
+    EXPECT_GT(peers.second, 1e-3);
   });
 }
 

@@ -1,7 +1,10 @@
 import families
 import pytest
+import simulator
 import torch
+import transformers as hf
 import twin
+from conftest import SIMULATED
 
 import zeroshard as zs
 
@@ -34,6 +37,40 @@ def train_compiled_blocks(backend, wraps):
 )
 def test_compiled_blocks_train_like_a_plain_twin(ranks, backend, wraps):
     ranks(2, train_compiled_blocks, backend, wraps)
+
+
+def count_compiled_and_guarded_blocks():
+    zero = {"stage": 3, "reduce_bucket_size": 3000, "stage3_prefetch_bucket_size": 6000}
+    shape = hf.LlamaConfig(**families.DECODER | {"num_hidden_layers": 8}, use_cache=False)
+    costs = {}
+    for mode in ("eager", "compiled", "guarded"):
+        with zs.ZeroInit():
+            model = hf.LlamaForCausalLM(shape)
+        for block in model.model.layers:
+            if mode == "compiled":
+                block.compile(backend="aot_eager")
+            if mode == "guarded":
+                block.forward = zs.GatheredParameters(block)(block.forward)
+        batch = twin.batch_of(families.text, 0, zs.rank())
+        with zs.Engine(model, {"zero_optimization": zero}) as engine:
+            for _ in range(4):
+                before = simulator.counts()
+                engine.backward(model(**batch).loss)
+                engine.step()
+            costs[mode] = {key: each - before[key] for key, each in simulator.counts().items()}
+    return costs
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not SIMULATED, reason="There is no GPU. Run `tools/dev python --simulate`.")
+def test_compiled_and_guarded_blocks_overlap_as_eager_ones_do(ranks, tmp_path):
+    costs = ranks(2, count_compiled_and_guarded_blocks, ZEROSHARD_SIMULATOR_LOG=tmp_path)
+    print(costs)
+    assert not (tmp_path / "faults").exists()
+    exposed = {mode: each["collectives"] - each["overlapped"] for mode, each in costs.items()}
+    for mode in ("compiled", "guarded"):
+        assert costs[mode]["host_syncs"] == costs["eager"]["host_syncs"]
+        assert exposed[mode] <= exposed["eager"] + 2
 
 
 def compile_the_whole_model():

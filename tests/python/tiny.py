@@ -106,9 +106,7 @@ def _accepted(kind, config, taken, groups):
     return _accepted(kind, config, _accepted(kind, config, taken, groups[:half]), groups[half:])
 
 
-def build(name):
-    found = next(mapping[name] for mapping in _MAPPINGS if name in mapping)
-    kind = getattr(transformers, found if isinstance(found, str) else found[0])
+def configure(kind):
     config = kind.config_class()
     if _size(kind, config) is None:
         _fill_gaps(config)
@@ -119,6 +117,13 @@ def build(name):
             kind(type(config).from_dict(config.to_dict()))
     if size > _MOST_ELEMENTS:
         raise ValueError(f"the smallest version that was found has {size} elements")
+    return config
+
+
+def build(name):
+    found = next(mapping[name] for mapping in _MAPPINGS if name in mapping)
+    kind = getattr(transformers, found if isinstance(found, str) else found[0])
+    config = configure(kind)
     model = kind(type(config).from_dict(config.to_dict()))
     with torch.no_grad():
         for tensor in model.state_dict().values():

@@ -1,6 +1,7 @@
 # The library's CUDA sources are compiled as they are, against stand-ins for the toolkit's headers.
 set(stand_ins "${CMAKE_CURRENT_BINARY_DIR}/stand_ins")
-foreach(header c10/cuda/CUDAException.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h cub/block/block_reduce.cuh)
+foreach(header c10/cuda/CUDAException.h c10/cuda/CUDAGuard.h c10/cuda/CUDAStream.h cub/block/block_reduce.cuh
+               cub/warp/warp_reduce.cuh)
   file(CONFIGURE OUTPUT "${stand_ins}/${header}" CONTENT "#include \"simulator/cuda_toolkit.h\"\n")
 endforeach()
 file(CONFIGURE OUTPUT "${stand_ins}/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp" CONTENT

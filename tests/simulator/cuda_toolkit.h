@@ -75,8 +75,8 @@ inline Stream getCurrentCUDAStream() {
 
 namespace cub {
 
-/// A block's threads run one after another and thread 0 last. As in CUB, only thread 0 gets the
-/// whole result.
+/// A block's threads run one after another and thread 0 last. As in CUB, only the first of each
+/// `kThreads` gets the whole result.
 template <typename T, int kThreads>
 struct BlockReduce {
   template <typename Merge>
@@ -84,8 +84,14 @@ struct BlockReduce {
     auto& shared = zeroshard::simulator::kernel_state.shared_memory;
     static_assert(sizeof(T) <= sizeof shared);
     T& total = *reinterpret_cast<T*>(shared.data());
-    return total = threadIdx.x == kThreads - 1 ? own : merge(total, own);
+    return total = threadIdx.x % kThreads == kThreads - 1 ? own : merge(total, own);
   }
+};
+
+template <typename T>
+struct WarpReduce : BlockReduce<T, 32> {
+  struct TempStorage {};
+  explicit WarpReduce(TempStorage& /*storage*/) {}
 };
 
 }  // namespace cub

@@ -1,5 +1,6 @@
 #include "simulator/nccl.h"
 
+#include "base/process.h"
 #include "simulator/allocators.h"
 #include "simulator/devices.h"
 #include "simulator/shadows.h"
@@ -32,6 +33,16 @@ class NcclWork final : public c10d::Work {
   std::vector<Collective> group_;
 };
 
+struct WorkList final : c10d::Work {
+  bool isCompleted() override { return works.back()->isCompleted(); }
+  bool wait(std::chrono::milliseconds timeout) override {
+    for (const auto& work : works) work->wait(timeout);
+    return true;
+  }
+
+  std::vector<Nccl::WorkPtr> works;
+};
+
 void require_sum(const c10d::ReduceOp& operation) {
   TORCH_CHECK(operation.op_ == c10d::ReduceOp::SUM, "the simulator's NCCL reduces by sum only");
 }
@@ -58,6 +69,19 @@ Nccl::WorkPtr Nccl::start(Collective collective) {
   if (alone) startCoalescing();
   coalesced_->push_back(std::move(collective));
   return alone ? endCoalescing() : nullptr;
+}
+
+bool Nccl::supportsCoalescing() const { return variable("ZEROSHARD_SIMULATOR_NCCL") != "nccl2"; }
+
+Nccl::WorkPtr Nccl::for_each_tensor(size_t count, const std::function<WorkPtr(size_t)>& call) {
+  if (supportsCoalescing()) {
+    startCoalescing();
+    for (size_t i = 0; i < count; ++i) call(i);
+    return endCoalescing();
+  }
+  const auto all = c10::make_intrusive<WorkList>();
+  for (size_t i = 0; i < count; ++i) all->works.push_back(call(i));
+  return all;
 }
 
 void Nccl::startCoalescing() {
@@ -108,17 +132,15 @@ Nccl::WorkPtr Nccl::alltoall_base(at::Tensor& output, at::Tensor& input,
 Nccl::WorkPtr Nccl::allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
                                                     std::vector<at::Tensor>& owns,
                                                     const c10d::AllgatherOptions& options) {
-  startCoalescing();
-  for (size_t i = 0; i < owns.size(); ++i) _allgather_base(wholes.at(i), owns[i], options);
-  return endCoalescing();
+  return for_each_tensor(owns.size(),
+                         [&](size_t i) { return _allgather_base(wholes.at(i), owns[i], options); });
 }
 
 Nccl::WorkPtr Nccl::reduce_scatter_tensor_coalesced(std::vector<at::Tensor>& owns,
                                                     std::vector<at::Tensor>& wholes,
                                                     const c10d::ReduceScatterOptions& options) {
-  startCoalescing();
-  for (size_t i = 0; i < owns.size(); ++i) _reduce_scatter_base(owns[i], wholes.at(i), options);
-  return endCoalescing();
+  return for_each_tensor(
+      owns.size(), [&](size_t i) { return _reduce_scatter_base(owns[i], wholes.at(i), options); });
 }
 
 // The simulator assumes that these two call CUDA on the thread's own device, as older releases of

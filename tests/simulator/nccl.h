@@ -42,7 +42,8 @@ class Nccl final : public c10d::Backend {
   WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& received,
                         std::vector<int64_t>& sent, const c10d::AllToAllOptions& options) override;
 
-  bool supportsCoalescing() const override { return true; }
+  /// With ZEROSHARD_SIMULATOR_NCCL=nccl2, each tensor gets its own launch, as in PyTorch 2.16.
+  bool supportsCoalescing() const override;
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
   WorkPtr allgather_into_tensor_coalesced(std::vector<at::Tensor>& wholes,
@@ -58,6 +59,7 @@ class Nccl final : public c10d::Backend {
 
  private:
   WorkPtr start(Collective collective);
+  WorkPtr for_each_tensor(size_t count, const std::function<WorkPtr(size_t)>& call);
 
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<Options> nccl_options_;

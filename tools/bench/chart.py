@@ -9,7 +9,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 from tables import Table
 
-_SHOWN = ("zeroshard", "DDP", "FSDP2", "DeepSpeed")
+_SHOWN = ("zeroshard", "DDP", "FSDP2", "DeepSpeed", "transformers")
 
 
 def _panel(axes: Any, values: dict[str, float], unit: str, digits: int) -> None:

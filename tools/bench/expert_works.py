@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,12 +31,22 @@ def _divided(degree: int) -> Json:
     return {**config_of(), "gradient_clipping": 0, "expert_parallel": section}
 
 
+def experts_folder(runner: Runner, *, tiny: bool = False) -> Path:
+    """Qwen3-MoE 160M with random weights, as transformers saves it."""
+    folder = runner.scratch / ("tiny experts" if tiny else "experts")
+    shape = _TINY if tiny or runner.options.small else _qwen(6, 512, 256, 64, 4)
+    if not folder.exists():
+        writer = side_of(
+            "Python", {"script": "experts.py"}, work="write", model=folder, shape=shape
+        )
+        writer.ranks = 1
+        runner.run(writer, {})
+        os.sync()
+    return folder
+
+
 def experts(runner: Runner) -> Iterator[Table]:
-    shape = _TINY if runner.options.small else _qwen(6, 512, 256, 64, 4)
-    task: Json = {"script": "experts.py", "model": runner.scratch / "experts", "shape": shape}
-    writer = side_of("Python", task, work="write")
-    writer.ranks = 1
-    runner.run(writer, {})
+    task: Json = {"script": "experts.py", "model": experts_folder(runner)}
     for length, steps in ((128, 6), (2048, 1)):
         task |= {"work": "step", "length": length, "steps": WARM_UP_STEPS + steps}
         task["config"] = _divided(runner.options.ranks)

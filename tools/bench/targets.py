@@ -15,6 +15,8 @@ TARGETS = {
     "experts": "at 128 tokens, 1.5x transformers' expert parallelism in no more memory",
     "expert_qlora": "within 20 GiB",
     "expert_load": "within its shards plus 256 MiB, and at most 1.5x its share of the bytes",
+    "pretrained": "at least as fast as transformers, and 1.5x if possible",
+    "long_sequences": "1.8x less memory than transformers, and no slower than with whole logits",
     "small_step": "at most 1.05x the floor's time",
     "update": "at most 1.25x the time of a multiplication in place",
     "checkpoint": "at most 1.25x the floor's time",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -10,22 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from expert_works import EXPERT_WORKS
+from files import drop_from_cache, read_into_cache
 from large_works import LARGE_WORKS
 from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
 from tables import Table, agreement, config_of, side_of, steps_of
+from transformers_works import TRANSFORMERS_WORKS
 
 _H100_BF16_FLOPS = 989.5e12
 _SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Time for a virtual machine to hand its free memory back to its host.
 _COOLING_SECONDS = 8
-
-
-def _read_into_cache(source: Path) -> None:
-    """Otherwise a side's time depends on what the kernel dropped while the last side ran."""
-    for path in [source] if source.is_file() else source.rglob("*.safetensors"):
-        with path.open("rb") as file:
-            while file.read(1 << 20):
-                pass
 
 
 def init(runner: Runner) -> Iterator[Table]:
@@ -43,17 +36,11 @@ def init(runner: Runner) -> Iterator[Table]:
     yield Table("The same for one rehearsed rank", runner.time(sides, LEAN_MALLOC))
 
 
-def _drop_from_cache(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def load(runner: Runner) -> Iterator[Table]:
     task: Json = {"work": "load", "model": runner.folder("GPT-2 774M")}
     sides = [side_of(name, task) for name in ("zeroshard", "FSDP2", "DeepSpeed")]
     for side in sides:
-        side.prepare = partial(_read_into_cache, side.task["model"])
+        side.prepare = partial(read_into_cache, side.task["model"])
     shard = 4 * runner.parameters("GPT-2 774M") / runner.options.ranks / 2**20
     note = f"A shard is {shard:.0f} MiB."
     # Five runs of the first two show the slowest load that a user should expect.
@@ -62,11 +49,11 @@ def load(runner: Runner) -> Iterator[Table]:
     yield Table("Load GPT-2 774M", sides, note, charted=True)
 
     def cool_memory() -> None:
-        _read_into_cache(task["model"])
+        read_into_cache(task["model"])
         time.sleep(0 if runner.options.small else _COOLING_SECONDS)
 
     for title, prepare, changes in (
-        ("from a cold disk", partial(_drop_from_cache, task["model"]), {}),
+        ("from a cold disk", partial(drop_from_cache, task["model"]), {}),
         ("with cold memory", cool_memory, {"warm_mib": 0}),
     ):
         sides = [side_of(name, task | changes) for name in ("zeroshard", "FSDP2")]
@@ -128,7 +115,7 @@ def python(runner: Runner) -> Iterator[Table]:
         yield Table(f"Build transformers' {model} from a config", runner.time(sides, LEAN_MALLOC))
         sides = sides_of({"work": "load", "model": runner.folder(model)}, "DeepSpeed")
         for side in sides:
-            side.prepare = partial(_read_into_cache, side.task["model"])
+            side.prepare = partial(read_into_cache, side.task["model"])
         yield Table(f"from_pretrained, {model}", runner.time(sides, LEAN_MALLOC))
     for model in ("GPT-2 124M", "Llama 134M"):
         task = {**steps_of(runner.folder(model), 1, 128, 6), "warm_mib": 0}
@@ -237,11 +224,11 @@ def checkpoint(runner: Runner) -> Iterator[Table]:
     yield Table("Save GPT-2 124M with its optimizer", runner.time(sides, FAST_MALLOC))
     sides = pair("resume", "Floor: read")
     for side in sides:
-        side.prepare = lambda: _drop_from_cache(folder)
+        side.prepare = lambda: drop_from_cache(folder)
     yield Table("Load that checkpoint from disk", runner.time(sides, FAST_MALLOC))
     sides = pair("resume", "Floor: read")
     for side in sides:
-        side.prepare = partial(_read_into_cache, folder)
+        side.prepare = partial(read_into_cache, folder)
     yield Table("Load it from the page cache", runner.time(sides, FAST_MALLOC))
 
 
@@ -257,7 +244,7 @@ def consolidate(runner: Runner) -> Iterator[Table]:
 
     def prepare(source: Path) -> None:
         out.unlink(missing_ok=True)
-        _read_into_cache(source)
+        read_into_cache(source)
 
     for side in sides:
         side.ranks, side.prepare = 1, partial(prepare, side.task["model"])
@@ -348,5 +335,6 @@ CPU_WORKS: tuple[Work, ...] = (
     scaling,
     *LARGE_WORKS,
     *EXPERT_WORKS,
+    *TRANSFORMERS_WORKS,
 )
 GPU_WORKS: tuple[Work, ...] = (gpu_init, gpu_step, gpu_kernels, gpu_offload)

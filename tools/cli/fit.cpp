@@ -85,7 +85,8 @@ std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
   const std::string folder =
       plan.disk.optimizer_folder.value_or(plan.disk.weight_folder.value_or("offload"));
   json::object common = flags.merged();
-  set_key(common, "train_batch_size", sequences * present.data_ranks);
+  const int64_t batch = sequences * present.data_ranks / present.sequence_size();
+  set_key(common, "train_batch_size", batch);
   if (plan.compute_dtype != at::kFloat)
     set_key(common, plan.compute_dtype == at::kHalf ? "fp16.enabled" : "bf16.enabled", true);
   for (const auto& [placement, recomputes] : in_order_of_speed(present.on_cpu)) {
@@ -101,8 +102,8 @@ std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
                     {.learning_rate = plan.learning_rate, .total_steps = 1}, present.data_ranks);
       const Peak peak = predict_peak(census, setting);
       if (peak.total() > memory.device || peak.host > memory.host) continue;
-      std::string words = text("--stage ", placement.stage, " --batch-size ",
-                               sequences * present.data_ranks, " --micro-batch-size ", micro);
+      std::string words =
+          text("--stage ", placement.stage, " --batch-size ", batch, " --micro-batch-size ", micro);
       if (recomputes) words += " --activation-checkpointing";
       if (placement.optimizer != Tier::kDevice)
         words += placement.weights == Tier::kDevice ? " --offload optimizer" : " --offload all";
@@ -113,13 +114,28 @@ std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
   return std::nullopt;
 }
 
+int64_t longest_within(Memory memory, Setting present, const Census& census) {
+  const auto fits = [&](int64_t length) {
+    present.length = length;
+    const Peak peak = predict_peak(census, present);
+    return peak.total() <= memory.device && peak.host <= memory.host;
+  };
+  int64_t longest = 0;
+  for (int64_t stride = int64_t{1} << 29; stride > 0; stride /= 2)
+    longest += fits(longest + stride) ? stride : 0;
+  return longest < 1024 ? longest : longest / 1024 * 1024;
+}
+
 std::string advice_for(Memory memory, const SettingFlags& flags, const Setting& present,
                        const Census& census) {
   if (const auto found = fastest_within(memory, flags, present, census))
     return text("Try ", found->flags, ", which needs ", in_units(found->peak.total()), ".");
   return text(
       "No stage or offload fits in ", in_units(memory.device),
-      ". Try more ranks, a lower --seq-len, --precision bf16, or --lora with --quantize nf4.");
+      ". Try more ranks, a lower --seq-len, --precision bf16, or --lora with --quantize nf4.",
+      present.length > 1024
+          ? " For long sequences, add --tiled-loss, --tiled-mlp, --offload-activations and --sp."
+          : "");
 }
 
 Memory memory_of_rank() {

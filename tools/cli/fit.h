@@ -31,6 +31,10 @@ struct Proposal {
 std::optional<Proposal> fastest_within(Memory memory, const SettingFlags& flags,
                                        const Setting& present, const Census& census);
 
+/// The most tokens in a sequence with which `present` fits in `memory`.
+/// 0 if none fits. The result is a multiple of 1,024 if it is at least that large.
+int64_t longest_within(Memory memory, Setting present, const Census& census);
+
 /// A sentence that names `fastest_within(memory, ...)`, or says what else to try.
 std::string advice_for(Memory memory, const SettingFlags& flags, const Setting& present,
                        const Census& census);

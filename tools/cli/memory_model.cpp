@@ -54,6 +54,13 @@ int64_t saved_for_token(const Parameter& each, const Census& census, const Setti
   if (each.is_expert_stack())
     return narrow * census.experts_for_token * (each.shape[1] + each.shape[2] * 3 / 2);
   if (!name.ends_with(".weight") || contains(name, "cross")) return 0;
+  // A tiled function keeps only its input. The norm before attention has its output kept as well.
+  const bool is_before_mlp = contains(name, "post_attention_layernorm") || contains(name, ".ln_2");
+  if (setting.plan.sequences.tiled_mlp == true) {
+    if (contains(name, "mlp.")) return 0;
+    if (is_before_mlp) return narrow * each.numel;
+    if (contains(name, "norm")) return 2 * narrow * each.numel;
+  }
   // A normalization keeps its input, and the next layer keeps its output. RMSNorm also keeps the
   // values before their scaling, and works in fp32.
   if (contains(name, ".ln_")) return 2 * narrow * each.numel;
@@ -73,14 +80,17 @@ int64_t saved_for_token(const Parameter& each, const Census& census, const Setti
 
 struct Activations {
   int64_t blocks = 0;     // What the blocks keep for backward.
-  int64_t one_block = 0;  // What one block keeps, which is also about what its backward needs.
+  int64_t one_block = 0;  // What one block keeps.
   int64_t logits = 0;
+  int64_t transient = 0;  // What one block's backward pass needs beside all that.
+  int64_t offloaded = 0;  // The blocks' inputs that wait in host memory.
 };
 
 Activations predict_activations(const Census& census, const Setting& setting) {
   Activations found;
   if (census.positions == 0) return found;
-  const int64_t tokens = setting.plan.micro_batch.value_or(1) * setting.length;
+  const int64_t tokens =
+      setting.plan.micro_batch.value_or(1) * ceil_div(setting.length, setting.sequence_size());
   const int64_t narrow = width_of(setting.plan.compute_dtype);
   int64_t layers = 0;
   for (const Parameter& each : census.parameters) {
@@ -92,6 +102,13 @@ Activations predict_activations(const Census& census, const Setting& setting) {
     if (!each.is_head) continue;
     // linear_cross_entropy keeps some pieces of the logits, and works on one more.
     const int64_t all = tokens * each.shape[0];
+    // A tiled loss has one tile's logits and their gradient, and keeps the head's gradient in fp32.
+    if (setting.plan.sequences.tiled_loss == true) {
+      const int64_t tile = std::min(all, each.numel);
+      found.logits = narrow * (tokens * census.width + (setting.on_cpu ? 1 : 2) * tile) +
+                     (each.is_trained && narrow < 4 ? 4 * each.numel : 0);
+      continue;
+    }
     // transformers' loss keeps all of them, and has two more copies in fp32 at its peak.
     if (census.experts > 0) {
       found.logits = (narrow + 12) * all;
@@ -103,8 +120,14 @@ Activations predict_activations(const Census& census, const Setting& setting) {
     found.logits = narrow * (all <= room ? all + piece : room / piece * piece + 2 * piece) +
                    (4 + narrow) * tokens * census.width;
   }
-  if (setting.recomputes)
-    found.blocks += layers * (tokens * census.width * narrow - found.one_block);
+  const int64_t hidden = tokens * census.width * narrow;
+  if (setting.recomputes_blocks()) found.blocks += layers * (hidden - found.one_block);
+  if (setting.offloads_activations() && !setting.on_cpu) {
+    found.offloaded = layers * hidden;
+    // One input is in use, and the next is on its way.
+    found.blocks -= std::max<int64_t>(0, layers - 2) * hidden;
+  }
+  found.transient = found.one_block * (setting.recomputes_blocks() ? 7 : 2) / 4;
   return found;
 }
 
@@ -267,20 +290,18 @@ Peak predict_peak(const Census& census, const Setting& setting) {
 
   // A rank peaks either as backward begins, with all the activations, or as backward ends, with all
   // the gradients. The head's gradient takes the place of its gathered weight, if there is one.
-  const Peak first{
-      .state = lasting + (accumulates ? gradients : 0),
-      .activations = kept.blocks + std::max(kept.logits, setting.recomputes ? 7 * kept.one_block / 4
-                                                                            : kept.one_block / 2),
-      .gathered = gathered,
-      .buffers = gathers ? 0 : totals.head};
+  const Peak first{.state = lasting + (accumulates ? gradients : 0),
+                   .activations = kept.blocks + std::max(kept.logits, kept.transient),
+                   .gathered = gathered,
+                   .buffers = gathers ? 0 : totals.head};
   const Peak last{.state = lasting + gradients,
                   .activations = kept.one_block / 4,
                   .gathered = totals.decoded,
                   .buffers = whole_gradient + (reduces ? bucket * (accumulates ? 2 : 1) : 0) +
                              (sizes.largest_tied > 0 ? totals.head : 0)};
   Peak peak = first.total() > last.total() ? first : last;
-  peak.host = setting.on_cpu ? 0 : state.in(Tier::kHost);
-  peak.pinned = setting.on_cpu ? 0 : state.pinned;
+  peak.host = setting.on_cpu ? 0 : state.in(Tier::kHost) + kept.offloaded;
+  peak.pinned = setting.on_cpu ? 0 : state.pinned + kept.offloaded;
   peak.disk = state.in(Tier::kDisk);
   return peak;
 }

@@ -41,9 +41,13 @@ struct Census {
 
 /// One way to train a model.
 struct Setting {
+  int sequence_size() const { return plan.sequences.parallel_size.value_or(1); }
+  bool offloads_activations() const { return plan.sequences.offload_activations == true; }
+  bool recomputes_blocks() const { return recomputes || offloads_activations(); }
+
   TrainingPlan plan;
   bool recomputes = false;
-  int data_ranks = 1;
+  int data_ranks = 1;  // Including the sequence-parallel ones.
   int64_t length = 0;
   bool on_cpu = true;
 };

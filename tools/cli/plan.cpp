@@ -95,7 +95,8 @@ void run_plan(PlanFlags flags) {
   // accepts.
   if (!flags.automatic.batch_size && !flags.automatic.micro_batch_size &&
       !config.settings().batch && !config.settings().micro_batch)
-    flags.automatic.batch_size = round_up(8, data_ranks);
+    flags.automatic.batch_size = round_up(
+        8, std::max(1, data_ranks / config.settings().sequences.parallel_size.value_or(1)));
   AutoValues automatic = flags.automatic_values(config, data_ranks);
   automatic.total_steps = 1;
   if (!config.settings().learning_rate)
@@ -107,6 +108,12 @@ void run_plan(PlanFlags flags) {
   const auto fastest =
       flags.memory ? fastest_within({*flags.memory}, flags, setting, census) : std::nullopt;
   if (flags.memory && !fastest) fail(advice_for({*flags.memory}, flags, setting, census));
+  std::optional<Setting> longest;
+  if (flags.memory && census.positions > 0) {
+    longest = setting;
+    longest->plan.micro_batch = 1;
+    longest->length = longest_within({*flags.memory}, *longest, census);
+  }
 
   if (flags.as_json) {
     json::object report{{"parameters", census.unsplit_elements},
@@ -118,6 +125,10 @@ void run_plan(PlanFlags flags) {
                         {"generation_bytes", generation}};
     if (census.experts > 0)
       report["recommended_expert_size"] = recommend_expert_size(census, setting);
+    if (longest) {
+      report["longest"] = {{"tokens", longest->length},
+                           {"peak", predict_peak(census, *longest).to_json()}};
+    }
     if (fastest) {
       report["fastest"] = {{"flags", fastest->flags},
                            {"config", fastest->config},
@@ -146,6 +157,13 @@ void run_plan(PlanFlags flags) {
   if (generation > 0)
     std::cout << "Generation keeps up to " << in_units(generation)
               << " of whole weights beside the model state.\n";
+  if (longest && longest->length > 0) {
+    std::cout << "\nWith this setting and one sequence in a micro-batch, the longest that fits in "
+              << in_units(*flags.memory) << " has " << longest->length << " tokens.\nIt peaks at "
+              << predict_peak(census, *longest).describe() << ".\n";
+    if (longest->length > census.positions)
+      std::cout << "The model's config allows " << census.positions << " positions.\n";
+  }
   if (!fastest) return;
   std::cout << "\nThe fastest setting within " << in_units(*flags.memory) << " is\n"
             << fastest->flags << "\nIt peaks at " << fastest->peak.describe() << ".\nAs a config"

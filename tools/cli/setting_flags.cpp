@@ -4,7 +4,7 @@
 
 #include <boost/algorithm/string.hpp>
 
-#include "config/settings.h"
+#include "config/plan.h"
 
 namespace zeroshard::cli {
 namespace {
@@ -97,6 +97,14 @@ void SettingFlags::add_training_flags(CLI::App& command) {
       .add_option("--clip", clipping, "The largest gradient norm, or 0 for no limit (default: 1)")
       ->transform(at_least(0.0));
   command.add_flag("--activation-checkpointing", recomputes, "Recompute each block in backward");
+  command.add_flag("--offload-activations", offloads_activations,
+                   "The same, with the blocks' inputs in host memory");
+  command.add_flag("--tiled-loss", tiles_loss, "Compute the head and the loss a tile at a time");
+  command.add_flag("--tiled-mlp", tiles_mlp, "Compute the MLPs and norms a tile at a time");
+  command
+      .add_option("--sp", sequence_size,
+                  "The sequence-parallel degree: so many ranks divide each sequence")
+      ->transform(at_least(1));
   auto* rank =
       command.add_option("--lora", lora_rank, "Freeze the model, and train adapters of this rank")
           ->transform(at_least<int64_t>(1));
@@ -146,6 +154,10 @@ json::object SettingFlags::merged() const {
     set("--ep", "expert_parallel.enabled", true);
     set("--ep", "expert_parallel.autoep_size", *expert_size);
   }
+  if (sequence_size) set("--sp", "sequence_parallel_size", *sequence_size);
+  if (tiles_loss) set("--tiled-loss", "zeroshard.tiled_loss", true);
+  if (tiles_mlp) set("--tiled-mlp", "zeroshard.tiled_mlp", true);
+  if (offloads_activations) set("--offload-activations", "zeroshard.offload_activations", true);
   if (quantize) set("--quantize", "zeroshard.quantize_frozen", json::value(*quantize));
   if (optimizer) set("--optimizer", "optimizer.type", json::value(*optimizer));
   if (weight_decay) set("--weight-decay", "optimizer.params.weight_decay", *weight_decay);
@@ -191,6 +203,9 @@ AutoValues SettingFlags::automatic_values(const Config& config, int data_ranks) 
   AutoValues values = automatic;
   values.precision = precision();
   const Settings& settings = config.settings();
+  const int degree = settings.sequences.parallel_size.value_or(1);
+  check_sequence_size(degree, data_ranks);
+  data_ranks /= degree;
   const bool mentioned = settings.batch || settings.micro_batch ||
                          settings.automatic.contains("train_batch_size") ||
                          settings.automatic.contains("train_micro_batch_size_per_gpu");

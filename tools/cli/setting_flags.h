@@ -43,6 +43,10 @@ struct SettingFlags {
   AutoValues automatic;
   std::optional<int64_t> length;
   bool recomputes = false;
+  bool offloads_activations = false;
+  bool tiles_loss = false;
+  bool tiles_mlp = false;
+  std::optional<int> sequence_size;
   std::optional<int64_t> lora_rank;
   LoraOptions lora;
   std::optional<int64_t> memory;

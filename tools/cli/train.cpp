@@ -49,10 +49,10 @@ class Trainer {
         length_(divide(data)),
         engine_(announced(), config, {.automatic = flags.values_for(config)}) {
     model_->set_activation_checkpointing(flags.recomputes);
-    // Data-parallel ranks train on different batches, so each gets its own seed for dropout. When a
+    // Ranks that train on different tokens get their own seeds for dropout. When a
     // run resumes at the same world size, each rank's saved random state replaces this seed.
     torch::manual_seed(hash_bytes(
-        text("dropout ", engine_.mesh().data_rank(), resumes ? " again" : ""), flags.seed));
+        text("dropout ", rank() / flags.tensor_size, resumes ? " again" : ""), flags.seed));
     if (resumes) resume();
     copy_companions(flags, flags.out);
   }

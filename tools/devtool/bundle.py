@@ -11,7 +11,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from . import build, python_package
+from . import build, python_package, sass
 from .process import BUILD, ROOT, announce, output, run
 from .simulate import Simulator
 
@@ -104,6 +104,8 @@ def gpu_bundle(options: argparse.Namespace, _: list[str]) -> None:
         _try_on_simulator()
     elif options.compile_only:
         build.wheel_headers_build().make("zeroshard_cuda_objects")
+    elif options.sass:
+        sass.check()
     elif options.check:
         made = build.wheel_build(optimized=False)
         _try_unpacked(_pack(made, "gpu-bundle-unoptimized"), made.prefix / "bin/python")
@@ -115,6 +117,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trial = parser.add_mutually_exclusive_group()
     for flag, meaning in (
         ("--compile-only", "only compile the CUDA sources, unoptimized and for one architecture"),
+        ("--sass", "only check that the optimizers' and NF4's kernels load 16 bytes at a time"),
         ("--check", "pack an unoptimized bundle, and run it unpacked in a clean environment"),
         ("--simulate", "only try the bundle's script on simulated GPUs"),
     ):

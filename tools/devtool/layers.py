@@ -33,6 +33,7 @@ _PUBLIC_HEADERS = {
     "parameters.h": "model",
     "zero_init.h": "model",
     "experts.h": "parallel",
+    "long_sequences.h": "parallel",
     "tensor_parallel.h": "parallel",
     "checkpoint.h": "checkpoint",
     "weights.h": "checkpoint",

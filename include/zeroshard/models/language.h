@@ -1,5 +1,6 @@
 #pragma once
 
+#include <zeroshard/long_sequences.h>
 #include <zeroshard/loss.h>
 #include <zeroshard/models/model.h>
 
@@ -53,6 +54,7 @@ class ZEROSHARD_API LanguageModel : public Model {
   ///
   /// The logits are computed in pieces. The number kept for backward is at most the number of
   /// elements in the output layer's weight, or 2^24 if that is larger. The rest are recomputed.
+  /// With "zeroshard.tiled_loss" in the config, none are kept.
   torch::Tensor loss(const torch::Tensor& tokens, const torch::Tensor& targets,
                      const DecoderInputs& inputs = {});
   /// Returns `loss`, with the number of targets that are not ignored as its weight. Counting them
@@ -77,17 +79,25 @@ class ZEROSHARD_API LanguageModel : public Model {
   using Model::Model;
   /// Returns the last layer's output for `tokens`, the first of which is at `first_position` in the
   /// sequence. The mask in `inputs`, if any, says which keys each query sees: [batch, 1, queries,
-  /// keys].
+  /// keys]. The tokens and their positions are this rank's part under `split`, and the mask is
+  /// whole.
   virtual torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
-                                      const DecoderInputs& inputs) = 0;
+                                      const DecoderInputs& inputs, const SequenceSplit& split) = 0;
+  LongSequences long_sequences() const { return LongSequences::of(head_); }
+  /// Whether each block runs under `recompute`.
+  bool recomputes_blocks(const DecoderInputs& inputs) const {
+    return (recomputes() || long_sequences().offload_activations) && inputs.cache == nullptr;
+  }
   /// Registers the output layer `lm_head`, whose weight is `embedding` itself if `tied`. If tensor
   /// parallelism splits the embedding, the output layer is split too.
   void finish_building(const torch::Tensor& embedding, bool tied, double deviation,
                        int64_t max_positions);
 
  private:
-  /// Checks the shape of `tokens`, calls `hidden_states`, and advances the cache's length.
-  torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs);
+  /// Checks the shape of `tokens`, calls `hidden_states`, and advances the cache's length. If
+  /// `split` is not null, the ranks may divide the positions, and it receives their division.
+  torch::Tensor decode(const torch::Tensor& tokens, const DecoderInputs& inputs,
+                       SequenceSplit* split = nullptr);
 
   /// `mask` is undefined unless the prompts are padded on the left.
   std::vector<std::vector<int64_t>> generate_padded(const torch::Tensor& prompts,
@@ -113,7 +123,7 @@ class ZEROSHARD_API Gpt2 final : public LanguageModel {
  private:
   struct Body;
   torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
-                              const DecoderInputs& inputs) override;
+                              const DecoderInputs& inputs, const SequenceSplit& split) override;
 
   std::shared_ptr<Body> body_;
 };
@@ -130,7 +140,7 @@ class ZEROSHARD_API Llama final : public LanguageModel {
  private:
   struct Body;
   torch::Tensor hidden_states(const torch::Tensor& tokens, int64_t first_position,
-                              const DecoderInputs& inputs) override;
+                              const DecoderInputs& inputs, const SequenceSplit& split) override;
 
   std::shared_ptr<Body> body_;
 };

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from zeroshard import _C
 from zeroshard._config import ConfigLike
 from zeroshard._error import Error
-from zeroshard._job import rank, world_size
 from zeroshard._job_config import JobConfig
 from zeroshard.deepspeed._engine import DeepSpeedEngine
 from zeroshard.deepspeed._setup import init_distributed, refuse
@@ -49,11 +48,11 @@ def _scheduler(given: Any, optimizer: optim.Optimizer | None, config: JobConfig)
 
 
 def _loader(data: Any, engine: DeepSpeedEngine, config: JobConfig, collate: Any) -> Any:
-    is_stream = isinstance(data, IterableDataset)
+    is_stream, mesh = isinstance(data, IterableDataset), engine.engine.mesh()
     return DataLoader(
         data,
         engine.train_micro_batch_size_per_gpu(),
-        sampler=None if is_stream else DistributedSampler(data, world_size(), rank()),
+        sampler=None if is_stream else DistributedSampler(data, mesh.data_size(), mesh.data_rank()),
         collate_fn=collate,
         drop_last=bool(config.get("dataloader_drop_last")),
     )

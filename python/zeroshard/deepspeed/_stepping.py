@@ -62,7 +62,7 @@ class SteppingEngine(nn.Module):  # type: ignore[misc]
         config: JobConfig,
     ) -> None:
         super().__init__()
-        plan = config.plan(BATCH_KEYS)
+        plan = config.plan([*BATCH_KEYS, "sequence_parallel_size"])
         self.module, self.lr_scheduler, self.config = module, scheduler, config.values
         self._settings, self._micro_batch = config, plan.micro_batch or 1
         self._hosted = optimizer and _ZeroOptimizer(optimizer)
@@ -70,7 +70,8 @@ class SteppingEngine(nn.Module):  # type: ignore[misc]
         self.engine, self.basic_optimizer = self._unit.sharded.engine, optimizer
         self.optimizer = self._optimizer_to_show()
         self.device, self.global_rank, self.world_size = self.engine.device(), rank(), world_size()
-        self.local_rank, self.dp_world_size = int(os.environ.get("LOCAL_RANK", 0)), world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.dp_world_size = self.engine.mesh().data_size()
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
         self.training_dataloader: Any = None
         self.inside_no_sync_ctxt = self._step_applied = False
@@ -147,7 +148,7 @@ class SteppingEngine(nn.Module):  # type: ignore[misc]
         self.global_steps += 1
         self.skipped_steps += optimizer.step_was_skipped
         passes, self._passes = self._divisor.steps if is_managed else self._passes, 0
-        self.global_samples += passes * self._micro_batch * self.world_size
+        self.global_samples += passes * self._micro_batch * self.dp_world_size
         if self._step_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs or {})
 
@@ -182,7 +183,7 @@ class SteppingEngine(nn.Module):  # type: ignore[misc]
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """Changes the number of accumulation steps."""
-        steps, rest = divmod(train_batch_size, self._micro_batch * self.world_size)
+        steps, rest = divmod(train_batch_size, self._micro_batch * self.dp_world_size)
         if rest or steps < 1:
             raise ValueError(
                 "the batch size must be a multiple of the ranks' micro-batches together"
@@ -227,7 +228,7 @@ class SteppingEngine(nn.Module):  # type: ignore[misc]
         return self._micro_batch
 
     def train_batch_size(self) -> int:
-        return self._micro_batch * self._divisor.steps * self.world_size
+        return self._micro_batch * self._divisor.steps * self.dp_world_size
 
     def gradient_clipping(self) -> float:
         return float(self._settings.get("gradient_clipping"))

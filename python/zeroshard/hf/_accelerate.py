@@ -16,7 +16,7 @@ from .._hosting import HostedOptimizer
 from .._job import device, world_size
 from .._job_config import JobConfig
 from .._patches import Call, Patch, require
-from . import _accelerate_state
+from . import _accelerate_state, _batches
 from ._host import Host, host_of
 
 _REFUSED = {
@@ -208,6 +208,10 @@ def patch(module: Any) -> None:
         method("prepare", ["args"], _prepare),
         method("prepare_model", ["model", "device_placement", "evaluation_mode"], _prepare_model),
         method("prepare_optimizer", ["optimizer", "device_placement"], _prepare_optimizer),
+        method("prepare_data_loader", [], _batches.prepare_data_loader),
+        method(
+            "gather_for_metrics", ["input_data", "use_gather_object"], _batches.gather_for_metrics
+        ),
         method("free_memory", [], _free_memory),
         method("no_sync", ["model"], _no_sync),
         method("clip_grad_norm_", ["parameters", "max_norm", "norm_type"], _clip),

@@ -54,7 +54,7 @@ def settled(given: JobConfig, args: Any) -> JobConfig:
     wanted = {
         "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
         "gradient_accumulation_steps": steps,
-        "train_batch_size": args.train_batch_size * steps * world_size(),
+        "train_batch_size": args.train_batch_size * steps * config.mesh().data_size(),
         "gradient_clipping": limit if 0 < limit < math.inf else 0,
     }
     config.settle(wanted, SOURCE)

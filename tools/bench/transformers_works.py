@@ -1,0 +1,57 @@
+"""The comparisons with transformers' own sharding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from expert_works import experts_folder
+from files import drop_from_cache, read_into_cache
+from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
+from tables import Table, agreement, config_of, side_of
+
+
+def _sides(task: Json) -> list[Side]:
+    task = {"script": "sharded_transformers.py", **task}
+    return [side_of("Python", task, "zeroshard"), side_of("transformers", task)]
+
+
+def pretrained(runner: Runner) -> Iterator[Table]:
+    for name, folder, warm_up in (
+        ("Llama 88M", runner.folder("Llama 88M"), runner.folder("Llama tiny")),
+        ("Qwen3-MoE 160M", experts_folder(runner), experts_folder(runner, tiny=True)),
+    ):
+        for cache, prepare in (("warm", read_into_cache), ("cold", drop_from_cache)):
+            sides = _sides({"work": "load", "model": folder, "warm_up": warm_up, "warm_mib": 1000})
+            for side in sides:
+                side.prepare = partial(prepare, folder)
+            runner.time(sides, LEAN_MALLOC, least_repeats=7)
+            yield Table(f"from_pretrained of {name}, with a {cache} page cache", sides)
+
+
+def long_sequences(runner: Runner) -> Iterator[Table]:
+    length = 64 if runner.options.small else 4096
+    task = {"work": "step", "model": runner.folder("Llama 88M"), "length": length}
+    whole, theirs = _sides({**task, "steps": WARM_UP_STEPS + 1})
+    whole.name = "zeroshard with whole logits"
+    switches = dict.fromkeys(("tiled_loss", "tiled_mlp", "offload_activations"), True)
+    tiled, every = (
+        Side(name, {**whole.task, "config": {**config_of(), "zeroshard": keys}})
+        for name, keys in (
+            ("zeroshard", {"tiled_loss": True}),
+            ("zeroshard with every switch", switches),
+        )
+    )
+    sides = runner.time([tiled, whole, theirs, every], FAST_MALLOC)
+    runner.weigh(sides)
+    yield Table(
+        f"Step with a tiled loss, Llama 88M, {length} tokens a rank",
+        sides,
+        agreement(sides),
+        charted=True,
+    )
+    sides = runner.time(_sides({**task, "length": 128, "steps": WARM_UP_STEPS + 6}), FAST_MALLOC)
+    yield Table("Step of Llama 88M, 128 tokens a rank", sides, agreement(sides))
+
+
+TRANSFORMERS_WORKS = (pretrained, long_sequences)
