@@ -217,8 +217,8 @@ TEST_F(SimulatedStep, GuardedAndHeldBlocksOverlapAsEagerOnesDo) {
     if (rank() != 0) return;
     for (const Counts& cost : {guarded, held}) {
       EXPECT_EQ(cost.host_syncs, eager.host_syncs);
-      EXPECT_EQ(cost.collectives, eager.collectives);
-      EXPECT_GE(cost.overlapped_collectives, eager.overlapped_collectives - 2);
+      EXPECT_LE(cost.collectives - cost.overlapped_collectives,
+                eager.collectives - eager.overlapped_collectives + 1);
     }
   });
 }

@@ -23,12 +23,12 @@ def tiny_decoder(name):
         kind = getattr(hf, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
         config = tiny.configure(kind)
         vars(config.get_text_config()).update(vocab_size=53, use_cache=False, initializer_range=0.2)
-        model = kind(type(config).from_dict(config.to_dict())).eval()
+        unused = kind(type(config).from_dict(config.to_dict())).eval()
+        model = copy.deepcopy(unused)
         for step in range(3):
             loss = model(**batch_of(step, 0)).loss
             loss.backward()
-        model.zero_grad()
-        return model if loss.isfinite() and loss == model(**batch_of(2, 0)).loss else None
+        return unused if loss.isfinite() and loss == model(**batch_of(2, 0)).loss else None
     except Exception:
         return None
 
@@ -36,15 +36,15 @@ def tiny_decoder(name):
 def try_decoders(names):
     outcomes = {}
     for name in names:
-        plain = tiny_decoder(name)
-        for key, config in CONFIGS.items() if plain else ():
+        model = tiny_decoder(name)
+        for key, config in CONFIGS.items() if model else ():
             try:
-                assert_same_gradients(copy.deepcopy(plain), plain, config, range(3), tolerance=1e-3)
+                twins = copy.deepcopy(model), copy.deepcopy(model)
+                assert_same_gradients(*twins, config, range(3), tolerance=1e-3)
                 outcomes[name, key] = "equal"
             except Exception as error:
                 is_refusal = isinstance(error, zs.Error) and f'{key}", but' in str(error)
                 outcomes[name, key] = "refused" if is_refusal else repr(error)
-            plain.zero_grad()
     return outcomes
 
 

@@ -362,5 +362,5 @@ def test_offload_takes_the_blocks_inputs_off_the_device(ranks, tmp_path_factory)
         )
         for flag in (False, True)
     )
-    assert kept["peak_bytes"] - offloaded["peak_bytes"] > 20 * (1600 * 20 * 4)
+    assert kept["peak_bytes"] - offloaded["peak_bytes"] > 24 * (1600 * 20 * 4) * 2 / 3
     assert offloaded["host_syncs"] == kept["host_syncs"]

@@ -31,10 +31,10 @@ def _divided(degree: int) -> Json:
     return {**config_of(), "gradient_clipping": 0, "expert_parallel": section}
 
 
-def experts_folder(runner: Runner, *, tiny: bool = False) -> Path:
+def experts_folder(runner: Runner) -> Path:
     """Qwen3-MoE 160M with random weights, as transformers saves it."""
-    folder = runner.scratch / ("tiny experts" if tiny else "experts")
-    shape = _TINY if tiny or runner.options.small else _qwen(6, 512, 256, 64, 4)
+    folder = runner.scratch / "experts"
+    shape = _TINY if runner.options.small else _qwen(6, 512, 256, 64, 4)
     if not folder.exists():
         writer = side_of(
             "Python", {"script": "experts.py"}, work="write", model=folder, shape=shape

@@ -131,15 +131,21 @@ class Runner:
                     side.mib = max(report["mib"] for report in reports)
         return sides
 
+    def take_turns(
+        self, side: Side, malloc: dict[str, str], **changes: object
+    ) -> tuple[list[float], list[float]]:
+        """The times of two sides that take turns in one job, without those of the warm-up."""
+        slowest = _slowest(self.run(side, malloc, **changes))[2 * WARM_UP_STEPS :]
+        return slowest[0::2], slowest[1::2]
+
     def alternate(self, side: Side, floor: Side, steps: int) -> list[Side]:
         """Times the steps of two sides of zeroshard in one job, in which they take turns."""
         for _ in range(self.options.repeats):
-            reports = self.run(
+            ours, floors = self.take_turns(
                 side, FAST_MALLOC, work="alternate", steps=steps, floor_config=floor.task["config"]
             )
-            slowest = _slowest(reports)[2 * WARM_UP_STEPS :]
-            side.seconds.append(statistics.median(slowest[0::2]))
-            floor.seconds.append(statistics.median(slowest[1::2]))
+            side.seconds.append(statistics.median(ours))
+            floor.seconds.append(statistics.median(floors))
         return [side, floor]
 
     def weigh(self, sides: list[Side]) -> None:

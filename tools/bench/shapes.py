@@ -33,7 +33,6 @@ SHAPES = {
     "GPT-2 tiny": gpt2(2, 128, 8, 256),
     "GPT-2 124M": gpt2(12, 768, 12),
     "GPT-2 774M": gpt2(36, 1280, 20),
-    "Llama tiny": llama(1, 64, 8, 32, 8),
     "Llama 88M": {**llama(8, 512, 1408, 2, 64000), "num_attention_heads": 8},
     "Llama 134M": llama(12, 768, 2048, 32, 32000),
     "Llama 1B": {**llama(16, 2048, 8192, 8, 128256), "tie_word_embeddings": True},

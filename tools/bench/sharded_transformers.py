@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from files import drop_from_cache, read_into_cache
 from measure import CUDA, DEVICE, Meter, warm_memory
 
 import zeroshard as zs
@@ -16,32 +19,40 @@ import zeroshard as zs
 Json = dict[str, Any]
 
 
-def _load(task: Json, folder: str) -> Any:
+def _load(config: Json | None, folder: str) -> Any:
+    """With zeroshard if there is a config."""
     load = transformers.AutoModelForCausalLM.from_pretrained
-    if task["side"] == "Python":
-        with zs.ZeroInit(task["config"]):
+    if config:
+        with zs.ZeroInit(config):
             return load(folder)
     layout = transformers.distributed.DistributedConfig(fsdp_size=dist.get_world_size())
     return load(folder, distributed_config=layout)
 
 
-def load(task: Json) -> Meter:
-    _load(task, task["warm_up"])  # The first load imports the model's code, which must not count.
+def _time_load(task: Json, config: Json | None, meter: Meter) -> None:
+    gc.collect()
+    dist.barrier()  # A file's pages leave the cache only if no rank has them mapped.
+    (read_into_cache if task["cache"] == "warm" else drop_from_cache)(Path(task["model"]))
     warm_memory(task["warm_mib"])
-    meter = Meter()
     with meter.timing():
+        model = _load(config, task["model"])
         # A loader may leave the file mapped, and so put its work off until the first update.
-        model = _load(task, task["model"])
-        for parameter in model.parameters():
-            (
-                zs.local_shard(parameter) if zs.info(parameter) else parameter.detach().to_local()
-            ).mul_(1)
+        for each in model.parameters():
+            (zs.local_shard(each) if config else each.detach().to_local()).mul_(1)
+
+
+def load(task: Json) -> Meter:
+    """The two sides take turns in one job."""
+    meter = Meter()
+    for _ in range(task["steps"]):
+        _time_load(task, task["config"], meter)
+        _time_load(task, None, meter)
     return meter
 
 
 def step(task: Json) -> Meter:
     meter = Meter()
-    model = _load(task, task["model"]).train()
+    model = _load(task["config"] if task["side"] == "Python" else None, task["model"]).train()
     optimizer = torch.optim.AdamW(
         model.parameters(), **task["config"]["optimizer"]["params"], fused=True
     )

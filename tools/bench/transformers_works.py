@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from functools import partial
 
 from expert_works import experts_folder
-from files import drop_from_cache, read_into_cache
 from runner import FAST_MALLOC, LEAN_MALLOC, WARM_UP_STEPS, Json, Runner, Side
 from tables import Table, agreement, config_of, side_of
 
@@ -17,16 +16,12 @@ def _sides(task: Json) -> list[Side]:
 
 
 def pretrained(runner: Runner) -> Iterator[Table]:
-    for name, folder, warm_up in (
-        ("Llama 88M", runner.folder("Llama 88M"), runner.folder("Llama tiny")),
-        ("Qwen3-MoE 160M", experts_folder(runner), experts_folder(runner, tiny=True)),
-    ):
-        for cache, prepare in (("warm", read_into_cache), ("cold", drop_from_cache)):
-            sides = _sides({"work": "load", "model": folder, "warm_up": warm_up, "warm_mib": 1000})
-            for side in sides:
-                side.prepare = partial(prepare, folder)
-            runner.time(sides, LEAN_MALLOC, least_repeats=7)
-            yield Table(f"from_pretrained of {name}, with a {cache} page cache", sides)
+    folders = {"Llama 88M": runner.folder("Llama 88M"), "Qwen3-MoE 160M": experts_folder(runner)}
+    for (name, folder), cache in itertools.product(folders.items(), ("warm", "cold")):
+        task = {"work": "load", "model": folder, "cache": cache, "warm_mib": 1000}
+        ours, theirs = _sides({**task, "steps": WARM_UP_STEPS + 7})
+        ours.seconds, theirs.seconds = runner.take_turns(ours, LEAN_MALLOC)
+        yield Table(f"from_pretrained of {name}, with a {cache} page cache", [ours, theirs])
 
 
 def long_sequences(runner: Runner) -> Iterator[Table]:

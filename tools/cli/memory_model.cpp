@@ -93,9 +93,11 @@ Activations predict_activations(const Census& census, const Setting& setting) {
       setting.plan.micro_batch.value_or(1) * ceil_div(setting.length, setting.sequence_size());
   const int64_t narrow = width_of(setting.plan.compute_dtype);
   int64_t layers = 0;
+  int64_t last_norm = 0;
   for (const Parameter& each : census.parameters) {
     const int64_t bytes = tokens * saved_for_token(each, census, setting);
     found.blocks += bytes;
+    if (each.name == "model.norm.weight" || contains(each.name, ".ln_f.weight")) last_norm = bytes;
     if (contains(each.name, ".0.")) found.one_block += bytes;
     if (each.name.ends_with("input_layernorm.weight") || each.name.ends_with("ln_1.weight"))
       ++layers;
@@ -127,7 +129,10 @@ Activations predict_activations(const Census& census, const Setting& setting) {
     // One input is in use, and the next is on its way.
     found.blocks -= std::max<int64_t>(0, layers - 2) * hidden;
   }
-  found.transient = found.one_block * (setting.recomputes_blocks() ? 7 : 2) / 4;
+  // Backward has freed the last norm's activations when it comes to the blocks.
+  const int64_t gradients =
+      std::max(found.one_block / 2, 4 * hidden + (setting.sequence_size() > 1 ? hidden / 2 : 0));
+  found.transient = (setting.recomputes_blocks() ? found.one_block : 0) + gradients - last_norm;
   return found;
 }
 

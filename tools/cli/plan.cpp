@@ -113,6 +113,7 @@ void run_plan(PlanFlags flags) {
     longest = setting;
     longest->plan.micro_batch = 1;
     longest->length = longest_within({*flags.memory}, *longest, census);
+    if (longest->length == 0) longest.reset();
   }
 
   if (flags.as_json) {
@@ -157,7 +158,7 @@ void run_plan(PlanFlags flags) {
   if (generation > 0)
     std::cout << "Generation keeps up to " << in_units(generation)
               << " of whole weights beside the model state.\n";
-  if (longest && longest->length > 0) {
+  if (longest) {
     std::cout << "\nWith this setting and one sequence in a micro-batch, the longest that fits in "
               << in_units(*flags.memory) << " has " << longest->length << " tokens.\nIt peaks at "
               << predict_peak(census, *longest).describe() << ".\n";

@@ -24,7 +24,7 @@ from ._modules import is_block, is_new, name_of, settings_of, transformers_in
 
 # Layers of these classes carry something along the sequence, outside attention.
 _ACROSS_TOKENS = re.compile(
-    "Mamba|Delta|Linear\\w*Attention|Lightning|Recurrent|Rwkv|LSTM|GRU|SSM|Mixer|Conv1d|Indexer|Compressor"
+    "Mamba|Delta|Linear\\w*Attention|Lightning|Recurrent|Rwkv|LSTM|GRU|SSM|Mixer|Conv1d|Compressor"
 )
 # For each argument of a block that has the positions, the dimension that has them.
 _CUT = {"position_embeddings": -2, "position_ids": -1, "cache_position": 0, "per_layer_input": 1}
@@ -154,6 +154,8 @@ def _problem_of(decoder: nn.Module) -> str | None:
             return (
                 f"has the layer {name}, a {kind}, which runs along the sequence outside attention"
             )
+        if kind.endswith("Indexer") or hasattr(module, "prepare_dynamic_mask"):
+            return f"has the layer {name}, a {kind}, which chooses what each token attends to"
         if getattr(module, "attn_temperature_tuning", False):
             return f"scales the queries of {name} by their place in its input"
     for block in _blocks_of(decoder):

@@ -17,7 +17,7 @@ _OWN_CONFIG = "_zeroshard_config"
 _UNSUPPORTED = {
     "deepspeed_plugin": "Call zeroshard.hf.enable() before you make the arguments.",
     "fsdp": "Remove it, since zeroshard shards the model.",
-    "parallelism_config": "Remove it.",
+    "parallelism_config": "Remove it. The config's sequence_parallel_size divides sequences.",
     "auto_find_batch_size": "Choose a batch size.",
     "save_on_each_node": "Save to a file system that all ranks see.",
     "bf16_full_eval": "Use bf16, which also applies to evaluation.",
