@@ -1,5 +1,7 @@
 #include <set>
 
+#include <c10/util/ScopeExit.h>
+
 #include <zeroshard/parameters.h>
 
 #include "base/fail.h"
@@ -64,10 +66,17 @@ UnshardGuard gather_in_training(Parameters parameters) {
   const TaskContext context{.is_wanted = true,
                             .in_backward = Schedule::Backward::current() != nullptr,
                             .update_follows = true};
+  // Marked as guarded, the first parameters are not dropped to make room for the later ones.
+  size_t marked = 0;
+  const auto unmark = c10::make_scope_exit([&] {
+    for (const ParameterPtr& parameter : parameters.first(marked)) parameter->guards().end(false);
+  });
   for (const ParameterPtr& parameter : parameters) {
     const bool is_persistent = parameter->residency() == ShardedParameter::Residency::kPersistent;
     if (!is_persistent && !parameter->guards().any())
       parameter->owner()->start_unshard(*parameter, context);
+    parameter->guards().begin(/*writable=*/false);
+    ++marked;
   }
   return UnshardGuard::for_region(parameters, Buffers::kRecycled);
 }

@@ -218,7 +218,7 @@ TEST_F(SimulatedStep, GuardedAndHeldBlocksOverlapAsEagerOnesDo) {
     for (const Counts& cost : {guarded, held}) {
       EXPECT_EQ(cost.host_syncs, eager.host_syncs);
       EXPECT_LE(cost.collectives - cost.overlapped_collectives,
-                eager.collectives - eager.overlapped_collectives + 1);
+                eager.collectives - eager.overlapped_collectives);
     }
   });
 }

@@ -154,6 +154,12 @@ def write_then_read(logits, labels):
     return functional.cross_entropy(rows, labels.view(-1))
 
 
+def copy_then_write(logits, _):
+    doubled, shifted = logits * 2, logits[:, :-1].contiguous()
+    logits[..., 0] = -5.0
+    return doubled.square().mean() + shifted.square().mean()
+
+
 USES = [
     lambda logits, labels: logits.log_softmax(-1)[..., 3].mean(),
     lambda logits, labels: functional.cross_entropy(
@@ -164,6 +170,7 @@ USES = [
     ),
     lambda logits, labels: Square.apply(logits).mean(),
     write_then_read,
+    copy_then_write,
 ]
 
 
@@ -302,6 +309,84 @@ def test_the_trainer_gives_a_group_one_batch_and_counts_it_once(ranks, tmp_path)
     expected = ranks(1, train_under_trainer, tmp_path, None)
     assert len(expected) == 8
     assert ranks(4, train_under_trainer, tmp_path, 2) == pytest.approx(expected, abs=1e-5)
+
+
+def batches_under(trainer_name):
+    """The first tokens of the rows that this rank has trained on."""
+    config = {"sequence_parallel_size": 2, "train_micro_batch_size_per_gpu": 2}
+    rows, seen = [torch.arange(first, first + 9) for first in range(8)], []
+    torch.manual_seed(0)
+    model = build("llama")
+
+    def loss_of(batch):
+        seen.extend(batch[:, 0].tolist())
+        return model(batch, labels=batch).loss
+
+    if trainer_name == "deepspeed":
+        from zeroshard import deepspeed
+
+        config["optimizer"] = {"type": "AdamW"}
+        engine, _, loader, _ = deepspeed.initialize(model=model, config=config, training_data=rows)
+        assert engine.train_batch_size() == 4
+        for batch in loader:
+            engine.backward(loss_of(batch))
+            engine.step()
+    else:
+        import lightning
+        from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+        from zeroshard.lightning import ZeroShardStrategy
+
+        class Module(lightning.LightningModule):
+            def training_step(self, batch, _):
+                return loss_of(batch)
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+
+        module = Module()
+        module.model = model
+        strategy = ZeroShardStrategy(config=config, cluster_environment=TorchElasticEnvironment())
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(
+            strategy=strategy, accelerator="cpu", devices=4, max_epochs=1, **quiet
+        )
+        trainer.fit(module, torch.utils.data.DataLoader(rows, 2))
+    return [each.tolist() for each in zs.Mesh().all_gather(torch.tensor(seen))]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("trainer_name", ["deepspeed", "lightning"])
+def test_the_other_trainers_give_a_group_one_batch(ranks, trainer_name):
+    seen = ranks(4, batches_under, trainer_name)
+    assert seen[0] == seen[1] and seen[2] == seen[3]
+    assert sorted(seen[0] + seen[2]) == list(range(8))
+
+
+def losses_with_own_adapters(config):
+    torch.manual_seed(0)
+    with zs.ZeroInit(config):
+        model = build("llama")
+    zs.add_lora(model.train(), rank=3, targets=["q_proj", "up_proj", "down_proj"])
+    losses = []
+    with zs.Engine(model, config | {"optimizer": {"type": "SGD", "params": {"lr": 1}}}) as engine:
+        for _ in range(3):
+            losses.append(model(**batch_of(0, 0)).loss)
+            engine.backward(losses[-1])
+            engine.step()
+    return [each.item() for each in losses]
+
+
+def train_own_adapters():
+    plain = losses_with_own_adapters({})
+    assert plain[2] < plain[0] - 0.1
+    every = {"sequence_parallel_size": 2, "zeroshard": EVERY_SWITCH}
+    assert losses_with_own_adapters(every) == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.full
+def test_adapters_from_add_lora_train_under_every_switch(ranks):
+    ranks(2, train_own_adapters)
 
 
 def save_through_hooks():

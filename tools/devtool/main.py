@@ -38,12 +38,13 @@ _CPU_TESTS = (
     r"|LoadsAtAnyDegreeAndConsolidates|MemoryIsTheModelStateThe|ASplitModelStartsAndTrains"
     r"|FollowZerosFormulae|GlooConforms|ASteadyStep|AdaptersAreTrainedResumed|ADeathDuringAnAsync"
     r"|InitStreamsAModel|PlanIsWithinFive|AGanTrains|AnyLimitsHold"
+    r"|WhenCollectivesFinishLate|DestroyingAnEngineFrees"
 )
 # These take the longest on the CPU, and also run only under --full.
 _SLOW_TESTS = (
     "PlanPredictsThePeakOfUnseen|ARankThatStalls|WhereFoldersCannotBeRenamed|WatchdogIsStuck"
     "|ADebuggerStops|GradientsThatShareMemory|OutlastTheTimeout|EveryFormOfTheSameTokens"
-    "|TrafficInProportionToTheRanks|TrainingAndResumingGiveTheBits"
+    "|TrafficInProportionToTheRanks|TrainingAndResumingGiveTheBits|PlanPredictsLongSequences"
 )
 _SANITIZED_TESTS = {
     # The example is not built.

@@ -209,16 +209,25 @@ class Logits(Tensor):  # type: ignore[misc]
         """Once the values exist, the program may have written to them."""
         return self._values is not None or (self._parent is not None and self._parent._is_read())
 
+    def _compute(self) -> Tensor:
+        """The values as they were when this tensor was made, whatever has been written since."""
+        return self._call(
+            self._parent._compute() if self._parent is not None else self._form.hidden
+        )
+
     def _read(self, *, keeps: bool = True) -> Tensor:
         if self._values is not None:
             return self._values
         with torch.set_grad_enabled(self.requires_grad):
-            parent = self._parent
-            values = self._call(
-                self._form.hidden
-                if parent is None
-                else parent._read(keeps=keeps and self._may_share)
-            )
+            if self._parent is None or not self._may_share:
+                values = self._compute()
+            else:
+                may_be_written = self._parent._is_read()
+                whole = self._parent._read(keeps=keeps)
+                values = self._call(whole)
+                is_copy = values.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr()
+                if is_copy and may_be_written:
+                    values = self._compute()
         self._values = values if keeps else None
         return values
 
