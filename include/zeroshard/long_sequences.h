@@ -61,7 +61,8 @@ class ZEROSHARD_API SequenceSplit {
   /// The number of parts.
   int size() const;
   /// Returns this rank's part of `whole`, whose dimension `dim` has the positions. All parts are
-  /// equally long. The last are filled up with `padding`, or else with the last position.
+  /// equally long. The last are filled up with `padding`, or else with the last position. The
+  /// gradient of `whole` is right as the mean over the group, which the engine takes for weights.
   at::Tensor cut(const at::Tensor& whole, int64_t dim,
                  const std::optional<at::Scalar>& padding = std::nullopt) const;
   /// The inverse of `cut`.

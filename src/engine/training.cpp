@@ -65,7 +65,8 @@ std::string Engine::State::label_of_step() const {
   std::vector<double> rates;
   for (const GroupSettings& group : updater_.groups()) {
     // An optimizer that runs on one rank may change its rate there.
-    if (client_ && !group.plugin) rates.push_back(group.rate);
+    const bool runs_alone = group.plugin && group.plugin->traits.reach == Plugin::Reach::kModel;
+    if (client_ && !runs_alone) rates.push_back(group.rate);
   }
   return rates.empty() ? "step" : "step at the learning rates " + listing(rates);
 }

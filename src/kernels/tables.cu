@@ -55,14 +55,19 @@ ZEROSHARD_INLINE Pack<T, kRun>& run_of(const void* vector, int64_t i) {
   return static_cast<Pack<T, kRun>*>(const_cast<void*>(vector))[i / kRun];
 }
 
-/// A run of weights and gradients in registers. `item` shows them to the code for one element.
+/// A run of weights and gradients in registers.
 template <typename Weight, typename Gradient, typename Rounded>
 struct LoadedRun {
   ZEROSHARD_INLINE LoadedRun(const UpdateItem& whole, int64_t i)
-      : weight(run_of<Weight>(whole.weight, i)),
-        gradient(run_of<Gradient>(whole.gradient, i)),
-        item{kRun, whole.rule, weight.values, gradient.values, nullptr, nullptr, rounded.values} {
+      : weight(run_of<Weight>(whole.weight, i)), gradient(run_of<Gradient>(whole.gradient, i)) {}
+
+  /// Shows the run to the code for one element. This is no member, because a struct that points
+  /// into itself cannot stay in registers.
+  ZEROSHARD_INLINE UpdateItem as_item(const UpdateItem& whole, int64_t i) {
+    UpdateItem item{kRun,    whole.rule, weight.values, gradient.values,
+                    nullptr, nullptr,    rounded.values};
     item.rule.noise += static_cast<uint32_t>(i);
+    return item;
   }
 
   ZEROSHARD_INLINE void store(const UpdateItem& whole, int64_t i) const {
@@ -73,7 +78,6 @@ struct LoadedRun {
   Pack<Weight, kRun> weight;
   Pack<Gradient, kRun> gradient;
   Pack<std::conditional_t<std::is_void_v<Rounded>, Weight, Rounded>, kRun> rounded{};
-  UpdateItem item;
 };
 
 template <UpdateRule::Kind kKind, typename Weight, typename Gradient, typename Rounded>
@@ -85,10 +89,11 @@ ZEROSHARD_INLINE void update_run(const UpdateItem& item, int64_t i) {
   Pack<Weight, kRun> second{};
   if constexpr (kHasFirst) first = run_of<Weight>(item.first, i);
   if constexpr (kHasSecond) second = run_of<Weight>(item.second, i);
-  run.item.first = first.values;
-  run.item.second = second.values;
+  UpdateItem own = run.as_item(item, i);
+  own.first = first.values;
+  own.second = second.values;
   ZEROSHARD_UNROLL
-  for (int j = 0; j < kRun; ++j) update_element<kKind, Weight, Gradient, Rounded>(run.item, j);
+  for (int j = 0; j < kRun; ++j) update_element<kKind, Weight, Gradient, Rounded>(own, j);
   run.store(item, i);
   if constexpr (kHasFirst) run_of<Weight>(item.first, i) = first;
   if constexpr (kHasSecond) run_of<Weight>(item.second, i) = second;
@@ -134,11 +139,13 @@ struct LoadedCodes {
 
   ZEROSHARD_INLINE LoadedCodes(const MomentBlock& whole, int j)
       : first(*reinterpret_cast<const Codes*>(whole.first + j)),
-        second(*reinterpret_cast<const Codes*>(whole.second + j)),
-        block(whole) {
+        second(*reinterpret_cast<const Codes*>(whole.second + j)) {}
+
+  ZEROSHARD_INLINE MomentBlock as_block(MomentBlock block) {
     block.start = 0;
     block.first = first.values;
     block.second = second.values;
+    return block;
   }
 
   ZEROSHARD_INLINE void store(const MomentBlock& whole, int j) const {
@@ -148,7 +155,6 @@ struct LoadedCodes {
 
   Codes first;
   Codes second;
-  MomentBlock block;
 };
 
 struct LargerMagnitudes {
@@ -171,11 +177,13 @@ __global__ void scales_kernel(Table<UpdateItem> table, MomentPair* scales) {
   const LargerMagnitudes larger;
   MomentPair own{0, 0};
   if (has_run(item, i, /*has_plain_moments=*/false)) {
-    const LoadedRun<Weight, Gradient, void> run(item, i);
-    const LoadedCodes codes(block, start);
+    LoadedRun<Weight, Gradient, void> run(item, i);
+    LoadedCodes codes(block, start);
+    const UpdateItem run_item = run.as_item(item, i);
+    const MomentBlock run_block = codes.as_block(block);
     ZEROSHARD_UNROLL
     for (int j = 0; j < kRun; ++j)
-      own = larger(own, next_moments<Weight, Gradient>(run.item, codes.block, j, before));
+      own = larger(own, next_moments<Weight, Gradient>(run_item, run_block, j, before));
   } else {
     for (int j = start; j < start + kRun && block.start + j < share.end; ++j)
       own = larger(own, next_moments<Weight, Gradient>(item, block, j, before));
@@ -201,11 +209,13 @@ __global__ void update_8bit_kernel(Table<UpdateItem> table, const MomentPair* sc
     if (has_run(item, i, /*has_plain_moments=*/false)) {
       LoadedRun<Weight, Gradient, Rounded> run(item, i);
       LoadedCodes codes(block, start);
+      const UpdateItem run_item = run.as_item(item, i);
+      const MomentBlock run_block = codes.as_block(block);
       ZEROSHARD_UNROLL
       for (int j = 0; j < kRun; ++j) {
         finish_element<Weight, Rounded>(
-            run.item, codes.block, j,
-            next_moments<Weight, Gradient>(run.item, codes.block, j, before), after);
+            run_item, run_block, j, next_moments<Weight, Gradient>(run_item, run_block, j, before),
+            after);
       }
       run.store(item, i);
       codes.store(block, start);

@@ -53,6 +53,24 @@ struct AllToAll : torch::autograd::Function<AllToAll> {
   }
 };
 
+struct SumRanks : torch::autograd::Function<SumRanks> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& term,
+                            const c10::intrusive_ptr<RowExchange>& exchange) {
+    context->saved_data["exchange"] = c10::IValue::make_capsule(exchange);
+    at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
+    const InStep in_step(exchange->ranks, exchange->label);
+    const PlainTensors plain;
+    exchange->ranks.all_reduce(sum.view(-1), exchange->label).wait();
+    return sum;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto& forward = dynamic_cast<RowExchange&>(*context->saved_data["exchange"].toCapsule());
+    return {sum_ranks(gradients[0], forward.ranks, forward.label + ", in backward"), at::Tensor()};
+  }
+};
+
 struct StackRanks : torch::autograd::Function<StackRanks> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& own,
                             const c10::intrusive_ptr<RowExchange>& exchange) {
@@ -87,8 +105,7 @@ InStep::InStep(const Group& ranks, const std::string& label) {
     ranks.fail_job(text("rank ", rank(), " is at \"", label,
                         "\", but another rank has not come there. If all ranks have run a layer of "
                         "experts or divided a sequence, all or none must run backward through it, "
-                        "in one order. To leave out one "
-                        "rank's batch, multiply its loss by 0."));
+                        "in one order. To leave out one rank's batch, multiply its loss by 0."));
   }
   together_.emplace();
 }
@@ -98,6 +115,11 @@ at::Tensor all_to_all(const at::Tensor& rows, const std::vector<int64_t>& sent,
                       const std::string& label) {
   if (ranks.size() == 1) return rows;
   return AllToAll::apply(rows, c10::make_intrusive<RowExchange>(sent, received, ranks, label));
+}
+
+at::Tensor sum_ranks(const at::Tensor& term, Group& ranks, const std::string& label) {
+  const std::vector<int64_t> one_each(ranks.size(), 1);
+  return SumRanks::apply(term, c10::make_intrusive<RowExchange>(one_each, one_each, ranks, label));
 }
 
 at::Tensor stack_ranks(const at::Tensor& own, Group& ranks, const std::string& label) {

@@ -28,4 +28,7 @@ at::Tensor all_to_all(const at::Tensor& rows, const std::vector<int64_t>& sent,
 /// gradients for it.
 at::Tensor stack_ranks(const at::Tensor& own, Group& ranks, const std::string& label);
 
+/// Returns the sum of the ranks' `term`. Backward sums their gradients for it.
+at::Tensor sum_ranks(const at::Tensor& term, Group& ranks, const std::string& label);
+
 }  // namespace zeroshard

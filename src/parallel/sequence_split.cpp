@@ -146,7 +146,7 @@ at::Tensor SequenceSplit::join(const at::Tensor& part, int64_t dim) const {
 at::Tensor SequenceSplit::sum(const at::Tensor& term) const {
   if (!impl_) return term;
   const Scope pause(std::nullopt);
-  return stack_ranks(term, impl_->ranks, "add up " + impl_->name).sum(0);
+  return sum_ranks(term, impl_->ranks, "add up " + impl_->name);
 }
 
 at::Tensor SequenceSplit::attend(const at::Tensor& query, const at::Tensor& keys,

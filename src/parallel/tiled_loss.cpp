@@ -108,8 +108,9 @@ struct TiledLoss : torch::autograd::Function<TiledLoss> {
                                 const variable_list& gradients) {
     if (at::GradMode::is_enabled()) {
       fail(
-          "a tiled loss has no second derivative. For create_graph, set \"zeroshard.tiled_loss\" "
-          "to false.");
+          "a tiled loss has no second derivative. For create_graph, remove "
+          "\"zeroshard.tiled_loss\" "
+          "and \"sequence_parallel_size\" from the config.");
     }
     context->get_saved_variables();
     const PlainTensors plain;

@@ -89,6 +89,8 @@ TEST(Cli, PlanGivesTheLongestSequenceThatFits) {
     EXPECT_LE(peak_at(longest), 80e9);
     EXPECT_GT(peak_at(longest + 1024), 80e9);
   }
+  expect_failure(command + "-n 64 --sp 64", 1, {"--sp", "only 32 attention heads"});
+  expect_failure(command + "-n 3 --sp 2", 2, {"--sp is 2", "-n"});
 }
 
 TEST(Cli, PlanNamesTheFastestSettingThatFits) {

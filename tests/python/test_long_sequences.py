@@ -92,14 +92,25 @@ def assert_same_gradients(model, plain, config, steps=range(4), tolerance=1e-4):
             plain.zero_grad()
 
 
+def lengths_in_attention(model):
+    """A hook would keep the sequences whole."""
+    attention = next(each for each in model.modules() if type(each).__name__.endswith("Attention"))
+    lengths, forward = [], attention.forward
+
+    def noting(*arguments, **options):
+        output = forward(*arguments, **options)
+        lengths.append(output[0].shape[1])
+        return output
+
+    attention.forward = noting
+    return lengths
+
+
 def train_families(names, degree, switches, stage=3):
     config = twin.config(stage, zeroshard=switches, sequence_parallel_size=degree)
     for name in names:
         model, plain = pair_of(lambda: build(name), config)  # noqa: B023
-        lengths = []
-        for module in model.modules():
-            if type(module).__name__.endswith("Attention"):
-                module.register_forward_hook(lambda _, __, out: lengths.append(out[0].shape[1]))  # noqa: B023
+        lengths = lengths_in_attention(model)
         assert_same_gradients(model, plain, config)
         assert lengths[0] == -(-(23 + zs.rank() // degree) // degree), name
 
@@ -211,6 +222,57 @@ def test_a_program_that_reads_tiled_logits_gets_their_values(ranks):
     ranks(2, read_logits)
 
 
+def with_hooks(model, tokens):
+    features, block = [], model.model.layers[0]
+    late = torch.arange(tokens.shape[1]).unsqueeze(1) > 19
+    with (
+        block.mlp.down_proj.register_forward_hook(lambda *call: features.append(call[2])),
+        block.input_layernorm.register_forward_hook(lambda *call: call[2] * late),
+    ):
+        loss = model(tokens, labels=tokens).loss
+        yield loss + features[0].square().mean()
+
+
+def with_attack_on_inputs(model, tokens):
+    embedded = model.get_input_embeddings()(tokens)
+    (slope,) = torch.autograd.grad(model(inputs_embeds=embedded, labels=tokens).loss, embedded)
+    yield model(inputs_embeds=embedded + slope, labels=tokens).loss
+
+
+def with_cache(model, tokens):
+    cache = hf.DynamicCache()
+    model(tokens[:, :9], past_key_values=cache, use_cache=True)
+    yield model(tokens[:, 9:], labels=tokens[:, 9:], past_key_values=cache, use_cache=True).loss
+
+
+def reach_inside():
+    tokens = batch_of(0, 0)["input_ids"]
+    for config in ({"sequence_parallel_size": 2}, {"zeroshard": EVERY_SWITCH}):
+        model, plain = pair_of(lambda: build("llama"), config)
+        with zs.Engine(model, config) as engine:
+            for program in (with_hooks, with_attack_on_inputs, with_cache):
+                # The hooks stay on until the loop's body has run backward.
+                for ours, theirs in zip(
+                    program(model, tokens), program(plain, tokens), strict=True
+                ):
+                    engine.backward(ours)
+                    theirs.backward()
+                    found = [ours, *map(engine.gradient, model.parameters())]
+                    expected = [theirs, *(each.grad for each in plain.parameters())]
+                    torch.testing.assert_close(found, expected, msg=program.__name__)
+                engine.zero_grad()
+                plain.zero_grad()
+            output = model(tokens, labels=tokens, use_cache=True)
+            with pytest.raises(zs.Error, match="returned this cache left it empty"):
+                model(tokens, past_key_values=output.past_key_values)
+            with pytest.raises(zs.Error, match="register_hook cannot follow the logits"):
+                output.logits.register_hook(print)
+
+
+def test_hooks_caches_and_the_gradients_of_inputs_act_as_on_the_twin(ranks):
+    ranks(2, reach_inside)
+
+
 def count_logits():
     config = twin.config(3, zeroshard={"tiled_loss": True})
     sizes = SIZES | {"vocab_size": 4001}
@@ -282,9 +344,11 @@ def train_under_trainer(folder, degree):
     config = {"sequence_parallel_size": degree, "zeroshard": EVERY_SWITCH}
     groups = zs.world_size() // (degree or 1)
     arguments = hf.TrainingArguments(
-        str(folder), max_steps=3, gradient_accumulation_steps=2, learning_rate=1e-2, adam_epsilon=1e-4,
+        str(folder), max_steps=3, gradient_accumulation_steps=2, learning_rate=1e-2,
+        adam_epsilon=1e-4, use_cpu=True, disable_tqdm=True,
         per_device_train_batch_size=6 // groups, per_device_eval_batch_size=4 // groups,
-        logging_steps=1, eval_strategy="steps", eval_steps=3, save_strategy="no", use_cpu=True, disable_tqdm=True,
+        logging_steps=1, eval_strategy="steps", eval_steps=3, save_strategy="no",
+        include_num_input_tokens_seen="all",
     )  # fmt: skip
     if degree:
         zeroshard.hf.enable(config)
@@ -301,13 +365,13 @@ def train_under_trainer(folder, degree):
         compute_metrics=measure,
     )
     trainer.train()
-    keys = ("loss", "grad_norm", "eval_rows", "eval_mean")
+    keys = ("loss", "grad_norm", "eval_rows", "eval_mean", "num_input_tokens_seen", "total_flos")
     return [line[key] for line in trainer.state.log_history for key in keys if key in line]
 
 
 def test_the_trainer_gives_a_group_one_batch_and_counts_it_once(ranks, tmp_path):
     expected = ranks(1, train_under_trainer, tmp_path, None)
-    assert len(expected) == 8
+    assert len(expected) == 14
     assert ranks(4, train_under_trainer, tmp_path, 2) == pytest.approx(expected, abs=1e-5)
 
 

@@ -492,5 +492,16 @@ def save_schedules_and_disagree(folder):
         optimizer.step()
 
 
+def disagree_with_a_plug_in():
+    (_, optimizer), _ = pair_of(lambda parameters: torch.optim.RMSprop(parameters, 0.1))
+    optimizer.param_groups[0]["lr"] = 0.1 / (1 + zs.rank())
+    with pytest.raises(zs.Error, match=r"rates 0\.1.*rates 0\.05"):
+        optimizer.step()
+
+
+def test_unequal_rates_are_refused_for_any_class_of_optimizer(ranks):
+    ranks(2, disagree_with_a_plug_in, seconds=120)
+
+
 def test_schedules_resume_new_groups_serve_and_unequal_rates_are_refused(ranks, tmp_path):
     ranks(2, save_schedules_and_disagree, tmp_path, seconds=120)

@@ -74,6 +74,11 @@ int64_t host_memory_of_rank() {
 
 Setting setting_of(const SettingFlags& flags, const AutoValues& automatic, const Census& census,
                    int data_ranks, bool on_cpu) {
+  const int degree = flags.config().settings().sequences.parallel_size.value_or(1);
+  if (census.heads > 0 && degree > census.heads) {
+    fail("the sequence-parallel degree (--sp) is ", degree, ", but the model has only ",
+         census.heads, " attention heads on a rank. Lower it.");
+  }
   return {make_plan(flags.config().settings(), automatic, data_ranks), flags.recomputes, data_ranks,
           flags.length.value_or(std::min<int64_t>(census.positions, 1024)), on_cpu};
 }

@@ -210,7 +210,8 @@ Census Census::take(const models::ModelConfig& config, const Mesh& mesh, at::Dev
     };
     census.positions = language->max_positions();
     census.width = language->width();
-    census.heads = static_cast<int64_t>(number("n_head", 12)) / mesh.tensor_size();
+    const double heads = number("num_attention_heads", number("n_head", 12));
+    census.heads = static_cast<int64_t>(heads) / mesh.tensor_size();
     census.has_residual_dropout = number("resid_pdrop", 0.1) > 0;
     census.has_attention_dropout = fields["model_type"] == "gpt2" && number("attn_pdrop", 0.1) > 0;
   }

@@ -166,7 +166,8 @@ void run_plan(PlanFlags flags) {
       std::cout << "The model's config allows " << census.positions << " positions.\n";
   }
   if (!fastest) return;
-  std::cout << "\nThe fastest setting within " << in_units(*flags.memory) << " is\n"
+  std::cout << "\nThe fastest setting within " << in_units(*flags.memory)
+            << " adds these flags to yours, or replaces them:\n"
             << fastest->flags << "\nIt peaks at " << fastest->peak.describe() << ".\nAs a config"
             << (fastest->recomputes ? ", to which you must add activation checkpointing" : "")
             << ":\n"

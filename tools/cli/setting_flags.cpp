@@ -204,6 +204,10 @@ AutoValues SettingFlags::automatic_values(const Config& config, int data_ranks) 
   values.precision = precision();
   const Settings& settings = config.settings();
   const int degree = settings.sequences.parallel_size.value_or(1);
+  if (data_ranks % sequence_size.value_or(1) != 0) {
+    throw CLI::ValidationError(
+        text("--sp is ", degree, ", and must divide -n over --tp, which is ", data_ranks));
+  }
   check_sequence_size(degree, data_ranks);
   data_ranks /= degree;
   const bool mentioned = settings.batch || settings.micro_batch ||

@@ -40,7 +40,7 @@ def check() -> None:
         code = dict(zip(output(demangler, *parts[::2]).splitlines(), parts[1::2]))
         for kernel, least in kernels.items():
             found = [each for name, each in code.items() if re.search(kernel, name)]
-            wide = min((len(re.findall(r"LDG\.E\S*\.128", each)) for each in found), default=0)
+            wide = min((len(re.findall(r"\bLDG?\.E\S*\.128", each)) for each in found), default=0)
             spills = sum(len(re.findall(r"\b(?:LDL|STL)\b", each)) for each in found)
             print(f"{kernel}: {len(found)} instances, {wide} or more wide loads, {spills} spills")
             if wide < least or spills > 0:

@@ -158,7 +158,7 @@ def _picks_rows(index: Any, dimensions: int) -> bool:
 
 
 class _Defer(torch.autograd.Function):  # type: ignore[misc]
-    """Only another Function's backward comes here, since `apply` cannot be shown the real values."""
+    """Only another Function's backward comes here, since its `apply` gets no real values."""
 
     @staticmethod
     def forward(context: Any, form: _Form, *sources: Tensor | None) -> Tensor:
@@ -190,6 +190,7 @@ class Logits(Tensor):  # type: ignore[misc]
     _call: Callable[[Tensor], Tensor]  # Makes the values from the parent's, or the hidden states.
     _may_share: bool  # Whether that call may return the parent's memory.
     _values: Tensor | None
+    _is_bypassed = False  # Whether a result's gradient goes past this tensor, to the head.
 
     @staticmethod
     def of(head: Head, hidden: Tensor) -> Logits:
@@ -200,9 +201,8 @@ class Logits(Tensor):  # type: ignore[misc]
         form: _Form, parent: Logits | None, call: Callable[[Tensor], Tensor], *, may_share: bool
     ) -> Logits:
         made: Logits = _Defer.apply(form, form.hidden, form.head.weight, form.head.bias)
-        vars(made).update(
-            _form=form, _parent=parent, _call=call, _may_share=may_share, _values=None
-        )
+        made._form, made._parent, made._call = form, parent, call
+        made._may_share, made._values = may_share, None
         return made
 
     def _is_read(self) -> bool:
@@ -241,6 +241,11 @@ class Logits(Tensor):  # type: ignore[misc]
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **options)
         first, rest = next(iter(arguments), None), tuple(arguments[1:])
+        if name in ("register_hook", "retain_grad") and getattr(first, "_is_bypassed", False):
+            raise Error(
+                f"{name} cannot follow the logits of a tiled loss, which have no gradient of their "
+                'own. Remove "zeroshard.tiled_loss" and "sequence_parallel_size" from the config.'
+            )
         if (
             isinstance(first, Logits)
             and not first._is_read()
@@ -248,6 +253,7 @@ class Logits(Tensor):  # type: ignore[misc]
         ):
             if function is functional.cross_entropy:
                 if (loss := first._form.cross_entropy(*arguments, **options)) is not None:
+                    first._is_bypassed = True
                     return loss
             elif not (name == "div" and options) and "out" not in options:
 
@@ -255,6 +261,7 @@ class Logits(Tensor):  # type: ignore[misc]
                     return function(tensor, *rest, **options)
 
                 if form := first._form.after(name, call, rest):
+                    first._is_bypassed = True
                     return Logits._make(form, first, call, may_share=name in _SHARING)
         arguments, options = tree_map_only(Logits, Logits._read, (arguments, options))
         return function(*arguments, **options)

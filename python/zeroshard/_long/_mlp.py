@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .. import _C, _names
-from ._modules import Forward, name_of, settings_of, transformers_in, wrap_forward
+from ._modules import Forward, has_users_hooks, name_of, settings_of, transformers_in, wrap_forward
 
 # These parts of an MLP would look across tokens, or use other weights for each tile.
 _NOT_PER_TOKEN = re.compile(
@@ -21,7 +21,9 @@ _NOT_PER_TOKEN = re.compile(
 def _run_tiled(module: nn.Module, forward: Forward, /, *arguments: Any, **options: Any) -> Any:
     given = [*arguments, *options.values()]
     is_tokens = len(given) == 1 and isinstance(given[0], torch.Tensor) and given[0].dim() == 3
-    if not is_tokens or not settings_of(module).tiled_mlp:
+    inner = (each for each in module.modules() if each is not module)
+    is_asked = is_tokens and settings_of(module).tiled_mlp
+    if not is_asked or has_users_hooks(inner, "zeroshard.tiled_mlp"):
         return forward(*arguments, **options)
     return _C.tiled(forward, given[0], list(module.parameters()))
 

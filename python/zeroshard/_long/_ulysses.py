@@ -7,7 +7,6 @@ padding, packed documents and sliding windows mean what they mean without the di
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import re
 import threading
@@ -18,9 +17,18 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from .. import _C, _names, _stock
-from . import _attention
+from . import _attention, _caches
 from ._attention import Division, refuse
-from ._modules import is_block, is_new, name_of, settings_of, transformers_in
+from ._modules import (
+    argument_names,
+    by_name,
+    has_users_hooks,
+    is_block,
+    is_new,
+    name_of,
+    settings_of,
+    transformers_in,
+)
 
 # Layers of these classes carry something along the sequence, outside attention.
 _ACROSS_TOKENS = re.compile(
@@ -28,7 +36,7 @@ _ACROSS_TOKENS = re.compile(
 )
 # For each argument of a block that has the positions, the dimension that has them.
 _CUT = {"position_embeddings": -2, "position_ids": -1, "cache_position": 0, "per_layer_input": 1}
-_CACHES = ("cache", "past_key_values", "layer_past")
+_KEY = "sequence_parallel_size"
 
 
 @dataclasses.dataclass
@@ -48,6 +56,12 @@ class _Pass:
             return self.division.split.join(output.unflatten(0, (self.batch, -1)), 1).flatten(0, 1)
         return output
 
+    def complete_gradient(self, gradient: Tensor) -> Tensor:
+        """Inside the decoder, an input's gradient is right only as the mean over the group."""
+        if self.division is None:
+            return gradient
+        return self.division.split.sum(gradient) / self.division.split.size()
+
 
 class _State(threading.local):
     running: _Pass | None = None
@@ -62,37 +76,33 @@ def has_divided() -> bool:
     return _state.has_divided
 
 
-@functools.cache
-def _parameters_of(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
-
-
-def _by_name(
-    module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]
-) -> dict[str, Any]:
-    return dict(zip(_parameters_of(type(module)), arguments, strict=False)) | options
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _begin(decoder: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _begin(decoder: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     _state.has_divided = False
     if settings_of(decoder).parallel_size == 1:
-        return
-    given = _by_name(decoder, arguments, options)
+        return None
+    given = by_name(decoder, arguments, options)
     tokens, embedded = given.get("input_ids"), given.get("inputs_embeds")
     if tokens is None and embedded is not None:
         tokens = embedded[..., :4] > 0
-    wants_whole = given.get("output_attentions") or any(
-        given.get(name) is not None for name in _CACHES
+    inside = (each for block in _blocks_of(decoder) for each in block.modules())
+    wants_whole = (
+        _caches.is_among(given) or given.get("output_attentions") or has_users_hooks(inside, _KEY)
     )
-    _state.running = _Pass(None if wants_whole else tokens)
+    running = _state.running = _Pass(None if wants_whole else tokens)
+    if embedded is None or not (embedded.requires_grad and torch.is_grad_enabled()):
+        return None
+    alias = embedded.view_as(embedded)
+    alias.register_hook(running.complete_gradient)
+    return tree_map_only(Tensor, lambda x: alias if x is embedded else x, (arguments, options))
 
 
 def _decide(running: _Pass, block: nn.Module, hidden: Tensor, given: dict[str, Any]) -> None:
     tokens, running.tokens = running.tokens, None
     # Outside training, the caller may go on from the cache that the decoder returns.
-    has_cache = any(given.get(name) is not None for name in _CACHES)
-    if tokens is None or (has_cache and not (block.training and torch.is_grad_enabled())):
+    if tokens is None or (
+        _caches.is_among(given) and not (block.training and torch.is_grad_enabled())
+    ):
         return
     if hidden.dim() < 3 or hidden.shape[:2] != tokens.shape[:2]:
         raise refuse(block, f"takes hidden states of the shape {list(hidden.shape)}")
@@ -109,8 +119,8 @@ def _cut(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) 
     running = _state.running
     if running is None:
         return None
-    names = _parameters_of(type(block))
-    given = _by_name(block, arguments, options)
+    names = argument_names(block)
+    given = by_name(block, arguments, options)
     _decide(running, block, given[names[0]], given)
     if running.division is None:
         return None
@@ -123,7 +133,7 @@ def _cut(block: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) 
             return tree_map_only(Tensor, lambda each: split.cut(each, _CUT[name], None), value)
         if isinstance(value, Tensor) and name in names and name != "attention_mask":
             raise refuse(block, f"takes the tensor `{name}`, which zeroshard cannot divide")
-        return None if name in _CACHES else value
+        return None if name in _caches.NAMES else value
 
     _attention.state.expects_division = True
     keywords = {name: own(name, each) for name, each in options.items()}
@@ -137,9 +147,15 @@ def _join_after_norm(_: nn.Module, arguments: object, output: Any) -> Any:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _end(_: nn.Module, arguments: object, output: Any) -> Any:
+def _end(
+    decoder: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any = None
+) -> Any:
     running, _state.running, _attention.state.expects_division = _state.running, None, False
-    return tree_map_only(Tensor, running.join, output) if running and running.division else None
+    if running is None or running.division is None or output is None:
+        return None
+    joined = tree_map_only(Tensor, running.join, output)
+    _caches.mark_dropped(decoder, by_name(decoder, arguments, options), joined, _KEY)
+    return joined
 
 
 def _blocks_of(decoder: nn.Module) -> list[nn.Module]:
@@ -159,11 +175,16 @@ def _problem_of(decoder: nn.Module) -> str | None:
         if getattr(module, "attn_temperature_tuning", False):
             return f"scales the queries of {name} by their place in its input"
     for block in _blocks_of(decoder):
+        kind = type(block).__name__
         if not any(map(_attention.uses_registry, block.modules())):
-            return f"has a {type(block).__name__}, which does not use transformers' attention functions"
+            return f"has a {kind}, which does not use transformers' attention functions"
         if inspect.getfullargspec(inspect.unwrap(type(block).forward)).varkw is None:
-            return f"has a {type(block).__name__}, which takes no keyword arguments for attention"
-    return None if _blocks_of(decoder) else "has no list of blocks"
+            return f"has a {kind}, which takes no keyword arguments for attention"
+    return (
+        None
+        if _blocks_of(decoder)
+        else "does not keep its blocks in a list of its own, as decoders do"
+    )
 
 
 def prepare(model: nn.Module) -> str | None:
@@ -180,7 +201,7 @@ def prepare(model: nn.Module) -> str | None:
         if not is_new(decoder, "division"):
             continue
         decoder.register_forward_pre_hook(_begin, with_kwargs=True)
-        decoder.register_forward_hook(_end, always_call=True, prepend=True)
+        decoder.register_forward_hook(_end, with_kwargs=True, always_call=True, prepend=True)
         for norm in (child for child in decoder.children() if "Norm" in type(child).__name__):
             norm.register_forward_hook(_join_after_norm, prepend=True)
         for block in _blocks_of(decoder):

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _switch
 from .._error import Error
-from .._job import device, world_size
+from .._job import device
 from .._job_config import JobConfig
 from .._patches import Call, Patch, require
 from ._host import PRECISIONS

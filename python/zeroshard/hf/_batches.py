@@ -48,3 +48,15 @@ def gather_for_metrics(call: Call, host: Host) -> Any:
 
     with Patch(type(accelerator), "gather", ["tensor"], gather).in_this_thread():
         return call.run()
+
+
+def count_tokens(call: Call, host: Host) -> None:
+    state = call["self"].state
+    before = state.num_input_tokens_seen
+    call.run()
+    added = state.num_input_tokens_seen - before
+    state.num_input_tokens_seen = before + added // host.read_config().mesh().sequence_size()
+
+
+def count_operations(call: Call, host: Host) -> Any:
+    return call.run() // host.read_config().mesh().sequence_size()

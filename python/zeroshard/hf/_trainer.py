@@ -13,7 +13,7 @@ from .._error import Error
 from .._job_config import JobConfig
 from .._patches import Call, Patch, require
 from .._publishing import Publisher
-from . import _arguments, _checkpoints
+from . import _arguments, _batches, _checkpoints
 from ._accelerate import for_hosts
 from ._accelerate_state import FOLDER
 from ._host import Host, host_of
@@ -214,5 +214,7 @@ def patch(module: Any) -> None:
         method("_load_from_checkpoint", [], _load_weights),
         method("_load_optimizer_and_scheduler", ["checkpoint"], _load_optimizer),
         method("_load_best_model", [], _load_best_model),
+        method("_track_num_input_tokens", [], _batches.count_tokens),
+        method("floating_point_ops", [], _batches.count_operations),
     ]:
         each.install()
