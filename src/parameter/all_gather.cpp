@@ -58,6 +58,7 @@ void AllGather::unpack() const {
   const PlainTensors plain;
   std::vector<at::Tensor> places;
   std::vector<int64_t> widths;
+  widths.reserve(buffers_.size());
   for (const at::Tensor& buffer : buffers_)
     widths.push_back(
         places.emplace_back(buffer.view(at::kByte).view({packed_.size(0), -1})).size(1));

@@ -75,7 +75,7 @@ RANKS_TEST(SequenceSplit, TheEnginesConfigSetsTheMeshAndTheBatch, 4) {
   const auto model = build_on(Mesh(), six_heads(true));
   EXPECT_ERROR(Engine(model, config_of(3, divided_by(3))), "sequence_parallel_size", "4 data");
   Engine engine(model, config_of(3, divided_by(2) + R"("train_batch_size": 6,)"));
-  const Mesh mesh = engine.mesh();
+  const Mesh& mesh = engine.mesh();
   EXPECT_EQ(engine.micro_batch_size(), 3);
   EXPECT_EQ(mesh.data_rank(), rank() / 2);
   EXPECT_EQ(mesh.sequence_rank(), rank() % 2);

@@ -72,9 +72,9 @@ bool is_foreach(const c10::OperatorHandle& op) {
 /// overwrites, moves or selects elements, and those may be uninitialized.
 bool computes_with(const c10::OperatorHandle& op, const c10::Argument& argument) {
   static const auto& kMoving = *new std::set<std::string_view>{
-      "_foreach_copy_", "_foreach_zero_", "cat",         "fill_",        "gather",
-      "index",          "index_select",   "masked_fill", "masked_fill_", "masked_select",
-      "take",           "where",          "zero_"};
+      "_foreach_copy_", "_foreach_zero_",       "cat",          "fill_",         "gather", "index",
+      "index_select",   "masked_fill",          "masked_fill_", "masked_select", "take",   "where",
+      "zero_",          "split_with_sizes_copy"};
   const std::string& name = argument.name();
   if (kMoving.contains(std::string_view(op.schema().name()).substr(std::strlen("aten::"))))
     return name == "index" || name == "indices" || name == "mask" || name == "condition";
@@ -217,7 +217,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     }
     using torch::CppFunction;
     const std::string full_name = c10::toString(name);
-    if (is_foreach(*op)) {
+    // The second has a CUDA kernel that copies all its pieces, and no CPU kernel of its own.
+    if (is_foreach(*op) || full_name == "aten::split_with_sizes_copy.out") {
       library.impl(full_name.c_str(), CppFunction::makeFromBoxedFunction<&run_foreach>());
     } else if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_convolution(name)) {
       library.impl(full_name.c_str(), ignores_data(*op)
