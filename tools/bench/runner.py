@@ -50,6 +50,10 @@ class Side:
         return statistics.median(self.seconds)
 
 
+def _warm_up(side: Side) -> int:
+    return int(side.task.get("warm_up", WARM_UP_STEPS))
+
+
 def _slowest(reports: list[Json]) -> list[float]:
     return [max(each) for each in zip(*(report["seconds"] for report in reports))]
 
@@ -120,7 +124,7 @@ class Runner:
             for side in sides:
                 reports = self.run(side, malloc)
                 slowest = _slowest(reports)
-                side.seconds.append(statistics.median(slowest[WARM_UP_STEPS:] or slowest))
+                side.seconds.append(statistics.median(slowest[_warm_up(side) :] or slowest))
                 # A table comes only after all its sides, and so is lost if one of them hangs.
                 print(f"{side.name}: {side.seconds[-1]:.3g} s", file=sys.stderr, flush=True)
                 by_step = zip(*(report["losses"] for report in reports))
@@ -152,7 +156,7 @@ class Runner:
         """Measures the memory of steps that were timed with the allocator set for speed."""
         for side in sides:
             if side.mib is None:
-                reports = self.run(side, LEAN_MALLOC, steps=WARM_UP_STEPS + 1, warm_mib=0)
+                reports = self.run(side, LEAN_MALLOC, steps=_warm_up(side) + 1, warm_mib=0)
                 side.mib = max(report["mib"] for report in reports)
 
 

@@ -27,17 +27,11 @@ def pretrained(runner: Runner) -> Iterator[Table]:
 def long_sequences(runner: Runner) -> Iterator[Table]:
     length = 64 if runner.options.small else 4096
     task = {"work": "step", "model": runner.folder("Llama 88M"), "length": length}
-    whole, theirs = _sides({**task, "steps": WARM_UP_STEPS + 1})
+    whole, theirs = _sides({**task, "warm_up": 1, "steps": 2})
     whole.name = "zeroshard with whole logits"
-    switches = dict.fromkeys(("tiled_loss", "tiled_mlp", "offload_activations"), True)
-    tiled, every = (
-        Side(name, {**whole.task, "config": {**config_of(), "zeroshard": keys}})
-        for name, keys in (
-            ("zeroshard", {"tiled_loss": True}),
-            ("zeroshard with every switch", switches),
-        )
-    )
-    sides = runner.time([tiled, whole, theirs, every], FAST_MALLOC)
+    config = {**config_of(), "zeroshard": {"tiled_loss": True}}
+    tiled = Side("zeroshard", {**whole.task, "config": config})
+    sides = runner.time([tiled, whole, theirs], FAST_MALLOC)
     runner.weigh(sides)
     yield Table(
         f"Step with a tiled loss, Llama 88M, {length} tokens a rank",
